@@ -1,0 +1,37 @@
+"""Settings for the whole suite, and the names that docstring examples may use."""
+
+import doctest
+import os
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tcrjax as tcr
+from tests.rows import correlated
+
+
+def pytest_configure(config):
+    # Compiling dominates the suite, so workers and subprocesses share what is compiled.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="tcrjax-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    # The problems are tiny, so optimising the machine code costs more than it saves.
+    if jax.__version_info__ < (0, 11):
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def example_names(request, doctest_namespace):
+    if isinstance(getattr(request.node, "dtest", None), doctest.DocTest):
+        doctest_namespace.update(correlated()._asdict(), jax=jax, jnp=jnp, np=np, tcr=tcr)
+        doctest_namespace["tmp_path"] = request.getfixturevalue("tmp_path")

@@ -1,0 +1,37 @@
+from . import data as data
+from . import erasers as erasers
+from . import evaluation as evaluation
+from . import topology as topology
+from .concepts import BCE as BCE
+from .concepts import MSE as MSE
+from .concepts import TCR as TCR
+from .concepts import Interaction as Interaction
+from .concepts import Interference as Interference
+from .concepts import JointScore as JointScore
+from .concepts import Measurement as Measurement
+from .concepts import Overlap as Overlap
+from .concepts import Score as Score
+from .concepts import describe as describe
+from .data import load as load
+from .data import save as save
+from .editing import Fit as Fit
+from .editing import Target as Target
+from .editing import Transform as Transform
+from .editing import disentangle as disentangle
+from .editing import edit as edit
+from .editing import entangle as entangle
+from .editing import erase as erase
+from .editing import linear as linear
+from .editing import loss as loss
+from .editing import match as match
+from .editing import mlp as mlp
+from .editing import preserve as preserve
+from .editing import set_score as set_score
+from .numerics import Labels as Labels
+from .numerics import Moments as Moments
+from .numerics import Status as Status
+from .numerics import labels as labels
+from .numerics import moments as moments
+from .numerics import sweep as sweep
+
+__version__: str

@@ -1,0 +1,93 @@
+"""The Topological Concept Representation."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, Int
+
+from tcrjax.topology import Persistence, unchecked_persistence
+
+from ._interactions import Interaction
+from ._score import JointScore
+
+
+class TCR(eqx.Module):
+    """How a representation organises k concepts: the result of `describe`.
+
+    Attributes:
+        scores: how strongly each concept is encoded.
+        interactions: how much each pair shares, from 0 to 1. Symmetric.
+        saddles: the interaction times the lower of the two scores. Gradients treat that score
+            as a constant, so that an edit cannot lower a saddle by dropping a concept.
+        signatures: how each concept is encoded, for scores that say; otherwise `None`.
+        status: a `Status` code.
+        names: the concepts in order; "0", "1" and so on for the columns of an array.
+        score: the score that was used, with `None` for any setting given as an array.
+        interaction: the interaction that was used.
+
+    >>> described = tcr.describe(features, {"task": task, "concept": concept})
+    >>> described.names, described.index("task"), described.diagram.shape
+    (('concept', 'task'), 1, (2, 2))
+    """
+
+    scores: Float[Array, "k"]
+    interactions: Float[Array, "k k"]
+    saddles: Float[Array, "k k"]
+    signatures: Float[Array, "k r"] | None
+    status: Int[Array, ""]
+    names: tuple[str, ...] = eqx.field(static=True)
+    score: JointScore = eqx.field(static=True)
+    interaction: Interaction = eqx.field(static=True)
+
+    @property
+    def persistence(self) -> Persistence:
+        """The diagram with its pairing and merge tree, computed when asked for."""
+        compute: Callable[..., Persistence] = unchecked_persistence
+        for _ in self.scores.shape[:-1]:
+            compute = jax.vmap(compute)
+        return compute(self.scores, self.saddles)
+
+    @property
+    def diagram(self) -> Float[Array, "k 2"]:
+        """Row i is (the saddle at which concept i merges into a stronger one, its score)."""
+        return self.persistence.diagram
+
+    def index(self, concept: int | str) -> int:
+        """The position of a concept given by name or by index."""
+        count = len(self.names)
+        if isinstance(concept, numbers.Integral) and -count <= concept < count:
+            return int(concept) % count
+        if concept in self.names:
+            return self.names.index(concept)
+        raise ValueError(
+            f"There is no concept {concept!r}. Use a name from {list(self.names)}, or an index "
+            f"from 0 to {count - 1}."
+        )
+
+    def check_comparable(self, other: "TCR", name: str, *, same_concepts: bool = True) -> None:
+        """Refuse a TCR, the argument called `name`, that was measured in another way."""
+        if not isinstance(other, TCR):
+            raise ValueError(f"`{name}` must be a result of `describe`, but is {type(other)}.")
+        for part in ("score", "interaction"):
+            own, theirs = getattr(self, part), getattr(other, part)
+            if not _same_settings(own, theirs):
+                raise ValueError(
+                    f"`{name}` was described with {part}={theirs}, but is compared with one that "
+                    f"used {own}. Describe both in the same way."
+                )
+        if same_concepts and self.names != other.names:
+            raise ValueError(
+                f"`{name}` has the concepts {list(other.names)}, but is compared with "
+                f"{list(self.names)}. Describe the same concepts in both."
+            )
+
+
+def _same_settings(first: Any, second: Any) -> bool:
+    """Equality, where `None` stands for a value that was traced and so is unknown."""
+    (a, a_tree), (b, b_tree) = (
+        jax.tree.flatten(x, is_leaf=lambda leaf: leaf is None) for x in (first, second)
+    )
+    return a_tree == b_tree and all(None in (x, y) or x == y for x, y in zip(a, b, strict=True))  # type: ignore[operator]

@@ -1,0 +1,95 @@
+"""What a concept score is."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from tcrjax.numerics import Sample
+
+
+class Measurement(eqx.Module):
+    """What a `JointScore` finds.
+
+    Attributes:
+        scores: one per concept, at least 0.
+        signatures: vectors that say how each concept is encoded, if the score has them.
+        converged: whether every iterative fit did.
+        state: handed back at the next step of an edit, as a warm start. It starts as zeros.
+        explained: the covariance of least-squares predictions, if it was computed on the way.
+
+    >>> tcr.Measurement(jnp.array([0.5, 0.1])).scores.shape
+    (2,)
+    """
+
+    scores: Float[Array, "k"]
+    signatures: Float[Array, "k r"] | None = None
+    converged: Bool[Array, ""] | bool = True
+    state: Any = None
+    explained: Float[Array, "m m"] | None = None
+
+
+class JointScore(eqx.Module):
+    """A score that measures all concepts together, to share work. `Score` is the simpler base.
+
+    >>> isinstance(tcr.MSE(), tcr.JointScore)
+    True
+    """
+
+    def check(self, sample: Sample) -> None:
+        """Raise or warn, before compiling, if the score does not suit these rows."""
+
+    @abc.abstractmethod
+    def measure(self, sample: Sample, state: Any) -> Measurement:
+        """Score every concept of a clean sample. `state` is `None` without a warm start."""
+
+
+class Score(JointScore):
+    """The base of your own score: define `__call__` for one concept.
+
+    >>> class MeanGap(tcr.Score):
+    ...     def __call__(self, features, concept, weights):
+    ...         inside, outside = weights * concept[:, 0], weights * (1 - concept[:, 0])
+    ...         gap = (inside / inside.sum() - outside / outside.sum()) @ features
+    ...         return gap @ gap
+    >>> tcr.describe(features, concept, score=MeanGap()).scores.shape
+    (1,)
+    """
+
+    @abc.abstractmethod
+    def __call__(
+        self,
+        features: Float[Array, "n d"],
+        concept: Float[Array, "n m"],
+        weights: Float[Array, "n"],
+    ) -> Float[Array, ""]:
+        """How strongly `features` encode `concept`, with 0 for not at all.
+
+        `concept` is one 0/1 column for two classes, one per class for more, or the continuous
+        values. Rows without a label have weight 0.
+        """
+
+    def signature(
+        self,
+        features: Float[Array, "n d"],
+        concept: Float[Array, "n m"],
+        weights: Float[Array, "n"],
+    ) -> Float[Array, "..."] | None:
+        """Optionally, an array that says how the concept is encoded."""
+        return None
+
+    def measure(self, sample: Sample, state: Any) -> Measurement:
+        def measure_one(one: Sample, _: None) -> tuple[Array, Array | None]:
+            arguments = one.features, one.concepts.columns, one.weights
+            signature = self.signature(*arguments)
+            return self(*arguments), None if signature is None else signature.ravel()
+
+        groups: list[Any] = sample.map_concepts(measure_one)
+        scores, signatures = zip(*groups, strict=True)
+        if signatures[0] is None:
+            return Measurement(sample.layout.ungroup(scores))
+        longest = max(block.shape[1] for block in signatures)
+        padded = [jnp.pad(block, ((0, 0), (0, longest - block.shape[1]))) for block in signatures]
+        return Measurement(sample.layout.ungroup(scores), sample.layout.ungroup(padded))

@@ -1,0 +1,37 @@
+"""The built-in data set: digits with a planted background."""
+
+import numpy as np
+
+from tcrjax.evaluation import SPLITS
+
+SHARES = (0.6, 0.15, 0.25)
+
+
+def striped_digits(seed: int = 0) -> dict[str, np.ndarray]:
+    """scikit-learn's 8×8 digits, with planted stripes that are a shortcut to odd or even.
+
+    The stripes are vertical or horizontal, with an amplitude from 1 to 4 and unit noise. Their
+    direction agrees with the parity in 90% of train rows and in half of the others.
+
+    Returns:
+        The columns `features` (64 pixels), `stripes`, `parity` and `split`.
+
+    >>> tcr.data.striped_digits()["features"].shape
+    (1797, 64)
+    """
+    from sklearn.datasets import load_digits  # slow to import, and needed only here
+
+    pixels, digits = load_digits(return_X_y=True)
+    random, count = np.random.default_rng(seed), len(digits)
+    place = np.searchsorted(np.cumsum(SHARES), (random.permutation(count) + 0.5) / count)
+    odd = digits % 2 == 1
+    vertical = odd == (random.random(count) < np.where(place == 0, 0.9, 0.5))
+    bars = np.tile([1.0, 0.0], (8, 4))
+    stripes = np.where(vertical[:, None], bars.ravel(), bars.T.ravel())
+    background = random.uniform(1, 4, (count, 1)) * stripes + random.normal(size=pixels.shape)
+    return {
+        "features": (pixels + background).astype(np.float32),
+        "stripes": np.where(vertical, "vertical", "horizontal"),
+        "parity": np.where(odd, "odd", "even"),
+        "split": np.array(SPLITS)[place],
+    }

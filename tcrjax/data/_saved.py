@@ -1,0 +1,157 @@
+"""Save erasers and transforms as safetensors with a JSON header. See docs/files.md."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+import tcrjax
+from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale
+from tcrjax.erasers import Eraser
+
+from ._atomic import write_files
+
+FORMAT = 1
+HEADER = "tcrjax"
+
+# The only classes that a file can ask for. These names and their fields are the file format.
+KINDS: dict[str, type] = {
+    "affine": Affine,
+    "chain": Chain,
+    "eraser": Eraser,
+    "mlp": MLP,
+    "projection": Projection,
+    "scale": Scale,
+}
+
+
+def save(path: str | PathLike[str], value: Any, *, notes: Mapping[str, Any] | None = None) -> None:
+    """Save an eraser, a transform or any pytree of arrays, replacing the file in one step.
+
+    `notes` is any JSON that should be kept in the header.
+
+    >>> tcr.save(tmp_path / "eraser.safetensors", tcr.erasers.leace(features, concept))
+    """
+    write_files({Path(path): serialise(value, notes)})
+
+
+def serialise(value: Any, notes: Mapping[str, Any] | None = None) -> bytes:
+    tensors = {name: np.array(leaf, order="C") for name, leaf in _named_arrays(value).items()}
+    if not tensors:
+        raise ValueError(f"`value` holds no arrays to save: {value!r}. Pass the path first.")
+    header = {
+        "format": FORMAT,
+        "written_by": tcrjax.__version__,
+        "method": value.method if isinstance(value, Eraser) else None,
+        "settings": value.settings if isinstance(value, Eraser) else {},
+        "notes": dict(notes or {}),
+        "structure": _outline(value),
+    }
+    text = json.dumps(header, default=lambda array: np.asarray(array).tolist())
+    return safetensors.numpy.save(tensors, {HEADER: text})
+
+
+def load(path: str | PathLike[str], like: Any = None) -> Any:
+    """Load what `save` wrote. No code is loaded from the file.
+
+    Args:
+        path: the file.
+        like: needed if the value holds a class of your own: a value of the same structure,
+            whose arrays are replaced. For a trained module, the untrained one will do.
+
+    >>> tcr.save(tmp_path / "eraser.safetensors", tcr.erasers.leace(features, concept))
+    >>> tcr.load(tmp_path / "eraser.safetensors").method
+    'leace'
+    """
+    Path(path).open("rb").close()  # names the path and the cause, which safetensors does not
+    try:
+        with safetensors.safe_open(path, "flax") as file:
+            header = json.loads((file.metadata() or {})[HEADER])
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        if header["format"] > FORMAT:
+            raise ValueError(
+                f"{path} has format {header['format']}, and this tcrjax reads up to {FORMAT}. "
+                "Upgrade tcrjax."
+            )
+        if like is not None:
+            return _fill(like, tensors, header["structure"], path)
+        return _rebuild(header["structure"], "", tensors, path)
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{path} is cut short, damaged or not saved by tcrjax ({error}). "
+            "Use a file written by `tcrjax erase` or `tcr.save`."
+        ) from error
+
+
+def _named_arrays(value: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/") or "value": leaf
+        for path, leaf in jax.tree.leaves_with_path(value)
+        if eqx.is_array(leaf)
+    }
+
+
+def _outline(node: Any) -> Any:
+    """The structure of a value as JSON, with each array's shape in place of the array."""
+    if eqx.is_array(node):
+        return {"kind": "array", "shape": list(node.shape)}
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    if type(node) is tuple:
+        return [_outline(item) for item in node]
+    if type(node) is dict and all(isinstance(name, str) for name in node):
+        return {"kind": "dict", "fields": {name: _outline(item) for name, item in node.items()}}
+    if isinstance(node, Rowwise):
+        return {"kind": "rowwise", "width": node.width}
+    for kind, known in KINDS.items():
+        if type(node) is known:
+            names = [field.name for field in dataclasses.fields(node)]
+            return {"kind": kind, "fields": {name: _outline(getattr(node, name)) for name in names}}
+    return {"kind": "foreign"}
+
+
+def _rebuild(outline: Any, name: str, tensors: dict[str, Any], path: Any) -> Any:
+    def child(key: Any, inner: Any) -> Any:
+        return _rebuild(inner, f"{name}/{key}" if name else str(key), tensors, path)
+
+    if isinstance(outline, list):
+        return tuple(child(*item) for item in enumerate(outline))
+    if not isinstance(outline, dict):
+        return outline
+    kind = outline["kind"]
+    if kind == "array":
+        return jnp.reshape(tensors[name or "value"], outline["shape"])
+    if kind in ("foreign", "rowwise"):
+        raise ValueError(
+            f"{path} holds a class that is not one of tcrjax's transforms, and no code is loaded "
+            "from files. In Python, use `tcr.load(path, like=...)` with a value of the same "
+            "structure."
+        )
+    if kind != "dict" and kind not in KINDS:
+        raise ValueError(f"{path} holds a {kind!r}, which this tcrjax lacks. Upgrade tcrjax.")
+    fields = {key: child(key, inner) for key, inner in outline["fields"].items()}
+    return fields if kind == "dict" else KINDS[kind](**fields)
+
+
+def _fill(like: Any, tensors: dict[str, Any], outline: Any, path: Any) -> Any:
+    if isinstance(outline, dict) and outline["kind"] == "rowwise" and not isinstance(like, Rowwise):
+        like = Rowwise(like, outline["width"])
+    wanted = {name: leaf.shape for name, leaf in _named_arrays(like).items()}
+    found = {name: tensor.shape for name, tensor in tensors.items()}
+    if wanted != found:
+        name = min(name for name, _ in wanted.items() ^ found.items())
+        raise ValueError(
+            f"`like` does not match {path}: {name!r} is {wanted.get(name, 'absent')} in `like` and "
+            f"{found.get(name, 'absent')} in the file. Build it as the saved value was built."
+        )
+    arrays, rest = eqx.partition(like, eqx.is_array)
+    return eqx.combine(jax.tree.structure(arrays).unflatten(tensors[name] for name in wanted), rest)

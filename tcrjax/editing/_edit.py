@@ -1,0 +1,213 @@
+"""Train a transform so that the TCR of its output meets a target."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from tcrjax.concepts import (
+    MSE,
+    TCR,
+    Interaction,
+    JointScore,
+    Overlap,
+    check_method,
+    describe_rows,
+    describe_sample,
+)
+from tcrjax.numerics import (
+    Sample,
+    as_sample,
+    as_setting,
+    check_count,
+    compiled,
+    require_key,
+    status_of,
+)
+
+from ._scaling import input_scale
+from ._targets import Target, loss
+from ._transforms import Chain, Rowwise, Scale, Transform, mlp
+
+NOISE_OFFSETS = 2**16
+
+
+class Fit(eqx.Module):
+    """The result of `edit`.
+
+    Attributes:
+        transform: the trained map, to call on any features.
+        before: the TCR of the features.
+        after: the TCR of the transformed features, on the same rows.
+        history: the loss at each step.
+        status: a `Status` code.
+
+    >>> fit = tcr.edit(features, concept, tcr.erase(0), key=jax.random.key(0), steps=50)
+    >>> fit.history.shape, fit.transform(features).shape
+    ((50,), (200, 4))
+    """
+
+    transform: Transform
+    before: TCR
+    after: TCR
+    history: Float[Array, "steps"]
+    status: Int[Array, ""]
+
+
+def edit(
+    features: Any,
+    concepts: Any,
+    target: Target,
+    *,
+    key: PRNGKeyArray,
+    steps: int = 200,
+    learning_rate: Any = 1e-2,
+    optimizer: optax.GradientTransformation | None = None,
+    transform: Callable[..., Array] | None = None,
+    score: JointScore = MSE(),
+    interaction: Interaction = Overlap(),
+    weights: Any = None,
+    q: float = 2,
+    noise: Any = None,
+) -> Fit:
+    """Train a transform, in one compiled loop over all rows, to minimise `loss(..., target)`.
+
+    Args:
+        features, concepts, score, interaction, weights: as for `describe`.
+        target: what the TCR should become. `preserve` keeps the scores of `features`.
+        key: the source of randomness.
+        steps: the number of updates.
+        learning_rate: the peak of Adam's cosine decay. It may be traced.
+        optimizer: any optax optimiser, in place of that Adam and its `learning_rate`.
+        transform: the starting point: `tcr.linear`, `tcr.mlp`, or any Equinox module of one row.
+            It sees the features as they are. The default is a residual MLP that starts as the
+            identity, scales its own inputs, and returns the features' units.
+        q: the order of the loss.
+        noise: the spread of Gaussian noise added to the features at each step, in their units:
+            one number, or one per column. It keeps a network from memorising the rows.
+
+    >>> pair = {"concept": concept, "task": task}
+    >>> target = tcr.disentangle("concept", "task") + tcr.preserve("concept", "task")
+    >>> fit = tcr.edit(features, pair, target, key=jax.random.key(0))
+    >>> bool(fit.after.saddles[0, 1] < fit.before.saddles[0, 1] / 2)
+    True
+    """
+    sample = as_sample(features, concepts, weights)
+    check_method(sample, score, interaction)
+    width = sample.features.shape[1]
+    if transform is not None and not isinstance(transform, Transform):
+        if not callable(transform):
+            raise ValueError(
+                f"`transform` must be a module such as `tcr.mlp(...)`, not {transform!r}."
+            )
+        transform = Rowwise(transform, width)
+    if transform is not None and transform.widths != (width,):
+        raise ValueError(
+            f"`transform` takes {transform.widths} columns, but `features` has {width}."
+        )
+    if noise is not None and (noise := as_setting(noise, "noise")).shape not in ((), (width,)):
+        raise ValueError(f"`noise` must be one number or {width}, but has shape {noise.shape}.")
+    plan = _Plan(
+        target,
+        score,
+        interaction,
+        q,
+        check_count(steps, "steps"),
+        as_setting(learning_rate, "learning_rate"),
+        optimizer,
+        noise,
+    )
+    before = describe_rows(sample, score, interaction)
+    trained, history, edited = _train(sample, transform, before, plan, require_key(key, "edit"))
+    return _finish(trained, before, describe_rows(edited, score, interaction), history)
+
+
+class _Plan(eqx.Module):
+    target: Target
+    score: JointScore
+    interaction: Interaction
+    q: float = eqx.field(static=True)
+    steps: int = eqx.field(static=True)
+    learning_rate: Float[Array, ""]
+    optimizer: optax.GradientTransformation | None = eqx.field(static=True)
+    noise: Float[Array, "..."] | None
+
+
+@compiled
+def _finish(transform: Transform, before: TCR, after: TCR, history: Array) -> Fit:
+    status = status_of((transform, history, after.scores), (before.status | after.status) == 0)
+    return Fit(transform, before, after, history, status)
+
+
+@compiled
+def _train(
+    sample: Sample, transform: Transform | None, reference: TCR, plan: _Plan, key: PRNGKeyArray
+) -> tuple[Transform, Array, Sample]:
+    sample = sample.clean()
+    start_key, noise_key, steps_key = jax.random.split(key, 3)
+    if transform is None:
+        scale = input_scale(sample)
+        network = mlp(*scale.widths, residual=True, key=start_key)
+        network = jax.tree.map(lambda leaf: leaf.astype(sample.features.dtype), network)
+        transform = Chain((scale, network, scale.inverse()))
+    parameters, frozen = eqx.partition(
+        transform, eqx.is_inexact_array, is_leaf=lambda node: isinstance(node, Scale)
+    )
+    schedule = optax.cosine_decay_schedule(plan.learning_rate, plan.steps)
+    optimizer = optax.with_extra_args_support(plan.optimizer or optax.adam(schedule))
+    draw_inputs = _noisy(sample.features, plan.noise, noise_key)
+
+    def objective(parameters: Any, probes: Any, key: PRNGKeyArray) -> tuple[Array, Any]:
+        inputs_key, layers_key = jax.random.split(key)
+        rows = _combine(parameters, frozen).apply(draw_inputs(inputs_key), layers_key)
+        edited = sample.with_features(rows).clean()
+        described, probes = describe_sample(edited, plan.score, plan.interaction, probes)
+        return loss(described, plan.target, reference, plan.q), probes
+
+    def step(state: tuple[Any, ...], key: PRNGKeyArray) -> tuple[tuple[Any, ...], Array]:
+        parameters, moments, probes = state
+        (value, probes), gradient = jax.value_and_grad(objective, has_aux=True)(
+            parameters, probes, key
+        )
+        updates, moments = optimizer.update(
+            gradient,
+            moments,
+            parameters,
+            value=value,
+            grad=gradient,
+            value_fn=lambda trial: objective(trial, probes, key)[0],
+        )
+        return (optax.apply_updates(parameters, updates), moments, probes), value
+
+    _, shapes = jax.eval_shape(objective, parameters, (None, None), key)
+    start = parameters, optimizer.init(parameters), jax.tree.map(jnp.zeros_like, shapes)
+    (parameters, *_), history = jax.lax.scan(step, start, jax.random.split(steps_key, plan.steps))
+    trained = _combine(parameters, frozen)
+    return trained, history, sample.with_features(trained.apply(sample.features))
+
+
+def _combine(parameters: Any, frozen: Any) -> Transform:
+    return eqx.combine(parameters, frozen, is_leaf=lambda node: isinstance(node, Scale))
+
+
+def _noisy(
+    features: Float[Array, "n d"], spread: Array | None, key: PRNGKeyArray
+) -> Callable[[PRNGKeyArray], Float[Array, "n d"]]:
+    """Fresh noise for each key, as a window into one long draw.
+
+    On a CPU, drawing it anew costs about as much as a pass through the network.
+    """
+    if spread is None:
+        return lambda _: features
+    pool = jax.random.normal(key, (features.size + NOISE_OFFSETS,), features.dtype)
+
+    def draw(key: PRNGKeyArray) -> Float[Array, "n d"]:
+        offset = jax.random.randint(key, (), 0, NOISE_OFFSETS)
+        window = jax.lax.dynamic_slice(pool, (offset,), (features.size,)).reshape(features.shape)
+        return features + spread.astype(features.dtype).reshape(1, -1) * window
+
+    return draw

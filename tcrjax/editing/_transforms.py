@@ -1,0 +1,215 @@
+"""Maps from features to features. Each is a pytree whose leaves are all arrays."""
+
+import abc
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.numerics import as_numbers, check_count, check_finite, compiled, require_key, widen
+
+
+class Transform(eqx.Module):
+    """A callable map of features of shape (..., d), which returns its input's float type.
+
+    >>> transform = tcr.linear(4, 2, key=jax.random.key(0))
+    >>> transform(jnp.ones((5, 7, 4), jnp.bfloat16)).dtype
+    dtype(bfloat16)
+    """
+
+    @property
+    @abc.abstractmethod
+    def widths(self) -> tuple[int, ...]:
+        """The input width, after the batch shape if `vmap` has stacked several transforms."""
+
+    @abc.abstractmethod
+    def apply(
+        self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None
+    ) -> Float[Array, "n e"]:
+        """The map itself, unchecked. A `key` means that it is being trained."""
+
+    def __call__(self, features: Any) -> Float[Array, "... e"]:
+        features = as_numbers(features, "features")
+        *batch, width = self.widths
+        if batch:
+            raise ValueError(
+                f"This is a batch of {batch} transforms. Call each with "
+                "`jax.vmap(lambda one: one(features))(batch)`."
+            )
+        if features.shape[-1:] != (width,):
+            raise ValueError(
+                f"`features` has shape {features.shape}, but this was fitted on {width} columns. "
+                "Pass features from the same encoder, with the width last."
+            )
+        check_finite(features, "features")
+        return _call(self, features)
+
+
+@compiled
+def _call(transform: Transform, features: Array) -> Array:
+    rows = transform.apply(widen(features).reshape(-1, features.shape[-1]))
+    return rows.reshape(*features.shape[:-1], rows.shape[-1]).astype(features.dtype)
+
+
+class Scale(Transform):
+    """`(x - origin) * factor`. `edit` never trains it."""
+
+    origin: Float[Array, "d"]
+    factor: Float[Array, "d"]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.origin.shape
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        return (rows - self.origin[None]) * self.factor[None]
+
+    def inverse(self) -> "Scale":
+        return Scale(-self.origin * self.factor, 1 / self.factor)
+
+
+class Affine(Transform):
+    """`x @ matrix + bias`."""
+
+    matrix: Float[Array, "d e"]
+    bias: Float[Array, "e"]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.matrix.shape[:-1]
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        return rows @ self.matrix + self.bias[None]
+
+
+class Projection(Transform):
+    """`x - (x - mean) @ read @ write`, with the columns that do not survive set to their mean."""
+
+    mean: Float[Array, "d"]
+    read: Float[Array, "d r"]
+    write: Float[Array, "r d"]
+    survives: Float[Array, "d"]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.mean.shape
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        edited = rows - (rows - self.mean[None]) @ self.read @ self.write
+        return jnp.where(self.survives[None] == 0, self.mean[None] + 0 * edited, edited)
+
+
+class MLP(Transform):
+    """Affine layers with ReLU between them, added to the input if `residual`."""
+
+    layers: tuple[Affine, ...]
+    residual: bool = eqx.field(static=True)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.layers[0].widths
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        hidden = self.layers[0].apply(rows)
+        for layer in self.layers[1:]:
+            hidden = layer.apply(jax.nn.relu(hidden))
+        return rows + hidden if self.residual else hidden
+
+
+class Chain(Transform):
+    """Transforms applied one after another."""
+
+    stages: tuple[Transform, ...]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.stages[0].widths
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        for index, stage in enumerate(self.stages):
+            rows = stage.apply(rows, None if key is None else jax.random.fold_in(key, index))
+        return rows
+
+
+class Rowwise(Transform):
+    """A user's function or Equinox module of one row, with its non-array parts held static."""
+
+    arrays: Any
+    rest: tuple[Any, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+
+    def __init__(self, module: Callable[..., Array], width: int) -> None:
+        self.arrays, rest = eqx.partition(module, eqx.is_array)
+        leaves, self.structure = jax.tree.flatten(rest)
+        self.rest, self.width = tuple(leaves), width
+
+    @property
+    def module(self) -> Any:
+        """The module, with its trained parameters."""
+        return eqx.combine(self.arrays, jax.tree.unflatten(self.structure, self.rest))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.width,)
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        module = self.module if key is not None else eqx.nn.inference_mode(self.module)
+        if key is not None and "key" in inspect.signature(module).parameters:
+            keys = jax.random.split(key, len(rows))
+            outputs = jax.vmap(lambda row, own: module(row, key=own))(rows, keys)
+        else:
+            outputs = jax.vmap(module)(rows)
+        return outputs.reshape(len(rows), -1)
+
+
+def linear(width: int, out: int | None = None, *, key: PRNGKeyArray) -> Affine:
+    """A random affine transform from `width` to `out` columns, for `edit` to train.
+
+    MSE scores are the same after any invertible map, so to change them `out` must be narrower.
+
+    >>> tcr.linear(4, 2, key=jax.random.key(0))(features).shape
+    (200, 2)
+    """
+    out = check_count(width if out is None else out, "out")
+    bound = check_count(width, "width") ** -0.5
+    # PyTorch's initialisation, which the published settings assume.
+    both = jax.random.uniform(
+        require_key(key, "linear"), (width + 1, out), minval=-bound, maxval=bound
+    )
+    return Affine(both[:-1], both[-1])
+
+
+def mlp(
+    width: int,
+    out: int | None = None,
+    *,
+    hidden: int | Sequence[int] = 256,
+    residual: bool = False,
+    key: PRNGKeyArray,
+) -> MLP:
+    """A random ReLU network from `width` to `out` columns, for `edit` to train.
+
+    `hidden` is the width of one hidden layer, or of each of several. With `residual` the
+    network is added to its input, and starts as the identity.
+
+    >>> tcr.mlp(4, 8, hidden=(16, 16), key=jax.random.key(0))(features).shape
+    (200, 8)
+    """
+    out = width if out is None else out
+    if residual and out != width:
+        raise ValueError(f"A residual network keeps its width, but `out` is {out}, not {width}.")
+    inner = [
+        check_count(h, "hidden") for h in (hidden if isinstance(hidden, Sequence) else [hidden])
+    ]
+    keys = jax.random.split(require_key(key, "mlp"), len(inner) + 1)
+    shapes = itertools.pairwise([width, *inner, out])
+    layers = [linear(*shape, key=own) for shape, own in zip(shapes, keys, strict=True)]
+    if residual:
+        layers[-1] = jax.tree.map(jnp.zeros_like, layers[-1])
+    return MLP(tuple(layers), residual)

@@ -1,0 +1,78 @@
+"""The fitted eraser that every method returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from tcrjax.editing import Chain, Transform
+from tcrjax.numerics import Concepts, Sample, as_concepts, as_features, as_sample, status_of
+
+
+class Eraser(Transform):
+    """A fitted eraser. Call it on features of shape (..., d); it needs no labels.
+
+    Attributes:
+        stages: the transforms that it applies in turn.
+        settings: the numeric settings that it was fitted with, by name.
+        history: the training loss at each step; `None` for a closed form.
+        status: a `Status` code.
+        method: its name, such as "leace" or "tcr-dis+leace".
+
+    >>> eraser = tcr.erasers.leace(features, concept)
+    >>> eraser.method, eraser(features[:5]).shape
+    ('leace', (5, 4))
+    """
+
+    stages: tuple[Transform, ...]
+    settings: dict[str, Array]
+    history: Float[Array, "steps"] | None
+    status: Int[Array, ""]
+    method: str = eqx.field(static=True)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (*self.status.shape, self.stages[0].widths[-1])
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        return Chain(self.stages).apply(rows)
+
+    def followed_by(self, other: "Eraser") -> "Eraser":
+        """This eraser and then `other`, which was fitted on its output.
+
+        >>> first = tcr.erasers.leace(features, concept)
+        >>> first.followed_by(tcr.erasers.leace(first(features), task)).method
+        'leace+leace'
+        """
+        later = {f"{other.method}.{name}": value for name, value in other.settings.items()}
+        return Eraser(
+            self.stages + other.stages,
+            self.settings | later,
+            other.history if self.history is None else self.history,
+            jnp.where(self.status == 0, other.status, self.status),
+            f"{self.method}+{other.method}",
+        )
+
+
+def make_eraser(
+    method: str, stages: Sequence[Transform], history: Array | None = None, **settings: Any
+) -> Eraser:
+    """An eraser whose status says whether its parameters are finite."""
+    values = {name: jnp.asarray(value) for name, value in settings.items()}
+    return Eraser(tuple(stages), values, history, status_of(stages), method)
+
+
+def concept_and_task(
+    features: Any, concept: Any, task: Any, weights: Any, required_by: str | None = None
+) -> tuple[Sample, Concepts | None]:
+    """Check an eraser's rows. `required_by` names the method, if it cannot do without a task."""
+    features = as_features(features)
+    sample = as_sample(features, concept, weights, "concept")
+    if task is None and required_by:
+        raise ValueError(f"`{required_by}` needs the task that it should keep. Pass `task=`.")
+    if task is None:
+        return sample, None
+    rows = features.shape[:-1]
+    return sample, as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)

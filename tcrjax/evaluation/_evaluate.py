@@ -1,0 +1,228 @@
+"""Task utility and linear leakage, as the TCR paper measures them."""
+
+import itertools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tcrjax.numerics import Layout, Sample, as_concepts, as_features, as_sample, compiled, status_of
+
+from ._counts import Tally, tally
+from ._probes import labelled, labelled_splits, least_squares_probe, logistic_probe, standardised
+from ._splits import Splits, split_sample
+
+MOST_GROUPS = 100_000
+
+
+class Metrics(eqx.Module):
+    """The figures of one split, as fractions. Intervals are (low, high) at 95%.
+
+    Attributes:
+        accuracy: of the task probe. NaN without a task, like every figure of the task.
+        wga: the least task accuracy over the groups that have rows.
+        tpr_gap: for each task class the range of its accuracy over the concept's classes, and
+            then the root mean square over task classes.
+        leakages: for each concept, its probe's balanced accuracy scaled so that chance is 0 and
+            perfect is 1. For a continuous concept, R² clipped at 0, with no interval.
+        group_accuracy: by task class and concept group; NaN where a group is empty.
+        group_counts: the weight of the rows in each group.
+
+    >>> result = tcr.evaluation.evaluate(features, concept, task=task, split=split)
+    >>> result.val.group_counts.shape, result.val.wga_interval.shape
+    ((2, 2), (2,))
+    """
+
+    accuracy: Float[Array, ""]
+    accuracy_interval: Float[Array, "2"]
+    wga: Float[Array, ""]
+    wga_interval: Float[Array, "2"]
+    tpr_gap: Float[Array, ""]
+    leakages: Float[Array, "k"]
+    leakage_intervals: Float[Array, "k 2"]
+    group_accuracy: Float[Array, "classes groups"]
+    group_intervals: Float[Array, "classes groups 2"]
+    group_counts: Float[Array, "classes groups"]
+
+    @property
+    def leakage(self) -> Float[Array, ""]:
+        """The leakage furthest from 0 among the concepts."""
+        return jnp.take_along_axis(self.leakages, self._leakiest, axis=-1)[..., 0]
+
+    @property
+    def leakage_interval(self) -> Float[Array, "2"]:
+        return jnp.take_along_axis(self.leakage_intervals, self._leakiest[..., None], axis=-2)[
+            ..., 0, :
+        ]
+
+    @property
+    def _leakiest(self) -> Int[Array, "1"]:
+        return jnp.abs(self.leakages).argmax(axis=-1, keepdims=True)
+
+
+class Evaluation(eqx.Module):
+    """The result of `evaluate`: `Metrics` for each split, with the test split's at hand.
+
+    Attributes:
+        concepts: the name of each entry of `leakages`.
+        task_classes: the name of each row of the group tables.
+        concept_groups: the name of each column: one class of every concept that has classes.
+
+    >>> result = tcr.evaluation.evaluate(features, concept, task=task, split=split)
+    >>> bool(result.wga == result.test.wga), result.concept_groups
+    (True, ((0,), (1,)))
+    """
+
+    train: Metrics
+    val: Metrics
+    test: Metrics
+    status: Int[Array, ""]
+    concepts: tuple[str, ...] = eqx.field(static=True)
+    task_classes: tuple[Any, ...] = eqx.field(static=True)
+    concept_groups: tuple[tuple[Any, ...], ...] = eqx.field(static=True)
+
+    @property
+    def wga(self) -> Float[Array, ""]:
+        return self.test.wga
+
+    @property
+    def accuracy(self) -> Float[Array, ""]:
+        return self.test.accuracy
+
+    @property
+    def leakage(self) -> Float[Array, ""]:
+        return self.test.leakage
+
+    @property
+    def tpr_gap(self) -> Float[Array, ""]:
+        return self.test.tpr_gap
+
+
+def evaluate(
+    features: Any, concept: Any, *, task: Any = None, split: Any, weights: Any = None
+) -> Evaluation:
+    """Fit fresh probes for the task and the concept, and measure them on every split.
+
+    Probes are logistic, on standardised train rows, with C from 0.01 to 100 chosen by validation
+    accuracy. They are not balanced by class or group unless `weights` does it.
+
+    Args:
+        features: the representation to judge, edited or not, of shape (..., d).
+        concept: one concept or several, as for `describe`.
+        task: class labels. Without them only leakage is measured.
+        split: "train", "val" or "test" for each row, or 0, 1 or 2, which may be traced.
+        weights: one per row.
+
+    >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
+    >>> float(tcr.evaluation.evaluate(erased, concept, task=task, split=split).train.leakage)
+    0.0
+    """
+    splits = as_splits(features, concept, task, split, weights)
+    count = math.prod(len(c.classes or "-") for c in splits.train.layout)
+    if count > MOST_GROUPS:
+        raise ValueError(
+            f"The task and concepts make {count} groups, over the limit of {MOST_GROUPS}. "
+            "Evaluate fewer concepts at a time."
+        )
+    return _evaluate(splits, task is not None)
+
+
+def as_splits(features: Any, concept: Any, task: Any, split: Any, weights: Any) -> Splits:
+    """Checked rows by split, with the task, if there is one, as the last concept."""
+    features = as_features(features)
+    rows = features.shape[:-1]
+    sample = as_sample(features, concept, weights, "concept")
+    if task is not None:
+        tasks = as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)
+        if len(tasks.layout) > 1 or tasks.layout[0].classes is None:
+            raise ValueError(
+                "`task` must be one column of classes to have an accuracy. Bin continuous values, "
+                "or encode class numbers saved as floats with `tcr.labels(task, kind='classes')`."
+            )
+        sample = sample.with_concepts(sample.concepts, tasks)
+    return split_sample(sample, split, rows)
+
+
+@compiled
+def _evaluate(splits: Splits, has_task: bool) -> Evaluation:
+    splits = jax.lax.stop_gradient(splits.clean())
+    layout = splits.train.layout
+    concepts = Layout(layout[:-1] if has_task else layout)
+    leakages, intervals, converged = zip(
+        *(_linear_leakage(splits, index) for index in range(len(concepts))), strict=True
+    )
+    right = [jnp.full_like(part.weights, jnp.nan) for part in splits]
+    if has_task:
+        right, task_converged = logistic_probe(standardised(labelled_splits(splits, len(concepts))))
+        converged = (*converged, task_converged)
+
+    task_classes = _at_least_two(layout[-1].classes) if has_task else (None,)
+    groups = tuple(itertools.product(*(_at_least_two(c.classes) for c in concepts if c.classes)))
+    metrics = [
+        _metrics(
+            *_task_tallies(part, right[index], len(concepts), (len(task_classes), len(groups))),
+            jnp.stack(leakages)[:, index],
+            jnp.stack(intervals)[:, index],
+        )
+        for index, part in enumerate(splits)
+    ]
+    status = status_of(splits, jnp.stack(converged).all())
+    return Evaluation(*metrics, status, concepts.names, task_classes, groups)  # type: ignore[call-arg]
+
+
+def _at_least_two(classes: Any) -> tuple[Any, ...]:
+    """A constant label is encoded as the second of two classes."""
+    return classes if len(classes) > 1 else (None, *classes)
+
+
+def _linear_leakage(
+    splits: Splits, index: int
+) -> tuple[Float[Array, "3"], Float[Array, "3 2"], Array]:
+    parts = labelled_splits(splits, index)
+    if splits.train.layout[index].classes is None:
+        values = jnp.maximum(jnp.stack(least_squares_probe(parts)), 0)
+        return values, jnp.full((3, 2), jnp.nan, values.dtype), jnp.array(True)
+    right, converged = logistic_probe(standardised(parts))
+    results = [part.recalls(own).leakage() for part, own in zip(parts, right, strict=True)]
+    values, intervals = map(jnp.stack, zip(*results, strict=True))
+    return values, intervals, converged
+
+
+def _task_tallies(
+    sample: Sample, right: Float[Array, "n"], concept_count: int, shape: tuple[int, int]
+) -> tuple[Tally, Tally]:
+    """The task probe's tally over all rows, and by group over the rows that have every label."""
+    groups, weights = jnp.zeros(len(right), int), sample.weights
+    if len(sample.layout) > concept_count:
+        task = labelled(sample, concept_count)
+        groups, weights = task.classes, task.weights
+    overall = tally(right, groups, shape[0], weights).pooled()
+    for index in range(concept_count):
+        if sample.layout[index].classes is not None:
+            concept = labelled(sample, index)
+            groups = groups * concept.class_count + concept.classes
+            weights = jnp.minimum(weights, concept.weights)
+    by_group = tally(right, groups, math.prod(shape), weights)
+    return overall, Tally(*(part.reshape(shape) for part in by_group))
+
+
+def _metrics(overall: Tally, groups: Tally, leakages: Array, intervals: Array) -> Metrics:
+    rates, group_intervals = groups.rate, groups.interval()
+    gaps = jnp.nanmax(rates, axis=1) - jnp.nanmin(rates, axis=1)
+    comparable = (groups.total > 0).sum(axis=1) > 1
+    poison = 0 * overall.rate  # `nanmin` must skip empty groups, but not a failed probe
+    return Metrics(
+        overall.rate,
+        overall.interval(),
+        jnp.nanmin(rates) + poison,
+        jnp.nanmin(group_intervals, axis=(0, 1)) + poison,
+        jnp.sqrt(jnp.mean(gaps**2, where=comparable)) + poison,
+        leakages,
+        intervals,
+        rates,
+        group_intervals,
+        groups.total,
+    )

@@ -1,0 +1,108 @@
+"""The protocol's linear probes: fitted on train rows, with the penalty chosen on validation."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from tcrjax.numerics import (
+    Sample,
+    fit_logistic,
+    gram_rows,
+    least_squares,
+    logits,
+    predicted_class,
+    standardise,
+)
+
+from ._counts import Tally, tally
+from ._splits import Splits
+
+PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)
+
+
+class Labelled(NamedTuple):
+    """One split's rows with one concept. Rows without its label have weight 0."""
+
+    features: Float[Array, "n d"]
+    columns: Float[Array, "n m"]
+    weights: Float[Array, "n"]
+
+    @property
+    def class_count(self) -> int:
+        return max(self.columns.shape[1], 2)
+
+    @property
+    def classes(self) -> Int[Array, "n"]:
+        return predicted_class(self.columns.T - 0.5)
+
+    def right(self, scores: Float[Array, "m n"]) -> Float[Array, "n"]:
+        """1 where the scores pick the true class, 0 where not, and NaN if either is NaN."""
+        hits = (predicted_class(scores) == self.classes).astype(scores.dtype)
+        return hits + 0 * (scores.sum(axis=0) + self.columns.sum(axis=1))
+
+    def recalls(self, right: Float[Array, "n"]) -> Tally:
+        return tally(right, self.classes, self.class_count, self.weights)
+
+
+def labelled(sample: Sample, index: int) -> Labelled:
+    one = sample.concepts.select([index])
+    weights = sample.weights if one.known is None else jnp.where(one.known[:, 0], sample.weights, 0)
+    return Labelled(sample.features, one.columns, weights)
+
+
+def labelled_splits(splits: Splits, index: int) -> list[Labelled]:
+    return [labelled(part, index) for part in splits]
+
+
+def standardised(parts: list[Labelled]) -> list[Labelled]:
+    """Every split in the units of the first."""
+    inputs, mean, factor = standardise(parts[0].features, parts[0].weights)
+    others = [p._replace(features=(p.features - mean[None]) * factor[None]) for p in parts[1:]]
+    return [parts[0]._replace(features=inputs), *others]
+
+
+def overall_accuracy(recalls: Tally) -> Float[Array, ""]:
+    return recalls.pooled().rate
+
+
+def logistic_probe(
+    parts: list[Labelled], merit: Callable[[Tally], Array] = overall_accuracy
+) -> tuple[list[Float[Array, "n"]], Bool[Array, ""]]:
+    """Which rows of each split the probe gets right, and whether its fit converged.
+
+    It takes `standardised` parts. Ties go to the strongest penalty; without validation rows C is 1.
+    """
+    train, val, _ = parts
+
+    def fit(start: Array, C: Array) -> tuple[Array, tuple[Array, ...]]:
+        probe, converged = fit_logistic(train.features, train.columns, train.weights, C, start)
+        return probe, (probe, converged, merit(val.recalls(val.right(logits(probe, val.features)))))
+
+    cold = jnp.zeros((train.columns.shape[1], train.features.shape[1] + 1), train.features.dtype)
+    _, (probes, converged, merits) = jax.lax.scan(fit, cold, jnp.array(PENALTY_GRID, cold.dtype))
+    best = jnp.where(jnp.isnan(merits).all(), PENALTY_GRID.index(1), merits.argmax())
+    return [part.right(logits(probes[best], part.features)) for part in parts], converged[best]
+
+
+def standardised_targets(parts: list[Labelled]) -> list[Labelled]:
+    """`standardised`, for a continuous concept and its features alike."""
+    _, mean, factor = standardise(parts[0].columns, parts[0].weights)
+    return [
+        p._replace(columns=(p.columns - mean[None]) * factor[None]) for p in standardised(parts)
+    ]
+
+
+def explained_share(part: Labelled, predictions: Float[Array, "n m"]) -> Float[Array, ""]:
+    """R² against the train mean, for `standardised_targets`."""
+    errors = ((part.columns - predictions) ** 2).sum(axis=1)
+    return 1 - part.weights @ errors / (part.weights @ (part.columns**2).sum(axis=1))
+
+
+def least_squares_probe(parts: list[Labelled]) -> list[Float[Array, ""]]:
+    """The R² on each split of a probe fitted on the first."""
+    train, *_ = parts = standardised_targets(parts)
+    slopes = least_squares(*(gram_rows(x, train.weights) for x in (train.features, train.columns)))
+    return [explained_share(part, part.features @ slopes) for part in parts]

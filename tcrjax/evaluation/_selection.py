@@ -1,0 +1,56 @@
+"""Choose among candidates under a leakage limit, without looking at test rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tcrjax.numerics import as_setting
+
+from ._evaluate import Evaluation
+
+
+class Selection(NamedTuple):
+    """The chosen candidate's position, and whether it is under the limit.
+
+    >>> tcr.evaluation.Selection(position=0, feasible=True).feasible
+    True
+    """
+
+    position: int
+    feasible: bool
+
+
+def selection_leakage(evaluation: Evaluation) -> float:
+    """The larger of train and validation leakage in size; infinite if the fit failed."""
+    train, val = (np.abs(np.asarray(m.leakages)).max() for m in (evaluation.train, evaluation.val))
+    has_val = np.asarray(evaluation.val.group_counts).sum() > 0
+    return float(np.nan_to_num(np.maximum(train, val) if has_val else train, nan=np.inf))
+
+
+def selection_merit(evaluation: Evaluation) -> float:
+    """The mean of validation accuracy and worst-group accuracy; 0 if there are none."""
+    return float(np.nan_to_num((float(evaluation.val.accuracy) + float(evaluation.val.wga)) / 2))
+
+
+def select(candidates: Sequence[Evaluation], limit: float = 0.1) -> Selection:
+    """The candidate that serves the task best on validation rows, among those that leak little.
+
+    A candidate is feasible if its train and validation leakage are within `limit` of 0. The
+    best has the highest mean of validation accuracy and worst-group accuracy; ties go to the
+    first. If none is feasible, the one that leaks least is returned and marked as not feasible.
+
+    >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
+    >>> raw = tcr.evaluation.evaluate(features, concept, task=task, split=split)
+    >>> edited = tcr.evaluation.evaluate(erased, concept, task=task, split=split)
+    >>> tcr.evaluation.select([raw, edited])
+    Selection(position=1, feasible=True)
+    """
+    if not candidates:
+        raise ValueError("`candidates` is empty. Pass at least one result of `evaluate`.")
+    leakages = np.array([selection_leakage(candidate) for candidate in candidates])
+    feasible = leakages <= as_setting(limit, "limit") + 1e-6
+    if not feasible.any():
+        return Selection(int(leakages.argmin()), False)
+    merits = np.array([selection_merit(candidate) for candidate in candidates])
+    return Selection(int(np.where(feasible, merits, -np.inf).argmax()), True)

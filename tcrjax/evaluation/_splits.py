@@ -1,0 +1,56 @@
+"""Train, validation and test rows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int
+
+from tcrjax.numerics import Sample, as_array, first_row, is_traced, spread_over
+
+SPLITS = ("train", "val", "test")
+SPELLINGS = {
+    **dict.fromkeys(["train", "training", "0", "0.0"], 0),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "1", "1.0"], 1),
+    **dict.fromkeys(["test", "testing", "2", "2.0"], 2),
+}
+
+
+def split_codes(split: Any, name: str = "split") -> Int[np.ndarray, "..."]:
+    """0, 1 or 2 for each row's train, val or test, however it is spelled."""
+    array = as_array(split)
+    if is_traced(array):
+        return array
+    text = np.asarray(array).astype(str)
+    found, positions = np.unique(text, return_inverse=True)
+    codes = np.array([SPELLINGS.get(word.strip().lower(), -1) for word in found])[positions]
+    if (codes < 0).any():
+        raise ValueError(
+            f"`{name}` has {str(text[codes < 0][0])!r} in {first_row(codes < 0)}. "
+            "Use 'train', 'val' and 'test', or 0, 1 and 2."
+        )
+    return codes
+
+
+class Splits(NamedTuple):
+    train: Sample
+    val: Sample
+    test: Sample
+
+    def clean(self) -> "Splits":
+        return Splits(*(part.clean() for part in self))
+
+
+def split_sample(sample: Sample, split: Any, rows: tuple[int, ...]) -> Splits:
+    """The three parts: gathered if `split` is concrete, and masked by weight if it is traced."""
+    codes = spread_over(split_codes(split), rows, "split").ravel()
+    if is_traced(codes):
+        weights = [jnp.where(codes == code, sample.weights, 0) for code in range(3)]
+        return Splits(*(Sample(sample.features, sample.concepts, own) for own in weights))
+    for code in (0, 2):
+        if not (codes == code).any():
+            raise ValueError(f"`split` has no {SPLITS[code]!r} rows. Mark some rows as such.")
+    return Splits(
+        *(jax.tree.map(lambda leaf, c=code: leaf[codes == c], sample) for code in range(3))
+    )

@@ -1,0 +1,187 @@
+"""Leakage to probes that are stronger than the one used for selection."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.editing import MLP, mlp
+from tcrjax.numerics import as_setting, check_count, compiled, log_losses, require_key, safe_divide
+
+from ._counts import Tally
+from ._evaluate import as_splits
+from ._probes import (
+    Labelled,
+    explained_share,
+    labelled_splits,
+    logistic_probe,
+    standardised,
+    standardised_targets,
+)
+from ._splits import Splits
+
+PROBE_WIDTH, BATCH = 128, 256
+
+
+def conditional_leakage(
+    features: Any, concept: Any, *, task: Any, split: Any, weights: Any = None
+) -> Float[Array, ""]:
+    """Test leakage to linear probes that are told each row's true task class.
+
+    Within each task class a class-balanced logistic probe is fitted on train rows, with its
+    penalty chosen by balanced accuracy on validation rows. With several concepts, the largest.
+
+    >>> bool(tcr.evaluation.conditional_leakage(features, concept, task=task, split=split) > 0.5)
+    True
+    """
+    if task is None:
+        raise ValueError("`conditional_leakage` needs the task to condition on. Pass `task=`.")
+    splits = as_splits(features, concept, task, split, weights)
+    if any(concept.classes is None for concept in splits.train.layout):
+        raise ValueError(
+            "`concept` must be classes for conditional leakage. Bin continuous values."
+        )
+    return _conditional_leakage(splits)
+
+
+@compiled
+def _conditional_leakage(splits: Splits) -> Float[Array, ""]:
+    splits = jax.lax.stop_gradient(splits.clean())
+    concept_count = len(splits.train.layout) - 1
+    tasks = labelled_splits(splits, concept_count)
+
+    def leakage(index: int) -> Float[Array, ""]:
+        def within(task_class: Array) -> Tally:
+            train, val, test = (
+                part._replace(
+                    weights=jnp.where(
+                        task.classes == task_class, jnp.minimum(part.weights, task.weights), 0
+                    )
+                )
+                for part, task in zip(labelled_splits(splits, index), tasks, strict=True)
+            )
+            parts = standardised([train, val, test])
+            parts[0] = parts[0]._replace(weights=_class_balanced(train))
+            right, _ = logistic_probe(parts, lambda recalls: jnp.nanmean(recalls.rate))
+            # A task class that training never saw has no probe, and its rows are left out.
+            return jax.tree.map(
+                lambda x: jnp.where(train.weights.sum() == 0, 0, x), test.recalls(right[2])
+            )
+
+        tallies = jax.lax.map(within, jnp.arange(tasks[0].class_count))
+        return Tally(*(part.sum(axis=0) for part in tallies)).leakage()[0]
+
+    return jnp.stack([leakage(index) for index in range(concept_count)]).max()
+
+
+def _class_balanced(part: Labelled) -> Float[Array, "n"]:
+    totals = part.recalls(part.weights).total
+    present = (totals > 0).sum().astype(totals.dtype)
+    return part.weights * safe_divide(totals.sum() / present, totals)[part.classes]
+
+
+def mlp_leakage(
+    features: Any,
+    concept: Any,
+    *,
+    split: Any,
+    key: PRNGKeyArray,
+    weights: Any = None,
+    depths: Sequence[int] = (1,),
+    learning_rates: Sequence[float] = (1e-3,),
+    epochs: int = 60,
+) -> Float[Array, ""]:
+    """Test leakage to a ReLU network fitted on train rows. With several concepts, the largest.
+
+    The network has hidden layers of width 128 and is trained with Adam on batches of 256. Its
+    depth, learning rate and epoch are chosen by validation accuracy (R² if the concept is
+    continuous). A low figure shows only that this probe failed, not that every probe would.
+
+    >>> key = jax.random.key(0)
+    >>> bool(tcr.evaluation.mlp_leakage(features, concept, split=split, key=key) > 0.5)
+    True
+    """
+    if not len(depths) or not len(learning_rates):
+        raise ValueError("`depths` and `learning_rates` must each hold at least one value.")
+    return _mlp_leakage(
+        as_splits(features, concept, None, split, weights),
+        require_key(key, "mlp_leakage"),
+        tuple(check_count(depth, "depths") for depth in depths),
+        as_setting(learning_rates, "learning_rates", strict=True),
+        check_count(epochs, "epochs"),
+    )
+
+
+@compiled
+def _mlp_leakage(
+    splits: Splits, key: PRNGKeyArray, depths: tuple[int, ...], rates: Array, epochs: int
+) -> Float[Array, ""]:
+    splits = jax.lax.stop_gradient(splits.clean())
+
+    def leakage(index: int) -> Float[Array, ""]:
+        continuous = splits.train.layout[index].classes is None
+        parts = (standardised_targets if continuous else standardised)(
+            labelled_splits(splits, index)
+        )
+        trials = [
+            jax.lax.map(
+                lambda rate, d=depth: _train_probe(parts, continuous, d, rate, epochs, key),
+                jnp.asarray(rates),
+            )
+            for depth in depths
+        ]
+        merits, leakages = jnp.concatenate(trials).T
+        return leakages[merits.argmax()]
+
+    return jnp.stack([leakage(index) for index in range(len(splits.train.layout))]).max()
+
+
+def _train_probe(
+    parts: list[Labelled], continuous: bool, depth: int, rate: Array, epochs: int, key: PRNGKeyArray
+) -> Float[Array, "2"]:
+    """The validation merit of the best epoch, and that epoch's test leakage."""
+    train, val, test = parts
+    start_key, order_key = jax.random.split(key)
+    count, dtype = len(train.weights), train.features.dtype
+    network = mlp(
+        train.features.shape[1], train.columns.shape[1], hidden=[PROBE_WIDTH] * depth, key=start_key
+    )
+    network = jax.tree.map(lambda leaf: leaf.astype(dtype), network)
+    optimizer = optax.adam(rate.astype(dtype))
+    # Small sets take smaller batches, so that an epoch is always several updates.
+    size = min(BATCH, max(count // 8, 1))
+
+    def loss(network: MLP, batch: Labelled) -> Array:
+        outputs = network.apply(batch.features)
+        if continuous:
+            return batch.weights @ ((outputs - batch.columns) ** 2).sum(axis=1) / size
+        return batch.weights @ log_losses(outputs.T, batch.columns.T) / size
+
+    def update(state: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
+        gradient = jax.grad(loss)(state[0], jax.tree.map(lambda leaf: leaf[rows], train))
+        updates, moments = optimizer.update(gradient, state[1])
+        return (optax.apply_updates(state[0], updates), moments), None
+
+    def judge(network: MLP, part: Labelled) -> tuple[Array, Array]:
+        outputs = network.apply(part.features)
+        if continuous:
+            return explained_share(part, outputs), jnp.maximum(explained_share(part, outputs), 0)
+        recalls = part.recalls(part.right(outputs.T))
+        return recalls.pooled().rate, recalls.leakage()[0]
+
+    def epoch(state: tuple[Any, ...], key: PRNGKeyArray) -> tuple[tuple[Any, ...], None]:
+        training, best, best_merit = state
+        order = jax.random.permutation(key, count)[: count // size * size].reshape(-1, size)
+        training, _ = jax.lax.scan(update, training, order)
+        merit, _ = judge(training[0], val)
+        # Without validation rows the merit is NaN, and the last epoch is kept.
+        worse = merit < best_merit
+        best = jax.tree.map(lambda old, new: jnp.where(worse, old, new), best, training[0])
+        return (training, best, jnp.where(worse, best_merit, merit)), None
+
+    start = (network, optimizer.init(network)), network, jnp.array(-jnp.inf, dtype)
+    (_, best, merit), _ = jax.lax.scan(epoch, start, jax.random.split(order_key, epochs))
+    return jnp.stack([merit, judge(best, test)[1]])

@@ -1,0 +1,37 @@
+"""Numerical building blocks that the other packages share.
+
+Only the names that `tcrjax` exports at its top level are public.
+"""
+
+from ._centre import centre, gram_rows, shares, standardise
+from ._compile import Status, compiled, is_traced, precise, replace_if, status_of
+from ._concepts import Concept, Concepts, Layout, as_concepts, join
+from ._inputs import (
+    as_array,
+    as_features,
+    as_numbers,
+    as_setting,
+    as_weights,
+    check_count,
+    check_finite,
+    first_row,
+    require_key,
+    spread_over,
+    widen,
+)
+from ._labels import Labels, encode, labels
+from ._logistic import constant_probe, fit_logistic, log_losses, logits, predicted_class
+from ._moments import Moments, moments
+from ._psd import inverse_root, numerical_rank, solve_psd, whitener
+from ._regression import (
+    Regression,
+    above_rounding,
+    explained_covariance,
+    leace_factors,
+    least_squares,
+    regress,
+    surviving_columns,
+)
+from ._safe import safe_divide, safe_power, safe_sqrt
+from ._sample import Sample, as_sample
+from ._sweep import sweep

@@ -1,0 +1,45 @@
+"""Weighted centring and standardising that survive large offsets and constant columns."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ._safe import safe_divide, safe_sqrt
+
+
+def shares(weights: Float[Array, "n"]) -> Float[Array, "n"]:
+    return weights / weights.sum()
+
+
+def split_mean(
+    rows: Float[Array, "n d"], weights: Float[Array, "n"]
+) -> tuple[Float[Array, "d"], Float[Array, "d"]]:
+    """The mean as a sum of two parts: one of the rows, and a small shift.
+
+    Subtracting a real row first is exact for a constant column and for a large common offset.
+    """
+    heaviest = jax.nn.one_hot(weights.argmax(), len(weights), dtype=rows.dtype)
+    origin = jax.lax.stop_gradient(heaviest @ rows)
+    return origin, shares(weights) @ (rows - origin[None])
+
+
+def centre(
+    rows: Float[Array, "n d"], weights: Float[Array, "n"]
+) -> tuple[Float[Array, "n d"], Float[Array, "d"]]:
+    """The rows less their mean, with masked rows at 0, and that mean."""
+    origin, shift = split_mean(rows, weights)
+    return jnp.where(weights[:, None] == 0, 0, rows - origin[None] - shift[None]), origin + shift
+
+
+def gram_rows(rows: Float[Array, "n d"], weights: Float[Array, "n"]) -> Float[Array, "n d"]:
+    """Centred rows, scaled so that plain products of such matrices are weighted covariances."""
+    return centre(rows, weights)[0] * safe_sqrt(shares(weights))[:, None]
+
+
+def standardise(
+    rows: Float[Array, "n d"], weights: Float[Array, "n"]
+) -> tuple[Float[Array, "n d"], Float[Array, "d"], Float[Array, "d"]]:
+    """`(rows - mean) * factor` with unit variance, then `mean` and `factor` (0 if constant)."""
+    centred, mean = centre(rows, weights)
+    factor = safe_divide(1, safe_sqrt(shares(weights) @ centred**2))
+    return centred * factor[None], mean, factor

@@ -1,0 +1,67 @@
+"""How the library traces and compiles: pinned precision, cheap branches and status codes."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Status(enum.IntEnum):
+    """What a result's `status` field holds, since compiled code cannot raise.
+
+    >>> scores = jax.jit(tcr.describe)(features * jnp.nan, concept == 1)
+    >>> tcr.Status(int(scores.status)).name
+    'NON_FINITE'
+    """
+
+    OK = 0
+    NON_FINITE = 1
+    NOT_CONVERGED = 2
+
+
+def status_of(result: Any, converged: Bool[Array, ""] | bool = True) -> Int[Array, ""]:
+    """The `Status` code of a pytree of results."""
+    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(result)]).all()
+    unless_broken = jnp.where(converged, Status.OK.value, Status.NOT_CONVERGED.value)
+    return jnp.where(finite, unless_broken, Status.NON_FINITE.value).astype(jnp.int32)
+
+
+def precise(function: Callable[P, T]) -> Callable[P, T]:
+    """Run every product in `function` at full precision; accelerators default to less.
+
+    Derivative rules need this too, because JAX traces them after their caller has returned.
+    """
+
+    @functools.wraps(function)
+    def pinned(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return pinned
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile at full precision. Arrays are traced; every other argument is static."""
+    return cast(Callable[P, T], eqx.filter_jit(precise(function)))
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def replace_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if needed, else `otherwise`. It has no reverse-mode derivative.
+
+    Under `vmap`, `lax.cond` runs both branches, while a loop is skipped if no element needs it.
+    """
+    return jax.lax.while_loop(
+        lambda state: state[0], lambda _: (jnp.array(False), compute()), (needed, otherwise)
+    )[1]

@@ -1,0 +1,203 @@
+"""Encode one array of labels, so that its kind and classes survive tracing."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Shaped
+
+from ._compile import is_traced
+from ._inputs import as_array, as_numbers, check_count, first_row
+
+Kind = Literal["classes", "continuous"]
+Classes = tuple[Any, ...]
+
+PADDING = -100  # PyTorch's and Hugging Face's label for "no label"
+MISSING_TEXT = ("", "nan")  # "nan" is what NumPy makes of a NaN among strings
+MANY_CLASSES = 100
+
+
+class Labels(eqx.Module):
+    """Encoded labels, from `labels`. Index it like an array to take rows.
+
+    Attributes:
+        values: positions in `classes`, or the continuous values.
+        known: false where a label is ignored; `None` if nothing is.
+        classes: the class names in order; `None` for continuous labels.
+
+    >>> tcr.labels(["b", "a", "b"])[1:].values.tolist()
+    [0, 1]
+    """
+
+    values: Shaped[Array, "..."]
+    known: Bool[Array, "..."] | None
+    classes: Classes | None = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __getitem__(self, rows: Any) -> "Labels":
+        def take(array: Any) -> Any:
+            return (jnp.asarray(array) if is_traced(rows) else array)[rows]
+
+        known = None if self.known is None else take(self.known)
+        return dataclasses.replace(self, values=take(self.values), known=known)
+
+
+def labels(
+    values: Any,
+    kind: Kind | None = None,
+    num_classes: int | None = None,
+    ignore: Any = None,
+    *,
+    classes: Sequence[Any] | None = None,
+) -> Labels:
+    """Encode labels as a pytree that is accepted wherever labels are, also under `jit`.
+
+    Args:
+        values: one label per row. Booleans, integers and text are classes; floats are continuous.
+        kind: "classes" or "continuous", to overrule that.
+        num_classes: declares the classes to be 0 to `num_classes - 1`. Traced integers need it.
+        ignore: a label, or a list of labels, that means "unknown". `float("nan")` stands for any
+            missing value. Such rows are masked for this concept alone.
+        classes: declares the class names, when `values` might not hold them all.
+
+    >>> encoded = tcr.labels(["cat", "dog", None, "cat"], ignore=float("nan"))
+    >>> encoded.classes, encoded.known.tolist()
+    (('cat', 'dog'), [True, True, False, True])
+    """
+    if kind not in (None, "classes", "continuous"):
+        raise ValueError(f"`kind` must be 'classes' or 'continuous', but is {kind!r}.")
+    if num_classes is not None:
+        if classes is not None:
+            raise ValueError("Give `num_classes` or `classes`, not both.")
+        classes = range(check_count(num_classes, "num_classes"))
+    if classes is not None and kind == "continuous":
+        raise ValueError("Continuous labels have no classes. Drop `kind` or the class count.")
+    return encode(values, "values", kind, None if classes is None else tuple(classes), ignore)
+
+
+def label_array(values: Any) -> Any:
+    """Labels as an array, without NumPy turning a gap among integers or text into data."""
+    gaps_need_objects = isinstance(values, list | tuple) or hasattr(values, "isna")
+    plain = isinstance(getattr(values, "dtype", None), np.dtype)
+    if gaps_need_objects and not plain and not is_traced(values):
+        return np.asarray(values, dtype=object)
+    array = as_array(values)
+    return array if is_traced(array) else np.asarray(array)
+
+
+def encode(
+    values: Any,
+    name: str,
+    kind: Kind | None = None,
+    classes: Classes | None = None,
+    ignore: Any = None,
+    used: Any = True,
+) -> Labels:
+    """`labels` for the argument called `name`. Rows where `used` is false may hold anything."""
+    if isinstance(values, Labels):
+        return values
+    array = label_array(values)
+    ignored = [] if ignore is None else np.asarray(ignore, dtype=object).ravel().tolist()
+    missing = None
+    if not is_traced(array):
+        array, missing = _find_missing(array, name)
+    floating = jnp.issubdtype(array.dtype, jnp.floating)
+    continuous = kind == "continuous" or (kind is None and classes is None and floating)
+
+    known = None
+    for label in ignored:
+        gaps = array != array if missing is None else missing
+        hit = gaps if _is_missing(label) else (array == label) & ~gaps
+        known = ~hit if known is None else known & ~hit
+    if missing is None:
+        return _encode_traced(array, name, continuous, classes, known)
+
+    if not continuous and array.dtype.kind in "if":
+        missing = missing | (array == PADDING)
+    wanted = np.broadcast_to(True if is_traced(used) else used, array.shape)
+    wanted = wanted if known is None else wanted & known
+    # With traced weights a gap cannot be judged here; it becomes NaN unless its weight is 0.
+    if (missing & wanted).any() and not is_traced(used):
+        raise ValueError(
+            f"`{name}` has a missing, infinite or padding label in {first_row(missing & wanted)}. "
+            "Mend it, or mask such rows with `tcr.labels(values, ignore=...)`: "
+            f"`float('nan')` names missing labels and {PADDING} names padding."
+        )
+    if continuous:
+        return Labels(
+            as_numbers(np.where(missing, np.nan, as_numbers(array, name)), name), known, None
+        )
+    return _encode_classes(array, name, classes, known, wanted & ~missing)
+
+
+def _is_missing(label: Any) -> bool:
+    if isinstance(label, str):
+        return label.strip() in MISSING_TEXT
+    return not isinstance(label, numbers.Real | np.bool_ | bytes) or not np.isfinite(float(label))
+
+
+def _find_missing(array: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The labels in one NumPy type, and where they are missing."""
+    if array.dtype.kind == "S":
+        array = np.strings.decode(array, "utf-8")
+    if array.dtype.kind in "UT":
+        return array, np.isin(np.strings.strip(array), MISSING_TEXT)
+    if array.dtype.kind != "O":
+        return array, ~np.isfinite(array)
+    items = [item.item() if getattr(item, "shape", None) == () else item for item in array.flat]
+    items = [item.decode() if isinstance(item, bytes) else item for item in items]
+    if any(np.ndim(item) for item in items if not isinstance(item, str | numbers.Real)):
+        raise ValueError(f"`{name}` has rows of unequal length. Give one label per row.")
+    missing = np.array([_is_missing(item) for item in items], bool)
+    present = np.array([item for item, gap in zip(items, missing, strict=True) if not gap])
+    typed = np.zeros(array.size, present.dtype)
+    typed[~missing] = present
+    return typed.reshape(array.shape), missing.reshape(array.shape)
+
+
+def _encode_classes(
+    array: np.ndarray, name: str, classes: Classes | None, known: Any, wanted: np.ndarray
+) -> Labels:
+    found, positions = np.unique(array[wanted], return_inverse=True)
+    names = found.astype(int).tolist() if found.dtype == bool else found.tolist()
+    if classes is None:
+        if len(names) > max(MANY_CLASSES, len(positions) / 2):
+            raise ValueError(
+                f"`{name}` has {len(names)} classes in {len(positions)} rows, like an identifier "
+                "or a measurement. If it is a quantity, pass it as floats."
+            )
+        classes = (0, 1) if array.dtype == bool else tuple(names)
+    if not classes:
+        raise ValueError(f"`{name}` has no labelled rows. Give at least one.")
+    lookup = {label: code for code, label in enumerate(classes)}
+    codes: Any = np.full(array.shape, -1, np.int32)
+    codes[wanted] = np.array([lookup.get(label, -1) for label in names], np.int32)[positions]
+    strangers = wanted & (codes < 0)
+    if strangers.any():
+        raise ValueError(
+            f"`{name}` has the label {array[strangers][0].item()!r} in {first_row(strangers)}, "
+            f"which is not one of its {len(classes)} classes. Add the class, or `ignore` it."
+        )
+    return Labels(codes, known, classes)
+
+
+def _encode_traced(
+    array: Array, name: str, continuous: bool, classes: Classes | None, known: Any
+) -> Labels:
+    if continuous:
+        return Labels(as_numbers(array, name), known, None)
+    if classes is None and array.dtype != bool:
+        raise ValueError(
+            f"`{name}` holds traced class labels, whose count cannot be read. Pass "
+            f"`tcr.labels({name}, num_classes=K)`, or encode them before `jit` or `vmap`."
+        )
+    classes = classes or (0, 1)
+    matches = array[..., None] == jnp.expand_dims(np.array(classes), range(array.ndim))
+    return Labels(jnp.where(matches.any(-1), matches.argmax(-1), -1), known, classes)

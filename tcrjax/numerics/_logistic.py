@@ -1,0 +1,230 @@
+"""L2 logistic regression by Newton's method, differentiated implicitly.
+
+Each Newton system is solved by conjugate gradients, so the Hessian of a many-class probe is
+never formed. The preconditioner is one (d+1)² matrix, and is the exact Hessian for two classes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from ._centre import shares
+from ._compile import precise, replace_if
+from ._psd import inverse_root
+
+NEWTON_STEPS = 100
+CONJUGATE_STEPS = 250
+STALE_AFTER = 4  # conjugate steps, after which rebuilding the preconditioner is the cheaper way
+
+# Coefficients have a row per output, and the intercept in the last column.
+Coefficients = Float[Array, "m d+1"]
+Operator = Callable[[Coefficients], Coefficients]
+
+
+def logits(coefficients: Coefficients, features: Float[Array, "n d"]) -> Float[Array, "m n"]:
+    return coefficients[:, :-1] @ features.T + coefficients[:, -1:]
+
+
+def log_losses(scores: Float[Array, "m n"], targets: Float[Array, "m n"]) -> Float[Array, "n"]:
+    """Cross-entropy per row: of a sigmoid for one output, of a softmax for several."""
+    normaliser = jax.nn.softplus(scores[0]) if len(scores) == 1 else jax.nn.logsumexp(scores, 0)
+    return normaliser - (scores * targets).sum(axis=0)
+
+
+def predicted_class(scores: Float[Array, "m n"]) -> Int[Array, "n"]:
+    return (scores[0] > 0).astype(int) if len(scores) == 1 else scores.argmax(axis=0)
+
+
+def _probabilities(scores: Float[Array, "m n"]) -> Float[Array, "m n"]:
+    return jax.nn.sigmoid(scores) if len(scores) == 1 else jax.nn.softmax(scores, axis=0)
+
+
+class _Problem(eqx.Module):
+    features: Float[Array, "n d"]
+    targets: Float[Array, "m n"]
+    shares: Float[Array, "n"]
+    ridge: Float[Array, ""]
+    whiten: bool = eqx.field(static=True)
+
+    def pull_back(self, per_row: Float[Array, "m n"]) -> Coefficients:
+        weighted = per_row * self.shares[None]
+        return jnp.concatenate([weighted @ self.features, weighted.sum(1, keepdims=True)], axis=1)
+
+    def penalise(self, coefficients: Coefficients) -> Coefficients:
+        """The gradient of the penalty, which is linear."""
+        slopes, intercepts = coefficients[:, :-1], coefficients[:, -1:]
+        if self.whiten:
+            slopes = self.pull_back(slopes @ self.features.T)[:, :-1]
+        # A softmax ignores a common intercept, which would leave the Hessian singular.
+        common = intercepts.mean() / len(intercepts) if len(intercepts) > 1 else 0
+        return jnp.concatenate([self.ridge * slopes, jnp.full_like(intercepts, common)], axis=1)
+
+    def objective(self, coefficients: Coefficients, scores: Float[Array, "m n"]) -> Array:
+        penalty = jnp.vdot(coefficients, self.penalise(coefficients)) / 2
+        return self.shares @ log_losses(scores, self.targets) + penalty
+
+    def gradient(self, coefficients: Coefficients, scores: Float[Array, "m n"]) -> Coefficients:
+        return self.pull_back(_probabilities(scores) - self.targets) + self.penalise(coefficients)
+
+    def hessian(self, scores: Float[Array, "m n"]) -> Operator:
+        chance = _probabilities(scores)
+
+        @precise
+        def multiply(direction: Coefficients) -> Coefficients:
+            moved = chance * logits(direction, self.features)
+            curved = moved - chance * moved.sum(axis=0, keepdims=True)
+            return self.pull_back(curved) + self.penalise(direction)
+
+        return multiply
+
+    def preconditioner(self, scores: Float[Array, "m n"]) -> Float[Array, "d+1 d+1"]:
+        """The inverse root of the Hessian that one output would have at the mean curvature."""
+        chance = _probabilities(scores)
+        curvature = (chance * (1 - chance)).mean(axis=0) * self.shares
+        weighted = self.features * curvature[:, None]
+        edge = (curvature @ self.features)[None]
+        slopes = weighted.T @ self.features + self.ridge * jnp.eye(edge.size, dtype=edge.dtype)
+        matrix = jnp.block([[slopes, edge.T], [edge, curvature.sum().reshape(1, 1)]])
+        jitter = jnp.finfo(matrix.dtype).eps * (4 * jnp.trace(matrix) + 1e-3)
+        return inverse_root(matrix + jitter * jnp.eye(len(matrix), dtype=matrix.dtype))
+
+
+@precise
+def _conjugate_gradients(
+    multiply: Operator, right: Coefficients, root: Float[Array, "d+1 d+1"], tolerance: ArrayLike
+) -> tuple[Coefficients, Int[Array, ""]]:
+    """Solve to a relative tolerance. Unlike JAX's own, this also tells the steps it took."""
+    # Cotangents can be small enough for their squares to vanish.
+    size = jnp.abs(right).max() + jnp.finfo(right.dtype).tiny
+    right = right / size
+    first = right @ root @ root.T
+    goal = tolerance**2 * jnp.vdot(right, first)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, residual, direction, error, count = state
+        image = multiply(direction)
+        curvature = jnp.vdot(direction, image)
+        length = jnp.where(curvature <= 0, 0, error / curvature)
+        residual = residual - length * image
+        guess = residual @ root @ root.T
+        left = jnp.where(curvature <= 0, 0, jnp.vdot(residual, guess))
+        following = guess + left / error * direction
+        return solution + length * direction, residual, following, left, count + 1
+
+    solution, *_, count = jax.lax.while_loop(
+        lambda state: (state[3] > goal) & (state[4] < CONJUGATE_STEPS),
+        step,
+        (0 * right, right, first, jnp.vdot(right, first), jnp.array(0)),
+    )
+    return solution * size, count
+
+
+class _Iterate(NamedTuple):
+    coefficients: Coefficients
+    scores: Float[Array, "m n"]
+    gradient: Coefficients
+    root: Float[Array, "d+1 d+1"]
+    stale: Bool[Array, ""]
+    count: Int[Array, ""]
+
+    def unfinished(self) -> Bool[Array, ""]:
+        # In float32 this is 1e-5, above what LEACE leaves: a probe of erased features must stay
+        # constant, where a tighter solver would predict from rounding error.
+        return jnp.abs(self.gradient).max() > float(jnp.finfo(self.gradient.dtype).eps) ** 0.72
+
+
+def _newton(problem: _Problem, start: Coefficients) -> _Iterate:
+    def step(now: _Iterate) -> _Iterate:
+        root = replace_if(now.stale, lambda: problem.preconditioner(now.scores), now.root)
+        tolerance = jnp.clip(jnp.sqrt(jnp.abs(now.gradient).max()), 0.01, 0.2)
+        hessian = problem.hessian(now.scores)
+        direction, effort = _conjugate_gradients(hessian, -now.gradient, root, tolerance)
+        moved = logits(direction, problem.features)
+        value = problem.objective(now.coefficients, now.scores)
+        slope = jnp.vdot(now.gradient, direction)
+        rounding = 20 * jnp.finfo(value.dtype).eps * (1 + value)
+
+        def overshoots(length: Array) -> Array:
+            point = now.coefficients + length * direction
+            reached = problem.objective(point, now.scores + length * moved)
+            return (reached > value + 1e-4 * length * slope + rounding) & (length > 1e-9)
+
+        length = jax.lax.while_loop(overshoots, lambda length: length / 2, jnp.ones_like(value))
+        coefficients, scores = now.coefficients + length * direction, now.scores + length * moved
+        gradient = problem.gradient(coefficients, scores)
+        return _Iterate(coefficients, scores, gradient, root, effort > STALE_AFTER, now.count + 1)
+
+    scores = logits(start, problem.features)
+    identity = jnp.eye(start.shape[1], dtype=start.dtype)
+    first = _Iterate(
+        start, scores, problem.gradient(start, scores), identity, jnp.array(True), jnp.array(0)
+    )
+    return jax.lax.while_loop(
+        lambda now: now.unfinished() & (now.count < NEWTON_STEPS), step, first
+    )
+
+
+@jax.custom_jvp
+def _minimise(problem: _Problem, start: Coefficients) -> tuple[Coefficients, Array, Array]:
+    last = _newton(problem, start)
+    coefficients = jnp.where(jnp.isfinite(last.gradient).all(), last.coefficients, jnp.nan)
+    return coefficients, last.root, last.unfinished().astype(start.dtype)
+
+
+@_minimise.defjvp
+@precise
+def _minimise_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    problem, _ = primals
+    solution, root, unfinished = _minimise(*primals)
+
+    def gradient(problem: _Problem) -> Coefficients:
+        return problem.gradient(solution, logits(solution, problem.features))
+
+    # The gradient stays 0 as the problem moves, so the solution moves by -H⁻¹ times its change.
+    _, change = jax.jvp(gradient, (problem,), (tangents[0],))
+    solve = functools.partial(
+        _conjugate_gradients, root=root, tolerance=float(jnp.finfo(root.dtype).eps) ** 0.6
+    )
+    moved = jax.lax.custom_linear_solve(
+        problem.hessian(logits(solution, problem.features)),
+        -change,
+        lambda multiply, right: solve(multiply, right)[0],
+        symmetric=True,
+    )
+    return (solution, root, unfinished), (moved, jnp.zeros_like(root), jnp.zeros_like(unfinished))
+
+
+def constant_probe(targets: Float[Array, "n m"], weights: Float[Array, "n"], width: int) -> Array:
+    """The coefficients of the best probe that ignores the features."""
+    least = jnp.finfo(targets.dtype).eps / 2
+    prior = jnp.clip(shares(weights) @ targets, least, 1 - least)
+    odds = jnp.log(prior) - (jnp.log1p(-prior) if len(prior) == 1 else jnp.log(prior).mean())
+    return jnp.pad(odds[:, None], ((0, 0), (width, 0)))
+
+
+def fit_logistic(
+    features: Float[Array, "n d"],
+    targets: Float[Array, "n m"],
+    weights: Float[Array, "n"],
+    C: ArrayLike,
+    start: Coefficients | None = None,
+    *,
+    whiten: bool = False,
+) -> tuple[Coefficients, Bool[Array, ""]]:
+    """Minimise the summed log-loss plus `‖w‖² / 2C`, as scikit-learn does, and say if it converged.
+
+    `features` should be centred and of order 1. `targets` is one column of probabilities, or one
+    per class. With `whiten` the penalty is on `wᵀΣw`. A `start` of zeros is a cold start.
+    """
+    cold = constant_probe(targets, weights, features.shape[1])
+    if start is not None:
+        cold = jnp.where((start != 0).any() & jnp.isfinite(start).all(), start, cold)
+    ridge = 1 / (jnp.asarray(C, features.dtype) * weights.sum())
+    problem = _Problem(features, targets.T, shares(weights), ridge, whiten)
+    coefficients, _, unfinished = _minimise(problem, jax.lax.stop_gradient(cold))
+    return coefficients, unfinished == 0

@@ -1,0 +1,159 @@
+"""Weighted first and second moments that merge, for data that comes in batches."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ._centre import gram_rows, split_mean
+from ._compile import compiled
+from ._concepts import Concept, Layout, indicated
+from ._psd import solve_psd
+from ._regression import Regression
+from ._safe import safe_divide
+from ._sample import Sample, as_sample
+
+
+class Moments(eqx.Module):
+    """The statistics that `describe` with MSE and `leace` need, from `moments`.
+
+    Covariances divide by `count`, the total weight. Means cover the features and then the
+    concept columns, and are `origin + shift`, kept apart so that a large offset costs no digits.
+
+    >>> float(tcr.moments(features, concept).count)
+    200.0
+    """
+
+    count: Float[Array, ""]
+    origin: Float[Array, "d+m"]
+    shift: Float[Array, "d+m"]
+    covariance: Float[Array, "d d"]
+    cross: Float[Array, "d m"]
+    concept_variance: Float[Array, "m"]
+    layout: Layout = eqx.field(static=True)
+
+    @property
+    def mean(self) -> Float[Array, "d"]:
+        return (self.origin + self.shift)[..., : self.covariance.shape[-1]]
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows. Each may lack classes that the other has."""
+        if self.covariance.shape != other.covariance.shape:
+            raise ValueError(
+                f"Cannot merge moments of width {len(self.covariance)} and "
+                f"{len(other.covariance)}. Both must come from the same features."
+            )
+        return _merge(self, other, _common_layout(self.layout, other.layout))
+
+    def regression(self) -> Regression:
+        coefficients = solve_psd(self.covariance, self.cross)
+        return Regression(
+            self.cross, coefficients, jnp.diag(self.covariance), self.concept_variance
+        )
+
+
+def moments(features: Any, concept: Any, *, weights: Any = None) -> Moments:
+    """Summarise a batch of rows. Merge the batches, then pass the result in place of rows.
+
+    >>> first = tcr.moments(features[:100], concept[:100])
+    >>> streamed = tcr.describe(first.merge(tcr.moments(features[100:], concept[100:])))
+    >>> bool(jnp.allclose(streamed.scores, tcr.describe(features, concept).scores, atol=1e-5))
+    True
+    """
+    sample = as_sample(features, concept, weights, "concept")
+    if sample.concepts.known is not None and len(sample.layout) > 1:
+        raise ValueError(
+            "`concept` holds several concepts with ignored labels, whose rows differ and cannot "
+            "share one covariance. Keep one `moments` for each."
+        )
+    return _moments(sample)
+
+
+@compiled
+def _moments(sample: Sample) -> Moments:
+    sample = sample.clean().pooled()
+    count = sample.weights.sum()
+    # A batch that is all padding has finite moments, to which `merge` gives no weight.
+    weights = jnp.where(count == 0, 1, sample.weights)
+    parts = sample.features, sample.concepts.columns
+    origin, shift = map(jnp.concatenate, zip(*(split_mean(p, weights) for p in parts), strict=True))
+    features, columns = (gram_rows(part, weights) for part in parts)
+    second = features.T @ features, features.T @ columns, (columns**2).sum(axis=0)
+    return Moments(count, origin, shift, *second, sample.layout)
+
+
+def _common_layout(first: Layout, second: Layout) -> Layout:
+    def outline(layout: Layout) -> list[tuple[str, Any]]:
+        return [
+            (name, width if classes is None else ("text" if isinstance(classes[0], str) else "ids"))
+            for name, width, classes in layout
+        ]
+
+    def union(a: Concept, b: Concept) -> Concept:
+        if a.classes is None or b.classes is None or a.classes == b.classes:
+            return a
+        classes = tuple(sorted({*a.classes, *b.classes}))
+        return Concept(a.name, len(indicated(classes)), classes)
+
+    if outline(first) != outline(second):
+        raise ValueError(
+            f"Cannot merge moments of the concepts {outline(first)} and {outline(second)}. "
+            "Give every batch the same concepts, with labels of the same type."
+        )
+    return Layout(map(union, first, second))
+
+
+def _relabel(old: Moments, layout: Layout) -> Moments:
+    """The same moments over the columns of `layout`: each is an old one, its complement or 0."""
+    sources: list[tuple[int, int]] = []
+    start = 0
+    for before, after in zip(old.layout, layout, strict=True):
+        if before.classes is None or after.classes is None:
+            sources += [(start + i, 1) for i in range(before.width)]
+        else:
+            own = dict.fromkeys(before.classes, (start, -1))
+            own |= {label: (start + i, 1) for i, label in enumerate(indicated(before.classes))}
+            sources += [own.get(label, (start, 0)) for label in indicated(after.classes)]
+        start += before.width
+    index = np.array(sources)[:, 0]
+    sign = np.array(sources, old.cross.dtype)[:, 1]
+    width = len(old.covariance)
+
+    def relabel_mean(part: Array, complement: int) -> Array:
+        columns = part[width + index] * sign + (complement * (sign < 0)).astype(sign.dtype)
+        return jnp.concatenate([part[:width], columns])
+
+    return dataclasses.replace(
+        old,
+        origin=relabel_mean(old.origin, 1),
+        shift=relabel_mean(old.shift, 0),
+        cross=old.cross[:, index] * sign[None],
+        concept_variance=old.concept_variance[index] * sign**2,
+        layout=layout,
+    )
+
+
+@compiled
+def _merge(a: Moments, b: Moments, layout: Layout) -> Moments:
+    a, b = _relabel(a, layout), _relabel(b, layout)
+    count = a.count + b.count
+    share, rest = safe_divide(b.count, count), safe_divide(a.count, count)
+    origin = jnp.where(a.count == 0, b.origin, a.origin)
+    mean_a, mean_b = a.origin - origin + a.shift, b.origin - origin + b.shift
+    gap_x, gap_c = jnp.split(mean_b - mean_a, [len(a.covariance)])
+
+    def mix(first: Array, second: Array, between: Any = 0) -> Array:
+        return rest * first + share * second + share * rest * between
+
+    return Moments(
+        count,
+        origin,
+        mix(mean_a, mean_b),
+        mix(a.covariance, b.covariance, jnp.outer(gap_x, gap_x)),
+        mix(a.cross, b.cross, jnp.outer(gap_x, gap_c)),
+        mix(a.concept_variance, b.concept_variance, gap_c**2),
+        layout,
+    )

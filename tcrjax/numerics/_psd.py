@@ -1,0 +1,80 @@
+"""Solve with positive semi-definite matrices, without differentiating a decomposition."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Float
+
+from ._compile import precise, replace_if
+from ._safe import safe_divide, safe_sqrt
+
+# Column spreads further apart than this are treated as this far apart when choosing among the
+# solutions of a singular system; otherwise rounding in the null space reaches the predictions.
+WIDEST_UNITS = 100.0
+
+
+def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
+
+
+def whitener(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """`W` with `W Wᵀ` the pseudoinverse, and a zero column for each null direction. No gradient.
+
+    Rank is decided on the correlation matrix, so it does not depend on the columns' units.
+    """
+    covariance = jax.lax.stop_gradient(covariance)
+    spread = safe_sqrt(jnp.diag(covariance))
+    factor = safe_divide(1, spread)
+    diagonal = jnp.eye(len(covariance), dtype=bool)
+    correlation = jnp.where(diagonal, 1, covariance * factor[:, None] * factor[None])
+    # What rounding in the entries adds to an eigenvalue.
+    noise = 4 * jnp.finfo(covariance.dtype).eps * jnp.sqrt((correlation**2).sum() / len(spread))
+
+    root = inverse_root(correlation)
+    weakest = root[:, (root**2).sum(axis=0).argmax()]
+    least_eigenvalue = (weakest**2).sum() / ((weakest @ root) ** 2).sum()
+    singular = ~(least_eigenvalue > noise) & jnp.isfinite(noise)
+    root = replace_if(singular, lambda: _singular_root(correlation, spread, noise), root)
+    return factor[:, None] * root
+
+
+def _singular_root(
+    correlation: Float[Array, "d d"], spread: Float[Array, "d"], noise: Float[Array, ""]
+) -> Float[Array, "d d"]:
+    values, vectors = jnp.linalg.eigh(correlation)
+    # A negative eigenvalue can only be rounding, so it measures the noise directly.
+    kept = values > jnp.maximum(noise, -2 * values[0])
+    root = vectors * safe_divide(1, safe_sqrt(jnp.where(kept, values, 0)))[None]
+    # Make the result orthogonal to the null space in the original units, as Moore–Penrose is.
+    stretch = jnp.minimum(spread.max() / spread, WIDEST_UNITS)[:, None]
+    null = jnp.where(kept[None], 0, vectors)
+    gram = (stretch * null).T @ (stretch * null) + jnp.diag(kept.astype(root.dtype))
+    return root - null @ cho_solve((jnp.linalg.cholesky(gram), True), (stretch**2 * null).T @ root)
+
+
+def solve_psd(
+    matrix: Float[Array, "d d"],
+    right: Float[Array, "d m"],
+    multiply: Callable[[Float[Array, "d m"]], Float[Array, "d m"]] | None = None,
+) -> Float[Array, "d m"]:
+    """`matrix⁺ right`, differentiated implicitly at constant rank.
+
+    `multiply` is a cheaper way to apply the matrix, through which gradients then flow.
+    """
+    root = whitener(matrix)
+    return jax.lax.custom_linear_solve(
+        precise(multiply or (lambda block: matrix @ block)),
+        right,
+        precise(lambda _, block: root @ (root.T @ block)),
+        symmetric=True,
+    )
+
+
+def numerical_rank(covariance: Float[Array, "d d"]) -> Float[Array, ""]:
+    """The number of directions that `whitener` keeps."""
+    root = whitener(covariance)
+    return jnp.round(jnp.vdot(root, jax.lax.stop_gradient(covariance) @ root))

@@ -1,0 +1,103 @@
+"""Least squares of concepts on features, and the LEACE map that follows from it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ._compile import precise
+from ._psd import solve_psd
+from ._safe import safe_divide, safe_sqrt
+
+
+def least_squares(
+    features: Float[Array, "n d"], targets: Float[Array, "n m"]
+) -> Float[Array, "d m"]:
+    """Minimum-norm coefficients for `gram_rows`. The gradient costs n·d·m, not n·d²."""
+    fixed = jax.lax.stop_gradient(features)
+    return solve_psd(
+        fixed.T @ fixed, features.T @ targets, lambda block: features.T @ (features @ block)
+    )
+
+
+@jax.custom_jvp
+def explained_covariance(
+    features: Float[Array, "n d"], targets: Float[Array, "n m"]
+) -> Float[Array, "m m"]:
+    """`Gᵀ Σ⁺ G`, the covariance of the least-squares predictions, from `gram_rows`."""
+    return _explained(features @ least_squares(features, targets), targets)
+
+
+def _explained(fitted: Float[Array, "n m"], targets: Float[Array, "n m"]) -> Float[Array, "m m"]:
+    # This form is stationary in the coefficients, so their rounding error enters only squared.
+    half = fitted.T @ (targets - fitted / 2)
+    return half + half.T
+
+
+@explained_covariance.defjvp
+@precise
+def _explained_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (features, targets), (d_features, d_targets) = primals, tangents
+    coefficients = least_squares(features, targets)
+    fitted = features @ coefficients
+    half = (targets - fitted).T @ (d_features @ coefficients) + fitted.T @ d_targets
+    return _explained(fitted, targets), half + half.T
+
+
+def above_rounding(explained: Float[Array, "m"], variance: Float[Array, "m"]) -> Bool[Array, "m"]:
+    """Whether explained variance is more than rounding leaves of none. True for NaN."""
+    return ~(explained <= (100 * jnp.finfo(explained.dtype).eps) ** 2 * variance)
+
+
+class Regression(NamedTuple):
+    """What LEACE needs to know of features and concept columns."""
+
+    cross: Float[Array, "d m"]
+    coefficients: Float[Array, "d m"]
+    feature_variance: Float[Array, "d"]
+    concept_variance: Float[Array, "m"]
+
+    def select(self, columns: Array) -> "Regression":
+        return Regression(
+            self.cross[:, columns],
+            self.coefficients[:, columns],
+            self.feature_variance,
+            self.concept_variance[columns],
+        )
+
+
+def regress(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Regression:
+    """The regression of `gram_rows`."""
+    return Regression(
+        features.T @ targets,
+        least_squares(features, targets),
+        (features**2).sum(axis=0),
+        (targets**2).sum(axis=0),
+    )
+
+
+def leace_factors(fit: Regression) -> tuple[Float[Array, "d m"], Float[Array, "m d"]]:
+    """`read` and `write` such that `x - (x - mean) @ read @ write` is LEACE."""
+    explained = (fit.cross * fit.coefficients).sum(axis=0)
+    encoded = above_rounding(explained, fit.concept_variance)
+    # The map does not depend on the columns' lengths, so they are normalised without a gradient.
+    unit = jax.lax.stop_gradient(safe_divide(1, safe_sqrt(jnp.where(encoded, explained, 0))))
+    cross, read = fit.cross * unit[None], fit.coefficients * unit[None]
+    return read, solve_psd(cross.T @ read, cross.T)
+
+
+def surviving_columns(
+    read: Float[Array, "d m"], write: Float[Array, "m d"], variance: Float[Array, "d"]
+) -> Bool[Array, "d"]:
+    """The columns of which a projection leaves more than rounding error.
+
+    The rest must be set to their mean: that error follows the concept, and a probe that
+    standardises its input would read the concept from it.
+    """
+    spread = safe_sqrt(variance)
+    projection = jnp.eye(len(read), dtype=read.dtype) - read @ write
+    remainder = jnp.abs(projection * spread[:, None]).max(axis=0)
+    return ~(remainder < 500 * jnp.finfo(read.dtype).eps * spread)

@@ -1,0 +1,23 @@
+"""Elementwise operations that give 0, with a zero gradient, where the plain one is singular.
+
+NaN passes through all of them.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+
+def safe_divide(numerator: ArrayLike, denominator: Float[Array, "..."]) -> Float[Array, "..."]:
+    zero = denominator == 0
+    return numerator * jnp.where(zero, 0, 1 / jnp.where(zero, 1, denominator))
+
+
+def safe_power(base: Float[Array, "..."], exponent: ArrayLike) -> Float[Array, "..."]:
+    """`|base| ** exponent`. JAX's own `abs` has slope 1 at 0, which would push on a met target."""
+    zero = base == 0
+    return jnp.where(zero, 0, jnp.abs(jnp.where(zero, 1, base)) ** exponent)
+
+
+def safe_sqrt(value: Float[Array, "..."]) -> Float[Array, "..."]:
+    zero = value <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))

@@ -1,0 +1,111 @@
+"""Checked, flattened rows: the form in which every compiled routine takes its data."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ._compile import is_traced
+from ._concepts import Concepts, Layout, as_concepts, join
+from ._inputs import as_features, as_weights, check_finite, check_magnitude, widen
+from ._safe import safe_divide
+
+T = TypeVar("T")
+
+
+class Sample(eqx.Module):
+    """Features, concepts and row weights. Compiled code calls `clean` on it first."""
+
+    features: Float[Array, "n d"]
+    concepts: Concepts
+    weights: Float[Array, "n"]
+
+    @property
+    def layout(self) -> Layout:
+        return self.concepts.layout
+
+    def clean(self) -> "Sample":
+        """One float type, zeros in masked entries, and NaN for a negative weight."""
+        features = widen(self.features)
+        weights = jnp.where(self.weights < 0, jnp.nan, self.weights).astype(features.dtype)
+        used = weights[:, None] != 0
+        known = self.concepts.known
+        labelled = used if known is None else used & known[:, self.layout.owners]
+        columns = jnp.where(labelled, self.concepts.columns, 0).astype(features.dtype)
+        return Sample(jnp.where(used, features, 0), Concepts(columns, known, self.layout), weights)
+
+    def with_features(self, features: Float[Array, "n e"]) -> "Sample":
+        return Sample(features, self.concepts, self.weights)
+
+    def with_concepts(self, *parts: Concepts) -> "Sample":
+        return Sample(self.features, join(parts), self.weights)
+
+    def pooled(self) -> "Sample":
+        """The sample without masks, keeping each concept's covariance on its labelled rows.
+
+        Rows with no label at all get weight 0. Other gaps take their concept's mean.
+        """
+        known = self.concepts.known
+        if known is None:
+            return self
+        labelled = known[:, self.layout.owners]
+        weights = jnp.where(labelled, self.weights[:, None], 0)
+        means = safe_divide((weights * self.concepts.columns).sum(0), weights.sum(0))
+        columns = jnp.where(labelled, self.concepts.columns, means[None])
+        kept = jnp.where(known.any(axis=1), self.weights, 0)
+        return Sample(self.features, Concepts(columns, None, self.layout), kept)
+
+    def map_concepts(
+        self, function: Callable[["Sample", Any], T], states: list[Any] | None = None
+    ) -> list[T]:
+        """Call `function(sample of one concept, its state)` for each, stacked by layout group.
+
+        The concept's mask is folded into the weights.
+        """
+
+        def map_group(group: np.ndarray, state: Any) -> T:
+            members = self.concepts.select(group)
+            columns = members.columns.reshape(len(self.weights), len(group), -1).swapaxes(0, 1)
+
+            def call(member: tuple[Array, Array | None, Any]) -> T:
+                own_columns, known, own_state = member
+                weights = self.weights if known is None else jnp.where(known, self.weights, 0)
+                concept = Concepts(own_columns, None, Layout(members.layout[:1]))
+                return function(Sample(self.features, concept, weights), own_state)
+
+            masks = None if members.known is None else members.known.T
+            return jax.lax.map(call, (columns, masks, state))
+
+        groups = self.layout.groups()
+        return list(map(map_group, groups, states or [None] * len(groups)))
+
+
+def as_sample(
+    features: Any,
+    concepts: Any,
+    weights: Any = None,
+    name: str = "concepts",
+    like: Layout | None = None,
+) -> Sample:
+    """Check a public call's arguments; `name` is what that call names its labels."""
+    features = as_features(features)
+    rows = features.shape[:-1]
+    weights = as_weights(weights, rows)
+    used = weights != 0
+    check_finite(features, "features", used)
+    check_magnitude(features, "features", used)
+    encoded = as_concepts(concepts, rows, name, used, like)
+    if encoded.known is not None and not is_traced(encoded.known, used):
+        unlabelled = ~(encoded.known & used.reshape(-1, 1)).any(axis=0)
+        if unlabelled.any():
+            raise ValueError(
+                f"`{name}` has no labelled row for concept "
+                f"{encoded.layout[unlabelled.argmax()].name!r}. Label some, or leave it out."
+            )
+    if features.ndim > 2:
+        features, weights = features.reshape(-1, features.shape[-1]), weights.reshape(-1)
+    return Sample(features, encoded, weights)

@@ -1,0 +1,61 @@
+"""Map a function over a batch too large for one `vmap`, on every local device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from ._compile import is_traced
+from ._inputs import check_count
+
+
+def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) -> Any:
+    """`jax.vmap(fn)(*batched_args)`, compiled once, in chunks, over all local devices.
+
+    Args:
+        fn: a function of one element of each argument, returning a pytree of arrays.
+        batched_args: pytrees of arrays with the same leading length, which may be any.
+        chunk: the most elements that a device holds at once. `None` runs all together.
+
+    >>> def score(key):
+    ...     return tcr.describe(features + jax.random.normal(key, features.shape), concept).scores
+    >>> tcr.sweep(score, jax.random.split(jax.random.key(0), 5), chunk=2).shape
+    (5, 1)
+    """
+    shapes = [np.shape(leaf)[:1] for leaf in jax.tree.leaves(batched_args)]
+    if len(set(shapes)) != 1 or shapes[0] in ((), (0,)):
+        raise ValueError(
+            f"`batched_args` must be arrays with one non-zero leading length, but have {shapes}. "
+            "Close over the arguments that do not vary, and stack lists into arrays."
+        )
+    (total,) = shapes[0]
+    chunk = total if chunk is None else check_count(chunk, "chunk")
+    if is_traced(batched_args):
+        return jax.lax.map(lambda args: fn(*args), batched_args, batch_size=chunk)
+
+    devices = tuple(jax.local_devices()[:total])
+    size = len(devices) * min(chunk, -(-total // len(devices)))
+
+    def run_chunk(start: int) -> Any:
+        # The last chunk repeats its final element, so that every chunk has one shape.
+        rows = np.minimum(np.arange(start, start + size), total - 1)
+        args = jax.tree.map(lambda leaf: leaf[rows], batched_args)
+        return jax.block_until_ready(_run(fn, devices, args))
+
+    results = [run_chunk(start) for start in range(0, total, size)]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)
+
+
+@eqx.filter_jit
+def _run(fn: Callable[..., Any], devices: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
+    mapped = jax.vmap(fn)
+    if len(devices) > 1:
+        spec = PartitionSpec("sweep")
+        mesh = Mesh(np.array(devices), ("sweep",))
+        # `check_vma` would reject every loop whose carry starts from a constant.
+        mapped = jax.shard_map(mapped, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return mapped(*args)

@@ -1,0 +1,56 @@
+"""Optimal matchings between two diagrams, in which any point may go to the diagonal instead.
+
+A table of lengths has a row per point of one diagram and a column per point of the other, and a
+last row and column for the diagonal.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from optax.assignment import hungarian_algorithm
+
+
+def optimal_pairs(lengths: Float[Array, "k+1 l+1"], q: float) -> tuple[Array, Array]:
+    """The rows and columns of the k + l entries with the least `q`-norm."""
+    rows, columns = lengths.shape[0] - 1, lengths.shape[1] - 1
+    # One copy of the diagonal for each point that might need it makes the problem square.
+    row_of = jnp.minimum(jnp.arange(rows + columns), rows)
+    column_of = jnp.minimum(jnp.arange(rows + columns), columns)
+    if not rows or not columns:
+        return row_of, column_of
+    square = jnp.nan_to_num(jax.lax.stop_gradient(lengths))[row_of][:, column_of]
+    picked = _least_maximum(square) if math.isinf(q) else _least_sum(square, q)
+    return row_of[picked[0]], column_of[picked[1]]
+
+
+def _least_sum(lengths: Float[Array, "n n"], q: float) -> tuple[Int[Array, "n"], Int[Array, "n"]]:
+    # The unit is a length that a matching must reach, so the powers that decide it neither
+    # vanish nor overflow, even beside one huge point.
+    unavoidable = jnp.maximum(lengths.min(axis=0).max(), lengths.min(axis=1).max())
+    unit = jnp.maximum(unavoidable, jnp.where(lengths > 0, lengths, jnp.inf).min())
+    return hungarian_algorithm(jnp.minimum((lengths / unit) ** q, 1e30))
+
+
+def _least_maximum(lengths: Float[Array, "n n"]) -> tuple[Int[Array, "n"], Int[Array, "n"]]:
+    """Bisect for the least length under which a perfect matching exists."""
+    candidates = jnp.sort(lengths.ravel())
+
+    def halve(state: tuple) -> tuple:
+        low, high, best = state
+        middle = (low + high) // 2
+        too_long = lengths > candidates[middle]
+        pairs = jnp.stack(hungarian_algorithm(too_long.astype(lengths.dtype))).astype(best.dtype)
+        fails = too_long[pairs[0], pairs[1]].any()
+        return (
+            jnp.where(fails, middle + 1, low),
+            jnp.where(fails, high, middle),
+            jnp.where(fails, best, pairs),
+        )
+
+    anyhow = jnp.asarray(np.tile(np.arange(len(lengths)), (2, 1)))
+    start = jnp.array(0), jnp.array(len(candidates) - 1), anyhow
+    *_, best = jax.lax.while_loop(lambda state: state[0] < state[1], halve, start)
+    return best[0], best[1]

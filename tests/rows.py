@@ -1,0 +1,38 @@
+"""Data that tests share. Equal shapes and types let them share compiled programs too."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Rows(NamedTuple):
+    features: np.ndarray
+    concept: np.ndarray
+    task: np.ndarray
+    split: np.ndarray
+
+
+def correlated(seed=0, count=200, width=4):
+    """A binary concept in column 0 and a task in column 1 that agree in 80% of rows."""
+    random = np.random.default_rng(seed)
+    task = random.integers(0, 2, count)
+    concept = np.where(random.random(count) < 0.8, task, 1 - task)
+    features = random.normal(size=(count, width))
+    features[:, 0] += 3 * concept
+    features[:, 1] += 3 * task
+    quarter = count // 4
+    split = np.repeat(["train", "val", "test"], [count - 2 * quarter, quarter, quarter])
+    return Rows(features.astype(np.float32), concept, task, split)
+
+
+def three_classes(features):
+    """Labels 0, 1 and 2 that the last two columns predict imperfectly."""
+    noise = np.random.default_rng(1).normal(size=len(features))
+    return np.digitize(features[:, -1] + features[:, -2] + noise, [-0.7, 0.7])
+
+
+# Six points whose results are known in closed form.
+X = np.array([(0, 0), (1, 1), (2, 0), (3, 3), (1, 2), (5, 0)], np.float32)
+C = np.array([0, 0, 0, 1, 1, 1])
+Y = np.array([0, 1, 0, 1, 1, 0])
+ERASED = np.array([(30, 20), (26, 23), (46, 8), (18, 29), (14, 32), (70, -10)]) / 17
