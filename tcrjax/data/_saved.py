@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import tcrjax
 from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale
-from tcrjax.erasers import Eraser
+from tcrjax.erasers import Eraser, KernelStage
 
 from ._atomic import write_files
 
@@ -28,6 +28,7 @@ KINDS: dict[str, type] = {
     "affine": Affine,
     "chain": Chain,
     "eraser": Eraser,
+    "kernel_stage": KernelStage,
     "mlp": MLP,
     "projection": Projection,
     "scale": Scale,
@@ -114,7 +115,7 @@ def _outline(node: Any) -> Any:
         return {"kind": "rowwise", "width": node.width}
     for kind, known in KINDS.items():
         if type(node) is known:
-            names = [field.name for field in dataclasses.fields(node)]
+            names = [field.name for field in dataclasses.fields(known)]
             return {"kind": kind, "fields": {name: _outline(getattr(node, name)) for name in names}}
     return {"kind": "foreign"}
 
@@ -154,4 +155,6 @@ def _fill(like: Any, tensors: dict[str, Any], outline: Any, path: Any) -> Any:
             f"{found.get(name, 'absent')} in the file. Build it as the saved value was built."
         )
     arrays, rest = eqx.partition(like, eqx.is_array)
-    return eqx.combine(jax.tree.structure(arrays).unflatten(tensors[name] for name in wanted), rest)
+    return eqx.combine(
+        jax.tree.unflatten(jax.tree.structure(arrays), map(tensors.get, wanted)), rest
+    )

@@ -1,7 +1,27 @@
 """Erasers behind one signature. Each returns an `Eraser`, a callable pytree."""
 
 from ._eraser import Eraser
+from ._inlp import inlp
+from ._kernel_stage import KernelStage as KernelStage
+from ._kram import kram
 from ._leace import leace
+from ._leopard import leopard
+from ._obliviator import obliviator
+from ._rlace import rlace
+from ._rounds import first_rounds
+from ._splince import splince
 from ._tcr import tcr_dis, tcr_era
 
-__all__ = ["Eraser", "leace", "tcr_dis", "tcr_era"]
+__all__ = [
+    "Eraser",
+    "first_rounds",
+    "inlp",
+    "kram",
+    "leace",
+    "leopard",
+    "obliviator",
+    "rlace",
+    "splince",
+    "tcr_dis",
+    "tcr_era",
+]

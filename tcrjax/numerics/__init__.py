@@ -19,15 +19,34 @@ from ._inputs import (
     spread_over,
     widen,
 )
+from ._kernels import (
+    fourier_features,
+    gaussian_kernel,
+    pair_bandwidths,
+    summed_mmd,
+    unit_rows,
+)
 from ._labels import Labels, encode, labels
-from ._logistic import constant_probe, fit_logistic, log_losses, logits, predicted_class
+from ._logistic import (
+    Probe,
+    cold_start,
+    fit_logistic,
+    in_basis,
+    log_losses,
+    logits,
+    predicted_class,
+    refit_logistic,
+)
 from ._moments import Moments, moments
 from ._psd import inverse_root, numerical_rank, solve_psd, whitener
+from ._rates import coding_rate, kernel_rate, layer_norm
 from ._regression import (
     Regression,
+    Removal,
     above_rounding,
     explained_covariance,
     leace_factors,
+    leace_removal,
     least_squares,
     regress,
     surviving_columns,

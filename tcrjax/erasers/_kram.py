@@ -1,0 +1,151 @@
+"""KRaM: kernelised rate-distortion maximisation (Basu Roy Chowdhury et al., 2023)."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.editing import MLP, Scale, input_scale, mlp
+from tcrjax.numerics import (
+    Sample,
+    as_sample,
+    as_setting,
+    check_count,
+    coding_rate,
+    compiled,
+    kernel_rate,
+    layer_norm,
+    require_key,
+)
+
+from ._eraser import Eraser, make_eraser
+from ._rows import batch_drawer, cast_like, descend, each_concept, nan_unless_finite
+
+DISTORTION = 0.5  # ε²
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "authors": {"rate_weight": 1.0, "steps": 500, "batch_size": 200, "layers": 3},
+    "published": {"rate_weight": 0.7, "steps": 500, "batch_size": 512, "layers": 4},
+}
+
+
+def kram(
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    validation: Any = None,
+    version: Literal["authors", "published"] = "authors",
+    rate_weight: Any = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    layers: int | None = None,
+    learning_rate: Any = 1e-3,
+    weight_decay: Any = 5e-4,
+    bandwidth: Any = 0.25,
+) -> Eraser:
+    """Train a network to spread out rows of similar concept, at the input's overall coding rate.
+
+    It minimises `-R(Z|K) + λ |R(Z) - R(X)|`, where K is the similarity of the labels. The output
+    has the input's width, in new coordinates. There is no guarantee, even for linear probes.
+
+    Args:
+        features, weights: as for `leace`. There must be at least three columns.
+        concept: classes, values or vectors. Several concepts share the first term equally.
+        task, validation: not used.
+        key: the source of randomness. Required.
+        version: "authors" follows their code, with SGD. "published" follows the paper's formula,
+            with Adam. The two weigh the terms differently, and are not equivalent.
+        rate_weight: λ; 1 for "authors" and 0.7 for "published".
+        steps: the number of updates; 500 by default.
+        batch_size: the rows in each update; 200 for "authors" and 512 for "published".
+        layers: the number of affine layers; 3 for "authors" and 4 for "published".
+        learning_rate, weight_decay: of the optimiser.
+        bandwidth: for a continuous concept, the distance over which the similarity of labels
+            falls by a factor e, as a share of their mean distance.
+
+    >>> eraser = tcr.erasers.kram(features, concept, key=jax.random.key(0))
+    >>> eraser.method, eraser(features).shape
+    ('kram', (200, 4))
+    """
+    if version not in DEFAULTS:
+        raise ValueError(f"`version` must be 'authors' or 'published', but is {version!r}.")
+    sample = as_sample(features, concept, weights, "concept")
+    if sample.features.shape[1] < 3:
+        raise ValueError(
+            f"`features` has {sample.features.shape[1]} columns, and `kram` normalises each row, "
+            "which leaves nothing of fewer than 3. Use another eraser."
+        )
+
+    def chosen(value: Any, name: str) -> Any:
+        return DEFAULTS[version][name] if value is None else value
+
+    sizes = _Sizes(
+        version == "published",
+        check_count(chosen(steps, "steps"), "steps"),
+        check_count(chosen(batch_size, "batch_size"), "batch_size", 2),
+        check_count(chosen(layers, "layers"), "layers"),
+    )
+    settings = {
+        "rate_weight": as_setting(chosen(rate_weight, "rate_weight"), "rate_weight"),
+        "learning_rate": as_setting(learning_rate, "learning_rate"),
+        "weight_decay": as_setting(weight_decay, "weight_decay"),
+        "bandwidth": as_setting(bandwidth, "bandwidth", strict=True),
+    }
+    return _fit(sample, sizes, settings, require_key(key, "kram"))
+
+
+class _Sizes(NamedTuple):
+    published: bool
+    steps: int
+    batch_size: int
+    layers: int
+
+
+@compiled
+def _fit(sample: Sample, sizes: _Sizes, settings: dict[str, Any], key: PRNGKeyArray) -> Eraser:
+    sample = sample.clean()
+    settings = cast_like(settings, sample.features)
+    start_key, steps_key = jax.random.split(key)
+    scale = input_scale(sample)
+    inputs = Sample(scale.apply(sample.features), sample.concepts, sample.pooled().weights)
+    draw = batch_drawer(inputs, sizes.batch_size)
+
+    def loss(network: MLP, key: PRNGKeyArray) -> Float[Array, ""]:
+        batch = draw(key)
+        return _objective(network.apply(batch.features), batch, sizes.published, settings)
+
+    rate = settings["learning_rate"]
+    optimizer = optax.chain(
+        optax.add_decayed_weights(settings["weight_decay"]),
+        optax.adam(rate) if sizes.published else optax.sgd(rate, momentum=0.9),
+    )
+    (width,) = scale.widths
+    start = mlp(width, hidden=[width] * (sizes.layers - 1), key=start_key)
+    network, history = descend(
+        loss, cast_like(start, sample.features), optimizer, sizes.steps, steps_key
+    )
+    scale = Scale(nan_unless_finite(scale.origin, sample), scale.factor)
+    return make_eraser("kram", [scale, network], history, **sizes._asdict(), **settings)
+
+
+def _objective(
+    outputs: Float[Array, "m d"], batch: Sample, published: bool, settings: dict[str, Array]
+) -> Float[Array, ""]:
+    count, width = outputs.shape
+    outputs, inputs = layer_norm(outputs), batch.features
+    if published:  # rows of unit length on both sides, and bits
+        inputs, unit = layer_norm(inputs), math.log(2)
+        gain = kernel_gain = 1 / (count * DISTORTION)
+    else:
+        gain, kernel_gain, unit = width / (count * DISTORTION), count / (width * DISTORTION), 1
+    spreads = [
+        kernel_rate(outputs, one.concepts, one.weights, kernel_gain, settings["bandwidth"])
+        for one in each_concept(batch)
+    ]
+    drift = jnp.abs(coding_rate(outputs, gain) - coding_rate(inputs, gain))
+    return (settings["rate_weight"] * drift - jnp.stack(spreads).mean()) / unit

@@ -1,0 +1,53 @@
+"""The linear probe that INLP removes, and by which RLACE judges its progress."""
+
+import jax.numpy as jnp
+from jax.scipy.special import entr
+from jaxtyping import Array, ArrayLike, Float
+
+from tcrjax.numerics import (
+    Sample,
+    above_rounding,
+    centre,
+    fit_logistic,
+    gram_rows,
+    log_losses,
+    logits,
+    safe_divide,
+    shares,
+    solve_psd,
+)
+
+Probe = Float[Array, "m d+1"]  # a row per output, with the intercept last
+
+
+def fit_probe(one: Sample, C: ArrayLike) -> Probe:
+    """Logistic regression for one concept's classes, or ridge regression for its values."""
+    features, mean = centre(one.features, one.weights)
+    columns = one.concepts.columns
+    if one.layout[0].classes is not None:
+        probe, _ = fit_logistic(features, columns, one.weights, C)
+        return probe.at[:, -1].add(-probe[:, :-1] @ mean)
+    rows, targets = gram_rows(features, one.weights), gram_rows(columns, one.weights)
+    ridge = jnp.eye(len(mean), dtype=mean.dtype) / (C * one.weights.sum())
+    cross = rows.T @ targets
+    encoded = above_rounding((cross**2).sum(axis=0), (targets**2).sum(axis=0))
+    slopes = solve_psd(rows.T @ rows + ridge, jnp.where(encoded[None], cross, 0)).T
+    return jnp.column_stack([slopes, shares(one.weights) @ columns - slopes @ mean])
+
+
+def probe_loss(probe: Probe, one: Sample) -> Float[Array, ""]:
+    """The mean log-loss, or squared error, on one concept's rows."""
+    outputs, targets = logits(probe, one.features), one.concepts.columns.T
+    share = safe_divide(one.weights, one.weights.sum())  # a batch may hold no label at all
+    if one.layout[0].classes is None:
+        return share @ ((outputs - targets) ** 2).sum(axis=0)
+    return share @ log_losses(outputs, targets)
+
+
+def probe_score(probe: Probe, one: Sample) -> Float[Array, ""]:
+    """The share of the best constant's loss that the probe saves. Imbalance does not inflate it."""
+    if one.layout[0].classes is None:
+        constant = (gram_rows(one.concepts.columns, one.weights) ** 2).sum()
+    else:
+        constant = entr(jnp.clip(shares(one.weights) @ one.concepts.one_hot(), 0, 1)).sum()
+    return safe_divide(constant - probe_loss(probe, one), constant)

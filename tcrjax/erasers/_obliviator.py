@@ -1,0 +1,346 @@
+"""Obliviator: gradual nonlinear erasure in a kernel space (Akbari et al., 2025).
+
+Between rounds the rows are padded with zero columns, so that all rounds share one program.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from tcrjax.editing import Affine, Scale, linear
+from tcrjax.evaluation import mlp_leakage
+from tcrjax.numerics import (
+    Concepts,
+    Sample,
+    as_setting,
+    centre,
+    check_count,
+    compiled,
+    fourier_features,
+    is_traced,
+    require_key,
+    safe_sqrt,
+    shares,
+    standardise,
+)
+
+from ._eraser import Eraser, concept_and_task, make_eraser
+from ._kernel_stage import KernelStage, eigen_step, encode
+from ._rows import cast_like, descend, each_concept, row_drawer, validation_sample
+
+MEDIAN_PAIRS = 1024
+LABEL_FEATURES = 100  # the fewest random features of a label
+
+
+class _Kernel(NamedTuple):
+    """Random features per input column, and the bandwidth: a multiple of the median, or a floor."""
+
+    per_column: int
+    stretch: float
+    floor: float
+
+
+ENCODED = _Kernel(5, 1.25, 1.5)
+ANCHOR = _Kernel(6, 1.0, 0.2)
+LATER_ANCHOR = _Kernel(6, 1.0, 1.5)
+PREVIOUS = _Kernel(8, 1.0, 1.5)
+TASK = _Kernel(20, 0.8, 0.8)
+CONTINUOUS = _Kernel(20, 1.0, 0.1)
+
+
+class _Kept(NamedTuple):
+    """Centred features of something to keep, with its weights in the encoder and eigen steps."""
+
+    features: Float[Array, "n f"]
+    in_encoder: Any
+    in_eigen_step: Any
+
+
+class _Sizes(NamedTuple):
+    steps: int
+    batch_size: int
+    hidden: int
+    least_features: int
+    most_features: int
+
+    def frequencies(self, kernel: _Kernel, width: int) -> int:
+        least = LABEL_FEATURES if kernel in (TASK, CONTINUOUS) else self.least_features
+        return min(max(kernel.per_column * width, least), self.most_features) // 2
+
+
+def obliviator(
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    validation: Any = None,
+    rounds: int = 10,
+    steps: int = 15,
+    batch_size: int = 1024,
+    hidden: int = 128,
+    random_features: int | tuple[int, int] = 384,
+    learning_rate: Any = 5e-3,
+    weight_decay: Any = 0.05,
+    leakage_limit: float | None = None,
+) -> Eraser:
+    """Erase gradually, by rounds of a trained encoder and a kernel eigen step.
+
+    Each encoder lowers the kernel dependence on the concept and raises that on the input and the
+    task. The eigen step then keeps directions that have no covariance with the concept. Output
+    rows have length 1 and a width that depends on the data, so the fit cannot be traced.
+    `first_rounds` gives the eraser of fewer rounds without refitting.
+
+    Args:
+        features, concept, weights: as for `leace`.
+        task: the labels to keep, of any kind. Optional.
+        key: the source of randomness. Required.
+        validation: `(features, concept)`, used only for `leakage_limit`.
+        rounds: the most rounds. More leak less and keep less.
+        steps: the updates of each round's encoder.
+        batch_size: the rows in each update.
+        hidden: the width of the encoders.
+        random_features: the size of each kernel approximation, or the `(least, most)` between
+            which it follows the width of its input.
+        learning_rate, weight_decay: of the encoders' NAdam, whose decay is decoupled.
+        leakage_limit: stop once an MLP probe's leakage on `validation` is at most this.
+
+    >>> eraser = tcr.erasers.obliviator(
+    ...     features, concept, task=task, key=jax.random.key(0), rounds=2, random_features=64
+    ... )
+    >>> bool(jnp.allclose(jnp.linalg.norm(eraser(features), axis=1), 1))
+    True
+    """
+    sample, tasks = concept_and_task(features, concept, task, weights)
+    key, rounds = require_key(key, "obliviator"), check_count(rounds, "rounds")
+    sizes = _Sizes(
+        check_count(steps, "steps"),
+        check_count(batch_size, "batch_size", 2),
+        check_count(hidden, "hidden"),
+        *_feature_range(random_features),
+    )
+    settings = {
+        "learning_rate": as_setting(learning_rate, "learning_rate"),
+        "weight_decay": as_setting(weight_decay, "weight_decay"),
+    }
+    if is_traced(sample, tasks, settings, key, jnp.zeros(())):
+        raise ValueError(
+            "`obliviator` chooses its widths from the data, so it cannot be fitted under `jit` or "
+            "`vmap`. Fit it in a Python loop; the eraser that it returns can be traced."
+        )
+    stop = None
+    if leakage_limit is not None:
+        if validation is None:
+            raise ValueError("`leakage_limit` is judged on held-out rows. Pass `validation=`.")
+        stop = validation_sample(validation, sample), as_setting(leakage_limit, "leakage_limit")
+    return _fit(sample, tasks, stop, rounds, sizes, settings, key)
+
+
+def _feature_range(random_features: Any) -> list[int]:
+    bounds = random_features if isinstance(random_features, tuple | list) else [random_features] * 2
+    counts = [check_count(bound, "random_features", 4) for bound in bounds]
+    if len(counts) != 2 or counts[0] > counts[1]:
+        raise ValueError(f"`random_features` must be a count or `(least, most)`, not {bounds}.")
+    return counts
+
+
+def _fit(
+    sample: Sample,
+    tasks: Concepts | None,
+    stop: tuple[Sample, Any] | None,
+    rounds: int,
+    sizes: _Sizes,
+    settings: dict[str, Any],
+    key: PRNGKeyArray,
+) -> Eraser:
+    scale, stage, rows, count, weights, concept, task = _begin(sample, tasks, sizes, key)
+    width = _checked_width(count, rows)
+    stages = [scale, _trimmed(stage, len(scale.origin), width)]
+    held_out = None if stop is None else stage(scale(stop[0].features))
+    histories = []
+
+    def lift(rows: Array, width: int, kernel: _Kernel, key: PRNGKeyArray) -> Array:
+        count = sizes.frequencies(kernel, width)
+        return _lift(
+            rows, weights, count, np.float32(kernel.stretch), np.float32(kernel.floor), key
+        )
+
+    for index in range(rounds):
+        keys = jax.random.split(jax.random.fold_in(key, index), 4)
+        if index == 0:
+            # There is no previous output yet; at weight 0 the anchor holds its place.
+            anchor = lift(rows, width, ANCHOR, keys[0])
+            previous = _Kept(anchor, np.float32(0), np.float32(0))
+        else:
+            previous = _Kept(lift(rows, width, PREVIOUS, keys[1]), np.float32(0.1), np.float32(1))
+        kept = [_Kept(anchor, 0.1, 0.2), previous, *task]
+        if index == 1:  # later rounds are anchored to the first round's output
+            anchor = lift(rows, width, LATER_ANCHOR, keys[0])
+        stage, rows, count, history = _round(
+            rows, count, weights, concept, kept, 1e-5 if task else 5e-5, sizes, settings, keys[2]
+        )
+        before, width = width, _checked_width(count, rows)
+        stages.append(_trimmed(stage, before, width))
+        histories.append(history)
+        if stop is not None:
+            held_out = stage(held_out)
+            leakage = _leakage(sample.with_features(rows), stop[0].with_features(held_out), keys[3])
+            if leakage <= stop[1]:
+                break
+    settings = settings | sizes._asdict() | {"rounds": len(histories)}
+    return compiled(make_eraser)("obliviator", stages, np.concatenate(histories), **settings)
+
+
+def _checked_width(count: Int[Array, ""], rows: Array) -> int:
+    if not np.isfinite(np.asarray(rows)).all():
+        raise ValueError("Training diverged to NaN. Lower `learning_rate`.")
+    if count == 0:
+        raise ValueError(
+            "`obliviator` found nothing to keep: `features` do not vary apart from `concept`. "
+            "Check both, or raise `random_features`."
+        )
+    return int(count)
+
+
+def _trimmed(stage: KernelStage, before: int, after: int) -> KernelStage:
+    """The stage without the padding of its input and output."""
+    encoder = stage.encoder and Affine(
+        np.asarray(stage.encoder.matrix)[:before], stage.encoder.bias
+    )
+    return KernelStage(encoder, stage.frequencies, np.asarray(stage.directions)[:, :after])
+
+
+def _leakage(training: Sample, held_out: Sample, key: PRNGKeyArray) -> Float[Array, ""]:
+    def masked(part: Sample) -> Sample:
+        known = part.concepts.known
+        known = np.ones((len(part.weights), len(part.layout)), bool) if known is None else known
+        return part.with_concepts(Concepts(part.concepts.columns, known, part.layout))
+
+    both = jax.tree.map(lambda *parts: np.concatenate(parts), masked(training), masked(held_out))
+    split = np.repeat(["train", "test"], [len(training.weights), len(held_out.weights)])
+    return mlp_leakage(both.features, both.concepts, split=split, weights=both.weights, key=key)
+
+
+def _frequencies(
+    rows: Array, weights: Array, count: int, stretch: Any, floor: Any, key: PRNGKeyArray
+) -> Float[Array, "d count"]:
+    """A draw from the spectrum of a Gaussian kernel about as wide as the median distance."""
+    pairs_key, draw_key = jax.random.split(key)
+    first, second = jax.lax.stop_gradient(rows)[
+        jax.random.choice(pairs_key, len(rows), (2, MEDIAN_PAIRS), p=weights)
+    ]
+    median = safe_sqrt(jnp.median(((first - second) ** 2).sum(axis=1)))
+    bandwidth = jnp.maximum(cast_like(stretch, rows) * median, cast_like(floor, rows))
+    return jax.random.normal(draw_key, (rows.shape[1], count), rows.dtype) / bandwidth
+
+
+@compiled
+def _lift(
+    rows: Array, weights: Array, count: int, stretch: Any, floor: Any, key: PRNGKeyArray
+) -> Float[Array, "n 2*count"]:
+    """Centred random features, which are 0 in masked rows."""
+    frequencies = _frequencies(rows, weights, count, stretch, floor, key)
+    return centre(fourier_features(rows, frequencies), weights)[0]
+
+
+def _label_features(sample: Sample, is_task: bool, sizes: _Sizes, key: PRNGKeyArray) -> Array:
+    """Centred features of all the labels, side by side. The concept's classes stay one-hot."""
+    blocks = []
+    for index, one in enumerate(each_concept(sample)):
+        continuous = one.layout[0].classes is None
+        if continuous:
+            columns = standardise(one.concepts.columns, one.weights)[0]
+        else:
+            columns = centre(one.concepts.one_hot(), one.weights)[0]
+        if is_task or continuous:
+            kernel = TASK if is_task else CONTINUOUS
+            count = sizes.frequencies(kernel, columns.shape[1])
+            columns = _lift(
+                columns, one.weights, count, *kernel[1:], jax.random.fold_in(key, index)
+            )
+        blocks.append(columns)
+    return jnp.concatenate(blocks, axis=1)
+
+
+@compiled
+def _begin(
+    sample: Sample, tasks: Concepts | None, sizes: _Sizes, key: PRNGKeyArray
+) -> tuple[Scale, KernelStage, Array, Array, Array, Array, list[_Kept]]:
+    """The stages before any round, their output and its width, then what every round needs."""
+    concept_key, task_key, draw_key = jax.random.split(jax.random.fold_in(key, 2**31), 3)
+    task = []
+    if tasks is not None:
+        labels = _label_features(sample.with_concepts(tasks).clean(), True, sizes, task_key)
+        task = [_Kept(labels, 2.0, 2.0)]
+    sample = sample.clean()
+    concept, weights = _label_features(sample, False, sizes, concept_key), sample.weights
+    scale = Scale(*standardise(sample.features, weights)[1:])
+    rows = jnp.where(weights[:, None] == 0, 0, scale.apply(sample.features))
+
+    inputs = encode(None, rows)
+    count = sizes.frequencies(ANCHOR, rows.shape[1])
+    frequencies = _frequencies(inputs, weights, count, *ANCHOR[1:], draw_key)
+    lifted = centre(fourier_features(inputs, frequencies), weights)[0]
+    weighted = lifted * shares(weights)[:, None]
+    if task:
+        crosses = [lifted.T @ weighted, task[0].features.T @ weighted]
+        directions, width = eigen_step(concept.T @ weighted, crosses, [0.2, 2.0], 3e-5)
+    else:  # the rows themselves, whose product is the covariance: kernel PCA
+        rooted = lifted * safe_sqrt(shares(weights))[:, None]
+        directions, width = eigen_step(concept.T @ weighted, [rooted], [1.0], 1e-3)
+    stage = KernelStage(None, frequencies, directions)
+    return scale, stage, stage.apply(rows), width, weights, concept, task
+
+
+@compiled
+def _round(
+    rows: Float[Array, "n p"],
+    width: Int[Array, ""],
+    weights: Float[Array, "n"],
+    concept: Float[Array, "n s"],
+    kept: list[_Kept],
+    tolerance: float,
+    sizes: _Sizes,
+    settings: dict[str, Any],
+    key: PRNGKeyArray,
+) -> tuple[KernelStage, Array, Array, Array]:
+    """One round's stage, its output, the width of that, and the encoder's losses."""
+    start_key, steps_key, draw_key = jax.random.split(key, 3)
+    kept, settings = cast_like((kept, settings), rows)
+    count = sizes.frequencies(ENCODED, sizes.hidden)
+    draw = row_drawer(weights, sizes.batch_size)
+
+    def crosses(encoder: Affine, chosen: Any, weights: Array, key: PRNGKeyArray) -> list[Array]:
+        """Fresh frequencies, then their features' covariance with `concept` and `kept`."""
+        encoded = encode(encoder, rows[chosen])
+        frequencies = _frequencies(encoded, weights, count, *ENCODED[1:], key)
+        lifted = centre(fourier_features(encoded, frequencies), weights)[0]
+        weighted = lifted * shares(weights)[:, None]
+        others = [concept, *(one.features for one in kept)]
+        return [frequencies, *(other[chosen].T @ weighted for other in others)]
+
+    def loss(encoder: Affine, key: PRNGKeyArray) -> Float[Array, ""]:
+        rows_key, draw_key = jax.random.split(key)
+        chosen = draw(rows_key)
+        _, unwanted, *wanted = crosses(encoder, chosen, jnp.ones(len(chosen), rows.dtype), draw_key)
+        gains = (safe_sqrt((cross**2).sum(axis=1)).mean() for cross in wanted)
+        gain = sum(one.in_encoder * own for one, own in zip(kept, gains, strict=True))
+        return safe_sqrt((unwanted**2).sum()) - gain
+
+    # The start is scaled for the real input width, not the padded one.
+    start = cast_like(linear(rows.shape[1], sizes.hidden, key=start_key), rows)
+    start = jax.tree.map(
+        lambda leaf: leaf * jnp.sqrt(rows.shape[1] / cast_like(width, rows)), start
+    )
+    optimizer = optax.nadamw(settings["learning_rate"], 0.85, weight_decay=settings["weight_decay"])
+    encoder, history = descend(loss, start, optimizer, sizes.steps, steps_key)
+
+    frequencies, unwanted, *wanted = crosses(encoder, slice(None), weights, draw_key)
+    directions, width = eigen_step(unwanted, wanted, [one.in_eigen_step for one in kept], tolerance)
+    stage = KernelStage(encoder, frequencies, directions)
+    return stage, stage.apply(rows), width, history

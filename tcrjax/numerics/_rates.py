@@ -1,0 +1,67 @@
+"""The coding rates of KRaM, in nats."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from ._centre import centre, shares
+from ._compile import precise
+from ._concepts import Concepts
+from ._kernels import squared_distances, unit_rows
+from ._psd import inverse_root
+from ._safe import safe_divide, safe_sqrt
+
+
+def layer_norm(rows: Float[Array, "n d"]) -> Float[Array, "n d"]:
+    """Each row with mean 0 and length √d. Unlike LayerNorm's, no epsilon ties it to a scale."""
+    return unit_rows(rows - rows.mean(axis=1, keepdims=True)) * rows.shape[1] ** 0.5
+
+
+@jax.custom_jvp
+def _half_log_det(gram: Float[Array, "m m"]) -> Float[Array, ""]:
+    """`½ log det(I + gram)`."""
+    return jnp.log(jnp.diag(jnp.linalg.cholesky(gram + jnp.eye(len(gram), dtype=gram.dtype)))).sum()
+
+
+@_half_log_det.defjvp
+@precise
+def _half_log_det_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (gram,), (change,) = primals, tangents
+    root = inverse_root(gram + jnp.eye(len(gram), dtype=gram.dtype))
+    return -jnp.log(jnp.diag(root)).sum(), jnp.vdot(root @ root.T, change) / 2
+
+
+def coding_rate(rows: Float[Array, "n d"], gain: ArrayLike) -> Float[Array, ""]:
+    """`½ log det(I + gain ZᵀZ)`, on whichever side of Z is smaller."""
+    return _half_log_det(gain * (rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows))
+
+
+def kernel_rate(
+    rows: Float[Array, "n d"],
+    concept: Concepts,
+    weights: Float[Array, "n"],
+    gain: ArrayLike,
+    bandwidth: ArrayLike,
+) -> Float[Array, ""]:
+    """`½ log det(I + gain ZZᵀ ⊙ K)`, where K is the similarity of one concept's labels."""
+    rows = rows * safe_sqrt(weights)[:, None]
+    if concept.layout[0].classes is None:
+        kernel = _similarity(concept.columns, weights, bandwidth)
+        return _half_log_det(gain * (rows @ rows.T) * kernel)
+    members = concept.one_hot()
+    if len(rows) <= members.shape[1] * rows.shape[1]:
+        return _half_log_det(gain * (rows @ rows.T) * (members @ members.T))
+    # K has a block per class, so the rate is a sum over classes and needs no n × n matrix.
+    return jax.lax.map(lambda member: coding_rate(rows * member[:, None], gain), members.T).sum()
+
+
+def _similarity(
+    labels: Float[Array, "n m"], weights: Float[Array, "n"], bandwidth: ArrayLike
+) -> Float[Array, "n n"]:
+    """`exp(-distance / σ)`, with σ that share of the mean distance. Vectors use cosine distance."""
+    if labels.shape[1] == 1:
+        distances = jnp.abs(labels - labels.T)
+    else:
+        distances = jnp.maximum(squared_distances(centre(unit_rows(labels), weights)[0]), 0)
+    mean = shares(weights) @ distances @ shares(weights)
+    return jnp.exp(-safe_divide(distances, jnp.asarray(bandwidth, labels.dtype) * mean))
