@@ -1,3 +1,4 @@
+from . import audit as audit
 from . import data as data
 from . import erasers as erasers
 from . import evaluation as evaluation

@@ -6,19 +6,22 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from tcrjax.numerics import (
+    Probe,
+    Removal,
     Sample,
     as_setting,
-    centre,
-    fit_logistic,
+    cold_start,
+    in_basis,
     is_traced,
     log_losses,
     logits,
+    refit_logistic,
     safe_divide,
+    safe_sqrt,
     shares,
-    standardise,
     whitener,
 )
 
@@ -58,7 +61,7 @@ class BCE(JointScore):
             if concept.classes is not None:
                 continue
             one = sample.concepts.select([index])
-            outside = False
+            outside: Any = False
             if not is_traced(one, sample.weights):
                 used = np.asarray(sample.weights)[:, None] != 0
                 values = np.asarray(one.columns)
@@ -71,17 +74,32 @@ class BCE(JointScore):
                 )
 
     def measure(self, sample: Sample, state: Any) -> Measurement:
-        shared = None if sample.concepts.known is not None else self._inputs(sample)
+        return self.measure_after(None, sample, state)
 
-        def measure_one(one: Sample, start: Array | None) -> tuple[Array, Array, Array]:
-            inputs = self._inputs(one) if shared is None else shared
+    def measure_after(self, removal: Removal | None, sample: Sample, state: Any) -> Measurement:
+        shared = None if sample.concepts.known is not None else self._basis(sample, removal)
+
+        def measure_one(one: Sample, start: Probe | None) -> tuple[Array, Array, Probe]:
+            one = one.with_centred()
+            inputs, basis = (
+                one.centred_features(),
+                self._basis(one, removal) if shared is None else shared,
+            )
             targets, share = one.concepts.columns, shares(one.weights)
-            probe, converged = fit_logistic(
-                inputs, targets, one.weights, self.C, start, whiten=self.whiten
+            probe, converged = refit_logistic(
+                inputs,
+                targets,
+                one.weights,
+                self.C,
+                start or cold_start(inputs, targets),
+                basis=basis,
+                whiten=self.whiten,
             )
             prior = share @ one.concepts.one_hot()
             entropy = entr(jnp.where(prior <= 0, 1, prior)).sum()
-            gain = entropy - share @ log_losses(logits(probe, inputs), targets.T)
+            gain = entropy - share @ log_losses(
+                logits(in_basis(probe.coefficients, basis), inputs), targets.T
+            )
             gain = jnp.where(gain <= 8 * jnp.finfo(gain.dtype).eps * entropy, 0, gain)
             gain = gain * jnp.where(((targets < 0) | (targets > 1)).any(), jnp.nan, 1)
             return safe_divide(gain, entropy) if self.normalize else gain, converged, probe
@@ -93,9 +111,24 @@ class BCE(JointScore):
             state=list(probes),
         )
 
-    def _inputs(self, sample: Sample) -> Array:
-        if not self.whiten:
-            return (standardise if self.standardize else centre)(sample.features, sample.weights)[0]
-        # The score is the same in any basis, so the basis needs no gradient.
-        centred, _ = centre(sample.features, sample.weights)
-        return centred @ whitener((centred * shares(sample.weights)[:, None]).T @ centred)
+    def _basis(self, sample: Sample, removal: Removal | None) -> Float[Array, "d d"]:
+        """The matrix that takes centred rows to the probe's inputs.
+
+        Folding it into the coefficients saves several passes over the rows at each step.
+        """
+        rows, share = sample.centred_features(), shares(sample.weights)
+        basis = jnp.eye(rows.shape[1], dtype=rows.dtype)
+        if self.whiten:
+            # The score is the same in any basis of what is left, so this one needs no gradient.
+            left = rows if removal is None else removal(rows)
+            whitening = whitener((left * share[:, None]).T @ left)
+            return whitening if removal is None else removal(basis) @ whitening
+        variance = share @ rows**2
+        if removal is not None:
+            basis, taken = removal(basis), rows @ removal.read
+            weighted = (taken * share[:, None]).T
+            change = removal.write * (weighted @ taken @ removal.write - 2 * weighted @ rows)
+            # Below this the subtraction leaves only rounding.
+            floor = 4 * jnp.finfo(rows.dtype).eps * variance
+            variance = jnp.maximum(variance + change.sum(axis=0), floor)
+        return safe_divide(basis, safe_sqrt(variance)[None]) if self.standardize else basis

@@ -61,6 +61,7 @@ def describe_sample(
     sample: Sample, score: JointScore, interaction: Interaction, state: Any = (None, None)
 ) -> tuple[TCR, Any]:
     """The TCR of a clean sample, and the state from which the next one can start."""
+    sample = sample.with_centred()
     scores = score.measure(sample, state[0])
     if len(sample.layout) == 1:
         pairs = Measurement(jnp.ones_like(scores.scores)[None])

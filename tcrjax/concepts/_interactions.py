@@ -13,15 +13,13 @@ from tcrjax.numerics import (
     Concepts,
     Layout,
     Sample,
-    centre,
     explained_covariance,
     gram_rows,
-    leace_factors,
+    leace_removal,
     least_squares,
     regress,
     safe_divide,
     solve_psd,
-    surviving_columns,
 )
 
 from ._score import JointScore, Measurement
@@ -64,20 +62,13 @@ class Overlap(Interaction):
 
 def _explained(sample: Sample) -> Float[Array, "m m"]:
     if sample.concepts.known is None:
-        return explained_covariance(*_gram_pair(sample))
+        return explained_covariance(*sample.gram_pair())
     # Each probe is fitted on its own labelled rows; their predictions are compared on all rows.
-    groups = sample.map_concepts(lambda one, _: least_squares(*_gram_pair(one)).T)
+    groups = sample.map_concepts(lambda one, _: least_squares(*one.gram_pair()).T)
     stacked = jnp.concatenate([group.reshape(-1, group.shape[-1]) for group in groups])
     order = np.argsort(sample.layout.columns_of(np.concatenate(sample.layout.groups())))
-    fitted = gram_rows(sample.features, sample.weights) @ stacked[order].T
+    fitted = sample.gram_pair()[0] @ stacked[order].T
     return fitted.T @ fitted
-
-
-def _gram_pair(sample: Sample) -> tuple[Array, Array]:
-    return (
-        gram_rows(sample.features, sample.weights),
-        gram_rows(sample.concepts.columns, sample.weights),
-    )
 
 
 def overlap(explained: Float[Array, "m m"], layout: Layout) -> Float[Array, "k k"]:
@@ -109,8 +100,8 @@ class Interference(Interaction):
         self, sample: Sample, score: JointScore, scores: Measurement, state: Any
     ) -> Measurement:
         layout, columns, known = sample.layout, sample.concepts.columns, sample.concepts.known
-        centred, _ = centre(sample.features, sample.weights)
-        shared = regress(*_gram_pair(sample)) if known is None else None
+        centred = sample.centred_features()
+        shared = regress(*sample.gram_pair()) if known is None else None
 
         def erase_group(group: np.ndarray, group_state: Any) -> Measurement:
             # Swapping each member with the group's first leaves the others one static layout.
@@ -127,15 +118,13 @@ class Interference(Interaction):
                     fit = regress(
                         *(gram_rows(x, weights) for x in (centred, columns[:, own_columns]))
                     )
-                read, write = leace_factors(fit)
-                survives = surviving_columns(read, write, fit.feature_variance)
-                erased = jnp.where(survives[None], centred - centred @ read @ write, 0)
                 remaining = Concepts(
                     columns[:, other_columns],
                     None if known is None else known[:, other],
                     Layout(layout[j] for j in rest),
                 )
-                left = score.measure(Sample(erased, remaining, sample.weights), start)
+                unerased = Sample(sample.features, remaining, sample.weights, centred)
+                left = score.measure_after(leace_removal(fit), unerased, start)
                 row = jnp.zeros_like(scores.scores).at[other].set(left.scores)
                 return Measurement(row, converged=left.converged, state=left.state)
 

@@ -15,7 +15,6 @@ from tcrjax.numerics import (
     Sample,
     above_rounding,
     explained_covariance,
-    gram_rows,
     is_traced,
     numerical_rank,
     safe_divide,
@@ -72,8 +71,7 @@ class MSE(JointScore):
         )
 
     def _measure_rows(self, sample: Sample) -> Measurement:
-        features = gram_rows(sample.features, sample.weights)
-        columns = gram_rows(sample.concepts.columns, sample.weights)
+        features, columns = sample.gram_pair()
         return self._score(
             explained_covariance(features, columns),
             (columns**2).sum(axis=0),

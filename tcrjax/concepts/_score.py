@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tcrjax.numerics import Sample
+from tcrjax.numerics import Removal, Sample
 
 
 class Measurement(eqx.Module):
@@ -44,6 +44,10 @@ class JointScore(eqx.Module):
     @abc.abstractmethod
     def measure(self, sample: Sample, state: Any) -> Measurement:
         """Score every concept of a clean sample. `state` is `None` without a warm start."""
+
+    def measure_after(self, removal: Removal, sample: Sample, state: Any) -> Measurement:
+        """`measure` once a few directions are removed. Override it to avoid copying the rows."""
+        return self.measure(sample.with_features(removal(sample.centred_features())), state)
 
 
 class Score(JointScore):

@@ -164,7 +164,7 @@ def _train(
     def objective(parameters: Any, probes: Any, key: PRNGKeyArray) -> tuple[Array, Any]:
         inputs_key, layers_key = jax.random.split(key)
         rows = _combine(parameters, frozen).apply(draw_inputs(inputs_key), layers_key)
-        edited = sample.with_features(rows).clean()
+        edited = sample.with_features(rows.astype(sample.features.dtype))
         described, probes = describe_sample(edited, plan.score, plan.interaction, probes)
         return loss(described, plan.target, reference, plan.q), probes
 

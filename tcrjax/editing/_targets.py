@@ -116,7 +116,7 @@ def disentangle(first: Names, second: Names) -> Target:
     The saddles are chosen again from each TCR. Add `preserve` to keep the scores.
 
     >>> described = tcr.describe(features, {"concept": concept, "task": task})
-    >>> bool(tcr.loss(described, tcr.disentangle("concept", "task"), q=1) == described.saddles[0, 1])
+    >>> bool(tcr.loss(described, tcr.disentangle(0, 1), q=1) == described.saddles[0, 1])
     True
     """
     return _Merges(_names([first], "disentangle"), _names([second], "disentangle"), np.float32(0))

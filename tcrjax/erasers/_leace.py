@@ -12,10 +12,8 @@ from tcrjax.numerics import (
     as_sample,
     centre,
     compiled,
-    gram_rows,
-    leace_factors,
+    leace_removal,
     regress,
-    surviving_columns,
 )
 
 from ._eraser import Eraser, make_eraser
@@ -55,10 +53,7 @@ def leace(
 @compiled
 def _from_rows(sample: Sample) -> Eraser:
     sample = sample.clean().pooled()
-    features, columns = (
-        gram_rows(part, sample.weights) for part in (sample.features, sample.concepts.columns)
-    )
-    return _eraser(centre(sample.features, sample.weights)[1], regress(features, columns))
+    return _eraser(centre(sample.features, sample.weights)[1], regress(*sample.gram_pair()))
 
 
 @compiled
@@ -67,6 +62,5 @@ def _from_moments(moments: Moments) -> Eraser:
 
 
 def _eraser(mean: Float[Array, "d"], fit: Regression) -> Eraser:
-    read, write = leace_factors(fit)
-    survives = surviving_columns(read, write, fit.feature_variance).astype(mean.dtype)
-    return make_eraser("leace", [Projection(mean, read, write, survives)])
+    read, write, survives = leace_removal(fit)
+    return make_eraser("leace", [Projection(mean, read, write, survives.astype(mean.dtype))])

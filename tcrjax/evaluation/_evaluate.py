@@ -161,7 +161,7 @@ def _evaluate(splits: Splits, has_task: bool) -> Evaluation:
 
     task_classes = _at_least_two(layout[-1].classes) if has_task else (None,)
     groups = tuple(itertools.product(*(_at_least_two(c.classes) for c in concepts if c.classes)))
-    metrics = [
+    train, val, test = [
         _metrics(
             *_task_tallies(part, right[index], len(concepts), (len(task_classes), len(groups))),
             jnp.stack(leakages)[:, index],
@@ -170,7 +170,7 @@ def _evaluate(splits: Splits, has_task: bool) -> Evaluation:
         for index, part in enumerate(splits)
     ]
     status = status_of(splits, jnp.stack(converged).all())
-    return Evaluation(*metrics, status, concepts.names, task_classes, groups)  # type: ignore[call-arg]
+    return Evaluation(train, val, test, status, concepts.names, task_classes, groups)
 
 
 def _at_least_two(classes: Any) -> tuple[Any, ...]:

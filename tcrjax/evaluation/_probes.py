@@ -77,7 +77,7 @@ def logistic_probe(
     """
     train, val, _ = parts
 
-    def fit(start: Array, C: Array) -> tuple[Array, tuple[Array, ...]]:
+    def fit(start: Array, C: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         probe, converged = fit_logistic(train.features, train.columns, train.weights, C, start)
         return probe, (probe, converged, merit(val.recalls(val.right(logits(probe, val.features)))))
 

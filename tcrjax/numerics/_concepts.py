@@ -119,7 +119,7 @@ def as_concepts(
             for index, key in enumerate(sorted(concepts))
         ]
     else:
-        values = concepts if isinstance(concepts, Labels) else label_array(concepts)
+        values: Any = concepts if isinstance(concepts, Labels) else label_array(concepts)
         own_classes = isinstance(values, np.ndarray) and values.dtype.kind != "f"
         if own_classes and values.ndim == len(rows) + 1 and len(values) == rows[0]:
             columns = range(values.shape[-1])

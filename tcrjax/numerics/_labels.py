@@ -111,7 +111,7 @@ def encode(
     floating = jnp.issubdtype(array.dtype, jnp.floating)
     continuous = kind == "continuous" or (kind is None and classes is None and floating)
 
-    known = None
+    known: Any = None
     for label in ignored:
         gaps = array != array if missing is None else missing
         hit = gaps if _is_missing(label) else (array == label) & ~gaps

@@ -19,7 +19,7 @@ from ._psd import inverse_root
 
 NEWTON_STEPS = 100
 CONJUGATE_STEPS = 250
-STALE_AFTER = 4  # conjugate steps, after which rebuilding the preconditioner is the cheaper way
+STALE_AFTER = 6  # conjugate steps, after which rebuilding the preconditioner is the cheaper way
 
 # Coefficients have a row per output, and the intercept in the last column.
 Coefficients = Float[Array, "m d+1"]
@@ -27,7 +27,14 @@ Operator = Callable[[Coefficients], Coefficients]
 
 
 def logits(coefficients: Coefficients, features: Float[Array, "n d"]) -> Float[Array, "m n"]:
-    return coefficients[:, :-1] @ features.T + coefficients[:, -1:]
+    return jnp.einsum("md,nd->mn", coefficients[:, :-1], features) + coefficients[:, -1:]
+
+
+def in_basis(coefficients: Coefficients, basis: Float[Array, "d d"] | None) -> Coefficients:
+    """Coefficients for the features, given those for `features @ basis`."""
+    if basis is None:
+        return coefficients
+    return jnp.concatenate([coefficients[:, :-1] @ basis.T, coefficients[:, -1:]], axis=1)
 
 
 def log_losses(scores: Float[Array, "m n"], targets: Float[Array, "m n"]) -> Float[Array, "n"]:
@@ -49,17 +56,22 @@ class _Problem(eqx.Module):
     targets: Float[Array, "m n"]
     shares: Float[Array, "n"]
     ridge: Float[Array, ""]
+    basis: Float[Array, "d d"] | None
     whiten: bool = eqx.field(static=True)
+
+    def scores(self, coefficients: Coefficients) -> Float[Array, "m n"]:
+        return logits(in_basis(coefficients, self.basis), self.features)
 
     def pull_back(self, per_row: Float[Array, "m n"]) -> Coefficients:
         weighted = per_row * self.shares[None]
-        return jnp.concatenate([weighted @ self.features, weighted.sum(1, keepdims=True)], axis=1)
+        plain = jnp.concatenate([weighted @ self.features, weighted.sum(1, keepdims=True)], axis=1)
+        return in_basis(plain, None if self.basis is None else self.basis.T)
 
     def penalise(self, coefficients: Coefficients) -> Coefficients:
         """The gradient of the penalty, which is linear."""
         slopes, intercepts = coefficients[:, :-1], coefficients[:, -1:]
         if self.whiten:
-            slopes = self.pull_back(slopes @ self.features.T)[:, :-1]
+            slopes = self.pull_back(self.scores(coefficients.at[:, -1].set(0)))[:, :-1]
         # A softmax ignores a common intercept, which would leave the Hessian singular.
         common = intercepts.mean() / len(intercepts) if len(intercepts) > 1 else 0
         return jnp.concatenate([self.ridge * slopes, jnp.full_like(intercepts, common)], axis=1)
@@ -76,7 +88,7 @@ class _Problem(eqx.Module):
 
         @precise
         def multiply(direction: Coefficients) -> Coefficients:
-            moved = chance * logits(direction, self.features)
+            moved = chance * self.scores(direction)
             curved = moved - chance * moved.sum(axis=0, keepdims=True)
             return self.pull_back(curved) + self.penalise(direction)
 
@@ -88,7 +100,10 @@ class _Problem(eqx.Module):
         curvature = (chance * (1 - chance)).mean(axis=0) * self.shares
         weighted = self.features * curvature[:, None]
         edge = (curvature @ self.features)[None]
-        slopes = weighted.T @ self.features + self.ridge * jnp.eye(edge.size, dtype=edge.dtype)
+        slopes = weighted.T @ self.features
+        if self.basis is not None:
+            slopes, edge = self.basis.T @ slopes @ self.basis, edge @ self.basis
+        slopes = slopes + self.ridge * jnp.eye(edge.size, dtype=edge.dtype)
         matrix = jnp.block([[slopes, edge.T], [edge, curvature.sum().reshape(1, 1)]])
         jitter = jnp.finfo(matrix.dtype).eps * (4 * jnp.trace(matrix) + 1e-3)
         return inverse_root(matrix + jitter * jnp.eye(len(matrix), dtype=matrix.dtype))
@@ -105,7 +120,7 @@ def _conjugate_gradients(
     first = right @ root @ root.T
     goal = tolerance**2 * jnp.vdot(right, first)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: tuple) -> tuple:
         solution, residual, direction, error, count = state
         image = multiply(direction)
         curvature = jnp.vdot(direction, image)
@@ -130,7 +145,7 @@ class _Iterate(NamedTuple):
     gradient: Coefficients
     root: Float[Array, "d+1 d+1"]
     stale: Bool[Array, ""]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
     def unfinished(self) -> Bool[Array, ""]:
         # In float32 this is 1e-5, above what LEACE leaves: a probe of erased features must stay
@@ -138,13 +153,13 @@ class _Iterate(NamedTuple):
         return jnp.abs(self.gradient).max() > float(jnp.finfo(self.gradient.dtype).eps) ** 0.72
 
 
-def _newton(problem: _Problem, start: Coefficients) -> _Iterate:
+def _newton(problem: _Problem, start: Coefficients, root: Array) -> _Iterate:
     def step(now: _Iterate) -> _Iterate:
         root = replace_if(now.stale, lambda: problem.preconditioner(now.scores), now.root)
         tolerance = jnp.clip(jnp.sqrt(jnp.abs(now.gradient).max()), 0.01, 0.2)
         hessian = problem.hessian(now.scores)
         direction, effort = _conjugate_gradients(hessian, -now.gradient, root, tolerance)
-        moved = logits(direction, problem.features)
+        moved = problem.scores(direction)
         value = problem.objective(now.coefficients, now.scores)
         slope = jnp.vdot(now.gradient, direction)
         rounding = 20 * jnp.finfo(value.dtype).eps * (1 + value)
@@ -157,21 +172,22 @@ def _newton(problem: _Problem, start: Coefficients) -> _Iterate:
         length = jax.lax.while_loop(overshoots, lambda length: length / 2, jnp.ones_like(value))
         coefficients, scores = now.coefficients + length * direction, now.scores + length * moved
         gradient = problem.gradient(coefficients, scores)
-        return _Iterate(coefficients, scores, gradient, root, effort > STALE_AFTER, now.count + 1)
+        return _Iterate(coefficients, scores, gradient, root, effort > STALE_AFTER, now.steps + 1)
 
-    scores = logits(start, problem.features)
-    identity = jnp.eye(start.shape[1], dtype=start.dtype)
-    first = _Iterate(
-        start, scores, problem.gradient(start, scores), identity, jnp.array(True), jnp.array(0)
-    )
+    scores = problem.scores(start)
+    absent = ~(root[0, 0] > 0)
+    root = jnp.where(absent, jnp.eye(len(root), dtype=root.dtype), root)
+    first = _Iterate(start, scores, problem.gradient(start, scores), root, absent, jnp.array(0))
     return jax.lax.while_loop(
-        lambda now: now.unfinished() & (now.count < NEWTON_STEPS), step, first
+        lambda now: now.unfinished() & (now.steps < NEWTON_STEPS), step, first
     )
 
 
 @jax.custom_jvp
-def _minimise(problem: _Problem, start: Coefficients) -> tuple[Coefficients, Array, Array]:
-    last = _newton(problem, start)
+def _minimise(
+    problem: _Problem, start: Coefficients, root: Array
+) -> tuple[Coefficients, Array, Array]:
+    last = _newton(problem, start, root)
     coefficients = jnp.where(jnp.isfinite(last.gradient).all(), last.coefficients, jnp.nan)
     return coefficients, last.root, last.unfinished().astype(start.dtype)
 
@@ -179,11 +195,11 @@ def _minimise(problem: _Problem, start: Coefficients) -> tuple[Coefficients, Arr
 @_minimise.defjvp
 @precise
 def _minimise_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    problem, _ = primals
+    problem, *_ = primals
     solution, root, unfinished = _minimise(*primals)
 
     def gradient(problem: _Problem) -> Coefficients:
-        return problem.gradient(solution, logits(solution, problem.features))
+        return problem.gradient(solution, problem.scores(solution))
 
     # The gradient stays 0 as the problem moves, so the solution moves by -H⁻¹ times its change.
     _, change = jax.jvp(gradient, (problem,), (tangents[0],))
@@ -191,7 +207,7 @@ def _minimise_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         _conjugate_gradients, root=root, tolerance=float(jnp.finfo(root.dtype).eps) ** 0.6
     )
     moved = jax.lax.custom_linear_solve(
-        problem.hessian(logits(solution, problem.features)),
+        problem.hessian(problem.scores(solution)),
         -change,
         lambda multiply, right: solve(multiply, right)[0],
         symmetric=True,
@@ -207,24 +223,54 @@ def constant_probe(targets: Float[Array, "n m"], weights: Float[Array, "n"], wid
     return jnp.pad(odds[:, None], ((0, 0), (width, 0)))
 
 
+class Probe(NamedTuple):
+    """A fitted probe, from which a fit of similar rows can start. All zeros is a cold start."""
+
+    coefficients: Coefficients
+    preconditioner: Float[Array, "d+1 d+1"]
+
+
+def refit_logistic(
+    features: Float[Array, "n d"],
+    targets: Float[Array, "n m"],
+    weights: Float[Array, "n"],
+    C: ArrayLike,
+    start: Probe,
+    *,
+    basis: Float[Array, "d d"] | None = None,
+    whiten: bool = False,
+) -> tuple[Probe, Bool[Array, ""]]:
+    """`fit_logistic` for a series of similar problems, which share a preconditioner.
+
+    With `basis` the probe is that of `features @ basis`, which is never formed. With `whiten` the
+    penalty is on `wᵀΣw`, and those features must be white.
+    """
+    warm = (start.coefficients != 0).any() & jnp.isfinite(start.coefficients).all()
+    first = jnp.where(warm, start.coefficients, constant_probe(targets, weights, features.shape[1]))
+    ridge = 1 / (jnp.asarray(C, features.dtype) * weights.sum())
+    problem = _Problem(features, targets.T, shares(weights), ridge, basis, whiten)
+    *probe, unfinished = _minimise(problem, *jax.lax.stop_gradient((first, start.preconditioner)))
+    return Probe(*probe), unfinished == 0
+
+
+def cold_start(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Probe:
+    size = features.shape[1] + 1
+    return Probe(*(jnp.zeros((rows, size), features.dtype) for rows in (targets.shape[1], size)))
+
+
 def fit_logistic(
     features: Float[Array, "n d"],
     targets: Float[Array, "n m"],
     weights: Float[Array, "n"],
     C: ArrayLike,
     start: Coefficients | None = None,
-    *,
-    whiten: bool = False,
 ) -> tuple[Coefficients, Bool[Array, ""]]:
     """Minimise the summed log-loss plus `‖w‖² / 2C`, as scikit-learn does, and say if it converged.
 
     `features` should be centred and of order 1. `targets` is one column of probabilities, or one
-    per class. With `whiten` the penalty is on `wᵀΣw`. A `start` of zeros is a cold start.
+    per class. A `start` of zeros is a cold start.
     """
-    cold = constant_probe(targets, weights, features.shape[1])
-    if start is not None:
-        cold = jnp.where((start != 0).any() & jnp.isfinite(start).all(), start, cold)
-    ridge = 1 / (jnp.asarray(C, features.dtype) * weights.sum())
-    problem = _Problem(features, targets.T, shares(weights), ridge, whiten)
-    coefficients, _, unfinished = _minimise(problem, jax.lax.stop_gradient(cold))
-    return coefficients, unfinished == 0
+    cold = cold_start(features, targets)
+    first = cold if start is None else cold._replace(coefficients=start)
+    probe, converged = refit_logistic(features, targets, weights, C, first)
+    return probe.coefficients, converged

@@ -14,17 +14,42 @@ from ._safe import safe_divide, safe_sqrt
 # solutions of a singular system; otherwise rounding in the null space reaches the predictions.
 WIDEST_UNITS = 100.0
 
+# At these sizes OpenBLAS wakes its threads, which then spin for far longer than the work took,
+# on the cores that XLA needs. In a training loop that was a third of each step.
+TOO_SMALL_FOR_THREADS = range(24, 161)
+
 
 def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
+    if len(matrix) not in TOO_SMALL_FOR_THREADS:
+        return _by_cholesky(matrix)
+    return jax.lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_cholesky)
+
+
+def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
 
 
-def whitener(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
+def _by_elimination(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """The same result in place: the inverse of the unit factor fills the lower triangle."""
+    index = jnp.arange(len(matrix))
+
+    def eliminate(rows: Array, j: Array) -> tuple[Array, Array]:
+        pivot = rows[j, j]
+        multipliers = jnp.where(index > j, rows[j] / pivot, 0)[:, None]
+        return jnp.where(index[None] == j, -multipliers, rows - multipliers * rows[j][None]), pivot
+
+    rows, pivots = jax.lax.scan(eliminate, matrix, index)
+    unit = jnp.where(index[:, None] == index[None], 1, jnp.triu(rows.T))
+    return unit * jax.lax.rsqrt(pivots)[None]
+
+
+def whitener(covariance: Float[Array, "d d"], least: float = 0.0) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ` the pseudoinverse, and a zero column for each null direction. No gradient.
 
     Rank is decided on the correlation matrix, so it does not depend on the columns' units.
+    Its eigenvalues below `least` count as null, as do those at the level of rounding.
     """
     covariance = jax.lax.stop_gradient(covariance)
     spread = safe_sqrt(jnp.diag(covariance))
@@ -33,6 +58,7 @@ def whitener(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
     correlation = jnp.where(diagonal, 1, covariance * factor[:, None] * factor[None])
     # What rounding in the entries adds to an eigenvalue.
     noise = 4 * jnp.finfo(covariance.dtype).eps * jnp.sqrt((correlation**2).sum() / len(spread))
+    noise = jnp.maximum(noise, least)
 
     root = inverse_root(correlation)
     weakest = root[:, (root**2).sum(axis=0).argmax()]

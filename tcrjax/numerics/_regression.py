@@ -101,3 +101,19 @@ def surviving_columns(
     projection = jnp.eye(len(read), dtype=read.dtype) - read @ write
     remainder = jnp.abs(projection * spread[:, None]).max(axis=0)
     return ~(remainder < 500 * jnp.finfo(read.dtype).eps * spread)
+
+
+class Removal(NamedTuple):
+    """The map `x - x @ read @ write` of centred rows, with 0 in columns that do not survive."""
+
+    read: Float[Array, "d m"]
+    write: Float[Array, "m d"]
+    survives: Bool[Array, "d"]
+
+    def __call__(self, centred: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        return jnp.where(self.survives[None], centred - centred @ self.read @ self.write, 0)
+
+
+def leace_removal(fit: Regression) -> Removal:
+    read, write = leace_factors(fit)
+    return Removal(read, write, surviving_columns(read, write, fit.feature_variance))

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 def safe_divide(numerator: ArrayLike, denominator: Float[Array, "..."]) -> Float[Array, "..."]:
     zero = denominator == 0
-    return numerator * jnp.where(zero, 0, 1 / jnp.where(zero, 1, denominator))
+    return jnp.where(zero, 0, 1 / jnp.where(zero, 1, denominator)) * numerator
 
 
 def safe_power(base: Float[Array, "..."], exponent: ArrayLike) -> Float[Array, "..."]:

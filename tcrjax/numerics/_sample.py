@@ -1,5 +1,6 @@
 """Checked, flattened rows: the form in which every compiled routine takes its data."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,20 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ._centre import centre, gram_rows, shares
 from ._compile import is_traced
 from ._concepts import Concepts, Layout, as_concepts, join
 from ._inputs import as_features, as_weights, check_finite, check_magnitude, widen
-from ._safe import safe_divide
+from ._safe import safe_divide, safe_sqrt
 
 T = TypeVar("T")
 
 
 class Sample(eqx.Module):
-    """Features, concepts and row weights. Compiled code calls `clean` on it first."""
+    """Features, concepts and row weights. Compiled code calls `clean` on it first.
+
+    `centred` is the features less their mean, if that is already at hand.
+    """
 
     features: Float[Array, "n d"]
     concepts: Concepts
     weights: Float[Array, "n"]
+    centred: Float[Array, "n d"] | None = None
 
     @property
     def layout(self) -> Layout:
@@ -37,6 +43,17 @@ class Sample(eqx.Module):
         labelled = used if known is None else used & known[:, self.layout.owners]
         columns = jnp.where(labelled, self.concepts.columns, 0).astype(features.dtype)
         return Sample(jnp.where(used, features, 0), Concepts(columns, known, self.layout), weights)
+
+    def with_centred(self) -> "Sample":
+        return dataclasses.replace(self, centred=self.centred_features())
+
+    def centred_features(self) -> Float[Array, "n d"]:
+        return centre(self.features, self.weights)[0] if self.centred is None else self.centred
+
+    def gram_pair(self) -> tuple[Float[Array, "n d"], Float[Array, "n m"]]:
+        """The `gram_rows` of the features and of the concept columns."""
+        features = self.centred_features() * safe_sqrt(shares(self.weights))[:, None]
+        return features, gram_rows(self.concepts.columns, self.weights)
 
     def with_features(self, features: Float[Array, "n e"]) -> "Sample":
         return Sample(features, self.concepts, self.weights)
@@ -75,7 +92,8 @@ class Sample(eqx.Module):
                 own_columns, known, own_state = member
                 weights = self.weights if known is None else jnp.where(known, self.weights, 0)
                 concept = Concepts(own_columns, None, Layout(members.layout[:1]))
-                return function(Sample(self.features, concept, weights), own_state)
+                centred = self.centred if known is None else None
+                return function(Sample(self.features, concept, weights, centred), own_state)
 
             masks = None if members.known is None else members.known.T
             return jax.lax.map(call, (columns, masks, state))

@@ -112,7 +112,7 @@ def unchecked_persistence(scores: Float[Array, "k"], saddles: Float[Array, "k k"
 def _prim(levels: Float[Array, "k k"], first: Array) -> tuple[Array, Array, Array]:
     """The maximum spanning tree, which holds every merge: visiting order, edges and levels."""
 
-    def visit(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    def visit(state: tuple, _: None) -> tuple[tuple, tuple[Array, Array, Array]]:
         newest, reached, best, source = state
         reached = reached.at[newest].set(True)
         better = levels[newest] > best

@@ -1,0 +1,47 @@
+"""What the benchmarks share: the data sets, the command line and timing."""
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+DATA_SETS = {
+    "waterbirds": "waterbirds.npz",
+    "bios": "bios_surgeon_nurse.npz",
+    "hatexplain": "hatexplain_gender.npz",
+}
+
+
+def parser(description):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--data", type=Path, required=True, help="folder of the .npz files")
+    return arguments
+
+
+def load(folder, name):
+    """`features`, `concept`, `task` and `split` of one erasure set."""
+    with np.load(folder / DATA_SETS[name]) as data:
+        return data["features"].astype(np.float32), data["concept"], data["task"], data["split"]
+
+
+def seconds(function):
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start
+
+
+def race(contenders, rounds):
+    """For each function, its first call's extra time (compiling) and its median warm time.
+
+    The calls are interleaved, so that a busy moment slows all contenders alike.
+    """
+    first = {name: seconds(function) for name, function in contenders.items()}
+    warm = np.median([[seconds(f) for f in contenders.values()] for _ in range(rounds)], axis=0)
+    return {name: (max(first[name] - t, 0), t) for name, t in zip(first, warm, strict=True)}
+
+
+def machine():
+    return f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
