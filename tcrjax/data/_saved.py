@@ -1,8 +1,9 @@
 """Save erasers and transforms as safetensors with a JSON header. See docs/files.md."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -73,19 +74,31 @@ def load(path: str | PathLike[str], like: Any = None) -> Any:
     >>> tcr.load(tmp_path / "eraser.safetensors").method
     'leace'
     """
+    with _opened(path) as (file, header):
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        if like is not None:
+            return _fill(like, tensors, header["structure"], path)
+        return _rebuild(header["structure"], "", tensors, path)
+
+
+def read_notes(path: str | PathLike[str]) -> dict[str, Any]:
+    """The `notes` that a file was saved with."""
+    with _opened(path) as (_, header):
+        return header["notes"]
+
+
+@contextlib.contextmanager
+def _opened(path: str | PathLike[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
     Path(path).open("rb").close()  # names the path and the cause, which safetensors does not
     try:
         with safetensors.safe_open(path, "flax") as file:
             header = json.loads((file.metadata() or {})[HEADER])
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-        if header["format"] > FORMAT:
-            raise ValueError(
-                f"{path} has format {header['format']}, and this tcrjax reads up to {FORMAT}. "
-                "Upgrade tcrjax."
-            )
-        if like is not None:
-            return _fill(like, tensors, header["structure"], path)
-        return _rebuild(header["structure"], "", tensors, path)
+            if header["format"] > FORMAT:
+                raise ValueError(
+                    f"{path} has format {header['format']}, and this tcrjax reads up to {FORMAT}. "
+                    "Upgrade tcrjax."
+                )
+            yield file, header
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is cut short, damaged or not saved by tcrjax ({error}). "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import io
 import re
 import zipfile
 import zlib
@@ -52,7 +53,7 @@ class Table:
         return names
 
     def features(self, names: list[str]) -> np.ndarray:
-        """The named columns side by side, in float32 unless they are narrower."""
+        """The named columns side by side, in float32 or wider."""
         blocks: list[np.ndarray] = []
         for name in names:
             block = self.column(name, len(blocks[0]) if blocks else None)
@@ -61,9 +62,9 @@ class Table:
                     f"{self.origin}: column {name!r} has shape {block.shape}, but features are one "
                     "vector per row. Pool or flatten the other axes."
                 )
-            block = self._located(as_features, block[:, None] if block.ndim == 1 else block, name)
-            self._located(check_finite, block, name)
-            blocks.append(block)
+            block = self.located(as_features, block[:, None] if block.ndim == 1 else block, name)
+            self.located(check_finite, block, name)
+            blocks.append(block.astype(np.promote_types(block.dtype, np.float32), copy=False))
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
 
     def column(self, name: str, count: int | None = None) -> np.ndarray:
@@ -91,9 +92,10 @@ class Table:
                 f"{self.origin}: column {name!r} has shape {values.shape}. Give one class per row, "
                 "or floats for a concept with several components."
             )
-        return self._located(encode, values, name)
+        return self.located(encode, values, name)
 
-    def _located(self, check: Any, values: np.ndarray, name: str) -> Any:
+    def located(self, check: Any, values: np.ndarray, name: str) -> Any:
+        """`check(values, name)`, with the file named in any complaint."""
         try:
             return check(values, name)
         except ValueError as error:
@@ -157,3 +159,9 @@ def read_table(path: Path) -> Table:
             f"{path} is not a whole .npz file. Save the arrays with "
             "`numpy.savez(path, features=..., concept=...)`."
         ) from error
+
+
+def as_npz(columns: Mapping[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, **columns)
+    return buffer.getvalue()

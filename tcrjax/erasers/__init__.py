@@ -1,6 +1,7 @@
 """Erasers behind one signature. Each returns an `Eraser`, a callable pytree."""
 
 from ._eraser import Eraser
+from ._eraser import make_eraser as make_eraser
 from ._inlp import inlp
 from ._kernel_stage import KernelStage as KernelStage
 from ._kram import kram

@@ -1,7 +1,22 @@
 """The evaluation protocol: what a representation still serves, and what it still leaks."""
 
 from ._evaluate import Evaluation, Metrics, evaluate
-from ._selection import Selection, select
+from ._groups import intersect, resample
+from ._selection import Selection, leakage_utility_curve, select
 from ._similarity import linear_cka
 from ._splits import SPLITS, split_codes
 from ._stronger import conditional_leakage, mlp_leakage
+
+__all__ = [
+    "Evaluation",
+    "Metrics",
+    "Selection",
+    "conditional_leakage",
+    "evaluate",
+    "intersect",
+    "leakage_utility_curve",
+    "linear_cka",
+    "mlp_leakage",
+    "resample",
+    "select",
+]

@@ -9,6 +9,8 @@ from tcrjax.numerics import as_setting
 
 from ._evaluate import Evaluation
 
+CURVE_LIMITS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+
 
 class Selection(NamedTuple):
     """The chosen candidate's position, and whether it is under the limit.
@@ -54,3 +56,25 @@ def select(candidates: Sequence[Evaluation], limit: float = 0.1) -> Selection:
         return Selection(int(leakages.argmin()), False)
     merits = np.array([selection_merit(candidate) for candidate in candidates])
     return Selection(int(np.where(feasible, merits, -np.inf).argmax()), True)
+
+
+def leakage_utility_curve(
+    candidates: Sequence[Evaluation], limits: Sequence[float] = CURVE_LIMITS
+) -> np.ndarray:
+    """For each limit, (limit, test leakage, test worst-group accuracy) of what `select` picks.
+
+    The last two are NaN at a limit that no candidate meets.
+
+    >>> raw = tcr.evaluation.evaluate(features, concept, task=task, split=split)
+    >>> np.isnan(tcr.evaluation.leakage_utility_curve([raw], [0.1, 1.0])[:, 2]).tolist()
+    [True, False]
+    """
+
+    def point(limit: float) -> tuple[float, float, float]:
+        position, feasible = select(candidates, limit)
+        best = candidates[position]
+        return (
+            (limit, float(best.leakage), float(best.wga)) if feasible else (limit, np.nan, np.nan)
+        )
+
+    return np.array([point(limit) for limit in limits])

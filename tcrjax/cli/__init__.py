@@ -1,0 +1,56 @@
+"""The command line. Each command imports its workflow when it runs, so `--help` needs no JAX."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import tcrjax
+
+from ._apply import apply
+from ._compare import compare
+from ._demo import demo
+from ._describe import describe
+from ._erase import erase
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo, describe, erase, apply, compare):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tcrjax {tcrjax.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Measure, edit and erase the concepts in a neural representation."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A user's mistake ends in one message and exit status 2."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
+            app(arguments, prog_name="tcrjax")
+    except (ValueError, OSError) as error:
+        located = isinstance(error, OSError) and error.filename
+        _say(f"Error: {error.filename}: {error.strerror}." if located else f"Error: {error}")  # type: ignore[union-attr]
+        sys.exit(2)
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,66 @@
+"""Arguments that several commands share."""
+
+import ast
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+File = Annotated[
+    Path, typer.Argument(metavar="FILE", help="An .npz of features and label columns.")
+]
+Concept = Annotated[
+    list[str],
+    typer.Option("--concept", metavar="NAME", help="The concept's column. May be repeated."),
+]
+Task = Annotated[str | None, typer.Option(metavar="NAME", help="The column of the task to keep.")]
+Features = Annotated[
+    str, typer.Option(metavar="NAME", help="The features' column, or a pattern such as 'f_*'.")
+]
+Split = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="The column of train, val and test. By default 'split', or else a seeded draw.",
+    ),
+]
+Source = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A column whose rows stay in one drawn split.")
+]
+Intersect = Annotated[
+    bool, typer.Option("--intersect", help="Treat each combination of the concepts as a class.")
+]
+Seed = Annotated[int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="The random seed.")]
+Limit = Annotated[
+    float, typer.Option(metavar="X", help="The most linear leakage allowed, as a fraction.")
+]
+Pca = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="First reduce to N principal components.")
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Fix a method's setting, such as steps=400 or inlp.rounds=10. May be repeated.",
+    ),
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def comma_list(texts: list[str] | None) -> list[str]:
+    return [part.strip() for text in texts or [] for part in text.split(",") if part.strip()]
+
+
+def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs or []:
+        name, _, text = (part.strip() for part in pair.partition("="))
+        if not text:
+            raise ValueError(f"--set {pair}: write it as NAME=VALUE, such as steps=400.")
+        try:
+            settings[name] = ast.literal_eval(text.capitalize())  # so that "false" is False
+        except (ValueError, SyntaxError):
+            settings[name] = text
+    return settings

@@ -1,0 +1,56 @@
+"""Show progress and results. Names from a user's file are printed as text, never as markup."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import rich.box
+import rich.progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from tcrjax.report import Grid
+
+UNWRAPPED = 10_000
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """A workflow's `Progress`, drawn on stderr if that is a terminal."""
+    console = Console(stderr=True)
+    with rich.progress.Progress(
+        rich.progress.SpinnerColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda doing, done, total: bar.update(
+            task, description=doing, completed=done, total=total
+        )
+
+
+def print_json(summary: dict[str, Any]) -> None:
+    print(json.dumps(summary, indent=2, allow_nan=False))
+
+
+def print_lines(lines: Iterable[str], prefix: str = "") -> None:
+    console = Console()
+    for line in lines:
+        console.print(Text(prefix + line), soft_wrap=not console.is_terminal)
+
+
+def print_table(grid: "Grid") -> None:
+    table = Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(grid.header):
+        table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
+    for row in grid.rows:
+        table.add_row(*map(Text, row))
+    Console(width=None if Console().is_terminal else UNWRAPPED).print(table)

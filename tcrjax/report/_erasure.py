@@ -1,0 +1,107 @@
+"""The reports of `erase` and `describe`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from tcrjax.concepts import TCR
+
+from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
+from ._tables import (
+    before_and_after,
+    candidates_table,
+    description_table,
+    groups_table,
+    settings_text,
+)
+from ._topology import diagram_figure, merge_tree_figure
+
+MOST_GROUPS_DRAWN = 16
+PROBES = {
+    "leakage": "Linear",
+    "conditional_leakage": "Linear, given the task",
+    "mlp_leakage": "MLP",
+}
+
+
+def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: Any) -> str:
+    cards = {"Before": summary["before"], "After": summary["after"]}
+    with drawing():
+        return render(
+            "erasure.html",
+            summary=summary,
+            settings=settings_text(summary["settings"]),
+            figures=before_and_after(summary),
+            groups=groups_table(summary, cards),
+            candidates=candidates_table(summary),
+            leakage=_leakage_figure(summary),
+            group_accuracy=_group_figure(summary) if summary["task"] else None,
+            diagram=diagram_figure(stages, "R²"),
+            merge_tree=merge_tree_figure(stages, "R²"),
+            training=None if history is None else _training_figure(np.asarray(history)),
+        )
+
+
+def description_page(summary: dict[str, Any], described: TCR) -> str:
+    with drawing():
+        return render(
+            "description.html",
+            summary=summary,
+            scores=description_table(summary),
+            diagram=diagram_figure({"": described}, summary["unit"]),
+            merge_tree=merge_tree_figure({"": described}, summary["unit"]),
+        )
+
+
+def _paired_bars(names: list[str], values: Any, intervals: Any, axis_label: str) -> Figure:
+    """A bar before and one after for each name. `values` is (2, names), in fractions."""
+    figure = new_figure(8, 1.1 + 0.5 * len(names))
+    axes = figure.subplots()
+    values = 100 * np.array(values, float)
+    ends = (
+        np.stack([values] * 2, axis=-1) if intervals is None else 100 * np.array(intervals, float)
+    )
+    for side, (title, colour) in enumerate({"Before": BEFORE, "After": AFTER}.items()):
+        rows = np.arange(len(names)) + 0.38 * (side - 0.5)
+        axes.barh(rows, values[side], 0.36, color=colour, label=title)
+        axes.hlines(rows, *ends[side].T, color=INK, linewidth=1)
+        for row, value, (_, high) in zip(rows, values[side], ends[side], strict=True):
+            text = "no rows" if np.isnan(value) else str(round(value))
+            axes.text(np.fmax(high, 0) + 1, row, text, va="center")
+    axes.set_yticks(range(len(names)), names)
+    least = np.nanmin(ends, initial=0)
+    axes.set(xlim=(least, 106), ylim=(len(names) - 0.5, -0.5), xlabel=axis_label)
+    figure.legend(loc="outside upper right", ncols=2)
+    return figure
+
+
+def _leakage_figure(summary: dict[str, Any]) -> Figure:
+    shown = [name for name in PROBES if summary["task"] or name != "conditional_leakage"]
+    shown = [name for name in shown if summary["before"][name] is not None] or shown
+    values = [[summary[side][name] for name in shown] for side in ("before", "after")]
+    return _paired_bars(
+        [PROBES[name] for name in shown], values, None, "Test leakage (%), 0 is chance"
+    )
+
+
+def _group_figure(summary: dict[str, Any]) -> Figure:
+    sides = [summary[side]["test"]["groups"] for side in ("before", "after")]
+    accuracy = np.array([group["accuracy"] for group in sides[1]], float)
+    drawn = np.sort(np.argsort(accuracy)[:MOST_GROUPS_DRAWN])
+    which = f" of the {len(drawn)} worst groups" if len(drawn) < len(accuracy) else ""
+    return _paired_bars(
+        [f"{label(sides[0][i]['name'])}  (n = {sides[0][i]['count']})" for i in drawn],
+        [[side[i]["accuracy"] for i in drawn] for side in sides],
+        [[side[i]["interval"] for i in drawn] for side in sides],
+        f"Test accuracy{which} (%), with 95% intervals",
+    )
+
+
+def _training_figure(history: np.ndarray) -> Figure:
+    figure = new_figure(8, 2.6)
+    axes = figure.subplots()
+    axes.plot(np.arange(1, len(history) + 1), history, color=AFTER)
+    axes.set(xlabel="Step", ylabel="Objective")
+    return figure

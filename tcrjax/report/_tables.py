@@ -1,0 +1,112 @@
+"""Tables as rows of text, which the terminal and the HTML reports both show."""
+
+from typing import Any, NamedTuple
+
+
+class Grid(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def percent(fraction: float | None, sign: str = "%") -> str:
+    # Adding 0.0 turns a rounded -0.0 into 0.0.
+    return "–" if fraction is None else f"{round(100 * fraction, 1) + 0.0:.1f}{sign}"
+
+
+def _with_interval(metrics: dict[str, Any], name: str) -> str:
+    low, high = metrics[f"{name}_interval"]
+    interval = "" if low is None else f" ({100 * low:.0f} to {100 * high:.0f})"
+    return percent(metrics[name]) + interval
+
+
+def before_and_after(summary: dict[str, Any]) -> Grid:
+    def column(card: dict[str, Any]) -> dict[str, str]:
+        test = card["test"]
+        each = test["leakages"] if len(test["leakages"]) > 1 else {}
+        return {
+            "Worst-group accuracy": _with_interval(test, "wga"),
+            "Accuracy": _with_interval(test, "accuracy"),
+            "True-positive-rate gap": percent(card["tpr_gap"]),
+            "Linear leakage, train rows": percent(card["train"]["leakage"]),
+            "Linear leakage, validation rows": percent(card["val"]["leakage"]),
+            "Linear leakage": _with_interval(test, "leakage"),
+            **{f"Linear leakage of {name}": percent(value) for name, value in each.items()},
+            "Linear leakage given the task": percent(card["conditional_leakage"]),
+            "MLP leakage": percent(card["mlp_leakage"]),
+            "Similarity to the input (CKA)": percent(card["cka"]),
+        }
+
+    before, after = column(summary["before"]), column(summary["after"])
+    rows = [
+        [name, before[name], after[name]] for name in before if {before[name], after[name]} != {"–"}
+    ]
+    return Grid(["On test rows (95% interval)", "Before", "After"], rows)
+
+
+def groups_table(summary: dict[str, Any], cards: dict[str, dict[str, Any]]) -> Grid:
+    """Each group's rows by split, and its test accuracy in each of the named scorecards."""
+    first = next(iter(cards.values()))
+    shown = cards if summary["task"] else {}
+    rows = [
+        [group["name"]]
+        + [str(first[split]["groups"][index]["count"]) for split in ("train", "val", "test")]
+        + [percent(card["test"]["groups"][index]["accuracy"]) for card in shown.values()]
+        for index, group in enumerate(first["test"]["groups"])
+    ]
+    return Grid(["Group", "Train rows", "Validation rows", "Test rows", *shown], rows)
+
+
+def candidates_table(summary: dict[str, Any]) -> Grid:
+    figures = "train_leakage", "val_leakage", "val_accuracy", "val_wga"
+    rows = [
+        [f"{tried['method']}: {settings_text(tried['settings'])}" + " (chosen)" * tried["chosen"]]
+        + [percent(tried[name]) for name in figures]
+        for tried in summary["candidates"]
+    ]
+    return Grid(
+        ["Settings", "Train leakage", "Val. leakage", "Val. accuracy", "Val. worst group"], rows
+    )
+
+
+def settings_text(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def description_table(summary: dict[str, Any]) -> Grid:
+    columns = (summary[name] for name in ("concepts", "classes", "diagram", "merges_into"))
+    rows = [
+        [name, f"{len(classes)} classes" if classes else "continuous", f"{score:.4f}"]
+        + ([elder, f"{saddle:.4f}"] if elder is not None else ["–", "–"])
+        for name, classes, (saddle, score), elder in zip(*columns, strict=True)
+    ]
+    return Grid(["Concept", "Read as", f"Score ({summary['unit']})", "Merges into", "At"], rows)
+
+
+COMPARED = {
+    "wga": "Worst group",
+    "accuracy": "Accuracy",
+    "tpr_gap": "TPR gap",
+    "leakage": "Linear leak",
+    "conditional_leakage": "Given task",
+    "mlp_leakage": "MLP leak",
+    "cka": "CKA",
+}
+
+
+def comparison_table(summary: dict[str, Any]) -> Grid:
+    """Test figures in percent: the mean over seeds, and the standard deviation."""
+    shown = [name for name in COMPARED if summary["table"][0][name] is not None]
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        feasible = "–" if row["feasible"] is None else f"{row['feasible']}/{row['runs']}"
+        status = [feasible] * bool(row["runs"]) + [f"{row['failed']} failed"] * bool(row["failed"])
+        figures = [
+            percent(row[name], "")
+            + ("" if (sd := row[f"{name}_sd"]) is None else f" ±{100 * sd:.1f}")
+            for name in shown
+        ]
+        seconds = "–" if row["seconds"] is None else f"{row['seconds']:.2f}"
+        return [row["method"], ", ".join(status), *figures, seconds]
+
+    header = ["Method", "Feasible", *(COMPARED[name] for name in shown), "Fit (s)"]
+    return Grid(header, [cells(row) for row in summary["table"]])

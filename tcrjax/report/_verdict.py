@@ -1,0 +1,64 @@
+"""Say in plain words what an erasure did and did not do."""
+
+from typing import Any
+
+from ._tables import percent
+
+NOT_FAIRNESS = (
+    "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
+    "proxies for it, biased labels and the way decisions are used are all still there. Check the "
+    "model that you train on these features, group by group."
+)
+
+
+def erasure_verdict(summary: dict[str, Any]) -> list[str]:
+    before, after, limit = summary["before"], summary["after"], summary["leakage_limit"]
+    concept = " and ".join(repr(name) for name in summary["concepts"])
+
+    def change(name: str) -> str:
+        return f"from {percent(before[name])} to {percent(after[name])}"
+
+    def leaks(card: dict[str, Any], name: str) -> bool:
+        return abs(card[name] or 0) > limit
+
+    if not summary["feasible"]:
+        linear = (
+            f"Not removed: no setting brought the linear leakage of {concept} under {limit:.0%} on "
+            f"both train and validation rows. The least leaky was kept; on test rows it went "
+            f"{change('leakage')}."
+        )
+    elif after["leakage"] is None:
+        linear = f"Not measured: the test rows hold only one value of {concept}."
+    elif leaks(after, "leakage"):
+        linear = (
+            f"Partly removed: the linear leakage of {concept} is under {limit:.0%} on the rows "
+            f"used to fit and choose, but on test rows it went {change('leakage')}."
+        )
+    else:
+        linear = (
+            f"Removed: a linear probe trained on the eraser's own rows cannot read {concept}. "
+            f"Its leakage on test rows went {change('leakage')}, where 0 is chance."
+        ) + ("" if leaks(before, "leakage") else " It read little to begin with.")
+    lines = [linear]
+
+    if leaks(after, "mlp_leakage"):
+        lines.append(
+            f"Not removed: a small neural network still reads {concept}. Its leakage went "
+            f"{change('mlp_leakage')}, so a nonlinear model of these features can still use it."
+        )
+    elif after["mlp_leakage"] is not None:
+        lines.append(
+            f"A small neural network found little: its leakage went {change('mlp_leakage')}. "
+            "A stronger probe, or one trained on other rows, may find more."
+        )
+    if leaks(after, "conditional_leakage"):
+        lines.append(
+            f"Not removed: among rows of the same {summary['task']!r}, a linear probe still reads "
+            f"{concept}. That leakage went {change('conditional_leakage')}."
+        )
+    if summary["task"]:
+        lines.append(
+            f"The task {summary['task']!r}: accuracy went {change('accuracy')}, and accuracy on "
+            f"the worst group {change('wga')}."
+        )
+    return [*lines, NOT_FAIRNESS]

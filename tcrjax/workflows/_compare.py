@@ -1,0 +1,181 @@
+"""Run several methods over seeds, keeping each finished run, and tabulate them."""
+
+import csv
+import dataclasses
+import io
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tcrjax
+from tcrjax import report
+from tcrjax.data import write_files
+from tcrjax.evaluation import leakage_utility_curve
+
+from ._dataset import Dataset, digest
+from ._methods import Method, check_settings, method_name, parse_method
+from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._pca import reduce_width
+from ._scorecard import group_warnings, scorecard
+from ._search import Options, Search, edited_rows, evaluate_rows
+
+DEFAULT_METHODS = ("leace", "splince", "inlp", "tcr-dis+leace", "tcr-era")
+TASKLESS_METHODS = ("leace", "inlp")
+UNEDITED = "unedited"
+FIGURES = (
+    "wga",
+    "accuracy",
+    "tpr_gap",
+    "leakage",
+    "conditional_leakage",
+    "mlp_leakage",
+    "cka",
+    "seconds",
+)
+
+Run = dict[str, Any]
+
+
+def compare(
+    data: Dataset,
+    methods: Sequence[str],
+    seeds: int | Mapping[str, int],
+    options: Options,
+    out: Path,
+    progress: Progress = quiet,
+) -> dict[str, Any]:
+    """Write `results.json`, `results.csv` and `report.html`, and return the results.
+
+    `seeds` is the number of runs of every random method, or of each by name. Finished runs are
+    kept in `out/runs`, and reused while the data and options are the same.
+    """
+    has_task = data.task is not None
+    methods = methods or (DEFAULT_METHODS if has_task else TASKLESS_METHODS)
+    chains = {method_name(c): c for c in (parse_method(name, has_task) for name in methods)}
+    check_settings(options.settings, [method for chain in chains.values() for method in chain])
+    data, _ = reduce_width(data.with_validation(options.seed), options.pca)
+    prepare_folder(out / "runs")
+
+    counts = {UNEDITED: 1} | {
+        name: (seeds if isinstance(seeds, int) else seeds[name])
+        if any(m.random for m in chain)
+        else 1
+        for name, chain in chains.items()
+    }
+    setup = json.dumps(
+        [data.fingerprint(), options.limit, options.settings, tcrjax.__version__], sort_keys=True
+    )
+    tag = digest(np.array(setup))[:12]
+    runs: list[Run] = []
+    reused = 0
+    for index in range(max(counts.values())):
+        seed = options.seed + index
+
+        def show(doing: str, done: int, total: int, seed: int = seed) -> None:
+            progress(f"seed {seed}: {doing}", len(runs), sum(counts.values()))
+
+        search = Search(data, dataclasses.replace(options, seed=seed), show)
+        for name in (name for name, count in counts.items() if index < count):
+            show(name, 0, 1)
+            path = out / "runs" / f"{name}-seed{seed}-{tag}.json"
+            finished = _read_run(path)
+            reused += finished is not None
+            runs.append(finished or _run(name, chains.get(name), search, path))
+
+    table = [_row(name, [run for run in runs if run["method"] == name]) for name in counts]
+    summary = plain(
+        {
+            "file": data.origin,
+            "concepts": list(data.concepts),
+            "task": data.task_name,
+            "rows": data.counts(),
+            "leakage_limit": options.limit,
+            "table": table,
+            "runs": runs,
+            "notes": [*data.notes, *([f"Reused {reused} finished runs."] if reused else [])],
+            "warnings": group_warnings(runs[0]) + _run_warnings(table, options.limit),
+        }
+    )
+    write_files(
+        {
+            out / "results.json": as_json(summary).encode(),
+            out / "results.csv": _as_csv(summary["table"]).encode(),
+            out / "report.html": report.comparison_page(summary).encode(),
+        }
+    )
+    return summary
+
+
+def _read_run(path: Path) -> Run | None:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _run(name: str, chain: Sequence[Method] | None, search: Search, path: Path) -> Run:
+    data, seed = search.data, search.options.seed
+    run: Run = {"method": name, "seed": seed}
+    if chain is None:
+        run |= scorecard(data.features, data, evaluate_rows(data.features, data), seed)
+    else:
+        try:
+            outcome = search.run(chain)
+            chosen = outcome.chosen
+            run |= scorecard(
+                edited_rows(chosen.eraser, data.features), data, chosen.evaluation, seed
+            )
+        except Exception as error:  # whatever one method does, the others must still run
+            return run | {"error": str(error) if isinstance(error, ValueError) else repr(error)}
+        run |= {
+            "feasible": outcome.feasible,
+            "settings": chosen.settings,
+            "seconds": chosen.seconds.running,
+            "curve": leakage_utility_curve([c.evaluation for c in outcome.candidates]),
+        }
+    write_files({path: as_json(run).encode()})
+    return plain(run)
+
+
+def _row(name: str, runs: list[Run]) -> dict[str, Any]:
+    """A method's mean and spread over all of its finished runs, feasible or not."""
+    finished = [run for run in runs if "error" not in run]
+    row: dict[str, Any] = {
+        "method": name,
+        "runs": len(finished),
+        "feasible": None if name == UNEDITED else sum(run["feasible"] for run in finished),
+        "failed": len(runs) - len(finished),
+    }
+    for figure in FIGURES:
+        values = [run[figure] for run in finished if run.get(figure) is not None]
+        row[figure] = np.mean(values) if values else None
+        row[f"{figure}_sd"] = np.std(values, ddof=1) if len(values) > 1 else None
+    ends = np.array([run["test"]["wga_interval"] for run in finished], float)
+    row["wga_low"], row["wga_high"] = ends.mean(axis=0) if finished else (None, None)
+    errors = [run["error"] for run in runs if "error" in run]
+    # The prefix also keeps a spreadsheet from reading a user's text in the message as a formula.
+    return row | {"error": f"failed: {errors[0]}" if errors else None}
+
+
+def _run_warnings(table: list[dict[str, Any]], limit: float) -> list[str]:
+    warnings = []
+    for row in table[1:]:
+        if row["failed"]:
+            warnings.append(f"{row['method']} {row['error']}")
+        if row["feasible"] < row["runs"]:
+            warnings.append(
+                f"{row['method']}: in {row['runs'] - row['feasible']} of {row['runs']} runs no "
+                f"setting met the {limit:.0%} leakage limit, and the least leaky one is counted."
+            )
+    return warnings
+
+
+def _as_csv(table: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(table[0]))
+    writer.writeheader()
+    writer.writerows(table)
+    return text.getvalue()

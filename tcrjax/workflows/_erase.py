@@ -1,0 +1,137 @@
+"""Fit one eraser, judge it, and write it with its metrics and report."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tcrjax import report
+from tcrjax.concepts import TCR, describe
+from tcrjax.data import serialise, write_files
+from tcrjax.erasers import Eraser
+
+from ._dataset import TRAIN, VAL, Dataset, digest
+from ._methods import check_settings, method_name, parse_method
+from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._pca import reduce_width
+from ._scorecard import group_warnings, scorecard
+from ._search import (
+    Candidate,
+    Options,
+    Outcome,
+    Search,
+    edited_rows,
+    evaluate_rows,
+    settings_to_try,
+)
+
+
+def erase(
+    data: Dataset, method: str | None, options: Options, out: Path, progress: Progress = quiet
+) -> dict[str, Any]:
+    """Write `eraser.safetensors`, `metrics.json` and `report.html`, and return the metrics."""
+    if method is None and data.task is None:
+        data = data.noting(
+            "No --task was given, so the method is LEACE and only leakage is measured."
+        )
+    chain = parse_method(
+        method or ("leace" if data.task is None else "tcr-dis"), data.task is not None
+    )
+    check_settings(options.settings, chain)
+    if any(part.rounds or len(settings_to_try(part, data, options)) > 1 for part in chain):
+        data = data.with_validation(options.seed)
+    provenance = _provenance(data)
+    data, reduction = reduce_width(data, options.pca)
+    prepare_folder(out)
+
+    outcome = Search(data, options, progress).run(chain)
+    eraser = outcome.chosen.eraser
+    progress("probing the unedited features", 0, 3)
+    before = scorecard(data.features, data, evaluate_rows(data.features, data), options.seed)
+    progress("probing the erased features", 1, 3)
+    after = scorecard(
+        edited_rows(eraser, data.features), data, outcome.chosen.evaluation, options.seed
+    )
+
+    progress("writing the report", 2, 3)
+    summary = plain(
+        {
+            "file": data.origin,
+            "method": method_name(chain),
+            "seed": options.seed,
+            "settings": outcome.chosen.settings,
+            "concepts": list(data.concepts),
+            "task": data.task_name,
+            "rows": data.counts(),
+            "leakage_limit": options.limit,
+            "feasible": outcome.feasible,
+            "before": before,
+            "after": after,
+            "candidates": _tried(outcome),
+            "notes": data.notes,
+            "warnings": group_warnings(before),
+        }
+    )
+    summary["verdict"] = report.erasure_verdict(summary)
+    page = report.erasure_page(summary, _stages(data, outcome), eraser.history)
+    whole = eraser if reduction is None else reduction.followed_by(eraser)
+    write_files(
+        {
+            out / "eraser.safetensors": serialise(whole, provenance | {"seed": options.seed}),
+            out / "metrics.json": as_json(summary).encode(),
+            out / "report.html": page.encode(),
+        }
+    )
+    return summary
+
+
+def _provenance(data: Dataset) -> dict[str, Any]:
+    """What `apply` and `audit` need to know of the rows behind a saved eraser."""
+
+    def packed(part: int) -> str:
+        return base64.b64encode(np.packbits(data.split == part).tobytes()).decode()
+
+    return {
+        "feature_columns": data.feature_names,
+        "concepts": list(data.concepts),
+        "task": data.task_name,
+        "features_digest": digest(data.features),
+        "train_rows": packed(TRAIN),
+        "val_rows": packed(VAL),
+    }
+
+
+def _tried(outcome: Outcome) -> list[dict[str, Any]]:
+    """The candidates of each stage that had a choice, with the figures that decided it."""
+
+    def row(candidate: Candidate, stage: Outcome) -> dict[str, Any]:
+        train, val = candidate.evaluation.train, candidate.evaluation.val
+        return {
+            "method": candidate.eraser.method,
+            "settings": candidate.settings,
+            "chosen": candidate.settings == stage.chosen.settings,
+            "train_leakage": train.leakage,
+            "val_leakage": val.leakage,
+            "val_accuracy": val.accuracy,
+            "val_wga": val.wga,
+        }
+
+    stages = [
+        stage for stage in (outcome.first_stage, outcome) if stage and len(stage.candidates) > 1
+    ]
+    return [row(candidate, stage) for stage in stages for candidate in stage.candidates]
+
+
+def _stages(data: Dataset, outcome: Outcome) -> dict[str, TCR]:
+    """The TCR of the train rows before, between and after the eraser's stages."""
+    features, concepts, task = data.rows(TRAIN)
+    named = concepts if task is None else concepts | {str(data.task_name): task}
+    maps: dict[str, Eraser | None] = {"Before": None}
+    if outcome.first_stage:
+        maps["After the network"] = outcome.first_stage.chosen.eraser
+    maps["After erasure"] = outcome.chosen.eraser
+    return {
+        name: describe(stage(features) if stage else features, named)
+        for name, stage in maps.items()
+    }

@@ -1,0 +1,106 @@
+"""The erasers by their command-line names, with the settings that are tried for each."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tcrjax import erasers
+
+Settings = dict[str, Any]
+ROWS_ARGUMENTS = ("features", "concept", "task", "weights", "key", "validation", "then")
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """`grid` maps the feature width and the concepts' linear rank to settings, mildest first.
+
+    A method with `rounds` is fitted once, and judged after each of those numbers of rounds.
+    """
+
+    name: str
+    fit: Callable[..., erasers.Eraser]
+    grid: Callable[[int, int], Sequence[Settings]] = lambda width, rank: [{}]
+    rounds: Sequence[int] = ()
+    random: bool = True
+    needs_task: bool = False
+
+    def accepts(self, setting: str) -> bool:
+        return setting in inspect.signature(self.fit).parameters and setting not in ROWS_ARGUMENTS
+
+    def candidates(self, width: int, rank: int, fixed: Mapping[str, Any]) -> list[Settings]:
+        """The grid with the user's `fixed` settings, which may be named `method.setting`."""
+        own = {name.removeprefix(f"{self.name}."): fixed[name] for name in sorted(fixed, key=len)}
+        own = {name: value for name, value in own.items() if self.accepts(name)}
+        merged = [settings | own for settings in self.grid(width, rank)]
+        return [settings for i, settings in enumerate(merged) if settings not in merged[:i]]
+
+
+def _each(name: str, values: Sequence[Any]) -> list[Settings]:
+    return [{name: value} for value in values]
+
+
+METHODS = {
+    method.name: method
+    for method in [
+        Method("leace", erasers.leace, random=False),
+        Method("splince", erasers.splince, random=False, needs_task=True),
+        Method(
+            "inlp",
+            erasers.inlp,
+            lambda width, rank: [{"rounds": max(min(100, width // rank), 1)}],
+            rounds=(1, 2, 3, 5, 8, 12, 18, 25, 35, 50, 70),
+            random=False,
+        ),
+        Method("rlace", erasers.rlace, lambda width, rank: [{}]),
+        Method("leopard", erasers.leopard, lambda width, rank: [{}]),
+        Method("kram", erasers.kram, lambda width, rank: [{}]),
+        Method("obliviator", erasers.obliviator, rounds=(1, 2, 4, 7)),
+        Method(
+            "tcr-dis",
+            erasers.tcr_dis,
+            lambda width, rank: _each("noise", (0.2, 0.35, 0.6, 0.9)),
+            needs_task=True,
+        ),
+        Method(
+            "tcr-era",
+            erasers.tcr_era,
+            lambda width, rank: _each("noise", (0.2, 0.35, 0.6, 0.9)),
+            needs_task=True,
+        ),
+    ]
+}
+NETWORKS = ("tcr-dis", "tcr-era")
+
+
+def parse_method(name: str, has_task: bool) -> tuple[Method, ...]:
+    """The one or two methods in a name such as "tcr-dis+leace"."""
+    parts = [part.strip() for part in name.lower().replace("_", "-").split("+")]
+    if parts == ["tcr-dis"]:  # which alone would erase nothing
+        parts.append("leace")
+    chained = len(parts) == 2 and parts[0] in NETWORKS and parts[1] not in NETWORKS
+    if not set(parts) <= set(METHODS) or not (len(parts) == 1 or chained):
+        finishes = ", ".join(known for known in METHODS if known not in NETWORKS)
+        raise ValueError(
+            f"There is no method {name!r}. Use tcr-era, one of {finishes}, or one of those after "
+            "'tcr-dis+' or 'tcr-era+'."
+        )
+    if not has_task and any(METHODS[part].needs_task for part in parts):
+        raise ValueError(f"The method {name!r} needs the task that it should keep. Add --task.")
+    return tuple(METHODS[part] for part in parts)
+
+
+def method_name(chain: Sequence[Method]) -> str:
+    return "+".join(method.name for method in chain)
+
+
+def check_settings(fixed: Mapping[str, Any], methods: Sequence[Method]) -> None:
+    known = {
+        name
+        for method in methods
+        for setting in filter(method.accepts, inspect.signature(method.fit).parameters)
+        for name in (setting, f"{method.name}.{setting}")
+    }
+    if unknown := set(fixed) - known:
+        usable = ", ".join(sorted(name for name in known if "." not in name)) or "none"
+        raise ValueError(f"--set {min(unknown)}: no chosen method has it. They have: {usable}.")

@@ -1,0 +1,38 @@
+"""What workflows hand back: progress, JSON and a folder of files."""
+
+import json
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# Called with what is being done, the steps finished and the steps in all.
+Progress = Callable[[str, int, int], None]
+
+
+def quiet(doing: str, done: int, total: int) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def plain(value: Any) -> Any:
+    """Arrays as lists and numbers, with `None` for what is not finite, as JSON needs."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(plain(value), indent=2, allow_nan=False) + "\n"
+
+
+def prepare_folder(folder: Path) -> None:
+    """Fail now, and not after the work, if results cannot be written here."""
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file. Give --out a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()

@@ -1,0 +1,86 @@
+"""Every figure that reports give for one representation, as plain JSON values."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tcrjax.evaluation import (
+    SPLITS,
+    Evaluation,
+    Metrics,
+    conditional_leakage,
+    linear_cka,
+    mlp_leakage,
+)
+
+from ._dataset import TEST, Dataset
+from ._output import plain
+
+TINY_GROUP = 30
+MOST_LISTED = 4
+
+
+def scorecard(rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int) -> dict[str, Any]:
+    """The test figures of `rows`, an edit of `data.features`, and the details of each split."""
+    conditional = None
+    if data.task is not None and all(concept.classes for concept in data.concepts.values()):
+        conditional = conditional_leakage(rows, data.concepts, task=data.task, split=data.split)
+    figures = {
+        "wga": evaluation.wga,
+        "accuracy": evaluation.accuracy,
+        "tpr_gap": evaluation.tpr_gap,
+        "leakage": evaluation.leakage,
+        "conditional_leakage": conditional,
+        "mlp_leakage": mlp_leakage(rows, data.concepts, split=data.split, key=jax.random.key(seed)),
+        "cka": linear_cka(*(x[data.split == TEST] for x in (data.features, rows))),
+        "converged": evaluation.status == 0,
+    }
+    return plain(figures | {name: _split(getattr(evaluation, name), evaluation) for name in SPLITS})
+
+
+def _split(metrics: Metrics, evaluation: Evaluation) -> dict[str, Any]:
+    counts, accuracy, intervals = map(
+        np.asarray, (metrics.group_counts, metrics.group_accuracy, metrics.group_intervals)
+    )
+    groups = [
+        {
+            "name": " / ".join(str(label) for label in (task, *concepts) if label is not None),
+            "task": task,
+            "concepts": concepts,
+            "count": int(counts[row, column]),
+            "accuracy": accuracy[row, column],
+            "interval": intervals[row, column],
+        }
+        for row, task in enumerate(evaluation.task_classes)
+        for column, concepts in enumerate(evaluation.concept_groups)
+    ]
+    names = "wga", "wga_interval", "accuracy", "accuracy_interval", "leakage", "leakage_interval"
+    leakages = dict(zip(evaluation.concepts, plain(metrics.leakages), strict=True))
+    return {name: getattr(metrics, name) for name in names} | {
+        "leakages": leakages,
+        "groups": groups,
+    }
+
+
+def group_warnings(card: dict[str, Any]) -> list[str]:
+    """What a reader must know of empty and tiny groups."""
+    warnings = []
+    for split in SPLITS:
+        groups = card[split]["groups"]
+        if len(groups) < 2 or not any(group["count"] for group in groups):
+            continue
+        empty = [g["name"] for g in groups if not g["count"]]
+        tiny = [f"{g['name']} ({g['count']})" for g in groups if 0 < g["count"] < TINY_GROUP]
+        if empty:
+            warnings.append(f"No {split} rows, so left out of its figures: {_listed(empty)}.")
+        if tiny:
+            warnings.append(
+                f"Under {TINY_GROUP} {split} rows, so figures are rough: {_listed(tiny)}."
+            )
+    return warnings
+
+
+def _listed(groups: list[str]) -> str:
+    more = f" and {len(groups) - MOST_LISTED} more" if len(groups) > MOST_LISTED else ""
+    return f"group{'s' if len(groups) > 1 else ''} {', '.join(groups[:MOST_LISTED])}{more}"

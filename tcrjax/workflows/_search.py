@@ -1,0 +1,148 @@
+"""Fit a method at each of its settings on train rows, and choose one on validation rows."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tcrjax.erasers import Eraser, first_rounds, leace
+from tcrjax.evaluation import Evaluation, evaluate, select
+from tcrjax.numerics import Status, as_setting
+from tcrjax.report import settings_text
+
+from ._dataset import TRAIN, VAL, Dataset
+from ._methods import NETWORKS, Method, Settings
+from ._output import Progress
+from ._stopwatch import Seconds, timed
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to search. `settings` are fixed by the user, and so not searched."""
+
+    seed: int = 0
+    limit: float = 0.1
+    pca: int | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        as_setting(self.limit, "--limit", 0, 1)
+
+
+class Candidate(NamedTuple):
+    eraser: Eraser
+    settings: Settings
+    evaluation: Evaluation
+    seconds: Seconds
+
+
+class Outcome(NamedTuple):
+    """`first_stage` is the search for the network that the candidates follow, if there is one."""
+
+    candidates: list[Candidate]
+    chosen: Candidate
+    feasible: bool
+    first_stage: "Outcome | None" = None
+
+
+def edited_rows(eraser: Eraser, features: np.ndarray) -> np.ndarray:
+    """The eraser's output, padded with zero columns if its width is new.
+
+    Probes ignore such columns, and widths that depend on the data then share compiled code.
+    """
+    rows = np.asarray(eraser(features))
+    width = rows.shape[1]
+    return rows if width == features.shape[1] else np.pad(rows, ((0, 0), (0, -width % 128)))
+
+
+def evaluate_rows(features: np.ndarray, data: Dataset) -> Evaluation:
+    return evaluate(features, data.concepts, task=data.task, split=data.split)
+
+
+class Search:
+    """The searches of one seed on one data set, which share their TCR networks."""
+
+    def __init__(self, data: Dataset, options: Options, progress: Progress) -> None:
+        self.data, self.options, self.progress = data, options, progress
+        self.networks: dict[str, Outcome] = {}
+
+    def run(self, chain: Sequence[Method]) -> Outcome:
+        key, following_key = jax.random.split(jax.random.key(self.options.seed))
+        if len(chain) == 1:
+            return self._choose(chain[0], self.data, key)
+        network, follower = chain
+        # As in the paper, the network is chosen by what LEACE makes of it, whatever follows.
+        if network.name not in self.networks:
+            self.networks[network.name] = self._choose(network, self.data, key, judge_erased=True)
+        first = self.networks[network.name].chosen
+        inputs = dataclasses.replace(
+            self.data, features=np.asarray(first.eraser(self.data.features))
+        )
+        second = self._choose(follower, inputs, following_key)
+
+        def chained(candidate: Candidate) -> Candidate:
+            later = {f"{follower.name}.{name}": value for name, value in candidate.settings.items()}
+            return Candidate(
+                first.eraser.followed_by(candidate.eraser),
+                first.settings | later,
+                candidate.evaluation,
+                first.seconds.plus(candidate.seconds),
+            )
+
+        candidates = list(map(chained, second.candidates))
+        return Outcome(
+            candidates, chained(second.chosen), second.feasible, self.networks[network.name]
+        )
+
+    def _choose(
+        self, method: Method, data: Dataset, key: Any, judge_erased: bool = False
+    ) -> Outcome:
+        candidates = []
+        for eraser, settings, seconds in self._fits(method, data, key):
+            rows = edited_rows(eraser, data.features)
+            if judge_erased:
+                finish = leace(*dataclasses.replace(data, features=rows).rows(TRAIN)[:2])
+                rows = np.asarray(finish(rows))
+            candidates.append(Candidate(eraser, settings, evaluate_rows(rows, data), seconds))
+        if not candidates:
+            raise ValueError(
+                f"{method.name} diverged at every setting. Try --set learning_rate=1e-3."
+            )
+        position, feasible = select([c.evaluation for c in candidates], self.options.limit)
+        return Outcome(candidates, candidates[position], feasible)
+
+    def _fits(
+        self, method: Method, data: Dataset, key: Any
+    ) -> Iterator[tuple[Eraser, Settings, Seconds]]:
+        features, concepts, task = data.rows(TRAIN)
+        validation = data.rows(VAL) if (data.split == VAL).any() else None
+        arguments: dict[str, Any] = {"task": task, "key": key, "validation": validation}
+        if method.name in NETWORKS:
+            arguments["then"] = None
+        grid = settings_to_try(method, data, self.options)
+        for done, settings in enumerate(grid):
+            self.progress(f"{method.name} {settings_text(settings)}", done, len(grid))
+            eraser, seconds = timed(
+                functools.partial(method.fit, features, concepts, **arguments, **settings)
+            )
+            if int(eraser.status) == Status.NON_FINITE:
+                continue
+            if method.rounds:
+                fitted = int(eraser.settings["rounds"])
+                fixed = {"rounds", f"{method.name}.rounds"} & set(self.options.settings)
+                for rounds in [] if fixed else [r for r in method.rounds if r < fitted]:
+                    share = seconds._replace(running=seconds.running * rounds / fitted)
+                    yield first_rounds(eraser, rounds), settings | {"rounds": rounds}, share
+                settings = settings | {"rounds": fitted}
+            yield eraser, settings, seconds
+
+
+def settings_to_try(method: Method, data: Dataset, options: Options) -> list[Settings]:
+    rank = sum(
+        len(c.classes) - 1 if c.classes else int(np.prod(c.shape[1:]))
+        for c in data.concepts.values()
+    )
+    return method.candidates(data.features.shape[1], rank, options.settings)
