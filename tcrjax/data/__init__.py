@@ -3,7 +3,6 @@
 from ._atomic import write_files
 from ._digits import striped_digits
 from ._saved import load, read_notes, save, serialise
-from ._split import draw_split
 from ._table import Table, as_npz, read_table
 
 __all__ = ["load", "save", "striped_digits"]

@@ -1,5 +1,7 @@
 """The evaluation protocol: what a representation still serves, and what it still leaks."""
 
+from ._counts import Z
+from ._draw import draw_split
 from ._evaluate import Evaluation, Metrics, evaluate
 from ._groups import intersect, resample
 from ._selection import Selection, leakage_utility_curve, select

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from tcrjax.data import Table, draw_split
-from tcrjax.evaluation import SPLITS, intersect, split_codes
+from tcrjax.data import Table
+from tcrjax.evaluation import SPLITS, draw_split, intersect, split_codes
 from tcrjax.numerics import Labels
 
 TRAIN, VAL, TEST = range(3)
