@@ -1,0 +1,30 @@
+"""Is an erasure result a fact about the concept, or about the coordinates?"""
+
+from ._count import Count, erasure_count, population_erasure
+from ._dimensions import Dimensions, dimensions
+from ._envelope import Envelope, expected_residual_auroc, residual_envelope
+from ._equivariance import Equivariance, equivariance
+from ._fresh_attacker import Attack, fresh_attacker
+from ._maps import random_map, shear
+from ._procedure import Procedure
+from ._sweep import ShearSweep, shear_sweep
+
+__all__ = [
+    "Attack",
+    "Count",
+    "Dimensions",
+    "Envelope",
+    "Equivariance",
+    "Procedure",
+    "ShearSweep",
+    "dimensions",
+    "equivariance",
+    "erasure_count",
+    "expected_residual_auroc",
+    "fresh_attacker",
+    "population_erasure",
+    "random_map",
+    "residual_envelope",
+    "shear",
+    "shear_sweep",
+]

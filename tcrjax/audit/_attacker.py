@@ -1,0 +1,44 @@
+"""The audit's attacker: a fresh L2 logistic probe on standardised features."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.numerics import compiled, fit_logistic, logits, standardise
+
+from ._auroc import bootstrap_auroc
+from ._problem import Part
+from ._roles import Roles, Rows
+
+PAPER_C = 0.01
+
+
+@compiled
+def _guess(known: Part, features: Float[Array, "n d"], C: Array) -> Float[Array, "n m"]:
+    inputs, mean, factor = standardise(known.features, known.weights)
+
+    def against_rest(column: Array) -> Array:
+        return fit_logistic(inputs, column[:, None], known.weights, C)[0][0]
+
+    probes = jax.lax.map(against_rest, known.targets.T)
+    return logits(probes, (features - mean[None]) * factor[None]).T
+
+
+def attack(
+    rows: Rows, roles: Roles, edited: Any, C: Any, keys: PRNGKeyArray
+) -> Float[np.ndarray, "1+resamples"]:
+    """The AUROC on the evaluation rows, and then in one resample of their sources for each key."""
+    edited = edited - edited[roles.attacker[0]]  # an offset would use up float32's digits
+    judged = rows.part(edited, roles.evaluation)
+    guesses = _guess(rows.part(edited, roles.attacker), judged.features, C)
+    names, sources = np.unique(rows.sources[roles.evaluation], return_inverse=True)
+    return np.append(
+        *bootstrap_auroc(guesses, judged.targets, judged.weights, sources, len(names), keys)
+    )
+
+
+def interval(resampled: Float[np.ndarray, "... resamples"]) -> Float[np.ndarray, "... 2"]:
+    """The 95% percentile interval. A resample that lacks a class has no AUROC, and is skipped."""
+    return np.moveaxis(np.nanquantile(resampled, [0.025, 0.975], axis=-1), 0, -1)

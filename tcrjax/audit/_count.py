@@ -1,0 +1,258 @@
+"""Erasure counts, each with the procedure that produced it."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from tcrjax.numerics import (
+    Sample,
+    as_features,
+    as_sample,
+    as_setting,
+    check_count,
+    compiled,
+    require_key,
+)
+
+from ._float64 import in_float64
+from ._maps import as_exact, as_maps
+from ._metrics import EXACT_METRICS, METRICS, as_form
+from ._problem import Problem, as_part, check_rows, population_problem, sample_problem
+from ._procedure import Procedure, as_procedure
+from ._recurrence import Trajectory
+from ._sources import source_codes
+
+SEQUENTIAL_STEPS = 200  # raw projectors may approach their limit without ever reaching it
+
+Table = dict[str, dict[str, Array]]
+
+
+class Count(eqx.Module):
+    """How many erasures a procedure made. This is not a dimension of the concept.
+
+    Attributes:
+        count: the number of accepted steps; -1 if the input was not finite.
+        rank: the rank of `I - edit`, which is how many directions were changed.
+        retained_rank: the rank of `edit`.
+        censored: whether another step would have been accepted after `max_steps`.
+        r2, auroc, angle_error: the probe's scores after 0, 1, ... edits; NaN if not measured.
+        edit: the final `T`. Centred rows, in the mapped coordinates, are edited as `rows @ T`.
+        reads, writes: step k multiplies the edit by `I - reads[k] @ writes[k]`.
+        across_metrics: the "count", "rank" and "censored" that each metric gives.
+        procedure: the `Procedure`.
+        status: a `Status` code.
+
+    >>> counted = tcr.audit.population_erasure([[2, 1], [1, 1]], [0.8, 0])
+    >>> {name: int(row["count"]) for name, row in counted.across_metrics.items()}
+    {'covariance': 1, 'euclidean': 2}
+    """
+
+    count: Int[Array, ""]
+    rank: Int[Array, ""]
+    retained_rank: Int[Array, ""]
+    censored: Bool[Array, ""]
+    r2: Float[Array, "steps+1"]
+    auroc: Float[Array, "steps+1"]
+    angle_error: Float[Array, "steps+1"]
+    edit: Float[Array, "d d"]
+    reads: Float[Array, "steps d r"]
+    writes: Float[Array, "steps r d"]
+    across_metrics: Table
+    procedure: Procedure
+    status: Int[Array, ""]
+    sample: str = eqx.field(static=True)
+
+    @property
+    def specification(self) -> dict[str, str]:
+        """The procedure and the sample, in words."""
+        return self.procedure.specification(self.sample)
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        """What the procedure does that can make its count change with the coordinates."""
+        return self.procedure.departures
+
+    @property
+    def depends_on_metric(self) -> Bool[Array, ""]:
+        counts = jnp.stack([row["count"] for row in self.across_metrics.values()])
+        return counts.min(axis=0) != counts.max(axis=0)
+
+    def edit_after(self, steps: int) -> Float[Array, "d d"]:
+        """The edit after that many steps, or the final one if there were fewer."""
+        taken = np.asarray(check_count(steps, "steps", 0), np.int32)
+        return _compose(self.reads, self.writes, taken)
+
+    def __str__(self) -> str:
+        def counted(count: Array, rank: Array, censored: Array) -> str:
+            return f"count {count}{' (censored)' if censored.any() else ''}, rank {rank}"
+
+        lines = self.specification | {"departures": "; ".join(self.departures) or "none"}
+        lines |= {
+            f"in the {name} metric": counted(**row) for name, row in self.across_metrics.items()
+        }
+        details = (f"  {name}: {text}" for name, text in lines.items())
+        return "\n".join([counted(self.count, self.rank, self.censored), *details])
+
+
+@compiled
+def _compose(reads: Array, writes: Array, steps: Array) -> Array:
+    def step(index: Array, edit: Array) -> Array:
+        return edit - edit @ reads[index] @ writes[index]
+
+    identity = jnp.eye(reads.shape[1], dtype=reads.dtype)
+    return jax.lax.fori_loop(0, jnp.minimum(steps, len(reads)), step, identity)
+
+
+def population_erasure(
+    cov: Any,
+    cross_cov: Any,
+    ridge: Any = 0.0,
+    metric: Any = None,
+    penalty: Any = None,
+    *,
+    mapping: Any = None,
+    transport: str = "both",
+    recurrence: str = "cumulative",
+    orientation: str = "all",
+    tolerance: Any = None,
+    max_steps: int | None = None,
+    concept_variance: Any = 1.0,
+) -> Count:
+    """Erase with ridge probes until no cross-covariance is left, from exact moments.
+
+    Args:
+        cov: the features' covariance, of shape (d, d).
+        cross_cov: their covariance with the concept, of shape (d,) or (d, q).
+        metric, penalty: "euclidean" (the default), "covariance" or a positive-definite matrix.
+        mapping: an invertible `A`, to erase `X @ A`. The other arguments still describe `X`.
+        tolerance: 1e-10 by default, or 1e-5 if a matrix arrives in float32.
+        max_steps: by default, enough that a cumulative count is never censored.
+        concept_variance: of each concept column. It only scales `r2`.
+        ridge, transport, recurrence, orientation: as for `Procedure`.
+
+    >>> sheared = tcr.audit.shear(1.0, 2)
+    >>> for transport in ("both", "neither"):
+    ...     counted = tcr.audit.population_erasure(
+    ...         np.eye(2), [0.8, 0], mapping=sheared, transport=transport
+    ...     )
+    ...     print(counted.count, counted.departures)
+    1 ()
+    2 ('the metric is not transported',)
+    """
+    cov, cross = as_form(cov, "cov", definite=False), as_exact(cross_cov, "cross_cov")
+    width = len(cov)
+    if cross.ndim not in (1, 2) or len(cross) != width or not cross.size:
+        raise ValueError(
+            f"`cross_cov` has shape {cross.shape}, but `cov` has {width} features. "
+            f"Give it shape ({width},) or ({width}, q)."
+        )
+    cross = cross.reshape(width, -1)
+    variance = as_setting(concept_variance, "concept_variance", strict=True)
+    if variance.shape not in ((), cross.shape[1:]):
+        raise ValueError(
+            f"`concept_variance` must be one number or {cross.shape[1]}, one a column."
+        )
+    metric, penalty = ("euclidean" if form is None else form for form in (metric, penalty))
+    if tolerance is None:
+        forms = (
+            as_exact(m, name)
+            for name, m in (("metric", metric), ("penalty", penalty))
+            if not isinstance(m, str)
+        )
+        tolerance = 1e-10 if all(m.dtype == np.float64 for m in (cov, cross, *forms)) else 1e-5
+    if max_steps is None:
+        max_steps = width if recurrence == "cumulative" else max(width, SEQUENTIAL_STEPS)
+    procedure = Procedure(
+        metric=metric,
+        probe="ridge",
+        ridge=ridge,
+        penalty=penalty,
+        recurrence=recurrence,
+        orientation=orientation,
+        stop="cross-covariance",
+        max_steps=max_steps,
+        tolerance=tolerance,
+        holdout=0,
+        transport=transport,
+    )
+    if procedure.metric not in (*EXACT_METRICS, "user"):
+        raise ValueError(f"The {metric!r} `metric` is estimated from rows. Use `erasure_count`.")
+    mapping = _as_mapping(mapping, width)
+    runs = _on_moments(cov, cross, variance, as_procedure(procedure, width), mapping)
+    return _count(*runs, procedure, "population moments")
+
+
+def erasure_count(
+    features: Any,
+    concept: Any,
+    procedure: Procedure | str | None = None,
+    *,
+    key: PRNGKeyArray | None = None,
+    mapping: Any = None,
+    groups: Any = None,
+    weights: Any = None,
+) -> Count:
+    """Count the erasures that a named procedure makes, and those it would make in other metrics.
+
+    Args:
+        features, concept, weights: as for `describe`.
+        procedure: a `Procedure`, or the name of a preset. Required: there is no neutral choice.
+        key: draws the held-out rows and Adam's randomness. Required.
+        mapping: an invertible `A`, to erase `features @ A`.
+        groups: the source of each row. No source is on both sides of the held-out split.
+
+    >>> counted = tcr.audit.erasure_count(features, concept, "covariance", key=jax.random.key(0))
+    >>> int(counted.count), counted.specification["stopping rule"]
+    (1, 'R² below 0.1; at most 8 steps')
+    """
+    features = as_features(features)
+    procedure = as_procedure(procedure, features.shape[-1])
+    sample = as_sample(features, concept, weights, "concept")
+    sources = source_codes(groups, features.shape[:-1])
+    described = check_rows(sample, sources, procedure)
+    mapping = _as_mapping(mapping, features.shape[-1])
+    runs = _on_rows(sample, sources, procedure, mapping, require_key(key, "erasure_count"))
+    return _count(*runs, procedure, described)
+
+
+def _as_mapping(mapping: Any, width: int) -> Any:
+    return np.eye(width) if mapping is None else as_maps(mapping, width, "mapping")
+
+
+@in_float64
+def _on_moments(
+    cov: Array, cross: Array, variance: Array, procedure: Procedure, mapping: Array
+) -> tuple[Trajectory, Table]:
+    problem = population_problem((cov + cov.T) / 2, cross, variance)
+    return _across_metrics(problem, EXACT_METRICS, procedure, mapping)
+
+
+@in_float64
+def _on_rows(
+    sample: Sample, sources: Array, procedure: Procedure, mapping: Array, key: PRNGKeyArray
+) -> tuple[Trajectory, Table]:
+    problem = sample_problem(as_part(sample), sources, procedure, key)
+    return _across_metrics(problem, METRICS, procedure, mapping)
+
+
+def _across_metrics(
+    problem: Problem, names: tuple[str, ...], procedure: Procedure, mapping: Array
+) -> tuple[Trajectory, Table]:
+    names = tuple(dict.fromkeys((procedure.metric, *names)))
+    metrics = jnp.stack([problem.form("metric", name, procedure, mapping) for name in names])
+    runs = jax.lax.map(lambda metric: problem.run(metric, procedure, mapping), metrics)
+    table = {
+        name: {field: getattr(runs, field)[index] for field in ("count", "rank", "censored")}
+        for index, name in enumerate(names)
+    }
+    return jax.tree.map(lambda leaf: leaf[0], runs), table
+
+
+def _count(run: Trajectory, table: Table, procedure: Procedure, sample: str) -> Count:
+    fields = run._asdict() | run.scores._asdict()
+    del fields["scores"]
+    return Count(**fields, across_metrics=table, procedure=procedure, sample=sample)

@@ -1,0 +1,251 @@
+"""Does an eraser make the same edit when the features are written in other coordinates?"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from tcrjax.concepts import MSE, describe
+from tcrjax.numerics import as_setting, check_count, require_key
+
+from ._attacker import PAPER_C, attack, interval
+from ._float64 import NEGLIGIBLE
+from ._maps import WORST_CONDITION, random_map
+from ._procedure import Procedure, as_procedure
+from ._roles import Rows, as_rows, assign_roles, row_identities, shared_between
+from ._stages import Stages, method_stages, procedure_stages
+
+WIDEST_UNITS = 1e3  # mixing columns whose spreads differ by more would drown the small ones
+ROUNDING = 1e-5  # of a column's spread, below which an edit has left nothing of it
+
+Table = Float[np.ndarray, "n d"]
+
+
+class Equivariance(eqx.Module):
+    """The result of `equivariance`. The first condition number is 1, the orthogonal control.
+
+    Attributes:
+        discrepancies: how far each map's edit is from the original one, as a share of the larger
+            edit, at the worst rank. 0 is the same edit, and about 1 is an unrelated one.
+        ranks: the directions or rounds removed, from 0. It is -1 for an eraser whose output is in
+            new coordinates.
+        baseline_auroc: of a fresh attacker at each rank, in the original coordinates.
+        auroc: the same after the maps of each condition number, averaged over them.
+        auroc_interval: the paired 95% interval of `auroc_change`, which resamples whole sources.
+        score_change: the most that any map moved an MSE score of `describe`. It should be 0.
+        standardised: whether the columns' units were so unequal that they were removed first.
+        departures: those of a `Procedure`; empty for any other eraser.
+        warnings: what makes the figures unreliable. They were also issued as warnings.
+
+    >>> key = jax.random.key(0)
+    >>> result = tcr.audit.equivariance(tcr.erasers.leace, features, concept, key=key)
+    >>> result.ranks.tolist(), result.auroc.shape
+    ([0, 1], (4, 2))
+    """
+
+    conditions: Float[Array, "conditions"]
+    discrepancies: Float[Array, "conditions maps"]
+    tolerance: Float[Array, ""]
+    ranks: Int[Array, "ranks"]
+    baseline_auroc: Float[Array, "ranks"]
+    auroc: Float[Array, "conditions ranks"]
+    auroc_interval: Float[Array, "conditions ranks 2"]
+    score_change: Float[Array, ""]
+    standardised: bool = eqx.field(static=True)
+    departures: tuple[str, ...] = eqx.field(static=True)
+    warnings: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def discrepancy(self) -> Float[Array, ""]:
+        return self.discrepancies.max()
+
+    @property
+    def equivariant(self) -> Bool[Array, ""]:
+        """Whether every map gave the same edit. If not, the eraser depends on the coordinates."""
+        return self.discrepancy <= self.tolerance
+
+    @property
+    def control_passes(self) -> Bool[Array, ""]:
+        """Whether rotations did. If not, the eraser is random or depends on the axes themselves."""
+        return self.discrepancies[0].max() <= self.tolerance
+
+    @property
+    def auroc_change(self) -> Float[Array, "conditions ranks"]:
+        return self.auroc - self.baseline_auroc[None]
+
+
+def equivariance(
+    eraser: Callable[..., Any] | Procedure | str,
+    features: Any,
+    concept: Any,
+    *,
+    key: PRNGKeyArray | None = None,
+    conditions: Sequence[float] = (10, 100, 1000),
+    maps: int = 3,
+    ranks: Sequence[int] | None = None,
+    tolerance: float = 1e-3,
+    groups: Any = None,
+    roles: Any = None,
+    task: Any = None,
+    weights: Any = None,
+    C: Any = PAPER_C,
+    resamples: int = 500,
+) -> Equivariance:
+    """Refit an eraser after random invertible maps, map its edits back, and compare them.
+
+    The eraser is given float64 features with x64 on, so that rounding is not taken for dependence.
+    Maps are made one at a time.
+
+    Args:
+        eraser: a method as for `fresh_attacker`, a `Procedure`, or the name of a preset.
+        conditions: the maps' condition numbers. The orthogonal control is always added.
+        maps: how many maps to draw for each.
+        ranks: where to measure AUROC: the steps of a procedure, or the values of the method's
+            `rounds` or `rank`. Procedures and `inlp` have a default series; others are fitted once.
+        tolerance: the largest discrepancy that counts as none.
+        key, groups, roles, task, weights, C, resamples: as for `fresh_attacker`.
+
+    >>> key = jax.random.key(0)
+    >>> bool(tcr.audit.equivariance(tcr.erasers.leace, features, concept, key=key).equivariant)
+    True
+    """
+    role_key, fit_key, resample_key, map_key = jax.random.split(require_key(key, "equivariance"), 4)
+    keys = jax.random.split(resample_key, check_count(resamples, "resamples"))
+    map_keys = jax.random.split(map_key, check_count(maps, "maps"))
+    levels = np.union1d(1, as_setting(conditions, "conditions", 1, WORST_CONDITION))
+    if len(levels) < 2:
+        raise ValueError("`conditions` needs a number above 1: rotations alone are the control.")
+    tolerance, C = as_setting(tolerance, "tolerance"), as_setting(C, "C", strict=True)
+    rows = as_rows(features, concept, task, groups, weights, "equivariance")
+    parts = assign_roles(rows, roles, role_key)
+    members = row_identities(*(rows.features[own] for own in parts))
+    *_, cautions = shared_between(rows, parts, members, groups is not None)
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
+
+    intact, standardised = _well_scaled(rows)
+    departures: tuple[str, ...] = ()
+    if isinstance(eraser, Procedure | str):
+        procedure = as_procedure(eraser, intact.shape[1])
+        stages = procedure_stages(procedure, rows, parts.eraser, ranks, fit_key)
+        departures = procedure.departures
+    else:
+        on_device = isinstance(features, jax.Array)
+        stages = method_stages(eraser, rows, parts.eraser, ranks, fit_key, on_device)
+
+    def attacked(versions: list[Table]) -> Float[np.ndarray, "ranks 1+resamples"]:
+        return np.stack([attack(rows, parts, version, C, keys) for version in versions])
+
+    comparison = _Comparison(stages, intact, parts.eraser)
+    untouched, scores = attacked([intact]), _scores(intact, rows)
+    baseline = np.vstack([untouched, attacked(comparison.originals)])
+    discrepancies, aurocs, score_change = np.zeros((len(levels), maps)), [], 0.0
+    for level, condition in enumerate(levels):
+        total = np.zeros_like(baseline)
+        for index, own_key in enumerate(map_keys):
+            with jax.enable_x64(True):
+                mapping = np.asarray(random_map(intact.shape[1], condition, key=own_key))
+            versions = comparison.after(mapping)
+            discrepancies[level, index] = comparison.discrepancy(versions)
+            total += np.vstack([untouched, attacked(versions)])
+            score_change = max(score_change, np.abs(_scores(intact @ mapping, rows) - scores).max())
+        aurocs.append(total / maps)
+    auroc = np.stack(aurocs)
+    fields = (
+        levels,
+        discrepancies,
+        tolerance,
+        np.array([0, *comparison.ranks]),
+        baseline[:, 0],
+        auroc[..., 0],
+        interval((auroc - baseline)[..., 1:]),
+        score_change,
+    )
+    return Equivariance(*map(jnp.asarray, fields), standardised, departures, cautions)  # type: ignore[call-arg]
+
+
+class _Comparison:
+    """An eraser's outputs in the original coordinates, and after a map."""
+
+    def __init__(self, stages: Stages, intact: Table, fitting: Int[np.ndarray, "..."]) -> None:
+        self.stages, self.intact, self.fitting = stages, intact, fitting
+        fitted = stages(intact, np.eye(intact.shape[1]))
+        self.originals = [output for _, output in fitted]
+        # An edit that moves the rows by more than their own spread has changed the coordinates.
+        # Mapping it back would mean nothing, so such outputs are compared as they are.
+        last = self.originals[-1]
+        same_width = last.shape == intact.shape
+        self.in_place = same_width and self._size(last - intact) <= 1.01 * self._size(intact)
+        self.ranks = [rank or self._rank(output) for rank, output in fitted]
+        self.originals = [self._without_residue(output) for output in self.originals]
+
+    def after(self, mapping: Float[np.ndarray, "d d"]) -> list[Table]:
+        outputs = [output for _, output in self.stages(self.intact, mapping)]
+        if not self.in_place:
+            return outputs
+        inverse = np.linalg.inv(mapping)
+        return [self._without_residue(output @ inverse) for output in outputs]
+
+    def discrepancy(self, versions: list[Table]) -> float:
+        def between(first: Table, second: Table) -> float:
+            if first.shape != second.shape:
+                return np.inf
+            origin = self.intact if self.in_place else 0
+            # The floor keeps two edits that do nothing from differing by all of their rounding.
+            floor = 1e-3 * self._size(self.intact) * self.in_place + np.finfo(float).tiny
+            edit = max(self._size(first - origin), self._size(second - origin), floor)
+            return self._size(first - second) / edit
+
+        return max(between(*pair) for pair in zip(self.originals, versions, strict=True))
+
+    def _centred(self, table: Table) -> Table:
+        # Only the fitting rows are compared: off their span, no eraser is determined.
+        return table[self.fitting] - table[self.fitting].mean(axis=0)
+
+    def _size(self, table: Table) -> float:
+        return float(np.linalg.norm(self._centred(table)))
+
+    def _rank(self, output: Table) -> int:
+        if not self.in_place:
+            return -1
+        change = self._centred(output - self.intact)
+        return int(np.linalg.matrix_rank(change, ROUNDING * self._size(self.intact)))
+
+    def _without_residue(self, output: Table) -> Table:
+        """A standardising attacker would read the concept from the rounding in an erased column."""
+        if not self.in_place:
+            return output
+        spread = self._centred(self.intact).std(axis=0)
+        erased = (self._centred(output).std(axis=0) <= ROUNDING * spread) | (spread == 0)
+        return np.where(erased, 0, output)
+
+
+def _well_scaled(rows: Rows) -> tuple[Table, bool]:
+    """The features in float64, such that a map can mix the columns without losing any."""
+    features, used = rows.features.astype(np.float64), rows.weights != 0
+    mean, spread = features[used].mean(axis=0), features[used].std(axis=0)
+    live = np.ptp(features[used], axis=0) > 0
+    if not live.any():
+        raise ValueError("`features` is constant, so there is no edit to compare. Check the rows.")
+    unit = np.where(live, spread, 1)
+    standard = (features - mean) / unit * live
+    # Columns that depend on others do so only to float32 rounding, which float64 would resolve.
+    values, vectors = np.linalg.eigh(standard[used].T @ standard[used] / used.sum())
+    null = vectors[:, values < NEGLIGIBLE]
+    if len(null) < used.sum():
+        standard = (standard - standard @ null @ null.T) * live
+    if spread[live].max() > WIDEST_UNITS * spread[live].min():
+        return standard, True
+    return standard * unit + mean, False
+
+
+def _scores(features: Table, rows: Rows) -> Float[np.ndarray, "k"]:
+    # A warning about few rows concerns the scores' level, and only their change is used.
+    with jax.enable_x64(True), warnings.catch_warnings(action="ignore", category=UserWarning):
+        weights = rows.given.get("weights")
+        return np.asarray(describe(features, rows.given["concept"], MSE(), weights=weights).scores)

@@ -1,0 +1,153 @@
+"""Attack an erasure with rows that the eraser never saw, and judge it on yet others."""
+
+import numbers
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from tcrjax.numerics import as_features, as_setting, check_count, require_key
+
+from ._attacker import PAPER_C, attack, interval
+from ._envelope import Envelope
+from ._method import apply, fit, is_method
+from ._null import simulated_envelope
+from ._roles import as_rows, assign_roles, row_identities, shared_between
+
+FEWEST_DRAWS = 10
+
+
+class Attack(eqx.Module):
+    """The result of `fresh_attacker`. Intervals are 95%, and resample whole sources.
+
+    Attributes:
+        auroc, interval: of the attacker on the edited features. 0.5 is chance.
+        intact_auroc, intact_interval: of the same attacker without the eraser.
+        envelope: what estimation error alone would leave; `None` if the eraser's rows are unknown.
+        roles: the indices of the eraser's, the attacker's and the evaluation rows.
+        shared_rows, shared_sources: how many serve in more than one role.
+        warnings: what makes the figures unreliable. They were also issued as warnings.
+
+    >>> key = jax.random.key(0)
+    >>> attack = tcr.audit.fresh_attacker(tcr.erasers.leace, features, concept, key=key)
+    >>> attack.verdict, int(attack.shared_rows)
+    ('inside', 0)
+    """
+
+    auroc: Float[Array, ""]
+    interval: Float[Array, "2"]
+    intact_auroc: Float[Array, ""]
+    intact_interval: Float[Array, "2"]
+    envelope: Envelope | None
+    roles: tuple[Int[Array, "..."], ...]
+    shared_rows: Int[Array, ""]
+    shared_sources: Int[Array, ""]
+    warnings: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def verdict(self) -> str:
+        """Whether the AUROC is "below", "inside" or "above" the envelope, or that is "unknown"."""
+        return "unknown" if self.envelope is None else self.envelope.verdict(self.auroc)
+
+
+def fresh_attacker(
+    eraser: Any,
+    features: Any,
+    concept: Any,
+    *,
+    key: PRNGKeyArray | None = None,
+    groups: Any = None,
+    roles: Any = None,
+    fitted_on: Any = None,
+    task: Any = None,
+    weights: Any = None,
+    C: Any = PAPER_C,
+    resamples: int = 500,
+    draws: int = 30,
+) -> Attack:
+    """Measure what a new linear attacker recovers, beside what estimation error would leave.
+
+    The eraser, the attacker and the evaluation each get their own sources. Several classes give
+    the mean AUROC of each against the rest; a continuous concept is cut at its median.
+
+    Args:
+        eraser: a method `(features, concept, ...) -> edit` such as `tcr.erasers.leace`, which is
+            passed the `task`, `weights` and `key` that it takes. Or an edit that is already fitted.
+        key: the source of randomness. Required.
+        groups: the source of each row, such as its video or author.
+        roles: "eraser", "attacker" or "evaluation" for each row (or train, val and test), or a
+            mapping from those three to row indices. By default 40%, 30% and 30% are drawn.
+        fitted_on: for a fitted edit, the features that it was fitted on, or just their number.
+            Drawn roles keep those rows and their sources from the attacker and the evaluation.
+        C: the inverse penalty of the attacker, a logistic regression on standardised features.
+        resamples: of the bootstrap.
+        draws: the number of simulated audits behind the envelope. 0 leaves it out.
+
+    >>> key = jax.random.key(0)
+    >>> def idle(features, concept):
+    ...     return lambda rows: rows
+    >>> tcr.audit.fresh_attacker(idle, features, concept, key=key).verdict
+    'above'
+    """
+    role_key, fit_key, resample_key, null_key = jax.random.split(
+        require_key(key, "fresh_attacker"), 4
+    )
+    keys = jax.random.split(resample_key, check_count(resamples, "resamples"))
+    draws = draws and check_count(draws, "draws", FEWEST_DRAWS)
+    C = as_setting(C, "C", strict=True)
+    rows = as_rows(features, concept, task, groups, weights, "fresh_attacker")
+    refit = is_method(eraser)
+    if refit and fitted_on is not None:
+        raise ValueError("`fitted_on` describes a fitted edit, but `eraser` is a method. Drop it.")
+    counted = isinstance(fitted_on, numbers.Integral)
+    earlier = rows.features[:0] if counted or fitted_on is None else _like(fitted_on, rows.features)
+    identities, earlier_identities = row_identities(rows.features, earlier)
+    seen = None if refit else np.isin(identities, earlier_identities) & (rows.weights != 0)
+    parts = assign_roles(rows, roles, role_key, seen)
+
+    given = jnp.asarray(rows.features) if isinstance(features, jax.Array) else rows.features
+    if refit:
+        eraser = fit(eraser, given[parts.eraser], key=fit_key, **rows.labels_of(parts.eraser))
+    eraser_rows = (
+        check_count(fitted_on, "fitted_on", 2) if counted else len(earlier) or len(parts.eraser)
+    )
+
+    members = [np.append(identities[parts.eraser], earlier_identities)]
+    members += [identities[own] for own in parts[1:]]
+    claimed = (
+        parts
+        if seen is None
+        else parts._replace(eraser=np.union1d(parts.eraser, np.flatnonzero(seen)))
+    )
+    *shared, cautions = shared_between(rows, claimed, members, groups is not None)
+    if not eraser_rows:
+        cautions += (
+            "The rows that fitted the eraser are unknown, so they may be among these, and there is "
+            "no envelope. Pass them as `fitted_on`.",
+        )
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
+
+    figures = []
+    for version in (apply(eraser, given), rows.features.astype(np.float64)):
+        aurocs = attack(rows, parts, version, C, keys)
+        figures += [aurocs[0], interval(aurocs[1:])]
+    envelope = None
+    if eraser_rows and draws:
+        envelope = simulated_envelope(rows, parts, eraser_rows, C, draws, null_key)
+    fields = jax.tree.map(jnp.asarray, (*figures, envelope, tuple(parts), *shared))
+    return Attack(*fields, cautions)  # type: ignore[call-arg]
+
+
+def _like(fitted_on: Any, features: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "m d"]:
+    earlier = np.asarray(as_features(fitted_on, "fitted_on"))
+    if earlier.shape[-1] != features.shape[1]:
+        raise ValueError(
+            f"`fitted_on` has {earlier.shape[-1]} columns, but `features` has {features.shape[1]}. "
+            "Pass the features that fitted the eraser."
+        )
+    return earlier.reshape(-1, features.shape[1])

@@ -1,0 +1,90 @@
+"""Invertible maps of the features: changes of coordinates that lose no information."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.numerics import as_array, as_numbers, as_setting, check_count, is_traced, require_key
+
+from ._float64 import in_float64
+
+# A covariance takes the square of this, which is all that float64 can then resolve.
+WORST_CONDITION = 1e6
+
+
+def shear(strength: Any, width: int) -> Float[Array, "... d d"]:
+    """The map that adds `strength` times the second half of the columns to the first half.
+
+    It takes rows `(s, n)` to `(s + strength * n, n)`. An odd last column is left alone.
+
+    >>> (jnp.array([1.0, 10.0]) @ tcr.audit.shear(0.5, 2)).tolist()
+    [6.0, 10.0]
+    """
+    half = check_count(width, "width", 2) // 2
+    strength = jnp.asarray(as_setting(strength, "strength", -np.inf))
+    pattern = np.eye(width, k=-half) * (np.arange(width) < half)
+    identity, pattern = (
+        jnp.asarray(part, strength.dtype)[(None,) * strength.ndim]
+        for part in (np.eye(width), pattern)
+    )
+    return identity + strength[..., None, None] * pattern
+
+
+def random_map(width: int, condition: Any = 1.0, *, key: PRNGKeyArray) -> Float[Array, "d d"]:
+    """A random map with the given condition number. At 1 it is a Haar orthogonal matrix.
+
+    Its singular values are spaced geometrically around 1, between two independent rotations.
+
+    >>> round(float(jnp.linalg.cond(tcr.audit.random_map(4, 100, key=jax.random.key(0)))))
+    100
+    """
+    condition = as_setting(condition, "condition", 1, WORST_CONDITION)
+    if np.ndim(condition):
+        raise ValueError("`condition` must be one number. Use `jax.vmap` for several maps.")
+    return _random_map(check_count(width, "width"), condition, require_key(key, "random_map"))
+
+
+def draw_map(width: int, condition: Float[Array, ""], key: PRNGKeyArray) -> Float[Array, "d d"]:
+    left, right = jax.random.orthogonal(key, width, (2,))
+    return left * (condition ** jnp.linspace(-0.5, 0.5, width))[None] @ right
+
+
+_random_map = in_float64(draw_map)
+
+
+def transport(form: Float[Array, "d d"], mapping: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """A covariance, metric or penalty of `X`, as it reads for `X @ mapping`."""
+    return mapping.T @ form @ mapping
+
+
+def as_exact(values: Any, name: str) -> Any:
+    """Numbers that keep their float64 digits even when x64 is off. Concrete ones must be finite."""
+    array = as_array(values)
+    if is_traced(array):
+        return as_numbers(array, name)
+    with jax.enable_x64(True):
+        array = as_numbers(np.asarray(array), name)
+    if not np.isfinite(array).all():
+        position = tuple(np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist())
+        raise ValueError(f"`{name}` has NaN or infinity in row {position[0]}. Mend that row.")
+    return array
+
+
+def as_maps(values: Any, width: int, name: str, batch: int = 0) -> Any:
+    """Invertible `(width, width)` matrices, after `batch` leading axes."""
+    maps = as_exact(values, name)
+    if maps.shape[batch:] != (width, width):
+        raise ValueError(
+            f"`{name}` has shape {maps.shape}, but features of width {width} need maps of shape "
+            f"{(width, width)}."
+        )
+    for index, matrix in enumerate([] if is_traced(maps) else maps.reshape(-1, width, width)):
+        if not np.linalg.cond(matrix.astype(np.float64), 1) <= WORST_CONDITION * width:
+            raise ValueError(
+                f"`{name}{[index] if batch else ''}` is singular, or its condition number is over "
+                f"{WORST_CONDITION:g}, so it loses information. Pass an invertible map."
+            )
+    return maps

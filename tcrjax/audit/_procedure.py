@@ -1,0 +1,243 @@
+"""Everything that must be fixed before an erasure count means anything."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float
+
+from tcrjax.numerics import as_setting, check_count
+
+from ._metrics import EXACT_METRICS, METRICS, as_form
+
+MOST_STEPS = 10_000
+THRESHOLDS = {"r2": 0.1, "auroc": 0.6, "cross-covariance": 0.0}
+ORIENTATIONS = {
+    "all": "every direction of the probe",
+    "leading": "the probe's leading direction; ties go to the earliest concept column",
+    "leading-by-axis": "the probe's leading direction; ties go to the earliest feature axis",
+}
+_ADAM_QR = {
+    "metric": "euclidean",
+    "probe": "adam",
+    "ridge": 1e-4,
+    "recurrence": "sequential",
+    "transport": "neither",
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "covariance": {"metric": "covariance", "probe": "ridge"},
+    "euclidean": {"metric": "euclidean", "probe": "ridge"},
+    "logistic": {"metric": "euclidean", "probe": "logistic", "ridge": 1e-3},
+    "adam-qr": _ADAM_QR,
+    "paper": _ADAM_QR | {"max_angle": 80.0},
+}
+
+
+class Procedure(eqx.Module):
+    """How to erase repeatedly: fit a probe, remove its directions, and go on while one succeeds.
+
+    Args:
+        metric: the inner product in which directions are removed: "euclidean", "covariance",
+            "ledoit-wolf", "oas" or a positive-definite matrix. It is fixed from the intact rows.
+        probe: "ridge" (least squares, in closed form), "logistic" or "adam" (least squares).
+        ridge: the weight of the penalty beside the mean loss. For Adam, its weight decay.
+        penalty: the matrix of that penalty: "euclidean", "covariance" or a matrix.
+        recurrence: "cumulative" makes new directions orthogonal to those already removed;
+            "sequential" multiplies the raw projectors.
+        orientation: remove "all" of a probe's directions or only the "leading" one.
+            "leading-by-axis" breaks ties by the feature axes, which is not equivariant.
+        stop: a probe succeeds while its held-out "r2" or "auroc" reaches `threshold`, or while
+            any "cross-covariance" is left in the fitting rows.
+        threshold: 0.1 for R² and 0.6 for AUROC by default.
+        max_angle: for a concept (sin θ, cos θ), also stop above this mean error in degrees.
+        max_steps: the count is censored if one more probe than this would succeed.
+        tolerance: the relative size below which a direction or a cross-covariance is zero.
+        holdout: the share of rows on which probes are scored. At 0, the fitting rows serve.
+        transport: which of the metric and penalty follow the features through a change of
+            coordinates: "both", "metric", "penalty" or "neither".
+        learning_rate, epochs, batch: for Adam.
+
+    >>> procedure = tcr.audit.Procedure(metric="oas", probe="ridge", ridge=0.1, transport="penalty")
+    >>> procedure.departures
+    ('the metric is not transported',)
+    """
+
+    ridge: Float[Array, ""]
+    threshold: Float[Array, ""]
+    max_angle: Float[Array, ""] | None
+    tolerance: Float[Array, ""]
+    learning_rate: Float[Array, ""]
+    metric_matrix: Float[Array, "d d"] | None
+    penalty_matrix: Float[Array, "d d"] | None
+    metric: str = eqx.field(static=True)
+    probe: str = eqx.field(static=True)
+    penalty: str = eqx.field(static=True)
+    recurrence: str = eqx.field(static=True)
+    orientation: str = eqx.field(static=True)
+    stop: str = eqx.field(static=True)
+    transport: str = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
+    holdout: float = eqx.field(static=True)
+    epochs: int = eqx.field(static=True)
+    batch: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        metric: Any,
+        probe: str,
+        ridge: Any = 0.0,
+        penalty: Any = "euclidean",
+        recurrence: str = "cumulative",
+        orientation: str = "all",
+        stop: str = "r2",
+        threshold: Any = None,
+        max_angle: Any = None,
+        max_steps: int = 8,
+        tolerance: Any = 1e-8,
+        holdout: float = 0.2,
+        transport: str = "both",
+        learning_rate: Any = 1e-3,
+        epochs: int = 100,
+        batch: int = 128,
+    ) -> None:
+        self.metric, self.metric_matrix = _named_form(metric, "metric", METRICS)
+        self.penalty, self.penalty_matrix = _named_form(penalty, "penalty", EXACT_METRICS)
+        self.probe = one_of(probe, "probe", ("ridge", "logistic", "adam"))
+        self.recurrence = one_of(recurrence, "recurrence", ("cumulative", "sequential"))
+        self.orientation = one_of(orientation, "orientation", ORIENTATIONS)
+        self.stop = one_of(stop, "stop", THRESHOLDS)
+        self.transport = one_of(transport, "transport", ("both", "metric", "penalty", "neither"))
+        self.ridge = _scalar(ridge, "ridge", strict=probe == "logistic")
+        threshold = THRESHOLDS[stop] if threshold is None else threshold
+        self.threshold = _scalar(threshold, "threshold", 0, 1)
+        self.max_angle = None if max_angle is None else _scalar(max_angle, "max_angle", 0, 180)
+        self.tolerance = _scalar(tolerance, "tolerance", 0, 1, strict=True)
+        self.learning_rate = _scalar(learning_rate, "learning_rate", strict=True)
+        self.max_steps = check_count(max_steps, "max_steps")
+        self.epochs, self.batch = check_count(epochs, "epochs"), check_count(batch, "batch")
+        self.holdout = float(holdout)
+        if not 0 <= holdout < 1:
+            raise ValueError(f"`holdout` must be at least 0 and below 1, but is {holdout}.")
+        if max_steps > MOST_STEPS:
+            raise ValueError(f"`max_steps` must be at most {MOST_STEPS}, but is {max_steps}.")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "Procedure":
+        """A named procedure, with any of its settings changed.
+
+        "covariance" and "euclidean" use least squares in that metric, and "logistic" is Euclidean.
+        "adam-qr" is the sequential Adam/MSE/QR procedure of the paper, and "paper" adds its limit
+        of 80° on the angular error.
+
+        >>> tcr.audit.Procedure.preset("adam-qr", batch=64).recurrence
+        'sequential'
+        """
+        return cls(**PRESETS[one_of(name, "procedure", PRESETS)] | changes)
+
+    def transports(self, part: str) -> bool:
+        return self.transport in (part, "both")
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        """How this differs from a procedure whose count is the same under every invertible map."""
+        # A covariance that is estimated afresh has transported itself.
+        metric_follows = self.transports("metric") or self.metric == "covariance"
+        penalty_follows = self.transports("penalty") or self.penalty == "covariance"
+        found = {
+            "the metric is not transported": not metric_follows,
+            "the penalty is not transported": not penalty_follows and np.any(self.ridge > 0),
+            "Adam's start and steps depend on the axes": self.probe == "adam",
+            "ties are broken by the feature axes": self.orientation == "leading-by-axis",
+            "new directions are not made orthogonal to old ones": self.recurrence == "sequential",
+        }
+        return tuple(departure for departure, holds in found.items() if holds)
+
+    def specification(self, sample: str) -> dict[str, str]:
+        """The eight commitments that a report of a count should state, given its `sample`."""
+        losses = {
+            "ridge": "squared error, solved exactly",
+            "logistic": "cross-entropy, solved exactly",
+            "adam": f"squared error by Adam: learning rate {_text(self.learning_rate)}, "
+            f"{self.epochs} epochs, batches of {self.batch}",
+        }
+        rules = {
+            "r2": f"R² below {_text(self.threshold)}",
+            "auroc": f"AUROC below {_text(self.threshold)}",
+            "cross-covariance": f"cross-covariance below {_text(self.tolerance)} of the original",
+        }
+        angle = (
+            "" if self.max_angle is None else f" or angular error above {_text(self.max_angle)}°"
+        )
+        estimators = {"ledoit-wolf": "Ledoit–Wolf", "oas": "OAS"}
+        penalty = f"{_text(self.ridge)} × {self.penalty}, {self._followed('penalty')}"
+        test_use = "no rows are held out"
+        if self.holdout:
+            use = "score probes" if self.stop == "cross-covariance" else "decide when to stop"
+            test_use = f"{self.holdout:.0%} of the rows are held out, and reused to {use}"
+        return {
+            "metric": f"{self.metric}, {self._followed('metric')}",
+            "probe loss": losses[self.probe],
+            "regulariser": penalty if np.any(self.ridge > 0) else "none (Moore–Penrose)",
+            "covariance estimator": estimators.get(self.metric, "unshrunk"),
+            "sample": sample,
+            "orientation": f"{self.recurrence} removal of {ORIENTATIONS[self.orientation]}",
+            "stopping rule": f"{rules[self.stop]}{angle}; at most {self.max_steps} steps",
+            "test use": test_use,
+        }
+
+    def _followed(self, part: str) -> str:
+        return "transported" if self.transports(part) else "not transported"
+
+
+def as_procedure(procedure: Any, width: int) -> Procedure:
+    """A `Procedure` or the name of a preset, checked against features of the given width."""
+    if not isinstance(procedure, Procedure | str):
+        raise ValueError(
+            "A count depends on its procedure, so `procedure` must name one: pass a "
+            f"`tcr.audit.Procedure` or one of {list(PRESETS)}."
+        )
+    procedure = Procedure.preset(procedure) if isinstance(procedure, str) else procedure
+    for name in ("metric", "penalty"):
+        matrix = getattr(procedure, f"{name}_matrix")
+        if matrix is not None and len(matrix) != width:
+            raise ValueError(
+                f"`{name}` has shape {matrix.shape}, but there are {width} features. "
+                f"Pass a matrix of shape {(width, width)}."
+            )
+    return procedure
+
+
+def for_steps(procedure: Procedure, steps: int) -> Procedure:
+    """The same probes and edits for that many steps, on all rows and with no score to reach."""
+    kept = ("probe", "ridge", "recurrence", "orientation", "tolerance", "transport")
+    settings = {
+        name: getattr(procedure, name) for name in (*kept, "learning_rate", "epochs", "batch")
+    }
+    for name in ("metric", "penalty"):
+        matrix = getattr(procedure, f"{name}_matrix")
+        settings[name] = getattr(procedure, name) if matrix is None else matrix
+    return Procedure(**settings, stop="cross-covariance", max_steps=steps, holdout=0)
+
+
+def one_of(value: Any, name: str, choices: Any) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}, but is {value!r}.")
+    return value
+
+
+def _named_form(value: Any, name: str, choices: tuple[str, ...]) -> tuple[str, Any]:
+    if isinstance(value, str):
+        return one_of(value, name, choices), None
+    return "user", as_form(value, name)
+
+
+def _scalar(value: Any, name: str, *bounds: float, strict: bool = False) -> Any:
+    if np.ndim(value):
+        raise ValueError(f"`{name}` must be one number. Use `jax.vmap` to try several.")
+    return as_setting(value, name, *bounds, strict=strict)
+
+
+def _text(setting: Any) -> str:
+    """A setting, or its distinct values if `vmap` has stacked several."""
+    return ", ".join(f"{value:g}" for value in np.unique(setting))
