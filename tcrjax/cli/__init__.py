@@ -9,10 +9,12 @@ import typer
 import tcrjax
 
 from ._apply import apply
+from ._audit import audit
 from ._compare import compare
 from ._demo import demo
 from ._describe import describe
 from ._erase import erase
+from ._sweep import sweep
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, describe, erase, apply, compare):
+for command in (demo, describe, erase, apply, compare, audit, sweep):
     app.command()(command)
 
 

@@ -1,7 +1,10 @@
 """Plots and self-contained HTML reports, drawn from the plain results of a workflow."""
 
+from ._audit import attack_table, audit_page
+from ._audit_verdict import audit_verdict
 from ._comparison import comparison_page
 from ._erasure import description_page, erasure_page
+from ._sweep import sweep_page, sweep_table, sweep_verdict
 from ._tables import (
     Grid,
     before_and_after,

@@ -1,9 +1,11 @@
 """Whole jobs on the host, as the command line runs them: select settings, resume, write outputs."""
 
 from ._apply import apply
+from ._audit import audit
 from ._compare import DEFAULT_METHODS, compare
 from ._dataset import Columns, Dataset, load_dataset
 from ._describe import describe
 from ._erase import erase
 from ._output import Progress, as_json, prepare_folder, quiet
 from ._search import Options
+from ._sweep import sweep

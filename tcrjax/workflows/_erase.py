@@ -1,13 +1,14 @@
 """Fit one eraser, judge it, and write it with its metrics and report."""
 
 import base64
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tcrjax import report
-from tcrjax.concepts import TCR, describe
+from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.data import serialise, write_files
 from tcrjax.erasers import Eraser
 
@@ -15,6 +16,7 @@ from ._dataset import TRAIN, VAL, Dataset, digest
 from ._methods import check_settings, method_name, parse_method
 from ._output import Progress, as_json, plain, prepare_folder, quiet
 from ._pca import reduce_width
+from ._provenance import packed_hashes
 from ._scorecard import group_warnings, scorecard
 from ._search import (
     Candidate,
@@ -45,16 +47,19 @@ def erase(
     data, reduction = reduce_width(data, options.pca)
     prepare_folder(out)
 
-    outcome = Search(data, options, progress).run(chain)
-    eraser = outcome.chosen.eraser
-    progress("probing the unedited features", 0, 3)
-    before = scorecard(data.features, data, evaluate_rows(data.features, data), options.seed)
-    progress("probing the erased features", 1, 3)
-    after = scorecard(
-        edited_rows(eraser, data.features), data, outcome.chosen.evaluation, options.seed
-    )
+    def judge(rows: np.ndarray) -> dict[str, Any]:
+        return scorecard(rows, data, evaluate_rows(rows, data), options.seed)
 
-    progress("writing the report", 2, 3)
+    # Compiling uses one core, so the unedited features are probed on another meanwhile.
+    with ThreadPoolExecutor(1) as beside:
+        unedited = beside.submit(judge, data.features)
+        outcome = Search(data, options, progress).run(chain)
+        eraser = outcome.chosen.eraser
+        progress("probing the erased features", 0, 2)
+        stages = beside.submit(_stages, data, outcome)
+        before, after = unedited.result(), judge(edited_rows(eraser, data.features))
+
+    progress("writing the report", 1, 2)
     summary = plain(
         {
             "file": data.origin,
@@ -74,7 +79,7 @@ def erase(
         }
     )
     summary["verdict"] = report.erasure_verdict(summary)
-    page = report.erasure_page(summary, _stages(data, outcome), eraser.history)
+    page = report.erasure_page(summary, stages.result(), eraser.history)
     whole = eraser if reduction is None else reduction.followed_by(eraser)
     write_files(
         {
@@ -99,6 +104,7 @@ def _provenance(data: Dataset) -> dict[str, Any]:
         "features_digest": digest(data.features),
         "train_rows": packed(TRAIN),
         "val_rows": packed(VAL),
+        "train_hashes": packed_hashes(data.features[data.split == TRAIN]),
     }
 
 
@@ -131,7 +137,7 @@ def _stages(data: Dataset, outcome: Outcome) -> dict[str, TCR]:
     if outcome.first_stage:
         maps["After the network"] = outcome.first_stage.chosen.eraser
     maps["After erasure"] = outcome.chosen.eraser
-    return {
-        name: describe(stage(features) if stage else features, named)
-        for name, stage in maps.items()
-    }
+    # With R² a saddle cannot fall below the labels' own correlation, whatever a network does.
+    logistic = outcome.first_stage and all(labels.classes for labels in named.values())
+    how = (BCE(), Interference()) if logistic else (MSE(), Overlap())
+    return {name: describe(f(features) if f else features, named, *how) for name, f in maps.items()}

@@ -28,10 +28,14 @@ class Method:
     def accepts(self, setting: str) -> bool:
         return setting in inspect.signature(self.fit).parameters and setting not in ROWS_ARGUMENTS
 
-    def candidates(self, width: int, rank: int, fixed: Mapping[str, Any]) -> list[Settings]:
-        """The grid with the user's `fixed` settings, which may be named `method.setting`."""
+    def own_settings(self, fixed: Mapping[str, Any]) -> Settings:
+        """Those of the user's settings that it has. They may be named `method.setting`."""
         own = {name.removeprefix(f"{self.name}."): fixed[name] for name in sorted(fixed, key=len)}
-        own = {name: value for name, value in own.items() if self.accepts(name)}
+        return {name: value for name, value in own.items() if self.accepts(name)}
+
+    def candidates(self, width: int, rank: int, fixed: Mapping[str, Any]) -> list[Settings]:
+        """The grid with the user's `fixed` settings."""
+        own = self.own_settings(fixed)
         merged = [settings | own for settings in self.grid(width, rank)]
         return [settings for i, settings in enumerate(merged) if settings not in merged[:i]]
 

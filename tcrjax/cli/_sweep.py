@@ -1,0 +1,72 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import _options as option
+from ._printing import print_json, print_lines, print_table, progress_bar
+
+
+def sweep(
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]", help="Your own rows. By default, the paper's construction."
+        ),
+    ] = None,
+    concept: option.Concept = [],  # noqa: B006
+    shears: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B,...", help="The strengths. By default seven from 0 to 2."),
+    ] = None,
+    random_maps: Annotated[
+        bool, typer.Option("--random-maps", help="Read --shears as random maps' condition numbers.")
+    ] = False,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each shear.")] = 20,
+    rows: Annotated[
+        int | None, typer.Option(metavar="N", min=10, help="Rows to draw without FILE; 4000.")
+    ] = None,
+    procedure: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="paper (the default), adam-qr (the default with FILE), euclidean, covariance or "
+            "logistic.",
+        ),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="Change the procedure, as in transport=neither or batch=64. May be repeated.",
+        ),
+    ] = None,
+    out: option.Out = Path("tcrjax-sweep"),
+    features: option.Features = "features",
+    source: option.Source = None,
+    seed: option.Seed = 0,
+    json: option.Json = False,
+) -> None:
+    """Show how an erasure count changes when features are sheared."""
+    try:
+        strengths = [float(text) for text in option.comma_list(shears)]
+    except ValueError as error:
+        raise ValueError(f"--shears must be numbers, such as 0,0.5,1, but {error}.") from error
+    with progress_bar() as progress:
+        from tcrjax import data, report, workflows
+
+        table = None if file is None else data.read_table(file)
+        columns = workflows.Columns(concept, features, source=source)
+        options = workflows.Options(seed, settings=option.parse_settings(settings))
+        summary = workflows.sweep(
+            table, columns, strengths, random_maps, seeds, rows, procedure, options, out, progress
+        )
+    if json:
+        print_json(summary)
+        return
+    print_lines([*summary["notes"], f"Procedure: {summary['procedure']}."])
+    print_lines((f"{name}: {text}" for name, text in summary["specification"].items()), "  ")
+    print_table(report.sweep_table(summary))
+    print_lines(summary["verdict"], "- ")
+    print_lines(["", f"Wrote sweep.json and report.html in {out}"])

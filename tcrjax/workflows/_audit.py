@@ -1,0 +1,209 @@
+"""Audit one eraser on one file, and write the findings with their report."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tcrjax import audit as audits
+from tcrjax import report
+from tcrjax.data import Table, load, read_notes, write_files
+from tcrjax.editing import Transform
+from tcrjax.erasers import Eraser
+from tcrjax.evaluation import draw_split, mlp_leakage
+
+from ._dataset import TEST, TRAIN, VAL, Columns, Dataset, load_dataset
+from ._methods import check_settings, method_name, parse_method
+from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._provenance import fitting_count, recorded_split
+from ._search import Options
+
+FEWEST_FRESH_ROWS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subject:
+    """What is audited. `split` says what each row was to `edit`, and `fitted_on` counts its own.
+
+    `refit` is the method behind it, or the reason why that cannot be run again.
+    """
+
+    name: str
+    edit: Transform
+    refit: Callable[..., Eraser] | str
+    split: np.ndarray
+    fitted_on: int | None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def audit(
+    table: Table,
+    columns: Columns,
+    saved: Path | None,
+    method: str | None,
+    procedure: str,
+    maps: int,
+    options: Options,
+    out: Path,
+    progress: Progress = quiet,
+) -> dict[str, Any]:
+    """Write `audit.json` and `report.html`, and return the findings."""
+    if saved is not None and (method or options.settings):
+        raise ValueError("--eraser is already fitted. Leave out --method and --set.")
+    counting = audits.Procedure.preset(procedure)
+    key = jax.random.key(options.seed)
+    progress("preparing the eraser", 0, 5)
+    prepare_folder(out)
+    if saved is None:
+        data = load_dataset(table, columns, options.seed)
+        subject = _fitted_here(data, method or "leace", options.settings, key)
+    else:
+        data, subject = _saved(table, columns, saved, options.seed)
+    rows, shared = (data.features, data.concepts), {"key": key, "groups": data.source}
+    roles = _roles(data, subject.split, options.seed)
+
+    progress("counting directions", 1, 5)
+    counted = audits.erasure_count(*rows, counting, **shared)
+    dimensions = audits.dimensions(*rows, **shared)
+    with warnings.catch_warnings():
+        # The results carry these warnings, and the summary shows each once.
+        warnings.simplefilter("ignore", UserWarning)
+        progress("attacking with fresh rows", 2, 5)
+        attack = audits.fresh_attacker(
+            subject.edit, *rows, roles=roles, fitted_on=subject.fitted_on, **shared
+        )
+        progress("refitting in other coordinates", 3, 5)
+        equivariance = None
+        if not isinstance(subject.refit, str):
+            own = _roles(data, data.split, options.seed)
+            equivariance = audits.equivariance(
+                subject.refit, *rows, maps=maps, roles=own, task=data.task, **shared
+            )
+    progress("attacking with a neural network", 4, 5)
+    nonlinear = _nonlinear_leakage(data, subject.edit, roles, key)
+
+    summary = plain(
+        {
+            "file": data.origin,
+            "eraser": subject.name,
+            "concepts": list(data.concepts),
+            "seed": options.seed,
+            "rows": {name: len(own) for name, own in roles.items()} | {"eraser": subject.fitted_on},
+            "attack": _attack_summary(attack) | {"mlp_leakage": nonlinear},
+            "equivariance": equivariance and _equivariance_summary(equivariance),
+            "dimensions": _fields(dimensions, "cross_covariance_rank", "guarding_rank")
+            | _fields(dimensions, "largest_possible_rank", "p_values", "statements"),
+            "count": {"procedure": procedure}
+            | _fields(counted, "count", "rank", "censored", "specification", "departures")
+            | _fields(counted, "across_metrics", "depends_on_metric"),
+            "notes": [*data.notes, *subject.notes, *[subject.refit] * (equivariance is None)],
+            "warnings": subject.warnings + attack.warnings * bool(subject.fitted_on),
+        }
+    )
+    summary["verdict"] = report.audit_verdict(summary)
+    write_files(
+        {
+            out / "audit.json": as_json(summary).encode(),
+            out / "report.html": report.audit_page(summary).encode(),
+        }
+    )
+    return summary
+
+
+def _method(name: str, settings: dict[str, Any], data: Dataset) -> Callable[..., Eraser]:
+    """A method by its command-line name, with the library's defaults for what is not set."""
+    first, *rest = (
+        functools.partial(part.fit, **part.own_settings(settings))
+        for part in parse_method(name, data.task is not None)
+    )
+    return functools.partial(first, then=rest[0]) if rest else first
+
+
+def _fitted_here(data: Dataset, name: str, settings: Any, key: Any) -> _Subject:
+    chain = parse_method(name, data.task is not None)
+    check_settings(settings, chain)
+    method = _method(name, settings, data)
+    features, concepts, task = data.rows(TRAIN)
+    note = f"No --eraser was given, so {method_name(chain)} was fitted on the train rows."
+    edit = method(features, concepts, task=task, key=key)
+    return _Subject(method_name(chain), edit, method, data.split, len(features), (note,))
+
+
+def _saved(table: Table, columns: Columns, saved: Path, seed: int) -> tuple[Dataset, _Subject]:
+    saved = saved / "eraser.safetensors" if saved.is_dir() else saved
+    edit, notes = load(saved), read_notes(saved)
+    if not isinstance(edit, Transform):
+        raise ValueError(f"{saved} holds no eraser. Use a file written by `tcrjax erase`.")
+    task = notes.get("task")
+    if columns.task is None and task and task not in columns.concepts and table.find(task):
+        columns = dataclasses.replace(columns, task=task)
+    data = load_dataset(table, columns, seed)
+    edit(data.features[:1])  # refuses features of another width before any work is done
+
+    name = edit.method if isinstance(edit, Eraser) else "a saved transform"
+    refit: Callable[..., Eraser] | str
+    try:
+        settings = {key: value.item() for key, value in getattr(edit, "settings", {}).items()}
+        refit = _method(name, settings, data)
+    except ValueError:
+        refit = f"Equivariance was not tested: {name} cannot be refitted from this file."
+
+    split, count = recorded_split(notes, data.features), fitting_count(notes)
+    if split is not None:
+        seen = int((split == TRAIN).sum())
+        note = f"{seen} rows of this file are among the {count} that fitted the eraser."
+        return data, _Subject(name, edit, refit, split, count, (note,))
+    caution = f"{saved} does not record which rows fitted it"
+    if columns.split or table.find("split"):
+        split, count = data.split, count or data.counts()["train"]
+        caution += ", so they are taken to be the train rows."
+    else:
+        split = np.full_like(data.split, TEST)
+        caution += ", so they may be shared with the attacker. Mark them 'train' in a split column."
+    return data, _Subject(name, edit, refit, split, count, warnings=(caution,))
+
+
+def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """Validation rows attack and test rows judge. Without the former, the latter are halved."""
+    seen, attacker, evaluation = (np.flatnonzero(split == part) for part in (TRAIN, VAL, TEST))
+    if not len(attacker):
+        # With too few fresh rows the eraser's own must serve, of which the audit then warns.
+        pool = evaluation if len(evaluation) >= FEWEST_FRESH_ROWS else np.arange(len(split))
+        strata = [own.values[pool] for own in data.concepts.values() if own.classes]
+        source = None if data.source is None else data.source[pool]
+        half = draw_split(strata, len(pool), seed, source, (0.5, 0.5))
+        attacker, evaluation = pool[half == 0], pool[half == 1]
+    return {"eraser": seen, "attacker": attacker, "evaluation": evaluation}
+
+
+def _nonlinear_leakage(
+    data: Dataset, edit: Transform, roles: dict[str, np.ndarray], key: Any
+) -> Any:
+    rows = np.concatenate([roles["attacker"], roles["evaluation"]])
+    # Every fifth row of the attacker's chooses its epoch.
+    split = np.where(np.arange(len(rows)) % 5, TRAIN, VAL)
+    split[len(roles["attacker"]) :] = TEST
+    concepts = {name: labels[rows] for name, labels in data.concepts.items()}
+    return mlp_leakage(edit(data.features[rows]), concepts, split=split, key=key)
+
+
+def _fields(result: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(result, name) for name in names}
+
+
+def _attack_summary(attack: audits.Attack) -> dict[str, Any]:
+    envelope = attack.envelope and _fields(attack.envelope, "expected", "low", "high")
+    figures = _fields(attack, "auroc", "interval", "intact_auroc", "intact_interval", "verdict")
+    return figures | _fields(attack, "shared_rows", "shared_sources") | {"envelope": envelope}
+
+
+def _equivariance_summary(result: audits.Equivariance) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(result)]
+    names.remove("warnings")
+    return _fields(result, "equivariant", "discrepancy", "control_passes", "auroc_change", *names)
