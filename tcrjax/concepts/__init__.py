@@ -1,8 +1,13 @@
 """Concept scores, their interactions, and the TCR that records both."""
 
 from ._bce import BCE
+from ._bootstrap import Bands, bootstrap
+from ._covariance import Covariance
 from ._describe import check_method, describe, describe_rows, describe_sample
+from ._hsic import HSIC
 from ._interactions import Interaction, Interference, Overlap
+from ._mmd import MMD
 from ._mse import MSE
+from ._rate_distortion import RateDistortion
 from ._record import TCR
 from ._score import JointScore, Measurement, Score

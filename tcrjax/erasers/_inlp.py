@@ -89,7 +89,7 @@ def _fit(sample: Sample, held_out: Sample | None, rounds: int, settings: dict[st
     rounding = 30 * jnp.finfo(mean.dtype).eps * typical_spread(centred, weights)
     independent = np.array(independent_columns(sample.layout))
 
-    def play_round(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def play_round(state: tuple[Array, ...]) -> tuple[Array, Array, Array, Array]:
         basis, history, index, _ = state
         left = centred - centred @ basis @ basis.T
         # Rescaling each round keeps a removed column of large units from hiding the rest.

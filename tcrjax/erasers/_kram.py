@@ -14,6 +14,7 @@ from tcrjax.numerics import (
     as_sample,
     as_setting,
     check_count,
+    check_normalisable,
     coding_rate,
     compiled,
     kernel_rate,
@@ -68,18 +69,14 @@ def kram(
         bandwidth: for a continuous concept, the distance over which the similarity of labels
             falls by a factor e, as a share of their mean distance.
 
-    >>> eraser = tcr.erasers.kram(features, concept, key=jax.random.key(0))
+    >>> eraser = tcr.erasers.kram(features, concept, key=jax.random.key(0), steps=20)
     >>> eraser.method, eraser(features).shape
     ('kram', (200, 4))
     """
     if version not in DEFAULTS:
         raise ValueError(f"`version` must be 'authors' or 'published', but is {version!r}.")
     sample = as_sample(features, concept, weights, "concept")
-    if sample.features.shape[1] < 3:
-        raise ValueError(
-            f"`features` has {sample.features.shape[1]} columns, and `kram` normalises each row, "
-            "which leaves nothing of fewer than 3. Use another eraser."
-        )
+    check_normalisable(sample.features.shape[1], "kram")
 
     def chosen(value: Any, name: str) -> Any:
         return DEFAULTS[version][name] if value is None else value

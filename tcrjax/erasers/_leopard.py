@@ -68,7 +68,7 @@ def leopard(
         weight_decay: added to the gradient.
         orthogonality: the weight γ of the penalty `‖UᵀU - I‖² / rank²`.
 
-    >>> eraser = tcr.erasers.leopard(features, concept, key=jax.random.key(0))
+    >>> eraser = tcr.erasers.leopard(features, concept, key=jax.random.key(0), steps=20)
     >>> round(float(jnp.trace(eraser(jnp.eye(4)))))
     2
     """

@@ -193,7 +193,9 @@ def _fit(
             if leakage <= stop[1]:
                 break
     settings = settings | sizes._asdict() | {"rounds": len(histories)}
-    return compiled(make_eraser)("obliviator", stages, np.concatenate(histories), **settings)
+    return compiled(make_eraser)(
+        "obliviator", stages, jax.device_put(np.concatenate(histories)), **settings
+    )
 
 
 def _checked_width(count: Int[Array, ""], rows: Array) -> int:
@@ -209,15 +211,15 @@ def _checked_width(count: Int[Array, ""], rows: Array) -> int:
 
 def _trimmed(stage: KernelStage, before: int, after: int) -> KernelStage:
     """The stage without the padding of its input and output."""
-    encoder = stage.encoder and Affine(
-        np.asarray(stage.encoder.matrix)[:before], stage.encoder.bias
-    )
-    return KernelStage(encoder, stage.frequencies, np.asarray(stage.directions)[:, :after])
+    # NumPy slices without compiling anew for each width.
+    host = jax.tree.map(np.asarray, stage)
+    encoder = host.encoder and Affine(host.encoder.matrix[:before], host.encoder.bias)
+    return KernelStage(encoder, host.frequencies, host.directions[:, :after])
 
 
 def _leakage(training: Sample, held_out: Sample, key: PRNGKeyArray) -> Float[Array, ""]:
     def masked(part: Sample) -> Sample:
-        known = part.concepts.known
+        known: Any = part.concepts.known
         known = np.ones((len(part.weights), len(part.layout)), bool) if known is None else known
         return part.with_concepts(Concepts(part.concepts.columns, known, part.layout))
 

@@ -39,7 +39,7 @@ from ._logistic import (
 )
 from ._moments import Moments, moments
 from ._psd import inverse_root, numerical_rank, solve_psd, whitener
-from ._rates import coding_rate, kernel_rate, layer_norm
+from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, rate_needs_pairs
 from ._regression import (
     Regression,
     Removal,

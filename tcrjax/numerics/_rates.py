@@ -6,10 +6,18 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ._centre import centre, shares
 from ._compile import precise
-from ._concepts import Concepts
+from ._concepts import Concept, Concepts
 from ._kernels import squared_distances, unit_rows
 from ._psd import inverse_root
 from ._safe import safe_divide, safe_sqrt
+
+
+def check_normalisable(width: int, caller: str) -> None:
+    if width < 3:
+        raise ValueError(
+            f"`features` has {width} columns, and `{caller}` gives each row mean 0 and a fixed "
+            "length, which leaves nothing of fewer than 3. Use another method."
+        )
 
 
 def layer_norm(rows: Float[Array, "n d"]) -> Float[Array, "n d"]:
@@ -36,6 +44,11 @@ def coding_rate(rows: Float[Array, "n d"], gain: ArrayLike) -> Float[Array, ""]:
     return _half_log_det(gain * (rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows))
 
 
+def rate_needs_pairs(concept: Concept, count: int, width: int) -> bool:
+    """Whether `kernel_rate` forms an n × n matrix: it must, or that is the smaller way."""
+    return concept.classes is None or count <= max(concept.width, 2) * width
+
+
 def kernel_rate(
     rows: Float[Array, "n d"],
     concept: Concepts,
@@ -49,7 +62,7 @@ def kernel_rate(
         kernel = _similarity(concept.columns, weights, bandwidth)
         return _half_log_det(gain * (rows @ rows.T) * kernel)
     members = concept.one_hot()
-    if len(rows) <= members.shape[1] * rows.shape[1]:
+    if rate_needs_pairs(concept.layout[0], *rows.shape):
         return _half_log_det(gain * (rows @ rows.T) * (members @ members.T))
     # K has a block per class, so the rate is a sum over classes and needs no n × n matrix.
     return jax.lax.map(lambda member: coding_rate(rows * member[:, None], gain), members.T).sum()
