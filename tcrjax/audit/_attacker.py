@@ -34,9 +34,8 @@ def attack(
     judged = rows.part(edited, roles.evaluation)
     guesses = _guess(rows.part(edited, roles.attacker), judged.features, C)
     names, sources = np.unique(rows.sources[roles.evaluation], return_inverse=True)
-    return np.append(
-        *bootstrap_auroc(guesses, judged.targets, judged.weights, sources, len(names), keys)
-    )
+    aurocs = bootstrap_auroc(guesses, judged.targets, judged.weights, sources, len(names), keys)
+    return np.append(*aurocs).astype(np.float64)
 
 
 def interval(resampled: Float[np.ndarray, "... resamples"]) -> Float[np.ndarray, "... 2"]:

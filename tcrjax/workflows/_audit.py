@@ -103,7 +103,7 @@ def audit(
             | _fields(counted, "count", "rank", "censored", "specification", "departures")
             | _fields(counted, "across_metrics", "depends_on_metric"),
             "notes": [*data.notes, *subject.notes, *[subject.refit] * (equivariance is None)],
-            "warnings": subject.warnings + attack.warnings * bool(subject.fitted_on),
+            "warnings": [*subject.warnings, *(w for w in attack.warnings if "fitted_on" not in w)],
         }
     )
     summary["verdict"] = report.audit_verdict(summary)

@@ -1,0 +1,80 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import tcrjax as tcr
+from tcrjax.audit import Procedure
+from tests.rows import correlated
+
+FEATURES, CONCEPT, *_ = correlated()
+equivariance = functools.partial(tcr.audit.equivariance, key=jax.random.key(0))
+
+
+def project_out_the_mean_difference(features, concept):
+    gap = features[concept == 1].mean(axis=0) - features[concept == 0].mean(axis=0)
+    return lambda rows: rows - np.outer(rows @ gap, gap) / (gap @ gap)
+
+
+def drop_the_first_column(features, concept):
+    return lambda rows: rows[:, 1:]
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        FEATURES,
+        FEATURES + 1e5,
+        FEATURES * np.float32([1e-4, 1, 1e4, 1]),
+        np.column_stack([FEATURES[:, :2], FEATURES[:, :2].sum(axis=1), 7 + 0 * FEATURES[:, 0]]),
+    ],
+    ids=["plain", "offset", "units", "dependent"],
+)
+def test_leace_is_equivariant(features):
+    result = equivariance(tcr.erasers.leace, features, CONCEPT)
+    assert result.equivariant
+    assert result.score_change < 1e-6
+    np.testing.assert_allclose(result.auroc_interval, 0, atol=1e-6)
+
+
+def test_inlp_passes_the_orthogonal_control_and_nothing_more():
+    result = equivariance(tcr.erasers.inlp, FEATURES, CONCEPT, ranks=(1, 2))
+    assert result.control_passes
+    assert not result.equivariant
+    assert result.conditions.tolist() == [1, 10, 100, 1000]
+    assert result.ranks.tolist() == [0, 1, 2]
+    assert (result.auroc_change[:, 0] == 0).all()
+    low, high = np.moveaxis(result.auroc_interval, -1, 0)
+    assert (low - 1e-6 <= result.auroc_change).all() and (result.auroc_change <= high + 1e-6).all()
+    assert low[-1, 1] > 0
+
+
+def test_a_users_functions_are_told_apart():
+    euclidean = equivariance(project_out_the_mean_difference, FEATURES, CONCEPT)
+    assert euclidean.control_passes
+    assert euclidean.discrepancy > 0.1
+    assert not equivariance(drop_the_first_column, FEATURES, CONCEPT, maps=1).control_passes
+    assert equivariance(lambda f, c: lambda rows: rows, FEATURES, CONCEPT, maps=1).equivariant
+
+
+def test_a_procedure_is_equivariant_unless_it_departs():
+    assert equivariance("euclidean", FEATURES, CONCEPT).equivariant
+    departing = equivariance(Procedure.preset("euclidean", transport="neither"), FEATURES, CONCEPT)
+    assert not departing.equivariant
+    assert departing.departures == ("the metric is not transported",)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"eraser": lambda rows: rows}, "already fitted"),
+        ({"conditions": [1]}, "above 1"),
+        ({"conditions": [1e9]}, "at most"),
+        ({"ranks": [1, 2]}, "takes `rounds` or `rank`"),
+    ],
+)
+def test_bad_settings_are_refused(change, message):
+    arguments = {"eraser": tcr.erasers.leace, "features": FEATURES, "concept": CONCEPT}
+    with pytest.raises(ValueError, match=message):
+        equivariance(**arguments | change)
