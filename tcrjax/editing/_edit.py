@@ -73,6 +73,8 @@ def edit(
     weights: Any = None,
     q: float = 2,
     noise: Any = None,
+    clean_share: Any = 0.0,
+    clean_target: Target | None = None,
 ) -> Fit:
     """Train a transform, in one compiled loop over all rows, to minimise `loss(..., target)`.
 
@@ -89,6 +91,9 @@ def edit(
         q: the order of the loss.
         noise: the spread of Gaussian noise added to the features at each step, in their units:
             one number, or one per column. It keeps a network from memorising the rows.
+        clean_share: the share of the steps, at the end, that have no noise, for a target that
+            must hold on the rows themselves.
+        clean_target: the target during those steps, if it is another.
 
     >>> pair = {"concept": concept, "task": task}
     >>> target = tcr.disentangle("concept", "task") + tcr.preserve("concept", "task")
@@ -120,6 +125,8 @@ def edit(
         as_setting(learning_rate, "learning_rate"),
         optimizer,
         noise,
+        as_setting(clean_share, "clean_share", 0, 1),
+        clean_target,
     )
     before = describe_rows(sample, score, interaction)
     trained, history, edited = _train(sample, transform, before, plan, require_key(key, "edit"))
@@ -135,6 +142,8 @@ class _Plan(eqx.Module):
     learning_rate: Float[Array, ""]
     optimizer: optax.GradientTransformation | None = eqx.field(static=True)
     noise: Float[Array, "..."] | None
+    clean_share: Float[Array, ""]
+    clean_target: Target | None
 
 
 @compiled
@@ -161,17 +170,21 @@ def _train(
     optimizer = optax.with_extra_args_support(plan.optimizer or optax.adam(schedule))
     draw_inputs = _noisy(sample.features, plan.noise, noise_key)
 
-    def objective(parameters: Any, probes: Any, key: PRNGKeyArray) -> tuple[Array, Any]:
-        inputs_key, layers_key = jax.random.split(key)
-        rows = _combine(parameters, frozen).apply(draw_inputs(inputs_key), layers_key)
+    def objective(parameters: Any, probes: Any, index: Array) -> tuple[Array, Any]:
+        inputs_key, layers_key = jax.random.split(jax.random.fold_in(steps_key, index))
+        noisy = index + 0.5 < (1 - plan.clean_share) * plan.steps
+        rows = _combine(parameters, frozen).apply(draw_inputs(inputs_key, noisy), layers_key)
         edited = sample.with_features(rows.astype(sample.features.dtype))
         described, probes = describe_sample(edited, plan.score, plan.interaction, probes)
-        return loss(described, plan.target, reference, plan.q), probes
+        value = loss(described, plan.target, reference, plan.q)
+        if plan.clean_target is not None:
+            value = jnp.where(noisy, value, loss(described, plan.clean_target, reference, plan.q))
+        return value, probes
 
-    def step(state: tuple[Any, ...], key: PRNGKeyArray) -> tuple[tuple[Any, ...], Array]:
+    def step(state: tuple[Any, ...], index: Array) -> tuple[tuple[Any, ...], Array]:
         parameters, moments, probes = state
         (value, probes), gradient = jax.value_and_grad(objective, has_aux=True)(
-            parameters, probes, key
+            parameters, probes, index
         )
         updates, moments = optimizer.update(
             gradient,
@@ -179,13 +192,13 @@ def _train(
             parameters,
             value=value,
             grad=gradient,
-            value_fn=lambda trial: objective(trial, probes, key)[0],
+            value_fn=lambda trial: objective(trial, probes, index)[0],
         )
         return (optax.apply_updates(parameters, updates), moments, probes), value
 
-    _, shapes = jax.eval_shape(objective, parameters, (None, None), key)
+    _, shapes = jax.eval_shape(objective, parameters, (None, None), jnp.array(0))
     start = parameters, optimizer.init(parameters), jax.tree.map(jnp.zeros_like, shapes)
-    (parameters, *_), history = jax.lax.scan(step, start, jax.random.split(steps_key, plan.steps))
+    (parameters, *_), history = jax.lax.scan(step, start, jnp.arange(plan.steps))
     trained = _combine(parameters, frozen)
     return trained, history, sample.with_features(trained.apply(sample.features))
 
@@ -196,18 +209,18 @@ def _combine(parameters: Any, frozen: Any) -> Transform:
 
 def _noisy(
     features: Float[Array, "n d"], spread: Array | None, key: PRNGKeyArray
-) -> Callable[[PRNGKeyArray], Float[Array, "n d"]]:
+) -> Callable[[PRNGKeyArray, Array], Float[Array, "n d"]]:
     """Fresh noise for each key, as a window into one long draw.
 
     On a CPU, drawing it anew costs about as much as a pass through the network.
     """
     if spread is None:
-        return lambda _: features
+        return lambda *_: features
     pool = jax.random.normal(key, (features.size + NOISE_OFFSETS,), features.dtype)
 
-    def draw(key: PRNGKeyArray) -> Float[Array, "n d"]:
+    def draw(key: PRNGKeyArray, noisy: Array) -> Float[Array, "n d"]:
         offset = jax.random.randint(key, (), 0, NOISE_OFFSETS)
         window = jax.lax.dynamic_slice(pool, (offset,), (features.size,)).reshape(features.shape)
-        return features + spread.astype(features.dtype).reshape(1, -1) * window
+        return features + jnp.where(noisy, spread, 0).astype(features.dtype).reshape(1, -1) * window
 
     return draw

@@ -18,12 +18,16 @@ from tcrjax.numerics import (
     compiled,
     is_traced,
     require_key,
+    widen,
 )
 
 from ._eraser import Eraser, concept_and_task, make_eraser
 from ._leace import leace
 
 Method = Callable[..., Eraser]
+
+# TCR-ERA's probes pay this times half their logits' variance, whatever the number of rows.
+LOGIT_PENALTY = 0.07
 
 
 def tcr_dis(
@@ -80,10 +84,7 @@ def tcr_dis(
         check_count(steps, "steps"),
         check_count(hidden, "hidden"),
         optimizer,
-        {
-            "learning_rate": as_setting(learning_rate, "learning_rate"),
-            "noise": as_setting(noise, "noise"),
-        },
+        _settings(learning_rate=learning_rate, noise=noise),
     )
     return _fit(rows, sample, tasks, recipe, require_key(key, "tcr_dis"), then)
 
@@ -97,16 +98,32 @@ def tcr_era(
     key: PRNGKeyArray | None = None,
     validation: Any = None,
     steps: int = 200,
-    learning_rate: Any = 1e-2,
-    noise: Any = 0.35,
-    task_weight: Any = 1.0,
+    learning_rate: Any = 3e-2,
+    noise: Any = 0.7,
+    clean_share: Any = 0.4,
+    task_weight: Any = 0.3,
+    clean_task_weight: Any = 0.0,
     hidden: int = 256,
     score: JointScore | None = None,
     optimizer: optax.GradientTransformation | None = None,
     then: Method | None = None,
-    q: float = 1,
 ) -> Eraser:
     """Train a network whose output has lost the concept's score and kept the task's.
+
+    There is no guarantee, so check the leakage with `evaluate`. The output has the input's width,
+    but may hold little that is linearly readable besides the task.
+
+    Args:
+        features, concept, task, weights, key, validation, steps, learning_rate, noise, hidden,
+            optimizer: as for `tcr_dis`.
+        clean_share: the share of the steps, at the end, that have no noise.
+        task_weight: the weight of keeping the task. Less leaks less, and keeps less.
+        clean_task_weight: that weight during the steps without noise. Any weight leaves a trace of
+            the concept, which a probe can read if the concept's classes are of equal size.
+        score: by default `BCE` with the whitened penalty, which a network cannot evade by
+            changing coordinates, or `MSE()` if any label is continuous.
+        then: an eraser to finish with, as for `tcr_dis`. `leace` makes the linear guard exact,
+            but takes most of the task too unless `task_weight` is small.
 
     >>> eraser = tcr.erasers.tcr_era(features, concept, task=task, key=jax.random.key(0), steps=20)
     >>> eraser.method, eraser(features).shape
@@ -115,23 +132,30 @@ def tcr_era(
     rows = _Rows(features, concept, task, weights, validation)
     sample, tasks = rows.checked("tcr_era")
     concepts, kept = _positions(sample, tasks)
-    task_weight = as_setting(task_weight, "task_weight")
+    settings = _settings(
+        learning_rate=learning_rate,
+        noise=noise,
+        task_weight=task_weight,
+        clean_task_weight=clean_task_weight,
+    )
+    whitened = BCE(1 / (LOGIT_PENALTY * widen(sample.weights).sum()), whiten=True)
     recipe = _Recipe(
         "tcr-era",
-        erase(concepts) + preserve(kept) * task_weight,
-        score or MSE(),
+        erase(concepts) + preserve(kept) * settings["task_weight"],
+        score or (whitened if _all_classes(sample, tasks) else MSE()),
         Overlap(),
-        q,
+        1,  # at q = 2 the push on a small score fades, and training stalls while it still leaks
         check_count(steps, "steps"),
         check_count(hidden, "hidden"),
         optimizer,
-        {
-            "learning_rate": as_setting(learning_rate, "learning_rate"),
-            "noise": as_setting(noise, "noise"),
-            "task_weight": task_weight,
-        },
+        settings | {"clean_share": as_setting(clean_share, "clean_share", 0, 1)},
+        erase(concepts) + preserve(kept) * settings["clean_task_weight"],
     )
     return _fit(rows, sample, tasks, recipe, require_key(key, "tcr_era"), then)
+
+
+def _settings(**values: Any) -> dict[str, Array]:
+    return {name: as_setting(value, name) for name, value in values.items()}
 
 
 class _Rows(NamedTuple):
@@ -159,6 +183,7 @@ class _Recipe(NamedTuple):
     hidden: int
     optimizer: optax.GradientTransformation | None
     settings: dict[str, Array]
+    clean_target: Target | None = None
 
 
 def _positions(sample: Sample, tasks: Concepts) -> tuple[range, range]:
@@ -233,6 +258,8 @@ def _train(
         weights=sample.weights,
         q=recipe.q,
         noise=recipe.settings["noise"],
+        clean_share=recipe.settings.get("clean_share", 0),
+        clean_target=recipe.clean_target,
     )
     settings = recipe.settings | {"steps": recipe.steps, "hidden": recipe.hidden}
     if recipe.optimizer is not None:

@@ -16,14 +16,15 @@ WIDEST_UNITS = 100.0
 
 # At these sizes OpenBLAS wakes its threads, which then spin for far longer than the work took,
 # on the cores that XLA needs. In a training loop that was a third of each step.
-TOO_SMALL_FOR_THREADS = range(24, 161)
+TOO_SMALL_FOR_THREADS = range(32, 257)
+BLOCK = 16  # which it factors on the calling thread
 
 
 def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
     if len(matrix) not in TOO_SMALL_FOR_THREADS:
         return _by_cholesky(matrix)
-    return jax.lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_cholesky)
+    return jax.lax.platform_dependent(matrix, cpu=_by_blocks, default=_by_cholesky)
 
 
 def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
@@ -31,18 +32,21 @@ def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
 
 
-def _by_elimination(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    """The same result in place: the inverse of the unit factor fills the lower triangle."""
-    index = jnp.arange(len(matrix))
+@precise
+def _by_blocks(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """The same result by block elimination, which turns `[matrix | I]` into `[Lᵀ | L⁻¹]`."""
+    width = len(matrix)
+    size = width + -width % BLOCK
+    identity = jnp.eye(size, dtype=matrix.dtype)
 
-    def eliminate(rows: Array, j: Array) -> tuple[Array, Array]:
-        pivot = rows[j, j]
-        multipliers = jnp.where(index > j, rows[j] / pivot, 0)[:, None]
-        return jnp.where(index[None] == j, -multipliers, rows - multipliers * rows[j][None]), pivot
+    def eliminate(rows: Array, start: Array) -> tuple[Array, Array]:
+        block = jax.lax.dynamic_slice_in_dim(rows, start, BLOCK)
+        block = _by_cholesky(jax.lax.dynamic_slice_in_dim(block, start, BLOCK, axis=1)).T @ block
+        return rows - block[:, :size].T @ block, block[:, size:]
 
-    rows, pivots = jax.lax.scan(eliminate, matrix, index)
-    unit = jnp.where(index[:, None] == index[None], 1, jnp.triu(rows.T))
-    return unit * jax.lax.rsqrt(pivots)[None]
+    augmented = jnp.hstack([identity.at[:width, :width].set(matrix), identity])
+    _, blocks = jax.lax.scan(eliminate, augmented, jnp.arange(0, size, BLOCK))
+    return blocks.reshape(size, size)[:width, :width].T
 
 
 def whitener(covariance: Float[Array, "d d"], least: float = 0.0) -> Float[Array, "d d"]:
@@ -72,7 +76,8 @@ def _singular_root(
     correlation: Float[Array, "d d"], spread: Float[Array, "d"], noise: Float[Array, ""]
 ) -> Float[Array, "d d"]:
     values, vectors = jnp.linalg.eigh(correlation)
-    # A negative eigenvalue can only be rounding, so it measures the noise directly.
+    # The decomposition adds rounding of its own, and a negative eigenvalue can be nothing else.
+    noise = noise + 4 * jnp.finfo(values.dtype).eps * values[-1]
     kept = values > jnp.maximum(noise, -2 * values[0])
     root = vectors * safe_divide(1, safe_sqrt(jnp.where(kept, values, 0)))[None]
     # Make the result orthogonal to the null space in the original units, as Moore–Penrose is.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tcrjax.concepts import TCR
+from tcrjax.concepts import BCE, TCR
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 from ._tables import (
@@ -28,6 +28,7 @@ PROBES = {
 
 def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: Any) -> str:
     cards = {"Before": summary["before"], "After": summary["after"]}
+    unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "R²"
     with drawing():
         return render(
             "erasure.html",
@@ -38,8 +39,8 @@ def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: An
             candidates=candidates_table(summary),
             leakage=_leakage_figure(summary),
             group_accuracy=_group_figure(summary) if summary["task"] else None,
-            diagram=diagram_figure(stages, "R²"),
-            merge_tree=merge_tree_figure(stages, "R²"),
+            diagram=diagram_figure(stages, unit),
+            merge_tree=merge_tree_figure(stages, unit),
             training=None if history is None else _training_figure(np.asarray(history)),
         )
 

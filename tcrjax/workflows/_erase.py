@@ -41,7 +41,9 @@ def erase(
         method or ("leace" if data.task is None else "tcr-dis"), data.task is not None
     )
     check_settings(options.settings, chain)
-    if any(part.rounds or len(settings_to_try(part, data, options)) > 1 for part in chain):
+    if any(
+        part.rounds or sum(map(len, settings_to_try(part, data, options))) > 1 for part in chain
+    ):
         data = data.with_validation(options.seed)
     provenance = _provenance(data)
     data, reduction = reduce_width(data, options.pca)

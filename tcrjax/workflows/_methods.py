@@ -15,12 +15,14 @@ ROWS_ARGUMENTS = ("features", "concept", "task", "weights", "key", "validation",
 class Method:
     """`grid` maps the feature width and the concepts' linear rank to settings, mildest first.
 
+    The `fallback` settings are tried in turn only while none has met the leakage limit.
     A method with `rounds` is fitted once, and judged after each of those numbers of rounds.
     """
 
     name: str
     fit: Callable[..., erasers.Eraser]
     grid: Callable[[int, int], Sequence[Settings]] = lambda width, rank: [{}]
+    fallback: Sequence[Settings] = ()
     rounds: Sequence[int] = ()
     random: bool = True
     needs_task: bool = False
@@ -33,17 +35,21 @@ class Method:
         own = {name.removeprefix(f"{self.name}."): fixed[name] for name in sorted(fixed, key=len)}
         return {name: value for name, value in own.items() if self.accepts(name)}
 
-    def candidates(self, width: int, rank: int, fixed: Mapping[str, Any]) -> list[Settings]:
-        """The grid with the user's `fixed` settings."""
-        own = self.own_settings(fixed)
-        merged = [settings | own for settings in self.grid(width, rank)]
-        return [settings for i, settings in enumerate(merged) if settings not in merged[:i]]
+    def candidates(
+        self, width: int, rank: int, fixed: Mapping[str, Any]
+    ) -> tuple[list[Settings], list[Settings]]:
+        """The grid and the fallback, with the user's `fixed` settings and without repeats."""
+        own, grid = self.own_settings(fixed), self.grid(width, rank)
+        merged = [settings | own for settings in (*grid, *self.fallback)]
+        new = [(i, settings) for i, settings in enumerate(merged) if settings not in merged[:i]]
+        return [s for i, s in new if i < len(grid)], [s for i, s in new if i >= len(grid)]
 
 
-def _each(name: str, values: Sequence[Any]) -> list[Settings]:
-    return [{name: value} for value in values]
+def _table(names: Sequence[str], *rows: Sequence[Any]) -> list[Settings]:
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
+ERA_SETTINGS = "task_weight", "clean_task_weight", "noise", "clean_share"
 METHODS = {
     method.name: method
     for method in [
@@ -56,20 +62,37 @@ METHODS = {
             rounds=(1, 2, 3, 5, 8, 12, 18, 25, 35, 50, 70),
             random=False,
         ),
-        Method("rlace", erasers.rlace, lambda width, rank: [{}]),
-        Method("leopard", erasers.leopard, lambda width, rank: [{}]),
-        Method("kram", erasers.kram, lambda width, rank: [{}]),
+        Method("rlace", erasers.rlace, lambda width, rank: [{}], fallback=[{"steps": 75_000}]),
+        Method(
+            "leopard",
+            erasers.leopard,
+            lambda width, rank: [{"rank": max((width - rank) * n // 4, 1)} for n in (3, 2)],
+        ),
+        Method(
+            "kram",
+            erasers.kram,
+            lambda width, rank: _table(["rate_weight"], (1.0,)),
+            fallback=_table(["rate_weight"], (0.5,), (0.2,)),
+        ),
         Method("obliviator", erasers.obliviator, rounds=(1, 2, 4, 7)),
         Method(
             "tcr-dis",
             erasers.tcr_dis,
-            lambda width, rank: _each("noise", (0.2, 0.35, 0.6, 0.9)),
+            lambda width, rank: _table(
+                ["learning_rate", "noise"], (1e-2, 0.28), (1e-2, 0.35), (3e-3, 0.6), (1e-2, 1.0)
+            ),
             needs_task=True,
         ),
         Method(
             "tcr-era",
             erasers.tcr_era,
-            lambda width, rank: _each("noise", (0.2, 0.35, 0.6, 0.9)),
+            # A trace of a rare concept escapes an unweighted probe, and of a balanced one does not.
+            lambda width, rank: _table(
+                ERA_SETTINGS, (1.0, 0.9, 0.28, 0.25), (0.85, 0.85, 0.33, 0.3), (0.3, 0.0, 0.7, 0.25)
+            ),
+            fallback=_table(
+                ERA_SETTINGS, (0.3, 0.0, 0.7, 0.5), (0.1, 0.0, 0.7, 0.5), (0.03, 0.0, 0.5, 0.6)
+            ),
             needs_task=True,
         ),
     ]

@@ -1,7 +1,6 @@
 """Fit a method at each of its settings on train rows, and choose one on validation rows."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from tcrjax.erasers import Eraser, first_rounds, leace
-from tcrjax.evaluation import Evaluation, evaluate, select
+from tcrjax.evaluation import Evaluation, Selection, evaluate, select
 from tcrjax.numerics import Status, as_setting
 from tcrjax.report import settings_text
 
@@ -100,47 +99,54 @@ class Search:
     def _choose(
         self, method: Method, data: Dataset, key: Any, judge_erased: bool = False
     ) -> Outcome:
-        candidates = []
-        for eraser, settings, seconds in self._fits(method, data, key):
-            rows = edited_rows(eraser, data.features)
-            if judge_erased:
-                finish = leace(*dataclasses.replace(data, features=rows).rows(TRAIN)[:2])
-                rows = np.asarray(finish(rows))
-            candidates.append(Candidate(eraser, settings, evaluate_rows(rows, data), seconds))
+        grid, fallback = settings_to_try(method, data, self.options)
+        candidates: list[Candidate] = []
+
+        def choice() -> Selection:
+            return select([candidate.evaluation for candidate in candidates], self.options.limit)
+
+        for done, tried in enumerate(grid + fallback):
+            if done >= len(grid) and candidates and choice().feasible:
+                break
+            self.progress(f"{method.name} {settings_text(tried)}", done, max(len(grid), done + 1))
+            for eraser, settings, seconds in self._fits(method, tried, data, key):
+                rows = edited_rows(eraser, data.features)
+                if judge_erased:
+                    finish = leace(*dataclasses.replace(data, features=rows).rows(TRAIN)[:2])
+                    rows = np.asarray(finish(rows))
+                candidates.append(Candidate(eraser, settings, evaluate_rows(rows, data), seconds))
         if not candidates:
             raise ValueError(
                 f"{method.name} diverged at every setting. Try --set learning_rate=1e-3."
             )
-        position, feasible = select([c.evaluation for c in candidates], self.options.limit)
+        position, feasible = choice()
         return Outcome(candidates, candidates[position], feasible)
 
     def _fits(
-        self, method: Method, data: Dataset, key: Any
+        self, method: Method, settings: Settings, data: Dataset, key: Any
     ) -> Iterator[tuple[Eraser, Settings, Seconds]]:
+        """One fit, after its shorter prefixes if it has any; nothing if it diverged."""
         features, concepts, task = data.rows(TRAIN)
         validation = data.rows(VAL) if (data.split == VAL).any() else None
         arguments: dict[str, Any] = {"task": task, "key": key, "validation": validation}
         if method.name in NETWORKS:
             arguments["then"] = None
-        grid = settings_to_try(method, data, self.options)
-        for done, settings in enumerate(grid):
-            self.progress(f"{method.name} {settings_text(settings)}", done, len(grid))
-            eraser, seconds = timed(
-                functools.partial(method.fit, features, concepts, **arguments, **settings)
-            )
-            if int(eraser.status) == Status.NON_FINITE:
-                continue
-            if method.rounds:
-                fitted = int(eraser.settings["rounds"])
-                fixed = {"rounds", f"{method.name}.rounds"} & set(self.options.settings)
-                for rounds in [] if fixed else [r for r in method.rounds if r < fitted]:
-                    share = seconds._replace(running=seconds.running * rounds / fitted)
-                    yield first_rounds(eraser, rounds), settings | {"rounds": rounds}, share
-                settings = settings | {"rounds": fitted}
-            yield eraser, settings, seconds
+        eraser, seconds = timed(lambda: method.fit(features, concepts, **arguments, **settings))
+        if int(eraser.status) == Status.NON_FINITE:
+            return
+        if method.rounds:
+            fitted = int(eraser.settings["rounds"])
+            fixed = "rounds" in method.own_settings(self.options.settings)
+            for rounds in [] if fixed else [r for r in method.rounds if r < fitted]:
+                share = seconds._replace(running=seconds.running * rounds / fitted)
+                yield first_rounds(eraser, rounds), settings | {"rounds": rounds}, share
+            settings = settings | {"rounds": fitted}
+        yield eraser, settings, seconds
 
 
-def settings_to_try(method: Method, data: Dataset, options: Options) -> list[Settings]:
+def settings_to_try(
+    method: Method, data: Dataset, options: Options
+) -> tuple[list[Settings], list[Settings]]:
     rank = sum(
         len(c.classes) - 1 if c.classes else int(np.prod(c.shape[1:]))
         for c in data.concepts.values()
