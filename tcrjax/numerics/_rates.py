@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, ArrayLike, Float
 
 from ._centre import centre, shares
 from ._compile import precise
 from ._concepts import Concept, Concepts
 from ._kernels import squared_distances, unit_rows
-from ._psd import inverse_root
 from ._safe import safe_divide, safe_sqrt
 
 
@@ -35,8 +35,10 @@ def _half_log_det(gram: Float[Array, "m m"]) -> Float[Array, ""]:
 @precise
 def _half_log_det_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (gram,), (change,) = primals, tangents
-    root = inverse_root(gram + jnp.eye(len(gram), dtype=gram.dtype))
-    return -jnp.log(jnp.diag(root)).sum(), jnp.vdot(root @ root.T, change) / 2
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    factor = jnp.linalg.cholesky(gram + identity)
+    inverse = cho_solve((factor, True), identity)
+    return jnp.log(jnp.diag(factor)).sum(), jnp.vdot(inverse, change) / 2
 
 
 def coding_rate(rows: Float[Array, "n d"], gain: ArrayLike) -> Float[Array, ""]:
