@@ -1,8 +1,9 @@
-"""The audit's attacker: a fresh L2 logistic probe on standardised features."""
+"""The audit's attacker: a fresh L2 logistic probe."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -15,26 +16,37 @@ from ._roles import Roles, Rows
 PAPER_C = 0.01
 
 
+class Attacker(NamedTuple):
+    """Its inverse penalty, and whether it rescales the edited columns to unit variance."""
+
+    C: Any
+    standardise: bool = True
+
+
 @compiled
-def _guess(known: Part, features: Float[Array, "n d"], C: Array) -> Float[Array, "n m"]:
+def _guess(known: Part, features: Float[Array, "n d"], attacker: Attacker) -> Float[Array, "n m"]:
     inputs, mean, factor = standardise(known.features, known.weights)
+    if not attacker.standardise:
+        inputs, factor = known.features - mean[None], jnp.ones_like(factor)
 
     def against_rest(column: Array) -> Array:
-        return fit_logistic(inputs, column[:, None], known.weights, C)[0][0]
+        return fit_logistic(inputs, column[:, None], known.weights, attacker.C)[0][0]
 
     probes = jax.lax.map(against_rest, known.targets.T)
     return logits(probes, (features - mean[None]) * factor[None]).T
 
 
 def attack(
-    rows: Rows, roles: Roles, edited: Any, C: Any, keys: PRNGKeyArray
+    rows: Rows, roles: Roles, edited: Any, attacker: Attacker, keys: PRNGKeyArray
 ) -> Float[np.ndarray, "1+resamples"]:
     """The AUROC on the evaluation rows, and then in one resample of their sources for each key."""
     edited = edited - edited[roles.attacker[0]]  # an offset would use up float32's digits
     judged = rows.part(edited, roles.evaluation)
-    guesses = _guess(rows.part(edited, roles.attacker), judged.features, C)
+    guesses = _guess(rows.part(edited, roles.attacker), judged.features, attacker)
     names, sources = np.unique(rows.sources[roles.evaluation], return_inverse=True)
-    aurocs = bootstrap_auroc(guesses, judged.targets, judged.weights, sources, len(names), keys)
+    aurocs = bootstrap_auroc(
+        guesses, judged.targets, judged.weights, jnp.asarray(sources), len(names), keys
+    )
     return np.append(*aurocs).astype(np.float64)
 
 

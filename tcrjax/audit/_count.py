@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +21,7 @@ from ._float64 import in_float64
 from ._maps import as_exact, as_maps
 from ._metrics import EXACT_METRICS, METRICS, as_form
 from ._problem import Problem, as_part, check_rows, population_problem, sample_problem
-from ._procedure import Procedure, as_procedure
+from ._procedure import Procedure, Stated, as_procedure
 from ._recurrence import Trajectory
 from ._sources import source_codes
 
@@ -31,7 +30,7 @@ SEQUENTIAL_STEPS = 200  # raw projectors may approach their limit without ever r
 Table = dict[str, dict[str, Array]]
 
 
-class Count(eqx.Module):
+class Count(Stated):
     """How many erasures a procedure made. This is not a dimension of the concept.
 
     Attributes:
@@ -62,19 +61,7 @@ class Count(eqx.Module):
     reads: Float[Array, "steps d r"]
     writes: Float[Array, "steps r d"]
     across_metrics: Table
-    procedure: Procedure
     status: Int[Array, ""]
-    sample: str = eqx.field(static=True)
-
-    @property
-    def specification(self) -> dict[str, str]:
-        """The procedure and the sample, in words."""
-        return self.procedure.specification(self.sample)
-
-    @property
-    def departures(self) -> tuple[str, ...]:
-        """What the procedure does that can make its count change with the coordinates."""
-        return self.procedure.departures
 
     @property
     def depends_on_metric(self) -> Bool[Array, ""]:
@@ -83,7 +70,7 @@ class Count(eqx.Module):
 
     def edit_after(self, steps: int) -> Float[Array, "d d"]:
         """The edit after that many steps, or the final one if there were fewer."""
-        taken = np.asarray(check_count(steps, "steps", 0), np.int32)
+        taken = jnp.asarray(check_count(steps, "steps", 0))
         return _compose(self.reads, self.writes, taken)
 
     def __str__(self) -> str:

@@ -148,13 +148,14 @@ def dimensions(
         raise ValueError("The split test needs at least 10 rows or sources. Pass more of them.")
     declared = None if generating is None else jnp.asarray(check_count(generating, "generating", 0))
     key = require_key(key, "dimensions")
-    rank, *rest, status = _bound(
-        sample, sources, groups is not None or features.ndim > 2, test, level, draws, key
+    grouped = groups is not None or features.ndim > 2
+    rank, possible, p_values, correlations, status = _bound(
+        sample, sources, grouped, test, level, draws, key
     )
-    few_rows = test == "split" and count <= 2 * needed
+    sufficient, few_rows = rank if gaussian else None, test == "split" and count <= 2 * needed
     return Dimensions(
-        declared, rank if gaussian else None, rank, *rest, level, status, test, few_rows
-    )  # type: ignore[call-arg]
+        declared, sufficient, rank, possible, p_values, correlations, level, status, test, few_rows
+    )
 
 
 @in_float64

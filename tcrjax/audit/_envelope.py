@@ -77,22 +77,20 @@ def residual_envelope(
     >>> round(float(envelope.low), 2), round(float(envelope.high), 2)
     (0.65, 0.71)
     """
-    counts = {
-        "eraser_rows": eraser_rows,
-        "attacker_rows": attacker_rows,
-        "evaluation_rows": evaluation_rows,
-    }
     return _envelope(
         as_setting(dim, "dim", 1),
-        *(as_setting(_finite(count), name, 2) for name, count in counts.items()),
+        _as_rows(eraser_rows, "eraser_rows"),
+        _as_rows(attacker_rows, "attacker_rows"),
+        _as_rows(evaluation_rows, "evaluation_rows"),
         as_setting(C, "C", strict=True),
         None if separation is None else as_setting(separation, "separation"),
     )
 
 
-def _finite(count: Any) -> Any:
-    """Infinity as a count so large that it changes no digit."""
-    return jnp.minimum(count, 1e18) if isinstance(count, jax.Array) else np.minimum(count, 1e18)
+def _as_rows(count: Any, name: str) -> Any:
+    """A row count, with infinity as a number so large that it changes no digit."""
+    minimum: Any = jnp.minimum if isinstance(count, jax.Array) else np.minimum
+    return as_setting(minimum(count, 1e18), name, 2)
 
 
 @compiled

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from tcrjax.concepts import MSE, describe
 from tcrjax.numerics import as_setting, check_count, require_key
 
-from ._attacker import PAPER_C, attack, interval
+from ._attacker import PAPER_C, Attacker, attack, interval
 from ._float64 import NEGLIGIBLE
 from ._maps import WORST_CONDITION, random_map
 from ._procedure import Procedure, as_procedure
@@ -120,7 +120,8 @@ def equivariance(
     levels = np.union1d(1, as_setting(conditions, "conditions", 1, WORST_CONDITION))
     if len(levels) < 2:
         raise ValueError("`conditions` needs a number above 1: rotations alone are the control.")
-    tolerance, C = as_setting(tolerance, "tolerance"), as_setting(C, "C", strict=True)
+    tolerance = as_setting(tolerance, "tolerance")
+    attacker = Attacker(as_setting(C, "C", strict=True))
     rows = as_rows(features, concept, task, groups, weights, "equivariance")
     parts = assign_roles(rows, roles, role_key)
     members = row_identities(*(rows.features[own] for own in parts))
@@ -139,7 +140,7 @@ def equivariance(
         stages = method_stages(eraser, rows, parts.eraser, ranks, fit_key, on_device)
 
     def attacked(versions: list[Table]) -> Float[np.ndarray, "ranks 1+resamples"]:
-        return np.stack([attack(rows, parts, version, C, keys) for version in versions])
+        return np.stack([attack(rows, parts, version, attacker, keys) for version in versions])
 
     comparison = _Comparison(stages, intact, parts.eraser)
     untouched, scores = attacked([intact]), _scores(intact, rows)
@@ -156,17 +157,19 @@ def equivariance(
             score_change = max(score_change, np.abs(_scores(intact @ mapping, rows) - scores).max())
         aurocs.append(total / maps)
     auroc = np.stack(aurocs)
-    fields = (
-        levels,
-        discrepancies,
-        tolerance,
-        np.array([0, *comparison.ranks]),
-        baseline[:, 0],
-        auroc[..., 0],
-        interval((auroc - baseline)[..., 1:]),
-        score_change,
+    return Equivariance(
+        conditions=jnp.asarray(levels),
+        discrepancies=jnp.asarray(discrepancies),
+        tolerance=jnp.asarray(tolerance),
+        ranks=jnp.array([0, *comparison.ranks]),
+        baseline_auroc=jnp.asarray(baseline[:, 0]),
+        auroc=jnp.asarray(auroc[..., 0]),
+        auroc_interval=jnp.asarray(interval((auroc - baseline)[..., 1:])),
+        score_change=jnp.asarray(score_change),
+        standardised=standardised,
+        departures=departures,
+        warnings=cautions,
     )
-    return Equivariance(*map(jnp.asarray, fields), standardised, departures, cautions)  # type: ignore[call-arg]
 
 
 class _Comparison:
@@ -176,12 +179,11 @@ class _Comparison:
         self.stages, self.intact, self.fitting = stages, intact, fitting
         fitted = stages(intact, np.eye(intact.shape[1]))
         self.originals = [output for _, output in fitted]
-        # An edit that moves the rows by more than their own spread has changed the coordinates.
-        # Mapping it back would mean nothing, so such outputs are compared as they are.
-        last = self.originals[-1]
-        same_width = last.shape == intact.shape
-        self.in_place = same_width and self._size(last - intact) <= 1.01 * self._size(intact)
-        self.ranks = [rank or self._rank(output) for rank, output in fitted]
+        self.in_place = self._keeps_coordinates(self.originals[0])
+        self.ranks = [
+            rank or (self._rank(output - intact) if self.in_place else -1)
+            for rank, output in fitted
+        ]
         self.originals = [self._without_residue(output) for output in self.originals]
 
     def after(self, mapping: Float[np.ndarray, "d d"]) -> list[Table]:
@@ -210,11 +212,19 @@ class _Comparison:
     def _size(self, table: Table) -> float:
         return float(np.linalg.norm(self._centred(table)))
 
-    def _rank(self, output: Table) -> int:
-        if not self.in_place:
-            return -1
-        change = self._centred(output - self.intact)
-        return int(np.linalg.matrix_rank(change, ROUNDING * self._size(self.intact)))
+    def _rank(self, table: Table) -> int:
+        return int(np.linalg.matrix_rank(self._centred(table), ROUNDING * self._size(self.intact)))
+
+    def _keeps_coordinates(self, output: Table) -> bool:
+        """Whether the edit spares some direction, moves the rows little, or leaves nothing.
+
+        Otherwise mapping it back would mean nothing, and outputs are compared as they are.
+        """
+        return output.shape == self.intact.shape and (
+            self._rank(output - self.intact) < self._rank(self.intact)
+            or self._size(output - self.intact) < self._size(self.intact) / 2
+            or self._rank(output) == 0
+        )
 
     def _without_residue(self, output: Table) -> Table:
         """A standardising attacker would read the concept from the rounding in an erased column."""

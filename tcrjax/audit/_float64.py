@@ -65,10 +65,10 @@ def _seal(function: Callable[[Any], T]) -> Callable[[Any], T]:
         shapes, outline = jax.tree.flatten(jax.eval_shape(function, arrays))
         results = _sealed_call.bind(
             *leaves,
-            run=lambda *own: jax.tree.leaves(function(structure.unflatten(own))),
+            run=lambda *own: jax.tree.leaves(function(jax.tree.unflatten(structure, own))),
             types=tuple(jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes),
         )
-        return outline.unflatten(results)
+        return jax.tree.unflatten(outline, results)
 
     @sealed.def_vmap
     def batch(size: int, batched: list[Any], arrays: Any) -> tuple[T, Any]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.numerics import as_features, as_setting, check_count, require_key
 
-from ._attacker import PAPER_C, attack, interval
+from ._attacker import PAPER_C, Attacker, attack, interval
 from ._envelope import Envelope
 from ._method import apply, fit, is_method
 from ._null import simulated_envelope
@@ -66,6 +66,7 @@ def fresh_attacker(
     task: Any = None,
     weights: Any = None,
     C: Any = PAPER_C,
+    standardise: bool = True,
     resamples: int = 500,
     draws: int = 30,
 ) -> Attack:
@@ -83,7 +84,8 @@ def fresh_attacker(
             mapping from those three to row indices. By default 40%, 30% and 30% are drawn.
         fitted_on: for a fitted edit, the features that it was fitted on, or just their number.
             Drawn roles keep those rows and their sources from the attacker and the evaluation.
-        C: the inverse penalty of the attacker, a logistic regression on standardised features.
+        C: the inverse penalty of the attacker, a logistic regression.
+        standardise: whether it rescales the edited columns, so that shrinking one hides nothing.
         resamples: of the bootstrap.
         draws: the number of simulated audits behind the envelope. 0 leaves it out.
 
@@ -93,12 +95,11 @@ def fresh_attacker(
     >>> tcr.audit.fresh_attacker(idle, features, concept, key=key).verdict
     'above'
     """
-    role_key, fit_key, resample_key, null_key = jax.random.split(
-        require_key(key, "fresh_attacker"), 4
-    )
+    key = require_key(key, "fresh_attacker")
+    role_key, fit_key, resample_key, null_key = jax.random.split(key, 4)
     keys = jax.random.split(resample_key, check_count(resamples, "resamples"))
     draws = draws and check_count(draws, "draws", FEWEST_DRAWS)
-    C = as_setting(C, "C", strict=True)
+    attacker = Attacker(as_setting(C, "C", strict=True), bool(standardise))
     rows = as_rows(features, concept, task, groups, weights, "fresh_attacker")
     refit = is_method(eraser)
     if refit and fitted_on is not None:
@@ -134,11 +135,11 @@ def fresh_attacker(
 
     figures = []
     for version in (apply(eraser, given), rows.features.astype(np.float64)):
-        aurocs = attack(rows, parts, version, C, keys)
+        aurocs = attack(rows, parts, version, attacker, keys)
         figures += [aurocs[0], interval(aurocs[1:])]
     envelope = None
     if eraser_rows and draws:
-        envelope = simulated_envelope(rows, parts, eraser_rows, C, draws, null_key)
+        envelope = simulated_envelope(rows, parts, eraser_rows, attacker, draws, null_key)
     fields = jax.tree.map(jnp.asarray, (*figures, envelope, tuple(parts), *shared))
     return Attack(*fields, cautions)  # type: ignore[call-arg]
 

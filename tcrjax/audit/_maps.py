@@ -25,10 +25,10 @@ def shear(strength: Any, width: int) -> Float[Array, "... d d"]:
     """
     half = check_count(width, "width", 2) // 2
     strength = jnp.asarray(as_setting(strength, "strength", -np.inf))
-    pattern = np.eye(width, k=-half) * (np.arange(width) < half)
+    mixed = np.eye(width, k=-half) * (np.arange(width) < half)
     identity, pattern = (
         jnp.asarray(part, strength.dtype)[(None,) * strength.ndim]
-        for part in (np.eye(width), pattern)
+        for part in (np.eye(width), mixed)
     )
     return identity + strength[..., None, None] * pattern
 

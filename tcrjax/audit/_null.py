@@ -15,7 +15,7 @@ from tcrjax.erasers import leace
 from tcrjax.evaluation import Z
 from tcrjax.numerics import compiled
 
-from ._attacker import attack
+from ._attacker import Attacker, attack
 from ._envelope import Envelope
 from ._metrics import oas
 from ._roles import Roles, Rows, seed_of
@@ -54,7 +54,7 @@ def _fit_model(rows: Rows) -> _Model:
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=live)
     shifts, residuals = shifts * scale, residuals * scale
     covariance = residuals.T @ residuals / count
-    shrunk = np.asarray(compiled(oas)(covariance, np.asarray(float(count))), np.float64)
+    shrunk = np.asarray(compiled(oas)(covariance, jnp.asarray(float(count))), np.float64)
     shrunk += 1e-6 * np.eye(len(shrunk))
 
     sums, sizes = _by_source(residuals, sources), np.bincount(sources)
@@ -79,7 +79,7 @@ def _by_source(values: Float[np.ndarray, "n k"], sources: Int[np.ndarray, "n"]) 
 
 
 def simulated_envelope(
-    rows: Rows, roles: Roles, eraser_rows: int, C: Any, draws: int, key: PRNGKeyArray
+    rows: Rows, roles: Roles, eraser_rows: int, attacker: Attacker, draws: int, key: PRNGKeyArray
 ) -> Envelope:
     """Repeat the audit on `draws` simulated sets, with the real labels, sources and roles."""
     model, random = _fit_model(rows), np.random.default_rng(seed_of(key))
@@ -98,7 +98,7 @@ def simulated_envelope(
         own = model.draw(targets, sources, random)
         eraser = leace(own, targets.astype(np.float32), weights=rows.weights[fitting])
         edited = np.asarray(eraser(model.draw(rows.targets, rows.sources, random)))
-        return attack(rows, roles, edited, C, no_resamples)[0]
+        return attack(rows, roles, edited, attacker, no_resamples)[0]
 
     aurocs = np.array([repeat() for _ in range(draws)])
     # A prediction interval, with the first correction from the normal quantile to Student's.

@@ -190,6 +190,23 @@ class Procedure(eqx.Module):
         return "transported" if self.transports(part) else "not transported"
 
 
+class Stated(eqx.Module):
+    """A result that carries the procedure and the sample behind its counts."""
+
+    procedure: Procedure
+    sample: str = eqx.field(static=True)
+
+    @property
+    def specification(self) -> dict[str, str]:
+        """The procedure and the sample, in words."""
+        return self.procedure.specification(self.sample)
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        """What the procedure does that can make its count change with the coordinates."""
+        return self.procedure.departures
+
+
 def as_procedure(procedure: Any, width: int) -> Procedure:
     """A `Procedure` or the name of a preset, checked against features of the given width."""
     if not isinstance(procedure, Procedure | str):

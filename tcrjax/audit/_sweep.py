@@ -14,7 +14,7 @@ from ._adam import schedule_size
 from ._float64 import in_float64
 from ._maps import WORST_CONDITION, as_exact, as_maps, draw_map, shear
 from ._problem import Part, as_part, check_rows, describe_rows, sample_problem
-from ._procedure import Procedure, as_procedure, one_of
+from ._procedure import Procedure, Stated, as_procedure, one_of
 from ._sources import source_codes
 
 NUISANCE_VARIANCE = 0.5
@@ -22,7 +22,7 @@ STRONGEST_SHEAR = WORST_CONDITION**0.5  # a shear's condition number is about it
 CHUNK_BYTES, CHUNK_RUNS = 2**28, 1024
 
 
-class ShearSweep(eqx.Module):
+class ShearSweep(Stated):
     """The result of `shear_sweep`. Every array has shape (shears, keys).
 
     Attributes:
@@ -45,18 +45,6 @@ class ShearSweep(eqx.Module):
     r2_after_first_edit: Float[Array, "shears keys"]
     angle_after_first_edit: Float[Array, "shears keys"]
     status: Int[Array, "shears keys"]
-    procedure: Procedure
-    sample: str = eqx.field(static=True)
-
-    @property
-    def specification(self) -> dict[str, str]:
-        """The procedure and the sample, in words."""
-        return self.procedure.specification(self.sample)
-
-    @property
-    def departures(self) -> tuple[str, ...]:
-        """What the procedure does that can make its count change with the coordinates."""
-        return self.procedure.departures
 
 
 class _Plan(NamedTuple):
@@ -66,7 +54,7 @@ class _Plan(NamedTuple):
     random: bool
     procedure: Procedure
     sample: Sample | None
-    sources: Int[Array, "n"]
+    sources: Int[Array | np.ndarray, "n"]
     shears_at_once: int
 
 
@@ -115,7 +103,7 @@ def shear_sweep(
     else:
         features = as_features(features)
         sample = as_sample(features, concept, weights, "concept")
-        shape = (*sample.features.shape, sample.concepts.columns.shape[1])
+        shape = len(sample.weights), features.shape[-1], sample.concepts.columns.shape[1]
         procedure = as_procedure(procedure or "adam-qr", shape[1])
         sources = source_codes(groups, features.shape[:-1])
         described = check_rows(sample, sources, procedure)
@@ -125,7 +113,7 @@ def shear_sweep(
     shears_at_once, keys_at_once = _chunk_shape(len(shears), *shape, procedure, chunk)
     plan = _Plan(shears, random, procedure, sample, sources, shears_at_once)
     runs = sweep(eqx.Partial(_run_seed, plan), keys, chunk=keys_at_once)
-    return ShearSweep(*(field.T for field in runs), procedure, described)  # type: ignore[call-arg]
+    return ShearSweep(procedure, described, *(field.T for field in runs))
 
 
 def _as_shears(shears: Any, width: int, random: bool) -> Any:
@@ -183,7 +171,7 @@ def _run_seed(plan: _Plan, key: PRNGKeyArray) -> tuple[Array, ...]:
     rows_key, map_key = jax.random.split(jax.random.fold_in(key, 0))
     rows = _paper_rows(len(plan.sources), rows_key) if plan.sample is None else as_part(plan.sample)
     procedure, width = plan.procedure, rows.features.shape[1]
-    problem = sample_problem(rows, plan.sources, procedure, key)
+    problem = sample_problem(rows, jnp.asarray(plan.sources), procedure, key)
 
     def run(given: Array) -> tuple[Array, ...]:
         if given.ndim:

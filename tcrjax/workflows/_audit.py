@@ -65,7 +65,8 @@ def audit(
         subject = _fitted_here(data, method or "leace", options.settings, key)
     else:
         data, subject = _saved(table, columns, saved, options.seed)
-    rows, shared = (data.features, data.concepts), {"key": key, "groups": data.source}
+    rows = data.features, data.concepts
+    shared: dict[str, Any] = {"key": key, "groups": data.source}
     roles = _roles(data, subject.split, options.seed)
 
     progress("counting directions", 1, 5)
@@ -175,7 +176,7 @@ def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]
     if not len(attacker):
         # With too few fresh rows the eraser's own must serve, of which the audit then warns.
         pool = evaluation if len(evaluation) >= FEWEST_FRESH_ROWS else np.arange(len(split))
-        strata = [own.values[pool] for own in data.concepts.values() if own.classes]
+        strata = [np.asarray(own.values)[pool] for own in data.concepts.values() if own.classes]
         source = None if data.source is None else data.source[pool]
         half = draw_split(strata, len(pool), seed, source, (0.5, 0.5))
         attacker, evaluation = pool[half == 0], pool[half == 1]

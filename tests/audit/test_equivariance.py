@@ -47,7 +47,18 @@ def test_inlp_passes_the_orthogonal_control_and_nothing_more():
     assert (result.auroc_change[:, 0] == 0).all()
     low, high = np.moveaxis(result.auroc_interval, -1, 0)
     assert (low - 1e-6 <= result.auroc_change).all() and (result.auroc_change <= high + 1e-6).all()
-    assert low[-1, 1] > 0
+    assert (high - low)[0].max() < 1e-3 < (high - low)[1:, 1].min()
+
+
+def test_the_paired_interval_finds_an_eraser_that_fails_when_ill_conditioned():
+    def fragile(features, concept):
+        failed = np.linalg.cond(np.cov(features.T)) > 1e5
+        return (lambda rows: rows) if failed else tcr.erasers.leace(features, concept)
+
+    result = equivariance(fragile, FEATURES, CONCEPT, conditions=(10, 1000), maps=1)
+    np.testing.assert_allclose(result.auroc_interval[1], 0, atol=1e-6)
+    np.testing.assert_allclose(result.auroc[2], result.baseline_auroc[0], atol=1e-6)
+    assert result.auroc_interval[2, 1, 0] > 0.2
 
 
 def test_a_users_functions_are_told_apart():
@@ -56,6 +67,17 @@ def test_a_users_functions_are_told_apart():
     assert euclidean.discrepancy > 0.1
     assert not equivariance(drop_the_first_column, FEATURES, CONCEPT, maps=1).control_passes
     assert equivariance(lambda f, c: lambda rows: rows, FEATURES, CONCEPT, maps=1).equivariant
+
+
+def test_an_edit_is_mapped_back_however_large_unless_it_makes_new_coordinates():
+    def overshoot(features, concept):
+        eraser = tcr.erasers.leace(features, concept)
+        return lambda rows: rows + 9 * (np.asarray(eraser(rows)) - rows)
+
+    result = equivariance(overshoot, FEATURES, CONCEPT, maps=1)
+    assert (result.equivariant, result.ranks.tolist()) == (True, [0, 1])
+    squashed = equivariance(lambda f, c: np.tanh, 10 * FEATURES, CONCEPT, maps=1)
+    assert (squashed.equivariant, squashed.ranks.tolist()) == (False, [0, -1])
 
 
 def test_a_procedure_is_equivariant_unless_it_departs():
