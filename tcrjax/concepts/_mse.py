@@ -50,7 +50,8 @@ class MSE(JointScore):
         if width >= REAL_WIDTH and width > NOTICEABLE_INFLATION * rows:
             warnings.warn(
                 f"With {width} columns and {rows} rows, pure noise scores an R² of about "
-                f"{min(width / rows, 1):.2f}. Use more rows, or `MSE(adjusted=True)`.",
+                f"{min(width / rows, 1):.2f}. Use more rows, or the adjusted score: "
+                "`MSE(adjusted=True)`, or `--score adjusted`.",
                 stacklevel=4,
             )
 

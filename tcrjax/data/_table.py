@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.numerics import Labels, as_features, check_finite, encode
+from tcrjax.numerics import Labels, MissingLabelError, as_features, check_finite, encode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +98,9 @@ class Table:
         """`check(values, name)`, with the file named in any complaint."""
         try:
             return check(values, name)
+        except MissingLabelError as error:
+            cause = error.args[0]
+            raise ValueError(f"{self.origin}: column {cause} Mend or drop that row.") from error
         except ValueError as error:
             raise ValueError(f"{self.origin}: column {error}") from error
 

@@ -26,7 +26,7 @@ from ._kernels import (
     summed_mmd,
     unit_rows,
 )
-from ._labels import Labels, encode, labels
+from ._labels import Labels, MissingLabelError, encode, labels
 from ._logistic import (
     Probe,
     cold_start,

@@ -21,6 +21,16 @@ MISSING_TEXT = ("", "nan")  # "nan" is what NumPy makes of a NaN among strings
 MANY_CLASSES = 100
 
 
+class MissingLabelError(ValueError):
+    """`args[0]` is the cause alone, for callers that have another mend to offer."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} Mend it, or mask such rows with `tcr.labels(values, ignore=...)`: "
+            f"`float('nan')` names missing labels and {PADDING} names padding."
+        )
+
+
 class Labels(eqx.Module):
     """Encoded labels, from `labels`. Index it like an array to take rows.
 
@@ -125,10 +135,8 @@ def encode(
     wanted = wanted if known is None else wanted & known
     # With traced weights a gap cannot be judged here; it becomes NaN unless its weight is 0.
     if (missing & wanted).any() and not is_traced(used):
-        raise ValueError(
-            f"`{name}` has a missing, infinite or padding label in {first_row(missing & wanted)}. "
-            "Mend it, or mask such rows with `tcr.labels(values, ignore=...)`: "
-            f"`float('nan')` names missing labels and {PADDING} names padding."
+        raise MissingLabelError(
+            f"`{name}` has a missing, infinite or padding label in {first_row(missing & wanted)}."
         )
     if continuous:
         return Labels(

@@ -28,7 +28,7 @@ PROBES = {
 
 def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: Any) -> str:
     cards = {"Before": summary["before"], "After": summary["after"]}
-    unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "R²"
+    unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "adjusted R²"
     with drawing():
         return render(
             "erasure.html",

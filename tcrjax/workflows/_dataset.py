@@ -124,7 +124,10 @@ def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
             f"{table.origin}: the task {task_name!r} is continuous, and accuracy needs classes. "
             "Bin it, or save its classes as integers or text."
         )
+    read = (concepts | {task_name: task}) if task_name and task else concepts
+    counts = [f"{name} has {len(c.classes)} classes" for name, c in read.items() if c.classes]
     notes = [features_note(features, feature_names)]
+    notes += [f"Labels: {', '.join(counts)}."] * bool(counts)
     notes += [
         f"{name!r} is read as continuous, so its leakage is R² and it forms no groups."
         for name, labels in concepts.items()

@@ -1,6 +1,5 @@
 """Fit one eraser, judge it, and write it with its metrics and report."""
 
-import base64
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.data import serialise, write_files
 from tcrjax.erasers import Eraser
 
-from ._dataset import TRAIN, VAL, Dataset, digest
+from ._dataset import TRAIN, Dataset
 from ._methods import check_settings, method_name, parse_method
 from ._output import Progress, as_json, plain, prepare_folder, quiet
 from ._pca import reduce_width
-from ._provenance import packed_hashes
+from ._provenance import fitting_notes
 from ._scorecard import group_warnings, scorecard
 from ._search import (
     Candidate,
@@ -45,7 +44,7 @@ def erase(
         part.rounds or sum(map(len, settings_to_try(part, data, options))) > 1 for part in chain
     ):
         data = data.with_validation(options.seed)
-    provenance = _provenance(data)
+    provenance = fitting_notes(data)
     data, reduction = reduce_width(data, options.pca)
     prepare_folder(out)
 
@@ -93,23 +92,6 @@ def erase(
     return summary
 
 
-def _provenance(data: Dataset) -> dict[str, Any]:
-    """What `apply` and `audit` need to know of the rows behind a saved eraser."""
-
-    def packed(part: int) -> str:
-        return base64.b64encode(np.packbits(data.split == part).tobytes()).decode()
-
-    return {
-        "feature_columns": data.feature_names,
-        "concepts": list(data.concepts),
-        "task": data.task_name,
-        "features_digest": digest(data.features),
-        "train_rows": packed(TRAIN),
-        "val_rows": packed(VAL),
-        "train_hashes": packed_hashes(data.features[data.split == TRAIN]),
-    }
-
-
 def _tried(outcome: Outcome) -> list[dict[str, Any]]:
     """The candidates of each stage that had a choice, with the figures that decided it."""
 
@@ -141,5 +123,5 @@ def _stages(data: Dataset, outcome: Outcome) -> dict[str, TCR]:
     maps["After erasure"] = outcome.chosen.eraser
     # With R² a saddle cannot fall below the labels' own correlation, whatever a network does.
     logistic = outcome.first_stage and all(labels.classes for labels in named.values())
-    how = (BCE(), Interference()) if logistic else (MSE(), Overlap())
+    how = (BCE(), Interference()) if logistic else (MSE(adjusted=True), Overlap())
     return {name: describe(f(features) if f else features, named, *how) for name, f in maps.items()}

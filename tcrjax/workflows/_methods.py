@@ -49,6 +49,7 @@ def _table(names: Sequence[str], *rows: Sequence[Any]) -> list[Settings]:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
+KRAM_SETTINGS = "version", "rate_weight", "batch_size"
 ERA_SETTINGS = "task_weight", "clean_task_weight", "noise", "clean_share"
 METHODS = {
     method.name: method
@@ -58,8 +59,8 @@ METHODS = {
         Method(
             "inlp",
             erasers.inlp,
-            lambda width, rank: [{"rounds": max(min(100, width // rank), 1)}],
-            rounds=(1, 2, 3, 5, 8, 12, 18, 25, 35, 50, 70),
+            lambda width, rank: [{"rounds": max(min(35, width // rank), 1)}],
+            rounds=(1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24),
             random=False,
         ),
         Method("rlace", erasers.rlace, lambda width, rank: [{}], fallback=[{"steps": 75_000}]),
@@ -71,10 +72,12 @@ METHODS = {
         Method(
             "kram",
             erasers.kram,
-            lambda width, rank: _table(["rate_weight"], (1.0,)),
-            fallback=_table(["rate_weight"], (0.5,), (0.2,)),
+            lambda width, rank: _table(
+                KRAM_SETTINGS, ("authors", 1.0, 200), ("published", 0.7, 256)
+            ),
+            fallback=_table(KRAM_SETTINGS, ("published", 0.3, 256), ("published", 0.1, 256)),
         ),
-        Method("obliviator", erasers.obliviator, rounds=(1, 2, 4, 7)),
+        Method("obliviator", erasers.obliviator, rounds=(1, 2, 4)),
         Method(
             "tcr-dis",
             erasers.tcr_dis,

@@ -1,4 +1,4 @@
-"""Recognise the rows that fitted a saved eraser, from the notes in its header."""
+"""Note the rows that fitted a saved eraser in its header, and recognise them again."""
 
 import base64
 import hashlib
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._dataset import TEST, TRAIN, VAL, digest
+from ._dataset import TEST, TRAIN, VAL, Dataset, digest
 
 MOST_HASHED = 1_000_000  # a safetensors header holds at most 100 MB
 
@@ -17,11 +17,23 @@ def _hashes(features: np.ndarray) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def packed_hashes(features: np.ndarray) -> str | None:
-    """A hash of each row, by which it is recognised in any other file."""
-    if len(features) > MOST_HASHED:
-        return None
-    return base64.b64encode(np.sort(_hashes(features)).tobytes()).decode()
+def fitting_notes(data: Dataset) -> dict[str, Any]:
+    """What `apply` and `audit` need to know of the rows behind a saved eraser."""
+    train = data.features[data.split == TRAIN]
+    return {
+        "feature_columns": data.feature_names,
+        "concepts": list(data.concepts),
+        "task": data.task_name,
+        "features_digest": digest(data.features),
+        "train_rows": _packed(np.packbits(data.split == TRAIN)),
+        "val_rows": _packed(np.packbits(data.split == VAL)),
+        # By these a row is recognised in any other file.
+        "train_hashes": _packed(np.sort(_hashes(train))) if len(train) <= MOST_HASHED else None,
+    }
+
+
+def _packed(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()
 
 
 def _unpacked(text: str) -> np.ndarray:

@@ -1,0 +1,53 @@
+"""`tcrjax erase` on Waterbirds as a user runs it: a new process per seed, compiling included."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from common import DATA_SETS, load, machine, parser
+
+import tcrjax as tcr
+
+
+def command(*words):
+    start = time.perf_counter()
+    line = [sys.executable, "-m", "tcrjax", *map(str, words), "--json"]
+    result = subprocess.run(line, check=True, stdout=subprocess.PIPE)
+    return json.loads(result.stdout), time.perf_counter() - start
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("--seeds", type=int, default=5)
+    arguments = arguments.parse_args()
+    file = arguments.data / DATA_SETS["waterbirds"]
+    _, concept, task, split = load(arguments.data, "waterbirds")
+    print(machine())
+    figures = []
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder)
+        for seed in range(arguments.seeds):
+            columns = "--concept", "concept", "--task", "task", "--split", "split"
+            summary, seconds = command("erase", file, *columns, "--seed", seed, "--out", out)
+            after = summary["after"]
+            figures.append(after["wga"])
+            print(
+                f"seed {seed}: {seconds:.0f} s, worst group {after['wga']:.1%}, leakage "
+                f"{after['train']['leakage']:.1%} (train), {after['val']['leakage']:.1%} (val)",
+                flush=True,
+            )
+        command("apply", out / "eraser.safetensors", file, "--out", out / "edited.npy")
+        again = tcr.evaluation.evaluate(
+            np.load(out / "edited.npy"), concept, task=task, split=split
+        )
+        assert again.wga == figures[-1] and again.accuracy == after["accuracy"]
+        print(f"mean worst group {np.mean(figures):.1%}; `apply` reproduces the last run")
+        print(f"demo: {command('demo', '--out', out)[1]:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

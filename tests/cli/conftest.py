@@ -1,0 +1,32 @@
+import json
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from tcrjax.cli import main
+from tests.rows import correlated
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run a command line in a fresh folder that holds `rows.npz`."""
+    monkeypatch.chdir(tmp_path)
+    np.savez("rows.npz", **correlated()._asdict())
+
+    def run(line, *more):
+        with pytest.raises(SystemExit) as stop:
+            main([*line.split(), *more])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run

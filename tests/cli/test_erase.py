@@ -1,0 +1,112 @@
+import base64
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+from tests.oracles import r_squared
+from tests.rows import C, X, correlated
+
+ROWS = correlated()
+ERASE = "erase rows.npz --concept concept --out out"
+
+
+def test_erase_selects_reports_and_applies_in_a_new_process(run):
+    result = run(f"{ERASE} --task task --split split --set steps=20")
+    assert result.status == 0 and not result.err
+    assert "Worst-group accuracy" in result.out and "Under 30 test rows" in result.out
+    metrics = json.loads(Path("out/metrics.json").read_bytes())
+    assert metrics["method"] == "tcr-dis+leace" and metrics["feasible"]
+    assert metrics["after"]["train"]["leakage"] == 0 < 0.7 < metrics["before"]["train"]["leakage"]
+    merits = [tried["val_accuracy"] + tried["val_wga"] for tried in metrics["candidates"]]
+    assert (
+        len(merits) > 1
+        and metrics["candidates"][np.argmax(merits)]["settings"] == metrics["settings"]
+    )
+
+    page = Path("out/report.html").read_text("utf-8")
+    assert "does not make a model fair" in page and "http" not in page
+    assert len(re.findall("<img", page)) == 5
+
+    command = "-m tcrjax apply out/eraser.safetensors rows.npz --out edited.npy"
+    subprocess.run([sys.executable, *command.split()], check=True, capture_output=True)
+    edited = np.load("edited.npy")
+    assert_allclose(edited, tcr.load("out/eraser.safetensors")(ROWS.features), atol=1e-6)
+    again = tcr.evaluation.evaluate(edited, ROWS.concept, task=ROWS.task, split=ROWS.split)
+    assert again.wga == metrics["after"]["wga"]
+
+
+def test_test_rows_never_reach_the_eraser_and_leace_is_the_default_without_a_task(run):
+    split = ["train"] * 6 + ["test"] * 2
+    np.savez("rows.npz", features=[*X, (9, 9), (0, 7)], concept=[*C, 0, 1], split=split)
+    np.savez("new.npz", features=[(4, 4)])
+    assert "the method is LEACE" in run(ERASE).out
+    assert run("apply out new.npz --out new.npy --json").json()["shape"] == [1, 2]
+    assert_allclose(np.load("new.npy"), [(14 / 17, 32 / 17)], atol=1e-5)
+
+
+def test_pca_is_part_of_the_eraser_and_names_stay_text(run):
+    name, classes = "<i>[/b]$\\x$", np.array(["<script>", "$\\frac$ 猫"])
+    np.savez(
+        "rows.npz", **ROWS._asdict() | {name: classes[ROWS.concept], "features": ROWS.features + 50}
+    )
+    result = run("erase rows.npz --task task --method leace --pca 4 --out out --concept", name)
+    assert result.status == 0 and repr(name) in result.out and not result.err
+    page = Path("out/report.html").read_text("utf-8")
+    plots = b"".join(map(base64.b64decode, re.findall('base64,([^"]*)', page))).decode()
+    for text in (page, plots):
+        assert "&lt;script&gt;" in text and "$\\frac$ 猫" in text and "<script" not in text
+    edited = tcr.load("out/eraser.safetensors")(ROWS.features[:100] + 50)
+    assert (
+        r_squared(edited.round(3), ROWS.concept[:100]) < 0.05
+        and np.abs(edited.mean(0)).max() < 1e-3
+    )
+
+
+def test_describe_prints_lists_in_one_order(run):
+    found = run("describe rows.npz --concepts task,Concept --json --out out").json()
+    assert found["concepts"] == ["concept", "task"]
+    assert_allclose(found["scores"], [r_squared(ROWS.features, c) for c in ROWS[1:3]], 1e-5)
+    assert [point[1] for point in found["diagram"]] == found["scores"]
+    assert "Merge tree" in Path("out/report.html").read_text("utf-8")
+    assert f"{found['scores'][0]:.4f}" in run("describe rows.npz --concepts task,concept").out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("erase absent.npz --concept concept --out out", "absent.npz: No such file"),
+        ("erase rows.npz --concept colour --out out", "no column 'colour'.*concept, task"),
+        ("erase rows.npz --concept concept --out rows.npz", "is a file"),
+        (f"{ERASE} --task concept", "both the task and a concept"),
+        (f"{ERASE} --method magic", "no method 'magic'"),
+        (f"{ERASE} --method tcr-dis+leace", "Add --task"),
+        (f"{ERASE} --set rate=1", "no chosen method"),
+        (f"{ERASE} --task task --set steps=many", "`steps`"),
+        (f"{ERASE} --pca 9", "from 1 to 4"),
+        (f"{ERASE} --limit 10", "--limit"),
+        ("apply rows.npz rows.npz --out x.npy", "not saved by tcrjax"),
+        ("apply rows.npz rows.npz --out rows.npz", "end in .npy"),
+    ],
+)
+def test_a_mistake_is_one_message_and_status_2(run, line, message):
+    result = run(line)
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+    assert re.search(message, result.err)
+
+
+def test_the_demo_recovers_the_worst_group(run):
+    summary = run("demo --json").json()
+    assert summary["before"]["wga"] < 0.75 < 0.85 < summary["after"]["wga"]
+    assert summary["after"]["leakage"] == 0 < 0.5 < summary["after"]["mlp_leakage"]
+    assert "planted" in Path("tcrjax-demo/report.html").read_text("utf-8")
+    assert run("apply tcrjax-demo tcrjax-demo/digits.npz --out x.npy --json").json()["shape"] == [
+        1797,
+        64,
+    ]

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+from tcrjax.data import Table, read_table, striped_digits
+from tcrjax.evaluation import draw_split
+from tcrjax.workflows import Columns, load_dataset
+from tests.rows import correlated
+
+ROWS = correlated()
+WORDS = np.array(["no", "yes"])
+CLEAN = ROWS._asdict() | {"concept": WORDS[ROWS.concept]}
+EVERY_OTHER = np.arange(200) % 2 == 1
+
+
+def load(columns, **options):
+    return load_dataset(
+        Table("rows", columns), Columns(["concept"], task="task", **options), seed=0
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {
+            "concept": np.where(
+                EVERY_OTHER, np.array([" NO", "Yes "])[ROWS.concept], CLEAN["concept"]
+            )
+        },
+        {"concept": CLEAN["concept"].astype("S")},
+        {"task": ROWS.task.astype(float)},
+        {"task": ROWS.task[:, None] == 1},
+        {"split": np.where(ROWS.split == "val", "Validation ", ROWS.split)},
+        {"split": np.repeat([0.0, 1, 2], [100, 50, 50])},
+    ],
+)
+def test_ordinary_spellings_read_as_the_clean_file(change):
+    clean, found = (
+        load(CLEAN),
+        load({f" {name.title()}": v for name, v in (CLEAN | change).items()}),
+    )
+    assert (found.split == clean.split).all() and (found.task.values == clean.task.values).all()
+    groups = set(
+        zip(found.concepts[" Concept"].values, clean.concepts["concept"].values, strict=True)
+    )
+    assert len(groups) == 2
+
+
+def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
+    columns = CLEAN | {
+        f"f_{n}": ROWS.features[:, i] for i, n in reversed(list(enumerate([1, 2, 10, 11])))
+    }
+    assert (load(columns, features="f_*").features == ROWS.features).all()
+    with pytest.raises(ValueError, match="both a label and a feature"):
+        load(columns, features="*")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"task": ROWS.task[1:]}, "'task' has shape .* 200 rows"),
+        ({"task": np.where(np.arange(200) == 7, np.nan, ROWS.task)}, "`task`.*row 7"),
+        ({"task": ROWS.features[:, 0]}, "continuous"),
+        ({"concept": np.zeros(200, int)}, "only one value"),
+        ({"concept": ROWS.split == "test"}, "only one value in the train rows"),
+        ({"features": np.where(EVERY_OTHER[:, None], np.inf, ROWS.features)}, "`features`.*row 1"),
+        ({"split": np.full(200, "train")}, "no test rows"),
+        ({"split": np.full(200, "fold 1")}, "'fold 1' in row 0"),
+    ],
+)
+def test_faults_name_the_file_and_the_cause(change, message):
+    with pytest.raises(ValueError, match=f"rows.*{message}"):
+        load(CLEAN | change)
+
+
+def test_pickles_are_never_loaded_and_stand_in_no_ones_way(tmp_path):
+    np.savez(tmp_path / "rows.npz", features=ROWS.features, names=np.array([{}] * 200))
+    table = read_table(tmp_path / "rows.npz")
+    assert (table.features(["features"]) == ROWS.features).all()
+    with pytest.raises(ValueError, match="never loaded"):
+        table.labels("names", 200)
+
+
+def test_a_drawn_split_is_stratified_seeded_and_keeps_sources_together():
+    split = draw_split([ROWS.concept, ROWS.task], 200, seed=0)
+    for group in range(4):
+        own = split[2 * ROWS.concept + ROWS.task == group]
+        assert np.abs(np.bincount(own) - len(own) * np.array([0.6, 0.2, 0.2])).max() < 1
+    assert (split == draw_split([ROWS.concept, ROWS.task], 200, seed=0)).all()
+    assert (split != draw_split([ROWS.concept, ROWS.task], 200, seed=1)).any()
+    by_source = draw_split([ROWS.task], 200, seed=0, source=np.arange(200) // 4).reshape(50, 4)
+    assert (by_source == by_source[:, :1]).all() and len(np.unique(by_source)) == 3
+
+
+def test_the_stripes_are_a_shortcut_only_in_training():
+    digits = striped_digits()
+    agree = (digits["stripes"] == "vertical") == (digits["parity"] == "odd")
+    train = digits["split"] == "train"
+    assert abs(agree[train].mean() - 0.9) < 0.03 and abs(agree[~train].mean() - 0.5) < 0.05

@@ -1,0 +1,38 @@
+import functools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+from tests.oracles import leace_map, r_squared
+from tests.rows import correlated, three_classes
+
+
+def streamed(features, concepts):
+    batches = [slice(start, start + 50) for start in range(0, 200, 50)]
+    parts = [tcr.moments(features[b], {k: v[b] for k, v in concepts.items()}) for b in batches]
+    return functools.reduce(tcr.Moments.merge, parts)
+
+
+def test_sorted_batches_with_a_large_offset_merge_to_the_whole():
+    features = correlated().features
+    classes = three_classes(features)
+    order = np.argsort(classes)  # so that batches lack classes
+    features, classes = features[order] + np.float32(1e5), classes[order]
+    merged = streamed(features, {"kind": classes})
+    assert_allclose(merged.covariance, np.cov(features.T.astype(float), bias=True), atol=1e-5)
+    one_hot = np.eye(3)[classes]
+    assert_allclose(tcr.describe(merged).scores, [r_squared(features, one_hot)], atol=1e-5)
+    erased = tcr.erasers.leace(merged)(features)
+    assert_allclose(erased, leace_map(features, one_hot)(features), atol=0.02)
+    assert np.abs(erased - features).max() > 1
+
+
+def test_unlike_moments_are_refused():
+    features, concept, *_ = correlated()
+    first = tcr.moments(features, concept)
+    with pytest.raises(ValueError, match="same concepts"):
+        first.merge(tcr.moments(features, concept.astype(float)))
+    with pytest.raises(ValueError, match="MSE"):
+        tcr.describe(first, score=tcr.BCE())

@@ -1,0 +1,95 @@
+"""Promises of the package as a whole: lazy imports, layers, precision and float64."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+from tests.oracles import leace_map, logistic_gain, r_squared
+from tests.rows import correlated
+
+LAYERS = [
+    {"numerics"},
+    {"topology"},
+    {"concepts"},
+    {"editing"},
+    {"evaluation"},
+    {"erasers", "transfer"},
+    {"audit"},
+    {"data", "report"},
+    {"workflows"},
+    {"cli"},
+]
+FEATURES, CONCEPT, TASK, SPLIT = correlated()
+
+
+def loaded_by(program):
+    listing = f"import sys\ntry:\n    {program}\nfinally:\n    print(*sys.modules)"
+    result = subprocess.run(
+        [sys.executable, "-c", listing], capture_output=True, text=True, check=True
+    )
+    return set(result.stdout.split())
+
+
+def test_help_needs_no_jax_and_describe_no_extras():
+    assert not {"jax", "numpy"} & loaded_by(
+        "from tcrjax.cli import main; main(['erase', '--help'])"
+    )
+    modules = loaded_by("import tcrjax; tcrjax.describe, tcrjax.load, tcrjax.erasers")
+    assert "jax" in modules and not {"flax", "ott", "sklearn", "pandas", "matplotlib"} & modules
+
+
+def test_packages_import_only_from_earlier_layers():
+    rank = {name: index for index, layer in enumerate(LAYERS) for name in layer}
+    for path in Path(tcr.__file__).parent.glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tcrjax"):
+                for package in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert rank[package] < rank[path.parent.name], f"{path} imports {package}"
+
+
+@pytest.mark.filterwarnings("ignore:With 300 columns")
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_training_lowers_with_every_product_at_full_precision(platform):
+    def fit(features, key):
+        erased = tcr.erasers.tcr_dis(features, CONCEPT, task=TASK, key=key, steps=2)(features)
+        return jax.grad(lambda x: tcr.describe(x, CONCEPT).diagram.sum())(erased), erased @ erased.T
+
+    wide = jax.ShapeDtypeStruct((200, 300), "float32")
+    text = (
+        jax.jit(fit).trace(wide, jax.random.key(0)).lower(lowering_platforms=(platform,)).as_text()
+    )
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    # The one product at default precision is the test's own, which shows that they are found.
+    assert len(products) > 50 and sum("HIGHEST" not in line for line in products) == 1
+
+
+def test_float64_is_kept_when_x64_is_on():
+    with jax.enable_x64(True):
+        features = FEATURES.astype(float)
+        described = tcr.describe(features, {"concept": CONCEPT, "task": TASK})
+        assert_allclose(
+            described.diagram[:, 1], [r_squared(features, c) for c in (CONCEPT, TASK)], 1e-12
+        )
+        assert_allclose(
+            tcr.topology.wasserstein(described.diagram, described.diagram + 1e-9), 2e-9, 1e-6
+        )
+        score = tcr.describe(features, CONCEPT, tcr.BCE()).scores
+        assert_allclose(score, logistic_gain(features, CONCEPT), 1e-9)
+        erased = tcr.erasers.leace(features, CONCEPT)(features)
+        assert_allclose(erased, leace_map(features, CONCEPT)(features), atol=1e-12)
+        assert tcr.evaluation.evaluate(erased, CONCEPT, task=TASK, split=SPLIT).status == 0
+        for rows in (features, FEATURES):
+            shape = jax.eval_shape(
+                lambda x: tcr.erasers.tcr_dis(x, CONCEPT, task=TASK, key=jax.random.key(0))(x), rows
+            )
+            assert shape.dtype == rows.dtype
+        fit = tcr.edit(features, CONCEPT, tcr.erase(0), key=jax.random.key(0), steps=30)
+        assert fit.history.dtype == np.float64 and fit.history[-1] < fit.history[0] / 2
