@@ -23,6 +23,7 @@ from tcrjax.numerics import (
     Sample,
     as_sample,
     as_setting,
+    cast_like,
     check_count,
     compiled,
     require_key,
@@ -160,8 +161,7 @@ def _train(
     start_key, noise_key, steps_key = jax.random.split(key, 3)
     if transform is None:
         scale = input_scale(sample)
-        network = mlp(*scale.widths, residual=True, key=start_key)
-        network = jax.tree.map(lambda leaf: leaf.astype(sample.features.dtype), network)
+        network = cast_like(mlp(*scale.widths, residual=True, key=start_key), sample.features)
         transform = Chain((scale, network, scale.inverse()))
     parameters, frozen = eqx.partition(
         transform, eqx.is_inexact_array, is_leaf=lambda node: isinstance(node, Scale)

@@ -11,7 +11,8 @@ from ._obliviator import obliviator
 from ._rlace import rlace
 from ._rounds import first_rounds
 from ._splince import splince
-from ._tcr import tcr_dis, tcr_era
+from ._tcr_dis import tcr_dis
+from ._tcr_era import tcr_era
 
 __all__ = [
     "Eraser",

@@ -11,6 +11,7 @@ from tcrjax.numerics import (
     Sample,
     as_sample,
     as_setting,
+    cast_like,
     centre,
     check_count,
     compiled,
@@ -22,7 +23,6 @@ from ._eraser import Eraser, make_eraser
 from ._linear_probe import fit_probe, probe_score
 from ._orthogonal import project_out
 from ._rows import (
-    cast_like,
     each_concept,
     independent_columns,
     nan_unless_finite,

@@ -13,6 +13,7 @@ from tcrjax.numerics import (
     Sample,
     as_sample,
     as_setting,
+    cast_like,
     check_count,
     check_normalisable,
     coding_rate,
@@ -23,7 +24,7 @@ from tcrjax.numerics import (
 )
 
 from ._eraser import Eraser, make_eraser
-from ._rows import batch_drawer, cast_like, descend, each_concept, nan_unless_finite
+from ._rows import batch_drawer, descend, each_concept, nan_unless_finite
 
 DISTORTION = 0.5  # ε²
 DEFAULTS: dict[str, dict[str, Any]] = {

@@ -11,6 +11,7 @@ from tcrjax.numerics import (
     Sample,
     as_sample,
     as_setting,
+    cast_like,
     check_count,
     compiled,
     gram_rows,
@@ -23,7 +24,6 @@ from ._eraser import Eraser, make_eraser
 from ._orthogonal import project_out
 from ._rows import (
     batch_drawer,
-    cast_like,
     descend,
     each_concept,
     independent_columns,

@@ -17,6 +17,7 @@ from tcrjax.numerics import (
     Concepts,
     Sample,
     as_setting,
+    cast_like,
     centre,
     check_count,
     compiled,
@@ -30,7 +31,7 @@ from tcrjax.numerics import (
 
 from ._eraser import Eraser, concept_and_task, make_eraser
 from ._kernel_stage import KernelStage, eigen_step, encode
-from ._rows import cast_like, descend, each_concept, row_drawer, validation_sample
+from ._rows import descend, each_concept, row_drawer, validation_sample
 
 MEDIAN_PAIRS = 1024
 LABEL_FEATURES = 100  # the fewest random features of a label

@@ -116,11 +116,6 @@ def descend(
     return parameters, history
 
 
-def cast_like(tree: T, features: Array) -> T:
-    """Settings or fresh parameters in the features' float type."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, features.dtype), tree)
-
-
 def nan_unless_finite(value: Array, sample: Sample) -> Array:
     """`value`, or NaN if the sample holds any: minibatches and early stops can pass over it."""
     finite = jnp.isfinite(sample.features).all() & jnp.isfinite(sample.concepts.columns).all()

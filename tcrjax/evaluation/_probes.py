@@ -82,7 +82,8 @@ def logistic_probe(
         return probe, (probe, converged, merit(val.recalls(val.right(logits(probe, val.features)))))
 
     cold = jnp.zeros((train.columns.shape[1], train.features.shape[1] + 1), train.features.dtype)
-    _, (probes, converged, merits) = jax.lax.scan(fit, cold, jnp.array(PENALTY_GRID, cold.dtype))
+    _, fits = jax.lax.scan(fit, cold, jnp.array(PENALTY_GRID, cold.dtype))
+    probes, converged, merits = fits
     best = jnp.where(jnp.isnan(merits).all(), PENALTY_GRID.index(1), merits.argmax())
     return [part.right(logits(probes[best], part.features)) for part in parts], converged[best]
 

@@ -9,7 +9,15 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tcrjax.editing import MLP, mlp
-from tcrjax.numerics import as_setting, check_count, compiled, log_losses, require_key, safe_divide
+from tcrjax.numerics import (
+    as_setting,
+    cast_like,
+    check_count,
+    compiled,
+    log_losses,
+    require_key,
+    safe_divide,
+)
 
 from ._counts import Tally
 from ._evaluate import as_splits
@@ -149,7 +157,7 @@ def _train_probe(
     network = mlp(
         train.features.shape[1], train.columns.shape[1], hidden=[PROBE_WIDTH] * depth, key=start_key
     )
-    network = jax.tree.map(lambda leaf: leaf.astype(dtype), network)
+    network = cast_like(network, train.features)
     optimizer = optax.adam(rate.astype(dtype))
     # Small sets take smaller batches, so that an epoch is always several updates.
     size = min(BATCH, max(count // 8, 1))

@@ -12,6 +12,7 @@ from ._inputs import (
     as_numbers,
     as_setting,
     as_weights,
+    cast_like,
     check_count,
     check_finite,
     first_row,

@@ -1,7 +1,7 @@
 """Turn what users pass into arrays, and refuse what is wrong with a message that names it."""
 
 import numbers
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ._compile import is_traced
+
+T = TypeVar("T")
 
 # Beyond these magnitudes the squares in a float32 covariance overflow or vanish.
 LARGEST, SMALLEST = 1e16, 1e-14
@@ -45,6 +47,11 @@ def as_numbers(values: Any, name: str) -> Any:
 def widen(array: Array) -> Float[Array, "..."]:
     """The array in float32 or wider."""
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+def cast_like(tree: T, features: Array) -> T:
+    """Settings or fresh parameters in the features' float type."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, features.dtype), tree)
 
 
 def first_row(flags: Any) -> str:

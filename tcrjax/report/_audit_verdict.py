@@ -55,7 +55,7 @@ def _coordinates(result: dict[str, Any], eraser: str) -> str:
             "remixed, so it is equivariant."
         )
     size = "" if result["discrepancy"] is None else f" by up to {result['discrepancy']:.0%}"
-    control = "Pure rotations left it alone" if result["control_passes"] else "Even rotations did"
+    control = "Rotations left it alone" if result["control_passes"] else "Even rotations changed it"
     return (
         f"Depends on coordinates: remixing the features, which loses nothing, changed the edit of "
         f"{eraser}{size}, so it is not equivariant. {control}. What it removes is partly a fact "

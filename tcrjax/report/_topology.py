@@ -1,6 +1,7 @@
 """Draw persistence diagrams and merge trees."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -56,7 +57,7 @@ def merge_tree_figure(stages: Mapping[str, TCR], unit: str) -> Figure:
             if elders[index] >= 0:
                 axes.plot(place[[index, elders[index]]], [saddle] * 2, color=INK, linewidth=1)
         named = order[: MOST_NAMED * (len(order) <= MOST_NAMED)]
-        slant = {"rotation": 40, "ha": "right"} if len(order) > 3 else {}
+        slant: Any = {"rotation": 40, "ha": "right"} if len(order) > 3 else {}
         axes.set_xticks(range(len(named)), [label(described.names[i]) for i in named], **slant)
         axes.set_xlim(-0.6, len(order) - 0.4)
 

@@ -80,7 +80,7 @@ def digest(*arrays: np.ndarray) -> str:
     result = hashlib.sha256()
     for array in arrays:
         result.update(f"{array.dtype}{array.shape}".encode())
-        result.update(np.ascontiguousarray(array).view(np.uint8))
+        result.update(np.ascontiguousarray(array).view(np.uint8).data)
     return result.hexdigest()
 
 

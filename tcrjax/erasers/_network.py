@@ -1,0 +1,138 @@
+"""What TCR-DIS and TCR-ERA share: `edit` on one network, and the eraser that follows it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from tcrjax.concepts import Interaction, JointScore
+from tcrjax.editing import Rowwise, Target, edit, input_scale, mlp
+from tcrjax.numerics import (
+    Concepts,
+    Sample,
+    as_features,
+    as_setting,
+    cast_like,
+    compiled,
+    is_traced,
+)
+
+from ._eraser import Eraser, concept_and_task, make_eraser
+
+Method = Callable[..., Eraser]
+
+
+def as_settings(**values: Any) -> dict[str, Array]:
+    return {name: as_setting(value, name) for name, value in values.items()}
+
+
+class GivenRows(NamedTuple):
+    """An eraser's data as the caller gave it, which is how `then` receives it."""
+
+    features: Any
+    concept: Any
+    task: Any
+    weights: Any
+    validation: Any
+
+    def checked(self, caller: str) -> tuple[Sample, Concepts]:
+        sample, tasks = concept_and_task(*self[:4], required_by=caller)
+        assert tasks is not None
+        return sample, tasks
+
+
+class Recipe(NamedTuple):
+    method: str
+    target: Target
+    score: JointScore
+    interaction: Interaction
+    q: float
+    steps: int
+    hidden: int
+    optimizer: optax.GradientTransformation | None
+    settings: dict[str, Array]
+    clean_target: Target | None = None
+
+
+def positions(sample: Sample, tasks: Concepts) -> tuple[range, range]:
+    count = len(sample.layout)
+    return range(count), range(count, count + len(tasks.layout))
+
+
+def all_classes(sample: Sample, tasks: Concepts) -> bool:
+    return all(concept.classes is not None for concept in sample.layout + tasks.layout)
+
+
+def fit_network(
+    rows: GivenRows,
+    sample: Sample,
+    tasks: Concepts,
+    recipe: Recipe,
+    key: PRNGKeyArray,
+    then: Method | None,
+) -> Eraser:
+    recipe.score.check(sample.with_concepts(sample.concepts, tasks))
+    if is_traced(sample, tasks, recipe, key) and rows.validation is None:
+        # Under `vmap` this makes the whole method one program. Eagerly, `then` may be host code.
+        encoded = GivenRows(sample.features, sample.concepts, tasks, sample.weights, None)
+        return compiled(_train_and_follow)(encoded, sample, tasks, recipe, key, then)
+    return _train_and_follow(rows, sample, tasks, recipe, key, then)
+
+
+def _train_and_follow(
+    rows: GivenRows,
+    sample: Sample,
+    tasks: Concepts,
+    recipe: Recipe,
+    key: PRNGKeyArray,
+    then: Method | None,
+) -> Eraser:
+    network, edited, key = _train(sample, tasks, recipe, key)
+    if then is None:
+        return network
+    if not is_traced(network) and network.status != 0:
+        raise ValueError("Training diverged to NaN. Lower `learning_rate`.")
+    validation = rows.validation and (network(rows.validation[0]), *rows.validation[1:])
+    edited = edited.reshape(*as_features(rows.features).shape[:-1], -1)
+    following = then(
+        edited, rows.concept, task=rows.task, weights=rows.weights, key=key, validation=validation
+    )
+    if not isinstance(following, Eraser):
+        following = make_eraser("custom", [Rowwise(following, edited.shape[-1])])
+    return network.followed_by(following)
+
+
+@compiled
+def _train(
+    sample: Sample, tasks: Concepts, recipe: Recipe, key: PRNGKeyArray
+) -> tuple[Eraser, Array, PRNGKeyArray]:
+    """The network, its output on the fitting rows, and a key left over."""
+    sample = sample.with_concepts(sample.concepts, tasks).clean()
+    start_key, edit_key, spare_key = jax.random.split(key, 3)
+    scale = input_scale(sample)
+    inputs = scale.apply(sample.features)
+    network = mlp(inputs.shape[1], hidden=recipe.hidden, key=start_key)
+    fit = edit(
+        inputs,
+        sample.concepts,
+        recipe.target,
+        key=edit_key,
+        steps=recipe.steps,
+        learning_rate=recipe.settings["learning_rate"],
+        optimizer=recipe.optimizer,
+        transform=cast_like(network, inputs),
+        score=recipe.score,
+        interaction=recipe.interaction,
+        weights=sample.weights,
+        q=recipe.q,
+        noise=recipe.settings["noise"],
+        clean_share=recipe.settings.get("clean_share", 0),
+        clean_target=recipe.clean_target,
+    )
+    settings = recipe.settings | {"steps": recipe.steps, "hidden": recipe.hidden}
+    if recipe.optimizer is not None:
+        del settings["learning_rate"]
+    eraser = make_eraser(recipe.method, [scale, fit.transform], fit.history, **settings)
+    return eraser, fit.transform.apply(inputs), spare_key

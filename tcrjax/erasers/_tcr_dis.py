@@ -1,0 +1,76 @@
+"""TCR-DIS: disentangle the concept from the task, then erase it (Pont and Garth)."""
+
+from typing import Any
+
+import optax
+from jaxtyping import PRNGKeyArray
+
+from tcrjax.concepts import BCE, MSE, Interference, JointScore
+from tcrjax.editing import disentangle, preserve
+from tcrjax.numerics import (
+    check_count,
+    require_key,
+)
+
+from ._eraser import Eraser
+from ._leace import leace
+from ._network import GivenRows, Method, Recipe, all_classes, as_settings, fit_network, positions
+
+
+def tcr_dis(
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    validation: Any = None,
+    steps: int = 200,
+    learning_rate: Any = 1e-2,
+    noise: Any = 0.35,
+    hidden: int = 256,
+    score: JointScore | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    then: Method | None = leace,
+) -> Eraser:
+    """Train a network to separate the concept from the task, then erase the concept.
+
+    The network keeps both scores and lowers their interference, so that the eraser that follows
+    takes less of the task with it. The output has the input's width, in new coordinates. Only
+    `then` removes anything: after LEACE the concept is usually still there for a nonlinear probe.
+
+    Args:
+        features, concept, weights: as for `leace`. Weights that balance the groups remove the
+            correlation that the method learns from, and undo its effect.
+        task: the labels to keep, of any kind. Required.
+        key: the source of randomness. Required.
+        validation: `(features, concept)` or `(features, concept, task)`, passed on to `then`.
+        steps: the number of updates.
+        learning_rate: the peak of Adam's cosine decay.
+        noise: the spread of noise on the network's inputs, relative to theirs, against
+            memorising. This is the setting most worth choosing on validation rows.
+        hidden: the width of the network's hidden layer.
+        score: `BCE()` by default, or `MSE()` if any label is continuous.
+        optimizer: an optax optimiser, in place of Adam and `learning_rate`.
+        then: the eraser fitted on the network's output, or `None` for the network alone. It is
+            passed `task`, `weights`, `key` and `validation`.
+
+    >>> eraser = tcr.erasers.tcr_dis(features, concept, task=task, key=jax.random.key(0), steps=20)
+    >>> eraser.method, eraser(features).shape
+    ('tcr-dis+leace', (200, 4))
+    """
+    rows = GivenRows(features, concept, task, weights, validation)
+    sample, tasks = rows.checked("tcr_dis")
+    concepts, kept = positions(sample, tasks)
+    recipe = Recipe(
+        "tcr-dis",
+        disentangle(concepts, kept) + preserve(concepts, kept),
+        score or (BCE() if all_classes(sample, tasks) else MSE()),
+        Interference(),
+        2,
+        check_count(steps, "steps"),
+        check_count(hidden, "hidden"),
+        optimizer,
+        as_settings(learning_rate=learning_rate, noise=noise),
+    )
+    return fit_network(rows, sample, tasks, recipe, require_key(key, "tcr_dis"), then)

@@ -1,0 +1,86 @@
+"""TCR-ERA: erase the concept's score and keep the task's (Pont and Garth)."""
+
+from typing import Any
+
+import optax
+from jaxtyping import PRNGKeyArray
+
+from tcrjax.concepts import BCE, MSE, JointScore, Overlap
+from tcrjax.editing import erase, preserve
+from tcrjax.numerics import (
+    as_setting,
+    check_count,
+    require_key,
+    widen,
+)
+
+from ._eraser import Eraser
+from ._network import GivenRows, Method, Recipe, all_classes, as_settings, fit_network, positions
+
+# TCR-ERA's probes pay this times half their logits' variance, whatever the number of rows.
+LOGIT_PENALTY = 0.07
+
+
+def tcr_era(
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    validation: Any = None,
+    steps: int = 200,
+    learning_rate: Any = 3e-2,
+    noise: Any = 0.7,
+    clean_share: Any = 0.4,
+    task_weight: Any = 0.3,
+    clean_task_weight: Any = 0.0,
+    hidden: int = 256,
+    score: JointScore | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    then: Method | None = None,
+) -> Eraser:
+    """Train a network whose output has lost the concept's score and kept the task's.
+
+    There is no guarantee, so check the leakage with `evaluate`. The output has the input's width,
+    but may hold little that is linearly readable besides the task.
+
+    Args:
+        features, concept, task, weights, key, validation, steps, learning_rate, noise, hidden,
+            optimizer: as for `tcr_dis`.
+        clean_share: the share of the steps, at the end, that have no noise.
+        task_weight: the weight of keeping the task. Less leaks less, and keeps less.
+        clean_task_weight: that weight during the steps without noise. Any weight leaves a trace of
+            the concept, which a probe can read if the concept's classes are of equal size.
+        score: by default `BCE` with the whitened penalty, which a network cannot evade by
+            changing coordinates, or `MSE()` if any label is continuous.
+        then: an eraser to finish with, as for `tcr_dis`. `leace` makes the linear guard exact,
+            but takes most of the task too unless `task_weight` is small.
+
+    >>> eraser = tcr.erasers.tcr_era(features, concept, task=task, key=jax.random.key(0), steps=20)
+    >>> eraser.method, eraser(features).shape
+    ('tcr-era', (200, 4))
+    """
+    rows = GivenRows(features, concept, task, weights, validation)
+    sample, tasks = rows.checked("tcr_era")
+    concepts, kept = positions(sample, tasks)
+    settings = as_settings(
+        learning_rate=learning_rate,
+        noise=noise,
+        task_weight=task_weight,
+        clean_task_weight=clean_task_weight,
+    )
+    whitened = BCE(1 / (LOGIT_PENALTY * widen(sample.weights).sum()), whiten=True)
+    recipe = Recipe(
+        "tcr-era",
+        erase(concepts) + preserve(kept) * settings["task_weight"],
+        score or (whitened if all_classes(sample, tasks) else MSE()),
+        Overlap(),
+        1,  # at q = 2 the push on a small score fades, and training stalls while it still leaks
+        check_count(steps, "steps"),
+        check_count(hidden, "hidden"),
+        optimizer,
+        settings | {"clean_share": as_setting(clean_share, "clean_share", 0, 1)},
+        erase(concepts) + preserve(kept) * settings["clean_task_weight"],
+    )
+    return fit_network(rows, sample, tasks, recipe, require_key(key, "tcr_era"), then)
