@@ -30,8 +30,8 @@ def sweep(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="paper (the default), adam-qr (the default with FILE), euclidean, covariance or "
-            "logistic.",
+            help="paper, adam-qr, euclidean, covariance or logistic. By default paper, or with "
+            "FILE euclidean with transport=neither and max_steps=32.",
         ),
     ] = None,
     settings: Annotated[

@@ -44,6 +44,8 @@ def sweep_verdict(summary: dict[str, Any]) -> list[str]:
     changed = int((counts != counts[:1]).any(axis=0).sum())
     if len(counts) == 1:
         lines = [f"The mean count is {means[0]:.2f}. Give several --shears to see if it changes."]
+    elif censored.all():
+        lines = ["No run stopped by itself, so nothing can be compared. Try --set max_steps=100."]
     elif changed:
         low, high = (summary["shears"][index] for index in (means.argmin(), means.argmax()))
         lines = [

@@ -18,6 +18,8 @@ from ._search import Options
 PAPER_SHEARS = (0, 0.25, 0.5, 0.75, 1, 1.25, 2)
 USUAL_CONDITIONS = (1, 3, 10, 100, 1000)
 PAPER_ROWS = 4000
+# On real features Adam takes minutes, and tends to reach its limit of steps under every shear.
+FOR_FILES = {"transport": "neither", "max_steps": 32}
 
 
 def sweep(
@@ -33,11 +35,12 @@ def sweep(
     progress: Progress = quiet,
 ) -> dict[str, Any]:
     """Write `sweep.json` and `report.html`, and return the counts. No table means the paper's."""
-    name = procedure or ("paper" if table is None else "adam-qr")
+    name = procedure or ("paper" if table is None else "euclidean")
     known = inspect.signature(Procedure).parameters
     if unknown := set(options.settings) - set(known):
         raise ValueError(f"--set {min(unknown)}: a procedure has only {', '.join(known)}.")
-    chosen = Procedure.preset(name, **options.settings)
+    usual = FOR_FILES if table is not None and procedure is None else {}
+    chosen = Procedure.preset(name, **{**usual, **options.settings})
     given, notes = _paper(columns, rows) if table is None else _own(table, columns, rows)
     shears = shears or (USUAL_CONDITIONS if random_maps else PAPER_SHEARS)
     prepare_folder(out)
