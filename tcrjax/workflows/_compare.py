@@ -151,7 +151,7 @@ def _row(name: str, runs: list[Run]) -> dict[str, Any]:
     }
     for figure in FIGURES:
         values = [run[figure] for run in finished if run.get(figure) is not None]
-        row[figure] = np.mean(values) if values else None
+        row[figure] = (np.median if figure == "seconds" else np.mean)(values) if values else None
         row[f"{figure}_sd"] = np.std(values, ddof=1) if len(values) > 1 else None
     ends = np.array([run["test"]["wga_interval"] for run in finished], float)
     row["wga_low"], row["wga_high"] = ends.mean(axis=0) if finished else (None, None)

@@ -59,15 +59,15 @@ METHODS = {
         Method(
             "inlp",
             erasers.inlp,
-            lambda width, rank: [{"rounds": max(min(35, width // rank), 1)}],
-            rounds=(1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24),
+            lambda width, rank: [{"rounds": max(min(120, (width - 1) // rank), 1)}],
+            rounds=(1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 35, 50, 70, 95),
             random=False,
         ),
         Method("rlace", erasers.rlace, lambda width, rank: [{}], fallback=[{"steps": 75_000}]),
         Method(
             "leopard",
             erasers.leopard,
-            lambda width, rank: [{"rank": max((width - rank) * n // 4, 1)} for n in (3, 2)],
+            lambda width, rank: [{"rank": max((width - rank) * n // 4, 1)} for n in (4, 3)],
         ),
         Method(
             "kram",
@@ -75,7 +75,7 @@ METHODS = {
             lambda width, rank: _table(
                 KRAM_SETTINGS, ("authors", 1.0, 200), ("published", 0.7, 256)
             ),
-            fallback=_table(KRAM_SETTINGS, ("published", 0.3, 256), ("published", 0.1, 256)),
+            fallback=_table([*KRAM_SETTINGS, "steps"], ("published", 0.3, 256, 2000)),
         ),
         Method("obliviator", erasers.obliviator, rounds=(1, 2, 4)),
         Method(
