@@ -59,7 +59,10 @@ METHODS = {
         Method(
             "inlp",
             erasers.inlp,
-            lambda width, rank: [{"rounds": max(min(120, (width - 1) // rank), 1)}],
+            # A strong penalty turns the probe toward the class means, which fewer rounds remove.
+            lambda width, rank: [
+                {"C": C, "rounds": max(min(120, (width - 1) // rank), 1)} for C in (1.0, 1e-4)
+            ],
             rounds=(1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 35, 50, 70, 95),
             random=False,
         ),
