@@ -1,9 +1,10 @@
 """Concept scores, their interactions, and the TCR that records both."""
 
+from ._arguments import check_method, check_score, scored_sample
 from ._bce import BCE
 from ._bootstrap import Bands, bootstrap
 from ._covariance import Covariance
-from ._describe import check_method, describe, describe_rows, describe_sample
+from ._describe import describe, describe_rows, describe_sample
 from ._hsic import HSIC
 from ._interactions import Interaction, Interference, Overlap
 from ._mmd import MMD

@@ -11,7 +11,6 @@ from tcrjax.numerics import (
     Sample,
     Status,
     as_features,
-    as_sample,
     as_setting,
     check_count,
     compiled,
@@ -20,7 +19,8 @@ from tcrjax.numerics import (
 )
 from tcrjax.topology import bottleneck
 
-from ._describe import check_method, describe_sample
+from ._arguments import check_method, check_score, scored_sample
+from ._describe import describe_sample
 from ._interactions import Interaction, Overlap
 from ._mse import MSE
 from ._record import TCR
@@ -62,6 +62,7 @@ def bootstrap(
     score: JointScore = MSE(),
     interaction: Interaction = Overlap(),
     weights: Any = None,
+    given: Any = None,
     resamples: int = 200,
     level: Any = 0.95,
 ) -> Bands:
@@ -71,7 +72,7 @@ def bootstrap(
     stay together. It costs `2 * resamples` calls of `describe`, in the memory of one.
 
     Args:
-        features, concepts, score, interaction, weights: as for `describe`.
+        features, concepts, score, interaction, weights, given: as for `describe`.
         key: the source of randomness.
         resamples: the number of resamples, and of shuffles.
         level: the share of them that each band, `chance` and `radius` cover.
@@ -81,8 +82,9 @@ def bootstrap(
     [True, False]
     """
     features = as_features(features)
-    sample = as_sample(features, concepts, weights)
-    check_method(sample, score, interaction)
+    check_method(score, interaction)
+    sample, score = scored_sample(features, concepts, weights, score, given)
+    check_score(sample, score)
     return _bootstrap(
         sample,
         len(features),

@@ -1,5 +1,7 @@
 """The criterion of LEACE and SPLINCE as a score."""
 
+from typing import ClassVar
+
 from jaxtyping import Array, Float
 
 from tcrjax.numerics import gram_rows, safe_sqrt
@@ -17,6 +19,8 @@ class Covariance(Score):
     >>> described.scores.tolist(), described.signatures.tolist()
     ([1.25], [[1.0, 0.75]])
     """
+
+    linear: ClassVar[bool] = True
 
     def __call__(
         self,

@@ -6,8 +6,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from tcrjax.numerics import Layout, Moments, Sample, as_sample, compiled, status_of
+from tcrjax.numerics import (
+    Layout,
+    Moments,
+    Sample,
+    check_alone,
+    compiled,
+    moments,
+    on_disk,
+    status_of,
+)
 
+from ._arguments import check_method, check_score, scored_sample
+from ._conditional import measure_given
 from ._interactions import Interaction, Interference, Overlap, overlap
 from ._mse import MSE
 from ._record import TCR
@@ -20,54 +31,63 @@ def describe(
     score: JointScore = MSE(),
     interaction: Interaction = Overlap(),
     weights: Any = None,
+    *,
+    given: Any = None,
 ) -> TCR:
     """Measure how strongly `features` encode each concept, and how much each pair shares.
 
     Args:
         features: an array of shape (..., d), or `Moments` in place of both features and concepts.
+            With `MSE` and no `given`, a memory-mapped array is read once, in chunks.
         concepts: labels of shape (...) for one concept or (..., k) for k of them, or a mapping
             from names to labels, which is ordered by name.
         score: `MSE()`, `BCE()` or any other `Score`.
         interaction: `Overlap()` or `Interference()`.
         weights: one per row. 2 counts a row twice, and 0 masks it even if it holds NaN.
+        given: labels, usually the task's. Concepts are then scored by what the features say of
+            them beyond those. It may also name one of `concepts`, which itself is scored plainly.
 
     >>> described = tcr.describe(features, {"concept": concept, "task": task})
     >>> described.scores.shape, described.saddles.shape, described.diagram.shape
     ((2,), (2, 2), (2, 2))
     """
+    check_method(score, interaction)
+    from_moments = (
+        isinstance(score, MSE)
+        and isinstance(interaction, Overlap | Interference)
+        and given is score.given is None
+    )
     if isinstance(features, Moments):
-        if concepts is not None or weights is not None:
-            raise ValueError("`Moments` already hold their concepts and weights. Pass them alone.")
-        if not isinstance(score, MSE) or not isinstance(interaction, Overlap | Interference):
-            raise ValueError("`Moments` support only `score=MSE()`. Other scores need the rows.")
-        return _describe_moments(features, score, interaction)
-    sample = as_sample(features, concepts, weights)
-    check_method(sample, score, interaction)
+        check_alone(concepts=concepts, weights=weights)
+        if not from_moments:
+            raise ValueError(
+                "`Moments` support only `score=MSE()`, without `given`. The rest needs the rows."
+            )
+        return _describe_moments(features.select(None, "concepts"), score, interaction)
+    if from_moments and on_disk(features) and concepts is not None:
+        return _describe_moments(moments(features, concepts, weights=weights), score, interaction)
+    sample, score = scored_sample(features, concepts, weights, score, given)
+    check_score(sample, score)
     return describe_rows(sample, score, interaction)
-
-
-def check_method(sample: Sample, score: JointScore, interaction: Interaction) -> None:
-    """Refuse a score or interaction that does not suit the sample."""
-    if not isinstance(score, JointScore):
-        raise ValueError(f"`score` must be an instance such as `tcr.MSE()`, but is {score!r}.")
-    if not isinstance(interaction, Interaction):
-        raise ValueError(
-            f"`interaction` must be an instance such as `tcr.Overlap()`, but is {interaction!r}."
-        )
-    score.check(sample)
 
 
 def describe_sample(
     sample: Sample, score: JointScore, interaction: Interaction, state: Any = (None, None)
 ) -> tuple[TCR, Any]:
     """The TCR of a clean sample, and the state from which the next one can start."""
-    sample = sample.with_centred()
-    scores = score.measure(sample, state[0])
-    if len(sample.layout) == 1:
-        pairs = Measurement(jnp.ones_like(scores.scores)[None])
+
+    def measure(sample: Sample, state: Any) -> tuple[Measurement, Measurement]:
+        sample = sample.with_centred()
+        scores = score.measure(sample, state[0])
+        if len(sample.layout) == 1:
+            return scores, Measurement(jnp.ones_like(scores.scores)[None])
+        return scores, interaction.measure(sample, score, scores, state[1])
+
+    if score.given is None:
+        (scores, pairs), layout = measure(sample, state), sample.layout
     else:
-        pairs = interaction.measure(sample, score, scores, state[1])
-    return _assemble(scores, pairs, sample.layout, score, interaction), (scores.state, pairs.state)
+        scores, pairs, layout = measure_given(measure, sample, score, state)
+    return _assemble(scores, pairs, layout, score, interaction), (scores.state, pairs.state)
 
 
 @compiled
@@ -77,11 +97,11 @@ def describe_rows(sample: Sample, score: JointScore, interaction: Interaction) -
 
 
 @compiled
-def _describe_moments(moments: Moments, score: MSE, interaction: Interaction) -> TCR:
-    scores = score.measure_moments(moments)
+def _describe_moments(summary: Moments, score: Any, interaction: Interaction) -> TCR:
+    scores = score.measure_moments(summary)
     assert scores.explained is not None
-    pairs = Measurement(overlap(scores.explained, moments.layout))
-    return _assemble(scores, pairs, moments.layout, score, interaction)
+    pairs = Measurement(overlap(scores.explained, summary.layout))
+    return _assemble(scores, pairs, summary.layout, score, interaction)
 
 
 def _assemble(

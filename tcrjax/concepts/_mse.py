@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -42,6 +42,7 @@ class MSE(JointScore):
 
     normalize: bool = eqx.field(default=True, static=True)
     adjusted: bool = eqx.field(default=False, static=True)
+    linear: ClassVar[bool] = True
 
     def check(self, sample: Sample) -> None:
         if self.adjusted or is_traced(sample.weights):

@@ -73,7 +73,7 @@ class TCR(eqx.Module):
             raise ValueError(f"`{name}` must be a result of `describe`, but is {type(other)}.")
         for part in ("score", "interaction"):
             own, theirs = getattr(self, part), getattr(other, part)
-            if not _same_settings(own, theirs):
+            if not _same_settings(own, theirs) or self.score.given != other.score.given:
                 raise ValueError(
                     f"`{name}` was described with {part}={theirs}, but is compared with one that "
                     f"used {own}. Describe both in the same way."

@@ -1,7 +1,7 @@
 """What a concept score is."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -34,9 +34,16 @@ class Measurement(eqx.Module):
 class JointScore(eqx.Module):
     """A score that measures all concepts together, to share work. `Score` is the simpler base.
 
-    >>> isinstance(tcr.MSE(), tcr.JointScore)
+    Attributes:
+        given: makes the score conditional, as `given` does in `describe`.
+
+    >>> isinstance(tcr.MSE(given=task), tcr.JointScore)
     True
     """
+
+    given: Any = eqx.field(default=None, kw_only=True)
+    # Whether it depends on a concept only through covariances, and so can score a residual.
+    linear: ClassVar[bool] = False
 
     def check(self, sample: Sample) -> None:
         """Raise or warn, before compiling, if the score does not suit these rows."""

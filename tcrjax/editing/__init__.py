@@ -1,6 +1,7 @@
 """Targets, their loss, transforms, and the loop that trains a transform to meet a target."""
 
-from ._edit import Fit, edit
+from ._edit import Fit, check_optimizer, edit
+from ._noise import noise_source
 from ._scaling import input_scale
 from ._targets import Target, disentangle, entangle, erase, loss, match, preserve, set_score
 from ._transforms import (

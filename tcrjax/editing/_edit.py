@@ -16,13 +16,15 @@ from tcrjax.concepts import (
     JointScore,
     Overlap,
     check_method,
+    check_score,
     describe_rows,
     describe_sample,
+    scored_sample,
 )
 from tcrjax.numerics import (
     Sample,
-    as_sample,
     as_setting,
+    batch_drawer,
     cast_like,
     check_count,
     compiled,
@@ -30,11 +32,10 @@ from tcrjax.numerics import (
     status_of,
 )
 
+from ._noise import noise_source
 from ._scaling import input_scale
 from ._targets import Target, loss
 from ._transforms import Chain, Rowwise, Scale, Transform, mlp
-
-NOISE_OFFSETS = 2**16
 
 
 class Fit(eqx.Module):
@@ -72,18 +73,23 @@ def edit(
     score: JointScore = MSE(),
     interaction: Interaction = Overlap(),
     weights: Any = None,
+    given: Any = None,
+    batch_size: int | None = None,
     q: float = 2,
     noise: Any = None,
     clean_share: Any = 0.0,
     clean_target: Target | None = None,
 ) -> Fit:
-    """Train a transform, in one compiled loop over all rows, to minimise `loss(..., target)`.
+    """Train a transform, in one compiled loop, to minimise `loss(..., target)`.
 
     Args:
-        features, concepts, score, interaction, weights: as for `describe`.
+        features, concepts, score, interaction, weights, given: as for `describe`.
         target: what the TCR should become. `preserve` keeps the scores of `features`.
         key: the source of randomness.
         steps: the number of updates.
+        batch_size: the rows of each update, drawn in proportion to `weights`; by default all.
+            `preserve` then keeps the scores of the same batch, and `before` and `after` describe
+            one batch.
         learning_rate: the peak of Adam's cosine decay. It may be traced.
         optimizer: any optax optimiser, in place of that Adam and its `learning_rate`.
         transform: the starting point: `tcr.linear`, `tcr.mlp`, or any Equinox module of one row.
@@ -102,15 +108,20 @@ def edit(
     >>> bool(fit.after.saddles[0, 1] < fit.before.saddles[0, 1] / 2)
     True
     """
-    sample = as_sample(features, concepts, weights)
-    check_method(sample, score, interaction)
-    width = sample.features.shape[1]
+    check_method(score, interaction)
+    sample, score = scored_sample(features, concepts, weights, score, given)
+    count, width = sample.features.shape
+    if batch_size is not None and check_count(batch_size, "batch_size", 2) >= count:
+        batch_size = None
+    check_score(sample, score, batch_size)
+    check_optimizer(optimizer)
     if transform is not None and not isinstance(transform, Transform):
         if not callable(transform):
             raise ValueError(
                 f"`transform` must be a module such as `tcr.mlp(...)`, not {transform!r}."
             )
         transform = Rowwise(transform, width)
+        transform.check()
     if transform is not None and transform.widths != (width,):
         raise ValueError(
             f"`transform` takes {transform.widths} columns, but `features` has {width}."
@@ -123,15 +134,24 @@ def edit(
         interaction,
         q,
         check_count(steps, "steps"),
+        batch_size,
         as_setting(learning_rate, "learning_rate"),
         optimizer,
         noise,
         as_setting(clean_share, "clean_share", 0, 1),
         clean_target,
     )
-    before = describe_rows(sample, score, interaction)
-    trained, history, edited = _train(sample, transform, before, plan, require_key(key, "edit"))
+    key = require_key(key, "edit")
+    shown = sample if batch_size is None else _one_batch(sample, batch_size, key)
+    before = describe_rows(shown, score, interaction)
+    trained, history = _train(sample, transform, before, plan, key)
+    edited = _edited(trained, shown)
     return _finish(trained, before, describe_rows(edited, score, interaction), history)
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not hasattr(optimizer, "init"):
+        raise ValueError(f"`optimizer` must be one such as `optax.sgd(0.1)`, not {optimizer!r}.")
 
 
 class _Plan(eqx.Module):
@@ -140,11 +160,22 @@ class _Plan(eqx.Module):
     interaction: Interaction
     q: float = eqx.field(static=True)
     steps: int = eqx.field(static=True)
+    batch_size: int | None = eqx.field(static=True)
     learning_rate: Float[Array, ""]
     optimizer: optax.GradientTransformation | None = eqx.field(static=True)
     noise: Float[Array, "..."] | None
     clean_share: Float[Array, ""]
     clean_target: Target | None
+
+
+@compiled
+def _one_batch(sample: Sample, size: int, key: PRNGKeyArray) -> Sample:
+    return batch_drawer(sample.clean(), size)(key)
+
+
+@compiled
+def _edited(transform: Transform, sample: Sample) -> Sample:
+    return sample.with_features(transform.apply(sample.clean().features))
 
 
 @compiled
@@ -156,7 +187,7 @@ def _finish(transform: Transform, before: TCR, after: TCR, history: Array) -> Fi
 @compiled
 def _train(
     sample: Sample, transform: Transform | None, reference: TCR, plan: _Plan, key: PRNGKeyArray
-) -> tuple[Transform, Array, Sample]:
+) -> tuple[Transform, Array]:
     sample = sample.clean()
     start_key, noise_key, steps_key = jax.random.split(key, 3)
     if transform is None:
@@ -168,18 +199,28 @@ def _train(
     )
     schedule = optax.cosine_decay_schedule(plan.learning_rate, plan.steps)
     optimizer = optax.with_extra_args_support(plan.optimizer or optax.adam(schedule))
-    draw_inputs = _noisy(sample.features, plan.noise, noise_key)
+    shape = plan.batch_size or len(sample.features), sample.features.shape[1]
+    add_noise = noise_source(shape, sample.features.dtype, plan.noise, noise_key)
+    draw_batch = None if plan.batch_size is None else batch_drawer(sample, plan.batch_size)
 
     def objective(parameters: Any, probes: Any, index: Array) -> tuple[Array, Any]:
         inputs_key, layers_key = jax.random.split(jax.random.fold_in(steps_key, index))
+        (own, unedited), batch, kept = probes, sample, reference
+        if draw_batch is not None:
+            batch = draw_batch(jax.random.fold_in(inputs_key, 1))
+            # Only the scores' state is carried, so that unused interactions are compiled away.
+            kept, (unedited, _) = describe_sample(
+                batch, plan.score, plan.interaction, (unedited, None)
+            )
         noisy = index + 0.5 < (1 - plan.clean_share) * plan.steps
-        rows = _combine(parameters, frozen).apply(draw_inputs(inputs_key, noisy), layers_key)
-        edited = sample.with_features(rows.astype(sample.features.dtype))
-        described, probes = describe_sample(edited, plan.score, plan.interaction, probes)
-        value = loss(described, plan.target, reference, plan.q)
+        inputs = add_noise(batch.features, inputs_key, noisy)
+        rows = _combine(parameters, frozen).apply(inputs, layers_key)
+        edited = batch.with_features(rows.astype(batch.features.dtype))
+        described, own = describe_sample(edited, plan.score, plan.interaction, own)
+        value = loss(described, plan.target, kept, plan.q)
         if plan.clean_target is not None:
-            value = jnp.where(noisy, value, loss(described, plan.clean_target, reference, plan.q))
-        return value, probes
+            value = jnp.where(noisy, value, loss(described, plan.clean_target, kept, plan.q))
+        return value, (own, unedited)
 
     def step(state: tuple[Any, ...], index: Array) -> tuple[tuple[Any, ...], Array]:
         parameters, moments, probes = state
@@ -196,31 +237,11 @@ def _train(
         )
         return (optax.apply_updates(parameters, updates), moments, probes), value
 
-    _, shapes = jax.eval_shape(objective, parameters, (None, None), jnp.array(0))
+    _, shapes = jax.eval_shape(objective, parameters, ((None, None), None), jnp.array(0))
     start = parameters, optimizer.init(parameters), jax.tree.map(jnp.zeros_like, shapes)
     (parameters, *_), history = jax.lax.scan(step, start, jnp.arange(plan.steps))
-    trained = _combine(parameters, frozen)
-    return trained, history, sample.with_features(trained.apply(sample.features))
+    return _combine(parameters, frozen), history
 
 
 def _combine(parameters: Any, frozen: Any) -> Transform:
     return eqx.combine(parameters, frozen, is_leaf=lambda node: isinstance(node, Scale))
-
-
-def _noisy(
-    features: Float[Array, "n d"], spread: Array | None, key: PRNGKeyArray
-) -> Callable[[PRNGKeyArray, Array], Float[Array, "n d"]]:
-    """Fresh noise for each key, as a window into one long draw.
-
-    On a CPU, drawing it anew costs about as much as a pass through the network.
-    """
-    if spread is None:
-        return lambda *_: features
-    pool = jax.random.normal(key, (features.size + NOISE_OFFSETS,), features.dtype)
-
-    def draw(key: PRNGKeyArray, noisy: Array) -> Float[Array, "n d"]:
-        offset = jax.random.randint(key, (), 0, NOISE_OFFSETS)
-        window = jax.lax.dynamic_slice(pool, (offset,), (features.size,)).reshape(features.shape)
-        return features + jnp.where(noisy, spread, 0).astype(features.dtype).reshape(1, -1) * window
-
-    return draw

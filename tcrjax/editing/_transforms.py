@@ -33,6 +33,10 @@ class Transform(eqx.Module):
     ) -> Float[Array, "n e"]:
         """The map itself, unchecked. A `key` means that it is being trained."""
 
+    def as_affine(self) -> "Affine | None":
+        """The same map as one matrix and bias, or `None` if it is not linear."""
+        return None
+
     def __call__(self, features: Any) -> Float[Array, "... e"]:
         features = as_numbers(features, "features")
         *batch, width = self.widths
@@ -69,6 +73,9 @@ class Scale(Transform):
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         return (rows - self.origin[None]) * self.factor[None]
 
+    def as_affine(self) -> "Affine":
+        return Affine(jnp.diag(self.factor), -self.origin * self.factor)
+
     def inverse(self) -> "Scale":
         return Scale(-self.origin * self.factor, 1 / self.factor)
 
@@ -86,6 +93,9 @@ class Affine(Transform):
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         return rows @ self.matrix + self.bias[None]
 
+    def as_affine(self) -> "Affine":
+        return self
+
 
 class Projection(Transform):
     """`x - (x - mean) @ read @ write`, with the columns that do not survive set to their mean."""
@@ -102,6 +112,11 @@ class Projection(Transform):
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         edited = rows - (rows - self.mean[None]) @ self.read @ self.write
         return jnp.where(self.survives[None] == 0, self.mean[None] + 0 * edited, edited)
+
+    def as_affine(self) -> Affine:
+        kept = jnp.eye(len(self.mean), dtype=self.mean.dtype) - self.read @ self.write
+        bias = jnp.where(self.survives == 0, self.mean, self.mean @ self.read @ self.write)
+        return Affine(kept * self.survives[None], bias)
 
 
 class MLP(Transform):
@@ -135,6 +150,14 @@ class Chain(Transform):
             rows = stage.apply(rows, None if key is None else jax.random.fold_in(key, index))
         return rows
 
+    def as_affine(self) -> Affine | None:
+        whole = self.stages[0].as_affine()
+        for stage in self.stages[1:]:
+            if whole is None or (next_map := stage.as_affine()) is None:
+                return None
+            whole = Affine(whole.matrix @ next_map.matrix, next_map.apply(whole.bias[None])[0])
+        return whole
+
 
 class Rowwise(Transform):
     """A user's function or Equinox module of one row, with its non-array parts held static."""
@@ -157,6 +180,16 @@ class Rowwise(Transform):
     @property
     def widths(self) -> tuple[int, ...]:
         return (self.width,)
+
+    def check(self) -> None:
+        """Refuse a module that cannot take a row of this width."""
+        try:
+            jax.eval_shape(self.apply, jax.ShapeDtypeStruct((1, self.width), "float32"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"`transform` must be a JAX function or Equinox module of one row of {self.width} "
+                f"columns, but fails on one: {str(error).splitlines()[0]}"
+            ) from error
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         module = self.module if key is not None else eqx.nn.inference_mode(self.module)

@@ -8,6 +8,7 @@ from ._kram import kram
 from ._leace import leace
 from ._leopard import leopard
 from ._obliviator import obliviator
+from ._pca import pca
 from ._rlace import rlace
 from ._rounds import first_rounds
 from ._splince import splince
@@ -22,6 +23,7 @@ __all__ = [
     "leace",
     "leopard",
     "obliviator",
+    "pca",
     "rlace",
     "splince",
     "tcr_dis",

@@ -4,11 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.editing import Chain, Transform
-from tcrjax.numerics import Concepts, Sample, as_concepts, as_features, as_sample, status_of
+from tcrjax.editing import Affine, Chain, Transform
+from tcrjax.numerics import (
+    Concepts,
+    Sample,
+    as_concepts,
+    as_features,
+    as_sample,
+    labels_only,
+    lazy_features,
+    on_disk,
+    precise,
+    status_of,
+)
 
 
 class Eraser(Transform):
@@ -39,6 +51,31 @@ class Eraser(Transform):
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         return Chain(self.stages).apply(rows)
 
+    @property
+    def matrix(self) -> Float[Array, "d e"]:
+        """With `bias`, a linear eraser as `x @ matrix + bias`, for use in any framework.
+
+        >>> eraser = tcr.erasers.leace(features, concept)
+        >>> bool(jnp.allclose(features @ eraser.matrix + eraser.bias, eraser(features), atol=1e-5))
+        True
+        """
+        return self._linear().matrix
+
+    @property
+    def bias(self) -> Float[Array, "e"]:
+        return self._linear().bias
+
+    @precise
+    def as_affine(self) -> Affine | None:
+        return Chain(self.stages).as_affine()
+
+    def _linear(self) -> Affine:
+        if self.status.ndim:
+            return jax.vmap(Eraser._linear)(self)
+        if (affine := self.as_affine()) is None:
+            raise AttributeError(f"{self.method} is not linear, so it has no matrix. Call it.")
+        return affine
+
     def followed_by(self, other: "Eraser") -> "Eraser":
         """This eraser and then `other`, which was fitted on its output.
 
@@ -65,11 +102,22 @@ def make_eraser(
 
 
 def concept_and_task(
-    features: Any, concept: Any, task: Any, weights: Any, required_by: str | None = None
+    features: Any,
+    concept: Any,
+    task: Any,
+    weights: Any,
+    required_by: str | None = None,
+    lazy: bool = False,
 ) -> tuple[Sample, Concepts | None]:
-    """Check an eraser's rows. `required_by` names the method, if it cannot do without a task."""
-    features = as_features(features)
-    sample = as_sample(features, concept, weights, "concept")
+    """Check an eraser's rows. `required_by` names the method, if it cannot do without a task.
+
+    If `lazy`, features on disk stay there, and the sample holds only their labels.
+    """
+    if lazy and on_disk(features) and concept is not None:
+        sample = labels_only(lazy_features(features), concept, weights)
+    else:
+        features = as_features(features)
+        sample = as_sample(features, concept, weights, "concept")
     if task is None and required_by:
         raise ValueError(f"`{required_by}` needs the task that it should keep. Pass `task=`.")
     if task is None:

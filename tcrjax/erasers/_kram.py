@@ -13,18 +13,20 @@ from tcrjax.numerics import (
     Sample,
     as_sample,
     as_setting,
+    batch_drawer,
     cast_like,
     check_count,
     check_normalisable,
     coding_rate,
     compiled,
+    descend,
     kernel_rate,
     layer_norm,
     require_key,
 )
 
 from ._eraser import Eraser, make_eraser
-from ._rows import batch_drawer, descend, each_concept, nan_unless_finite
+from ._rows import each_concept, nan_unless_finite
 
 DISTORTION = 0.5  # ε²
 DEFAULTS: dict[str, dict[str, Any]] = {

@@ -1,22 +1,34 @@
 """LEACE: least-squares concept erasure (Belrose et al., 2023)."""
 
+import warnings
 from typing import Any
 
 from jaxtyping import Array, Float
 
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
+    Layout,
     Moments,
     Regression,
     Sample,
     as_sample,
+    beyond,
     centre,
+    check_alone,
     compiled,
+    labels_only,
+    lazy_features,
     leace_removal,
+    on_disk,
+    pools_by_default,
     regress,
+    separate,
+    summarise,
+    with_given,
 )
 
 from ._eraser import Eraser, make_eraser
+from ._rows import independent_columns
 
 
 def leace(
@@ -27,6 +39,8 @@ def leace(
     weights: Any = None,
     key: Any = None,
     validation: Any = None,
+    given: Any = None,
+    pooled: bool | None = None,
 ) -> Eraser:
     """The affine edit that moves rows least while leaving no covariance with the concept.
 
@@ -34,33 +48,80 @@ def leace(
     nothing about other rows or nonlinear probes. The fit is closed-form and differentiable.
 
     Args:
-        features: an array of shape (..., d), or `Moments` in place of both features and concept.
-        concept: classes, continuous values, or several concepts as for `describe`.
+        features: an array of shape (..., d), which is read in one pass if it is memory-mapped,
+            or `Moments`.
+        concept: classes, continuous values, or several concepts as for `describe`. With
+            `Moments`, the names of those to erase; by default all that they hold.
         weights: one per row.
         task, key, validation: not used.
+        given: labels, usually the task's. Only what the features say of the concept beyond them
+            is erased: within each of their classes, the concept's class means then coincide.
+            The eraser still needs no labels when it is applied.
+        pooled: remove one direction for all classes of `given`, in place of one for each. That
+            is the default if it is continuous, or has over 20 classes averaging under 50 rows.
 
     >>> eraser = tcr.erasers.leace(features, concept)
     >>> float(tcr.describe(eraser(features), concept).scores[0])
     0.0
+    >>> eraser = tcr.erasers.leace(features, concept, given=task)
+    >>> float(tcr.describe(eraser(features), concept, given=task).scores[0])
+    0.0
     """
-    if not isinstance(features, Moments):
-        return _from_rows(as_sample(features, concept, weights, "concept"))
-    if concept is not None or weights is not None:
-        raise ValueError("`Moments` already hold their concept and weights. Pass them alone.")
-    return _from_moments(features)
+    if pooled is not None and given is None:
+        raise ValueError("`pooled` says how to use `given`. Pass `given=` too, or drop it.")
+    if isinstance(features, Moments):
+        check_alone(weights=weights, given=given)
+        return _from_moments(features.select(concept, "concept"), None)
+    if concept is None:
+        raise ValueError("`concept` is missing. Pass one label per row.")
+    features = lazy_features(features)
+    read = labels_only if on_disk(features) else lambda *rows: as_sample(*rows, "concept")
+    sample = read(features, concept, weights)
+    if given is not None:
+        sample = with_given(sample, given, features.shape[:-1])
+        pooled = _check_pooling(sample, features.shape[-1], pooled)
+    if on_disk(features):
+        return _from_moments(summarise(features, _erased_labels(sample, pooled)), pooled)
+    return _from_rows(sample, pooled)
+
+
+def _check_pooling(sample: Sample, width: int, pooled: bool | None) -> bool:
+    *concepts, given = sample.layout
+    if given.classes is None and pooled is False:
+        raise ValueError("A continuous `given` has no classes to keep apart. Drop `pooled`.")
+    pooled = pools_by_default(given, len(sample.weights)) if pooled is None else bool(pooled)
+    directions = len(independent_columns(Layout(concepts))) * len(given.classes or "-")
+    if not pooled and directions >= width:
+        warnings.warn(
+            f"Erasing within each class of `given` takes {directions} directions, and the features "
+            f"have only {width}, so nothing may be left. Pass `pooled=True`.",
+            stacklevel=3,
+        )
+    return pooled
 
 
 @compiled
-def _from_rows(sample: Sample) -> Eraser:
-    sample = sample.clean().pooled()
-    return _eraser(centre(sample.features, sample.weights)[1], regress(*sample.gram_pair()))
+def _erased_labels(sample: Sample, pooled: bool | None) -> Sample:
+    """The clean sample of what is to be erased. Unless `pooled` is `None`, a `given` is last."""
+    sample = sample.clean()
+    if pooled is not None:
+        sample = beyond(*separate(sample, len(sample.layout) - 1), pooled)
+    return sample.pooled()
 
 
 @compiled
-def _from_moments(moments: Moments) -> Eraser:
-    return _eraser(moments.mean, moments.regression())
+def _from_rows(sample: Sample, pooled: bool | None) -> Eraser:
+    sample = _erased_labels(sample, pooled)
+    return _eraser(centre(sample.features, sample.weights)[1], regress(*sample.gram_pair()), pooled)
 
 
-def _eraser(mean: Float[Array, "d"], fit: Regression) -> Eraser:
+@compiled
+def _from_moments(moments: Moments, pooled: bool | None) -> Eraser:
+    return _eraser(moments.mean, moments.regression(), pooled)
+
+
+def _eraser(mean: Float[Array, "d"], fit: Regression, pooled: bool | None) -> Eraser:
     read, write, survives = leace_removal(fit)
-    return make_eraser("leace", [Projection(mean, read, write, survives.astype(mean.dtype))])
+    stage = Projection(mean, read, write, survives.astype(mean.dtype))
+    settings: Any = {} if pooled is None else {"given": True, "pooled": pooled}
+    return make_eraser("leace", [stage], **settings)

@@ -11,9 +11,11 @@ from tcrjax.numerics import (
     Sample,
     as_sample,
     as_setting,
+    batch_drawer,
     cast_like,
     check_count,
     compiled,
+    descend,
     gram_rows,
     pair_bandwidths,
     require_key,
@@ -23,8 +25,6 @@ from tcrjax.numerics import (
 from ._eraser import Eraser, make_eraser
 from ._orthogonal import project_out
 from ._rows import (
-    batch_drawer,
-    descend,
     each_concept,
     independent_columns,
     isotropic,

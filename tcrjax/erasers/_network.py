@@ -7,14 +7,15 @@ import jax
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from tcrjax.concepts import Interaction, JointScore
-from tcrjax.editing import Rowwise, Target, edit, input_scale, mlp
+from tcrjax.concepts import Interaction, JointScore, check_method, check_score
+from tcrjax.editing import Rowwise, Target, check_optimizer, edit, input_scale, mlp
 from tcrjax.numerics import (
     Concepts,
     Sample,
     as_features,
     as_setting,
     cast_like,
+    check_count,
     compiled,
     is_traced,
 )
@@ -22,6 +23,15 @@ from tcrjax.numerics import (
 from ._eraser import Eraser, concept_and_task, make_eraser
 
 Method = Callable[..., Eraser]
+
+MOST_AT_ONCE, USUAL_BATCH = 16_384, 4096
+
+
+def rows_per_step(sample: Sample, batch_size: int | None) -> int:
+    count = len(sample.weights)
+    if batch_size is None:
+        return count if count <= MOST_AT_ONCE else USUAL_BATCH
+    return min(check_count(batch_size, "batch_size", 2), count)
 
 
 def as_settings(**values: Any) -> dict[str, Array]:
@@ -50,6 +60,7 @@ class Recipe(NamedTuple):
     interaction: Interaction
     q: float
     steps: int
+    batch_size: int
     hidden: int
     optimizer: optax.GradientTransformation | None
     settings: dict[str, Array]
@@ -73,7 +84,14 @@ def fit_network(
     key: PRNGKeyArray,
     then: Method | None,
 ) -> Eraser:
-    recipe.score.check(sample.with_concepts(sample.concepts, tasks))
+    check_method(recipe.score, recipe.interaction)
+    check_optimizer(recipe.optimizer)
+    if recipe.score.given is not None:
+        raise ValueError("`score` has a `given`, which this method cannot use. See `tcr_guard`.")
+    if then is not None and not callable(then):
+        raise ValueError(f"`then` must be a function such as `tcr.erasers.leace`, not {then!r}.")
+    batch_size = recipe.batch_size if recipe.batch_size < len(sample.weights) else None
+    check_score(sample.with_concepts(sample.concepts, tasks), recipe.score, batch_size)
     if is_traced(sample, tasks, recipe, key) and rows.validation is None:
         # Under `vmap` this makes the whole method one program. Eagerly, `then` may be host code.
         encoded = GivenRows(sample.features, sample.concepts, tasks, sample.weights, None)
@@ -120,6 +138,7 @@ def _train(
         recipe.target,
         key=edit_key,
         steps=recipe.steps,
+        batch_size=recipe.batch_size,
         learning_rate=recipe.settings["learning_rate"],
         optimizer=recipe.optimizer,
         transform=cast_like(network, inputs),
@@ -132,6 +151,8 @@ def _train(
         clean_target=recipe.clean_target,
     )
     settings = recipe.settings | {"steps": recipe.steps, "hidden": recipe.hidden}
+    if recipe.batch_size < len(inputs):
+        settings["batch_size"] = recipe.batch_size
     if recipe.optimizer is not None:
         del settings["learning_rate"]
     eraser = make_eraser(recipe.method, [scale, fit.transform], fit.history, **settings)

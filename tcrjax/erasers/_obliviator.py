@@ -21,9 +21,11 @@ from tcrjax.numerics import (
     centre,
     check_count,
     compiled,
+    descend,
     fourier_features,
     is_traced,
     require_key,
+    row_drawer,
     safe_sqrt,
     shares,
     standardise,
@@ -31,7 +33,7 @@ from tcrjax.numerics import (
 
 from ._eraser import Eraser, concept_and_task, make_eraser
 from ._kernel_stage import KernelStage, eigen_step, encode
-from ._rows import descend, each_concept, row_drawer, validation_sample
+from ._rows import each_concept, validation_sample
 
 MEDIAN_PAIRS = 1024
 LABEL_FEATURES = 100  # the fewest random features of a label

@@ -11,6 +11,7 @@ from tcrjax.numerics import (
     Sample,
     as_sample,
     as_setting,
+    batch_drawer,
     cast_like,
     check_count,
     compiled,
@@ -21,7 +22,6 @@ from ._eraser import Eraser, make_eraser
 from ._linear_probe import Probe, fit_probe, probe_loss, probe_score
 from ._orthogonal import project_out
 from ._rows import (
-    batch_drawer,
     each_concept,
     independent_columns,
     isotropic,

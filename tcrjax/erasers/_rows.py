@@ -1,16 +1,11 @@
 """The rows that the iterative erasers learn from: checks, scaling and minibatches."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from tcrjax.numerics import Layout, Sample, as_sample, centre, safe_divide, safe_sqrt, shares
-
-T = TypeVar("T")
 
 
 def require_classes(layout: Layout, caller: str) -> None:
@@ -66,54 +61,6 @@ def each_concept(sample: Sample) -> list[Sample]:
     """A sample per concept, with its mask folded into the weights."""
     parts = (sample.concepts.select([index]) for index in range(len(sample.layout)))
     return [sample.with_concepts(part).pooled() for part in parts]
-
-
-def row_drawer(weights: Float[Array, "n"], size: int) -> Callable[[PRNGKeyArray], Array]:
-    """Draws a batch of row numbers in proportion to weight, one from each equal slice of it.
-
-    Equal weights and a `size` of n or more give every row once.
-    """
-    size = min(size, len(weights))
-    # Rounding in the running sum must not leave a masked row a slice of its own.
-    ends = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
-
-    def draw(key: PRNGKeyArray) -> Array:
-        inside = jax.random.uniform(key, (size,), ends.dtype, 1e-3, 1 - 1e-3)
-        points = (jnp.arange(size, dtype=ends.dtype) + inside) * (ends[-1] / size)
-        return jnp.searchsorted(ends, jnp.minimum(points, ends[-1]))
-
-    return draw
-
-
-def batch_drawer(sample: Sample, size: int) -> Callable[[PRNGKeyArray], Sample]:
-    """Draws a batch whose weights are all 1, or NaN if the sample's are unusable."""
-    draw_rows = row_drawer(sample.weights, size)
-    unit = Sample(sample.features, sample.concepts, 1 + 0 * shares(sample.weights))
-
-    def draw(key: PRNGKeyArray) -> Sample:
-        rows = draw_rows(key)
-        return jax.tree.map(lambda leaf: leaf[rows], unit)
-
-    return draw
-
-
-def descend(
-    loss: Callable[[T, PRNGKeyArray], Float[Array, ""]],
-    parameters: T,
-    optimizer: optax.GradientTransformation,
-    steps: int,
-    key: PRNGKeyArray,
-) -> tuple[T, Float[Array, "steps"]]:
-    """The parameters after `steps` updates on a random loss, and that loss at each step."""
-
-    def step(state: tuple[Any, Any], key: PRNGKeyArray) -> tuple[tuple[Any, Any], Array]:
-        value, gradient = jax.value_and_grad(loss)(state[0], key)
-        updates, moments = optimizer.update(gradient, state[1], state[0])
-        return (optax.apply_updates(state[0], updates), moments), value
-
-    start = parameters, optimizer.init(parameters)  # type: ignore[arg-type]
-    (parameters, _), history = jax.lax.scan(step, start, jax.random.split(key, steps))
-    return parameters, history
 
 
 def nan_unless_finite(value: Array, sample: Sample) -> Array:

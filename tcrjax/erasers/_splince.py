@@ -1,6 +1,7 @@
 """SPLINCE: linear erasure that keeps the task's covariance (Holstege et al., 2025)."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +11,20 @@ from jaxtyping import Array, Bool, Float
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
     Concepts,
+    Moments,
     Regression,
     Sample,
     above_rounding,
     centre,
+    check_alone,
     compiled,
     gram_rows,
     is_traced,
+    on_disk,
     regress,
     safe_divide,
     safe_sqrt,
+    summarise,
     surviving_columns,
 )
 
@@ -31,7 +36,7 @@ COINCIDING, NARROW = 2e-3, 0.05
 
 def splince(
     features: Any,
-    concept: Any,
+    concept: Any = None,
     *,
     task: Any = None,
     weights: Any = None,
@@ -46,7 +51,8 @@ def splince(
 
     Args:
         features, concept, weights: as for `leace`.
-        task: the labels whose covariance is kept, of any kind. Required.
+        task: the labels whose covariance is kept, of any kind. Required. With `Moments`, the
+            names of those among their concepts; by default the others are erased.
         key, validation: not used.
 
     >>> erased = tcr.erasers.splince(features, concept, task=task)(features)
@@ -54,9 +60,20 @@ def splince(
     >>> bool(np.allclose(centred @ erased, centred @ features, atol=1e-2))
     True
     """
-    sample, tasks = concept_and_task(features, concept, task, weights, required_by="splince")
-    assert tasks is not None
-    eraser, sine = _fit(sample, tasks)
+    if isinstance(features, Moments):
+        check_alone(weights=weights)
+        kept = features.select([] if task is None else task, "task")
+        others = [name for name in features.layout.names if name not in kept.layout.names]
+        erased = features.select(others if concept is None else concept, "concept")
+        eraser, sine = _from_moments(erased, kept)
+    else:
+        sample, tasks = concept_and_task(features, concept, task, weights, "splince", lazy=True)
+        assert tasks is not None
+        if on_disk(features):
+            both = summarise(features, sample.with_concepts(sample.concepts, tasks))
+            eraser, sine = _from_moments(*both.split(len(sample.layout)))
+        else:
+            eraser, sine = _from_rows(sample, tasks)
     if is_traced(sine):
         return eraser
     if sine < COINCIDING:
@@ -73,42 +90,56 @@ def splince(
     return eraser
 
 
+# The covariance of the predictions that columns of coefficients make.
+Gram = Callable[[Float[Array, "d m"]], Float[Array, "m m"]]
+
+
 @compiled
-def _fit(sample: Sample, tasks: Concepts) -> tuple[Eraser, Float[Array, ""]]:
-    """The eraser, and the sine of the least angle between concept and task."""
+def _from_rows(sample: Sample, tasks: Concepts) -> tuple[Eraser, Float[Array, ""]]:
     width = sample.concepts.columns.shape[1]
     sample = sample.with_concepts(sample.concepts, tasks).clean().pooled()
     rows = gram_rows(sample.features, sample.weights)
     fit = regress(rows, gram_rows(sample.concepts.columns, sample.weights))
     own, others = jnp.split(jnp.arange(fit.cross.shape[1]), [width])
-    cross, read, unused = _orthonormal(fit.select(own), rows)
-    task_cross, task_read, _ = _orthonormal(fit.select(others), rows)
+    mean = centre(sample.features, sample.weights)[1]
+    return _fit(mean, fit.select(own), fit.select(others), lambda b: (rows @ b).T @ (rows @ b))
 
+
+@compiled
+def _from_moments(erased: Moments, kept: Moments) -> tuple[Eraser, Float[Array, ""]]:
+    fits = erased.regression(), kept.regression()
+    return _fit(erased.mean, *fits, lambda b: b.T @ erased.covariance @ b)
+
+
+def _fit(
+    mean: Float[Array, "d"], fit: Regression, task_fit: Regression, gram: Gram
+) -> tuple[Eraser, Float[Array, ""]]:
+    """The eraser, and the sine of the least angle between concept and task."""
+    cross, read, unused = _orthonormal(fit, gram)
+    task_cross, task_read, _ = _orthonormal(task_fit, gram)
     for _ in range(2):  # the second pass removes what rounding left of the task
         read = read - task_read @ (task_cross.T @ read)
-    padding = jnp.diag(unused.astype(rows.dtype))
-    fitted = jax.lax.stop_gradient(rows @ read)
-    sine = safe_sqrt(jnp.linalg.eigvalsh(fitted.T @ fitted + padding)[0])
+    padding = jnp.diag(unused.astype(mean.dtype))
+    sine = safe_sqrt(jnp.linalg.eigvalsh(jax.lax.stop_gradient(gram(read)) + padding)[0])
     write = jnp.linalg.solve(cross.T @ read + padding, cross.T)
     write = jnp.where(sine < COINCIDING, jnp.nan, write)
 
-    survives = surviving_columns(read, write, fit.feature_variance).astype(rows.dtype)
-    mean = centre(sample.features, sample.weights)[1]
+    survives = surviving_columns(read, write, fit.feature_variance).astype(mean.dtype)
     return make_eraser("splince", [Projection(mean, read, write, survives)]), sine
 
 
 def _orthonormal(
-    fit: Regression, rows: Float[Array, "n d"]
+    fit: Regression, gram: Gram
 ) -> tuple[Float[Array, "d m"], Float[Array, "d m"], Bool[Array, "m"]]:
     """Covariances and coefficients of label mixtures whose predictions are white.
 
     Redundant mixtures are zero, and flagged. Only the span matters, so mixing has no gradient.
     """
-    fitted = jax.lax.stop_gradient(rows @ fit.coefficients)
-    explained = (fitted**2).sum(axis=0)
+    predicted = jax.lax.stop_gradient(gram(fit.coefficients))
+    explained = jnp.diag(predicted)
     encoded = above_rounding(explained, fit.concept_variance)
     unit = safe_divide(1, safe_sqrt(jnp.where(encoded, explained, 0)))
-    values, vectors = jnp.linalg.eigh((fitted * unit[None]).T @ (fitted * unit[None]))
+    values, vectors = jnp.linalg.eigh(predicted * unit[None] * unit[:, None])
     unused = values <= 30 * jnp.finfo(values.dtype).eps * values[-1]
     mixing = unit[:, None] * vectors * safe_divide(1, safe_sqrt(jnp.where(unused, 0, values)))[None]
     return fit.cross @ mixing, fit.coefficients @ mixing, unused

@@ -14,7 +14,16 @@ from tcrjax.numerics import (
 
 from ._eraser import Eraser
 from ._leace import leace
-from ._network import GivenRows, Method, Recipe, all_classes, as_settings, fit_network, positions
+from ._network import (
+    GivenRows,
+    Method,
+    Recipe,
+    all_classes,
+    as_settings,
+    fit_network,
+    positions,
+    rows_per_step,
+)
 
 
 def tcr_dis(
@@ -26,6 +35,7 @@ def tcr_dis(
     key: PRNGKeyArray | None = None,
     validation: Any = None,
     steps: int = 200,
+    batch_size: int | None = None,
     learning_rate: Any = 1e-2,
     noise: Any = 0.35,
     hidden: int = 256,
@@ -46,6 +56,7 @@ def tcr_dis(
         key: the source of randomness. Required.
         validation: `(features, concept)` or `(features, concept, task)`, passed on to `then`.
         steps: the number of updates.
+        batch_size: the rows of each update. By default all, or 4,096 if there are over 16,384.
         learning_rate: the peak of Adam's cosine decay.
         noise: the spread of noise on the network's inputs, relative to theirs, against
             memorising. This is the setting most worth choosing on validation rows.
@@ -69,6 +80,7 @@ def tcr_dis(
         Interference(),
         2,
         check_count(steps, "steps"),
+        rows_per_step(sample, batch_size),
         check_count(hidden, "hidden"),
         optimizer,
         as_settings(learning_rate=learning_rate, noise=noise),

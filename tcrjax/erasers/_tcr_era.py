@@ -15,7 +15,16 @@ from tcrjax.numerics import (
 )
 
 from ._eraser import Eraser
-from ._network import GivenRows, Method, Recipe, all_classes, as_settings, fit_network, positions
+from ._network import (
+    GivenRows,
+    Method,
+    Recipe,
+    all_classes,
+    as_settings,
+    fit_network,
+    positions,
+    rows_per_step,
+)
 
 # TCR-ERA's probes pay this times half their logits' variance, whatever the number of rows.
 LOGIT_PENALTY = 0.07
@@ -30,6 +39,7 @@ def tcr_era(
     key: PRNGKeyArray | None = None,
     validation: Any = None,
     steps: int = 200,
+    batch_size: int | None = None,
     learning_rate: Any = 3e-2,
     noise: Any = 0.7,
     clean_share: Any = 0.4,
@@ -46,8 +56,8 @@ def tcr_era(
     but may hold little that is linearly readable besides the task.
 
     Args:
-        features, concept, task, weights, key, validation, steps, learning_rate, noise, hidden,
-            optimizer: as for `tcr_dis`.
+        features, concept, task, weights, key, validation, steps, batch_size, learning_rate, noise,
+            hidden, optimizer: as for `tcr_dis`.
         clean_share: the share of the steps, at the end, that have no noise.
         task_weight: the weight of keeping the task. Less leaks less, and keeps less.
         clean_task_weight: that weight during the steps without noise. Any weight leaves a trace of
@@ -70,7 +80,9 @@ def tcr_era(
         task_weight=task_weight,
         clean_task_weight=clean_task_weight,
     )
-    whitened = BCE(1 / (LOGIT_PENALTY * widen(sample.weights).sum()), whiten=True)
+    batch_size = rows_per_step(sample, batch_size)
+    count = batch_size if batch_size < len(sample.weights) else widen(sample.weights).sum()
+    whitened = BCE(1 / (LOGIT_PENALTY * count), whiten=True)
     recipe = Recipe(
         "tcr-era",
         erase(concepts) + preserve(kept) * settings["task_weight"],
@@ -78,6 +90,7 @@ def tcr_era(
         Overlap(),
         1,  # at q = 2 the push on a small score fades, and training stalls while it still leaks
         check_count(steps, "steps"),
+        batch_size,
         check_count(hidden, "hidden"),
         optimizer,
         settings | {"clean_share": as_setting(clean_share, "clean_share", 0, 1)},

@@ -1,5 +1,6 @@
 """Task utility and linear leakage, as the TCR paper measures them."""
 
+import dataclasses
 import itertools
 import math
 from typing import Any
@@ -7,13 +8,21 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import Layout, Sample, as_concepts, as_features, as_sample, compiled, status_of
+from tcrjax.numerics import (
+    Layout,
+    Sample,
+    compiled,
+    require_key,
+    status_of,
+)
 
 from ._counts import Tally, tally
+from ._fresh import FreshLeakage, attack
 from ._probes import labelled, labelled_splits, least_squares_probe, logistic_probe, standardised
-from ._splits import Splits, split_sample
+from ._similarity import retained
+from ._splits import Splits, as_splits
 
 MOST_GROUPS = 100_000
 
@@ -70,6 +79,8 @@ class Evaluation(eqx.Module):
         concepts: the name of each entry of `leakages`.
         task_classes: the name of each row of the group tables.
         concept_groups: the name of each column: one class of every concept that has classes.
+        fresh: the `fresh_leakage` of the test rows, if `evaluate` had a `key`.
+        retained: the share of `original` that the features still hold, if it was passed.
 
     >>> result = tcr.evaluation.evaluate(features, concept, task=task, split=split)
     >>> bool(result.wga == result.test.wga), result.concept_groups
@@ -83,6 +94,8 @@ class Evaluation(eqx.Module):
     concepts: tuple[str, ...] = eqx.field(static=True)
     task_classes: tuple[Any, ...] = eqx.field(static=True)
     concept_groups: tuple[tuple[Any, ...], ...] = eqx.field(static=True)
+    fresh: FreshLeakage | None = None
+    retained: Float[Array, ""] | None = None
 
     @property
     def wga(self) -> Float[Array, ""]:
@@ -102,7 +115,14 @@ class Evaluation(eqx.Module):
 
 
 def evaluate(
-    features: Any, concept: Any, *, task: Any = None, split: Any, weights: Any = None
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    split: Any,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    original: Any = None,
 ) -> Evaluation:
     """Fit fresh probes for the task and the concept, and measure them on every split.
 
@@ -115,6 +135,8 @@ def evaluate(
         task: class labels. Without them only leakage is measured.
         split: "train", "val" or "test" for each row, or 0, 1 or 2, which may be traced.
         weights: one per row.
+        key: also run `fresh_leakage` on the test rows.
+        original: the unedited features, to measure how much of them is `retained`.
 
     >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
     >>> float(tcr.evaluation.evaluate(erased, concept, task=task, split=split).train.leakage)
@@ -127,23 +149,14 @@ def evaluate(
             f"The task and concepts make {count} groups, over the limit of {MOST_GROUPS}. "
             "Evaluate fewer concepts at a time."
         )
-    return _evaluate(splits, task is not None)
-
-
-def as_splits(features: Any, concept: Any, task: Any, split: Any, weights: Any) -> Splits:
-    """Checked rows by split, with the task, if there is one, as the last concept."""
-    features = as_features(features)
-    rows = features.shape[:-1]
-    sample = as_sample(features, concept, weights, "concept")
-    if task is not None:
-        tasks = as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)
-        if len(tasks.layout) > 1 or tasks.layout[0].classes is None:
-            raise ValueError(
-                "`task` must be one column of classes to have an accuracy. Bin continuous values, "
-                "or encode class numbers saved as floats with `tcr.labels(task, kind='classes')`."
-            )
-        sample = sample.with_concepts(sample.concepts, tasks)
-    return split_sample(sample, split, rows)
+    has_task = task is not None
+    return dataclasses.replace(
+        _evaluate(splits, has_task),
+        fresh=None if key is None else attack(splits.test, has_task, require_key(key, "evaluate")),
+        retained=None
+        if original is None
+        else retained(features, original, split=split, weights=weights),
+    )
 
 
 @compiled

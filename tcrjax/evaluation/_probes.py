@@ -1,19 +1,23 @@
-"""The protocol's linear probes: fitted on train rows, with the penalty chosen on validation."""
+"""Probes of one concept, and the rows that they learn from."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from tcrjax.editing import MLP, mlp
 from tcrjax.numerics import (
     Sample,
+    cast_like,
     fit_logistic,
     gram_rows,
     least_squares,
+    log_losses,
     logits,
     predicted_class,
+    safe_divide,
     standardise,
 )
 
@@ -21,6 +25,8 @@ from ._counts import Tally, tally
 from ._splits import Splits
 
 PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)
+PROBE_WIDTH = 128
+MOST_ROWS = 8192  # of one task class, for a probe that is fitted to each of them
 
 
 class Labelled(NamedTuple):
@@ -45,6 +51,24 @@ class Labelled(NamedTuple):
 
     def recalls(self, right: Float[Array, "n"]) -> Tally:
         return tally(right, self.classes, self.class_count, self.weights)
+
+    def take(self, rows: Int[Array, "b"]) -> "Labelled":
+        return Labelled(*(part[rows] for part in self))
+
+
+def some_rows(part: Labelled, most: int = MOST_ROWS) -> Labelled:
+    """At most `most` and `MOST_ROWS` rows: the unmasked ones, or a fixed random choice of them."""
+    most = min(most, MOST_ROWS)
+    if len(part.weights) <= most:
+        return part
+    lots = jax.random.uniform(jax.random.key(0), part.weights.shape)
+    return part.take(jnp.argsort(jnp.where(part.weights == 0, 2, lots))[:most])
+
+
+def class_balanced(part: Labelled) -> Float[Array, "n"]:
+    totals = part.recalls(part.weights).total
+    present = (totals > 0).sum().astype(totals.dtype)
+    return part.weights * safe_divide(totals.sum() / present, totals)[part.classes]
 
 
 def labelled(sample: Sample, index: int) -> Labelled:
@@ -107,3 +131,15 @@ def least_squares_probe(parts: list[Labelled]) -> list[Float[Array, ""]]:
     train, *_ = parts = standardised_targets(parts)
     slopes = least_squares(*(gram_rows(x, train.weights) for x in (train.features, train.columns)))
     return [explained_share(part, part.features @ slopes) for part in parts]
+
+
+def probe_network(train: Labelled, depth: int, key: PRNGKeyArray) -> MLP:
+    widths = train.features.shape[1], train.columns.shape[1]
+    return cast_like(mlp(*widths, hidden=[PROBE_WIDTH] * depth, key=key), train.features)
+
+
+def network_loss(network: MLP, batch: Labelled, continuous: bool) -> Float[Array, ""]:
+    outputs = network.apply(batch.features)
+    if continuous:
+        return batch.weights @ ((outputs - batch.columns) ** 2).sum(axis=1) / len(outputs)
+    return batch.weights @ log_losses(outputs.T, batch.columns.T) / len(outputs)

@@ -6,15 +6,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tcrjax.numerics import (
+    Concept,
+    Concepts,
+    Layout,
+    Sample,
     as_features,
     as_weights,
+    centre,
     check_finite,
     compiled,
     gram_rows,
+    least_squares,
     safe_divide,
     safe_sqrt,
+    shares,
     widen,
 )
+
+from ._splits import Splits, split_sample
 
 
 def linear_cka(first: Any, second: Any, *, weights: Any = None) -> Float[Array, ""]:
@@ -23,16 +32,51 @@ def linear_cka(first: Any, second: Any, *, weights: Any = None) -> Float[Array, 
     >>> round(float(tcr.evaluation.linear_cka(features, 3 * features[:, ::-1])), 4)
     1.0
     """
-    first, second = as_features(first, "first"), as_features(second, "second")
+    first, second, weights = _same_rows({"first": first, "second": second}, weights)
+    return _alignment(first, second, weights.ravel())
+
+
+def retained(features: Any, original: Any, *, split: Any, weights: Any = None) -> Float[Array, ""]:
+    """The share of the variance of `original` that a linear map recovers from `features`.
+
+    The map is fitted on train rows and judged on test rows. Columns count by their variance.
+
+    >>> round(float(tcr.evaluation.retained(2 * features[:, ::-1], features, split=split)), 4)
+    1.0
+    """
+    features, original, weights = _same_rows({"features": features, "original": original}, weights)
+    rows, width = features.shape[:-1], original.shape[-1]
+    targets = Concepts(original.reshape(-1, width), None, Layout([Concept("", width, None)]))
+    sample = Sample(features.reshape(-1, features.shape[-1]), targets, weights.ravel())
+    return _retained(split_sample(sample, split, rows))
+
+
+def _same_rows(pair: dict[str, Any], weights: Any) -> tuple[Any, Any, Any]:
+    first, second = (as_features(value, name) for name, value in pair.items())
     if first.shape[:-1] != second.shape[:-1]:
         raise ValueError(
-            f"`first` and `second` must hold the same rows, but have shapes {first.shape} and "
+            f"`{'` and `'.join(pair)}` must hold the same rows, but have shapes {first.shape} and "
             f"{second.shape}."
         )
     weights = as_weights(weights, first.shape[:-1])
-    check_finite(first, "first", weights != 0)
-    check_finite(second, "second", weights != 0)
-    return _alignment(first, second, weights.ravel())
+    for name, value in zip(pair, (first, second), strict=True):
+        check_finite(value, name, weights != 0)
+    return first, second, weights
+
+
+@compiled
+def _retained(splits: Splits) -> Float[Array, ""]:
+    train, _, test = splits.clean()
+    slopes = least_squares(*train.gram_pair())
+    inputs, targets = (
+        own - centre(fitted, train.weights)[1][None]
+        for own, fitted in [
+            (test.features, train.features),
+            (test.concepts.columns, train.concepts.columns),
+        ]
+    )
+    errors = shares(test.weights) @ ((targets - inputs @ slopes) ** 2).sum(axis=1)
+    return 1 - errors / (gram_rows(test.concepts.columns, test.weights) ** 2).sum()
 
 
 @compiled

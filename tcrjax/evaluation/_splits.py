@@ -1,5 +1,6 @@
 """Train, validation and test rows."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from tcrjax.numerics import Sample, as_array, first_row, is_traced, spread_over
+from tcrjax.numerics import (
+    Sample,
+    as_array,
+    as_concepts,
+    as_features,
+    as_sample,
+    first_row,
+    is_traced,
+    spread_over,
+)
 
 SPLITS = ("train", "val", "test")
 SPELLINGS = {
@@ -40,6 +50,41 @@ class Splits(NamedTuple):
 
     def clean(self) -> "Splits":
         return Splits(*(part.clean() for part in self))
+
+
+def labelled_sample(features: Any, concept: Any, task: Any, weights: Any) -> Sample:
+    """Checked rows, with the task, if there is one, as the last concept."""
+    features = as_features(features)
+    rows = features.shape[:-1]
+    sample = as_sample(features, concept, weights, "concept")
+    if task is None:
+        return sample
+    tasks = as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)
+    if len(tasks.layout) > 1 or tasks.layout[0].classes is None:
+        raise ValueError(
+            "`task` must be one column of classes to have an accuracy. Bin continuous values, "
+            "or encode class numbers saved as floats with `tcr.labels(task, kind='classes')`."
+        )
+    _warn_of_float_classes(sample)
+    return sample.with_concepts(sample.concepts, tasks)
+
+
+def _warn_of_float_classes(sample: Sample) -> None:
+    for index, concept in enumerate(sample.layout):
+        single = concept.classes is None and concept.width == 1 and not is_traced(sample.concepts)
+        if single and np.isin(sample.concepts.select([index]).columns, (0, 1)).all():
+            warnings.warn(
+                f"Concept {concept.name!r} holds only 0.0 and 1.0, but floats are continuous "
+                "and form no groups. Pass integers to measure the worst group.",
+                stacklevel=5,
+            )
+
+
+def as_splits(features: Any, concept: Any, task: Any, split: Any, weights: Any) -> Splits:
+    features = as_features(features)
+    return split_sample(
+        labelled_sample(features, concept, task, weights), split, features.shape[:-1]
+    )
 
 
 def split_sample(sample: Sample, split: Any, rows: tuple[int, ...]) -> Splits:

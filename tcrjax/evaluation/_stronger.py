@@ -8,30 +8,30 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.editing import MLP, mlp
+from tcrjax.editing import MLP
 from tcrjax.numerics import (
     as_setting,
-    cast_like,
     check_count,
     compiled,
-    log_losses,
     require_key,
-    safe_divide,
 )
 
 from ._counts import Tally
-from ._evaluate import as_splits
 from ._probes import (
     Labelled,
+    class_balanced,
     explained_share,
     labelled_splits,
     logistic_probe,
+    network_loss,
+    probe_network,
+    some_rows,
     standardised,
     standardised_targets,
 )
-from ._splits import Splits
+from ._splits import Splits, as_splits
 
-PROBE_WIDTH, BATCH = 128, 256
+BATCH = 256
 
 
 def conditional_leakage(
@@ -64,15 +64,17 @@ def _conditional_leakage(splits: Splits) -> Float[Array, ""]:
     def leakage(index: int) -> Float[Array, ""]:
         def within(task_class: Array) -> Tally:
             train, val, test = (
-                part._replace(
-                    weights=jnp.where(
-                        task.classes == task_class, jnp.minimum(part.weights, task.weights), 0
+                some_rows(
+                    part._replace(
+                        weights=jnp.where(
+                            task.classes == task_class, jnp.minimum(part.weights, task.weights), 0
+                        )
                     )
                 )
                 for part, task in zip(labelled_splits(splits, index), tasks, strict=True)
             )
             parts = standardised([train, val, test])
-            parts[0] = parts[0]._replace(weights=_class_balanced(train))
+            parts[0] = parts[0]._replace(weights=class_balanced(train))
             right, _ = logistic_probe(parts, lambda recalls: jnp.nanmean(recalls.rate))
             # A task class that training never saw has no probe, and its rows are left out.
             return jax.tree.map(
@@ -83,12 +85,6 @@ def _conditional_leakage(splits: Splits) -> Float[Array, ""]:
         return Tally(*(part.sum(axis=0) for part in tallies)).leakage()[0]
 
     return jnp.stack([leakage(index) for index in range(concept_count)]).max()
-
-
-def _class_balanced(part: Labelled) -> Float[Array, "n"]:
-    totals = part.recalls(part.weights).total
-    present = (totals > 0).sum().astype(totals.dtype)
-    return part.weights * safe_divide(totals.sum() / present, totals)[part.classes]
 
 
 def mlp_leakage(
@@ -154,22 +150,13 @@ def _train_probe(
     train, val, test = parts
     start_key, order_key = jax.random.split(key)
     count, dtype = len(train.weights), train.features.dtype
-    network = mlp(
-        train.features.shape[1], train.columns.shape[1], hidden=[PROBE_WIDTH] * depth, key=start_key
-    )
-    network = cast_like(network, train.features)
+    network = probe_network(train, depth, start_key)
     optimizer = optax.adam(rate.astype(dtype))
     # Small sets take smaller batches, so that an epoch is always several updates.
     size = min(BATCH, max(count // 8, 1))
 
-    def loss(network: MLP, batch: Labelled) -> Array:
-        outputs = network.apply(batch.features)
-        if continuous:
-            return batch.weights @ ((outputs - batch.columns) ** 2).sum(axis=1) / size
-        return batch.weights @ log_losses(outputs.T, batch.columns.T) / size
-
     def update(state: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
-        gradient = jax.grad(loss)(state[0], jax.tree.map(lambda leaf: leaf[rows], train))
+        gradient = jax.grad(network_loss)(state[0], train.take(rows), continuous)
         updates, moments = optimizer.update(gradient, state[1])
         return (optax.apply_updates(state[0], updates), moments), None
 

@@ -3,9 +3,11 @@
 Only the names that `tcrjax` exports at its top level are public.
 """
 
+from ._batches import batch_drawer, descend, row_drawer
 from ._centre import centre, gram_rows, shares, standardise
 from ._compile import Status, compiled, is_traced, precise, replace_if, status_of
 from ._concepts import Concept, Concepts, Layout, as_concepts, join
+from ._given import GIVEN, beyond, pools_by_default, separate, with_given
 from ._inputs import (
     as_array,
     as_features,
@@ -38,7 +40,7 @@ from ._logistic import (
     predicted_class,
     refit_logistic,
 )
-from ._moments import Moments, moments
+from ._moments import Moments, check_alone
 from ._psd import inverse_root, numerical_rank, solve_psd, whitener
 from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, rate_needs_pairs
 from ._regression import (
@@ -54,4 +56,5 @@ from ._regression import (
 )
 from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_sample
+from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
 from ._sweep import sweep

@@ -54,13 +54,14 @@ def cast_like(tree: T, features: Array) -> T:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, features.dtype), tree)
 
 
-def first_row(flags: Any) -> str:
-    """The position of the first true flag, as a message would name it."""
-    position = tuple(int(i) for i in np.argwhere(np.asarray(flags))[0])
+def first_row(flags: Any, start: int = 0) -> str:
+    """The position of the first true flag, as a message would name it, counted from `start`."""
+    first, *rest = np.argwhere(np.asarray(flags))[0].tolist()
+    position = (start + first, *rest)
     return f"row {position[0] if len(position) == 1 else position}"
 
 
-def check_finite(array: Any, name: str, used: Any = True) -> None:
+def check_finite(array: Any, name: str, used: Any = True, start: int = 0) -> None:
     """Refuse a concrete `(..., d)` array if a used row holds NaN or infinity."""
     if is_traced(array, used):
         return
@@ -68,16 +69,25 @@ def check_finite(array: Any, name: str, used: Any = True) -> None:
         broken = ~array.__array_namespace__().isfinite(array).all(-1) & used
         if broken.any():
             raise ValueError(
-                f"`{name}` has NaN or infinity in {first_row(np.atleast_1d(broken))}. "
+                f"`{name}` has NaN or infinity in {first_row(np.atleast_1d(broken), start)}. "
                 "Mend or drop that row."
             )
 
 
-def check_magnitude(features: Any, name: str, used: Any = True) -> None:
-    """Refuse concrete features whose covariance float32 cannot hold."""
-    if is_traced(features, used) or features.dtype != jnp.float32:
+def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> None:
+    """Refuse concrete features that are not finite, or whose covariance float32 cannot hold."""
+    if is_traced(features, used):
         return
+    single = features.dtype == jnp.float32
     with jax.ensure_compile_time_eval():
+        # Two quick reductions clear nearly every input, and move no rows between devices.
+        if single and np.all(used):
+            peak = np.maximum(features.max(), -features.min())
+            if SMALLEST <= peak <= LARGEST:
+                return
+        check_finite(features, name, used, start)
+        if not single:
+            return
         peaks = np.maximum(features.max(-1), -features.min(-1))
     peak = peaks.max(where=used, initial=0)
     if peak > LARGEST or 0 < peak < SMALLEST:

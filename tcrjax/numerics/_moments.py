@@ -14,11 +14,11 @@ from ._concepts import Concept, Layout, indicated
 from ._psd import solve_psd
 from ._regression import Regression
 from ._safe import safe_divide
-from ._sample import Sample, as_sample
+from ._sample import Sample
 
 
 class Moments(eqx.Module):
-    """The statistics that `describe` with MSE and `leace` need, from `moments`.
+    """The statistics that `describe` with MSE, `leace`, `splince` and `pca` need, from `moments`.
 
     Covariances divide by `count`, the total weight. Means cover the features and then the
     concept columns, and are `origin + shift`, kept apart so that a large offset costs no digits.
@@ -48,6 +48,26 @@ class Moments(eqx.Module):
             )
         return _merge(self, other, _common_layout(self.layout, other.layout))
 
+    def select(self, names: Any, argument: str = "names") -> "Moments":
+        """The moments of some of the concepts, by name. `None` means all."""
+        held = self.layout.names
+        wanted = held if names is None else np.asarray(names, object).ravel().tolist()
+        if not wanted or not set(wanted) <= set(held):
+            raise ValueError(
+                f"With `Moments`, `{argument}` must name concepts that they hold: {list(held)}. "
+                "Give `tcr.moments` a mapping from names to labels."
+            )
+        chosen = [index for index, name in enumerate(held) if name in wanted]
+        return self if len(chosen) == len(held) else self._at(chosen)
+
+    def split(self, count: int) -> tuple["Moments", "Moments"]:
+        """The moments of the first `count` concepts, and of the rest."""
+        return self._at(range(count)), self._at(range(count, len(self.layout)))
+
+    def _at(self, chosen: Any) -> "Moments":
+        columns, layout = self.layout.columns_of(chosen), Layout(self.layout[i] for i in chosen)
+        return _take(self, columns, np.ones(len(columns), self.cross.dtype), layout)
+
     def regression(self) -> Regression:
         coefficients = solve_psd(self.covariance, self.cross)
         return Regression(
@@ -55,25 +75,17 @@ class Moments(eqx.Module):
         )
 
 
-def moments(features: Any, concept: Any, *, weights: Any = None) -> Moments:
-    """Summarise a batch of rows. Merge the batches, then pass the result in place of rows.
-
-    >>> first = tcr.moments(features[:100], concept[:100])
-    >>> streamed = tcr.describe(first.merge(tcr.moments(features[100:], concept[100:])))
-    >>> bool(jnp.allclose(streamed.scores, tcr.describe(features, concept).scores, atol=1e-5))
-    True
-    """
-    sample = as_sample(features, concept, weights, "concept")
-    if sample.concepts.known is not None and len(sample.layout) > 1:
-        raise ValueError(
-            "`concept` holds several concepts with ignored labels, whose rows differ and cannot "
-            "share one covariance. Keep one `moments` for each."
-        )
-    return _moments(sample)
+def check_alone(**arguments: Any) -> None:
+    """Refuse arguments that describe rows, when `Moments` stand in for the rows."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(
+                f"`{name}` needs the rows, and cannot be used with `Moments`. Drop it."
+            )
 
 
 @compiled
-def _moments(sample: Sample) -> Moments:
+def sample_moments(sample: Sample) -> Moments:
     sample = sample.clean().pooled()
     count = sample.weights.sum()
     # A batch that is all padding has finite moments, to which `merge` gives no weight.
@@ -118,8 +130,11 @@ def _relabel(old: Moments, layout: Layout) -> Moments:
             own |= {label: (start + i, 1) for i, label in enumerate(indicated(before.classes))}
             sources += [own.get(label, (start, 0)) for label in indicated(after.classes)]
         start += before.width
-    index = np.array(sources)[:, 0]
-    sign = np.array(sources, old.cross.dtype)[:, 1]
+    index, sign = np.array(sources, int).reshape(-1, 2).T
+    return _take(old, index, sign.astype(old.cross.dtype), layout)
+
+
+def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> Moments:
     width = len(old.covariance)
 
     def relabel_mean(part: Array, complement: int) -> Array:

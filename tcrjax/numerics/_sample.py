@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from ._centre import centre, gram_rows, shares
 from ._compile import is_traced
 from ._concepts import Concepts, Layout, as_concepts, join
-from ._inputs import as_features, as_weights, check_finite, check_magnitude, widen
+from ._inputs import as_features, as_weights, check_range, widen
 from ._safe import safe_divide, safe_sqrt
 
 T = TypeVar("T")
@@ -114,8 +114,16 @@ def as_sample(
     rows = features.shape[:-1]
     weights = as_weights(weights, rows)
     used = weights != 0
-    check_finite(features, "features", used)
-    check_magnitude(features, "features", used)
+    check_range(features, "features", used)
+    encoded = checked_concepts(concepts, rows, name, used, like)
+    if features.ndim > 2:
+        features, weights = features.reshape(-1, features.shape[-1]), weights.reshape(-1)
+    return Sample(features, encoded, weights)
+
+
+def checked_concepts(
+    concepts: Any, rows: tuple[int, ...], name: str, used: Any, like: Layout | None = None
+) -> Concepts:
     encoded = as_concepts(concepts, rows, name, used, like)
     if encoded.known is not None and not is_traced(encoded.known, used):
         unlabelled = ~(encoded.known & used.reshape(-1, 1)).any(axis=0)
@@ -124,6 +132,4 @@ def as_sample(
                 f"`{name}` has no labelled row for concept "
                 f"{encoded.layout[unlabelled.argmax()].name!r}. Label some, or leave it out."
             )
-    if features.ndim > 2:
-        features, weights = features.reshape(-1, features.shape[-1]), weights.reshape(-1)
-    return Sample(features, encoded, weights)
+    return encoded

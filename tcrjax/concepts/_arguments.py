@@ -1,0 +1,61 @@
+"""Check what `describe`, `edit` and `bootstrap` are given."""
+
+import numbers
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from tcrjax.numerics import GIVEN, Sample, as_features, as_sample, with_given
+
+from ._interactions import Interaction
+from ._score import JointScore
+
+
+def check_method(score: JointScore, interaction: Interaction) -> None:
+    if not isinstance(score, JointScore):
+        raise ValueError(f"`score` must be an instance such as `tcr.MSE()`, but is {score!r}.")
+    if not isinstance(interaction, Interaction):
+        raise ValueError(
+            f"`interaction` must be an instance such as `tcr.Overlap()`, but is {interaction!r}."
+        )
+
+
+def scored_sample(
+    features: Any, concepts: Any, weights: Any, score: JointScore, given: Any
+) -> tuple[Sample, JointScore]:
+    """The checked rows, and the score with its `given` as the name of a concept in them."""
+    features = as_features(features)
+    sample = as_sample(features, concepts, weights)
+    if given is not None and score.given is not None:
+        raise ValueError("Both the call and its `score` have a `given`. Keep one.")
+    given = score.given if given is None else given
+    if given is None:
+        return sample, score
+    names = sample.layout.names
+    if not isinstance(given, str | numbers.Integral):
+        sample, given = with_given(sample, given, features.shape[:-1]), GIVEN
+    elif len(names) == 1 or given not in (*names, *range(len(names))):
+        raise ValueError(
+            f"`given` is {given!r}, but the concepts are {list(names)}. Name one of several "
+            "concepts, or pass the labels themselves."
+        )
+    name = given if isinstance(given, str) else names[int(given)]
+    return sample, eqx.tree_at(lambda s: (s.given,), score, (name,), is_leaf=lambda x: x is None)
+
+
+def check_score(sample: Sample, score: JointScore, batch_size: int | None = None) -> None:
+    """Refuse a score that does not suit the sample, or its batches."""
+    for concept in sample.layout:
+        if concept.name == score.given and concept.classes is None and not score.linear:
+            raise ValueError(
+                f"`{type(score).__name__}` is scored within each class of `given`, but that is "
+                "continuous. Bin it, or use `MSE()`."
+            )
+    if batch_size is not None:
+        features, concepts, _ = jax.tree.map(
+            lambda leaf: leaf[:batch_size], (sample.features, sample.concepts, sample.weights)
+        )
+        sample = Sample(features, concepts, np.ones(batch_size, np.float32))
+    score.check(sample)

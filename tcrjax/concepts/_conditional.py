@@ -1,0 +1,88 @@
+"""Measure concepts by what features say of them beyond a given label."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tcrjax.numerics import GIVEN, Concepts, Layout, Sample, beyond, safe_divide, separate, shares
+
+from ._score import JointScore, Measurement
+
+# The scores and the interactions of a sample, from a state for each.
+Measure = Callable[[Sample, Any], tuple[Measurement, Measurement]]
+
+
+def measure_given(
+    measure: Measure, sample: Sample, score: JointScore, state: Any
+) -> tuple[Measurement, Measurement, Layout]:
+    """Conditional scores and interactions, and the concepts that they are of.
+
+    A given label that is itself a concept is scored plainly, and shares nothing with the others.
+    """
+    index = sample.layout.names.index(score.given)
+    others, given = separate(sample, index)
+    others_state, own_state = state[0] or (None, None)
+    start = others_state, state[1]
+    if score.linear:
+        scores, pairs = measure(beyond(others, given), start)
+    else:
+        scores, pairs = _within_classes(measure, others, given, start)
+    if score.given == GIVEN:
+        states = scores.state, None
+        kept = Measurement(scores.scores, scores.signatures, scores.converged, states)
+        return kept, pairs, others.layout
+
+    own, _ = measure(sample.with_concepts(given), (own_state, None))
+    signatures = None
+    if scores.signatures is not None and own.signatures is not None:
+        both = scores.signatures, own.signatures
+        longest = max(part.shape[1] for part in both)
+        rest, row = (jnp.pad(part, ((0, 0), (0, longest - part.shape[1]))) for part in both)
+        signatures = jnp.insert(rest, index, row[0], axis=0)
+    joined = Measurement(
+        jnp.insert(scores.scores, index, own.scores[0]),
+        signatures,
+        scores.converged & own.converged,
+        (scores.state, own.state),
+    )
+    places = np.delete(np.arange(len(sample.layout)), index)
+    table = jnp.diag(jnp.zeros_like(joined.scores)).at[np.ix_(places, places)].set(pairs.scores)
+    return joined, Measurement(table, None, pairs.converged, pairs.state), sample.layout
+
+
+def _within_classes(
+    measure: Measure, sample: Sample, given: Concepts, state: Any
+) -> tuple[Measurement, Measurement]:
+    """The means over the classes of `given`, each counting by its share of the rows."""
+
+    def within(members_and_state: tuple[Array, Any]) -> Any:
+        members, own_state = members_and_state
+        weights = sample.weights * members
+        known = sample.concepts.known
+        counts = weights.sum() if known is None else weights @ known.astype(weights.dtype)
+        if known is not None:
+            # A concept with no label in this class is measured on zeros, and counts for nothing.
+            known = known | (counts == 0)[None]
+        concepts = Concepts(sample.concepts.columns, known, sample.layout)
+        usable = jnp.where(weights.sum() == 0, sample.weights, weights)
+        return measure(Sample(sample.features, concepts, usable), own_state), counts
+
+    (scores, pairs), counts = jax.lax.map(within, (given.one_hot().T, state))
+    counts = counts.reshape(len(counts), -1)
+    share = safe_divide(counts, counts.sum(axis=0, keepdims=True))
+    signatures = scores.signatures
+    if signatures is not None:
+        signatures = (share[..., None] * signatures).swapaxes(0, 1).reshape(len(sample.layout), -1)
+    # A class counts toward an interaction by how much of both concepts it holds.
+    held = jax.lax.stop_gradient(jnp.minimum(scores.scores[:, :, None], scores.scores[:, None]))
+    held = held * shares(counts.sum(axis=1))[:, None, None]
+    interactions = safe_divide((held * jnp.clip(pairs.scores, 0, 1)).sum(axis=0), held.sum(axis=0))
+    means = (share * scores.scores).sum(axis=0)
+    return (
+        Measurement(means, signatures, jnp.all(scores.converged), scores.state),
+        Measurement(interactions, None, jnp.all(pairs.converged), pairs.state),
+    )

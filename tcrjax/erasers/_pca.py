@@ -1,0 +1,46 @@
+"""Principal components, as a first stage for other erasers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tcrjax.editing import Affine, Scale
+from tcrjax.numerics import Moments, check_alone, check_count, compiled, moments
+
+from ._eraser import Eraser, make_eraser
+
+
+def pca(features: Any, components: int, *, weights: Any = None) -> Eraser:
+    """The map to the leading principal components, centred and not whitened. It has no gradient.
+
+    Args:
+        features: an array of shape (..., d), which may be memory-mapped, or `Moments`.
+        components: the width of the output.
+        weights: one per row.
+
+    >>> reduce = tcr.erasers.pca(features, 3)
+    >>> reduce.followed_by(tcr.erasers.leace(reduce(features), concept))(features).shape
+    (200, 3)
+    """
+    check_count(components, "components")
+    if isinstance(features, Moments):
+        check_alone(weights=weights)
+    else:
+        features = moments(features, weights=weights)
+    if components > len(features.covariance):
+        raise ValueError(
+            f"`components` is {components}, but the features have {len(features.covariance)} "
+            "columns. Ask for no more than that."
+        )
+    return _fit(features, int(components))
+
+
+@compiled
+def _fit(summary: Moments, components: int) -> Eraser:
+    mean, covariance = jax.lax.stop_gradient((summary.mean, summary.covariance))
+    basis = jnp.linalg.eigh(covariance)[1][:, ::-1][:, :components]
+    # Each direction's largest entry is made positive, so that the signs do not follow rounding.
+    basis = basis * jnp.sign(basis[jnp.abs(basis).argmax(axis=0), jnp.arange(components)])[None]
+    stages = Scale(mean, jnp.ones_like(mean)), Affine(basis, jnp.zeros_like(basis[0]))
+    return make_eraser("pca", stages, components=components)

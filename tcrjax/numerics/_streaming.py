@@ -1,0 +1,104 @@
+"""Summarise rows as `Moments`, a chunk at a time if they are on disk."""
+
+import functools
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ._compile import compiled
+from ._concepts import Concepts, Layout
+from ._inputs import as_features, as_weights, check_range
+from ._moments import Moments, sample_moments
+from ._sample import Sample, checked_concepts
+
+CHUNK_ENTRIES = 2**23  # 32 MiB in float32
+
+
+def on_disk(features: Any) -> bool:
+    return isinstance(features, np.memmap) and features.filename is not None
+
+
+def moments(features: Any, concept: Any = None, *, weights: Any = None) -> Moments:
+    """Summarise a batch of rows. Merge the batches, then pass the result in place of rows.
+
+    A memory-mapped array, as from `np.load(path, mmap_mode="r")`, is read once, in chunks.
+
+    >>> first = tcr.moments(features[:100], concept[:100])
+    >>> streamed = tcr.describe(first.merge(tcr.moments(features[100:], concept[100:])))
+    >>> bool(jnp.allclose(streamed.scores, tcr.describe(features, concept).scores, atol=1e-5))
+    True
+    """
+    features = lazy_features(features)
+    labels = labels_only(features, concept, weights)
+    if labels.concepts.known is not None and len(labels.layout) > 1:
+        raise ValueError(
+            "`concept` holds several concepts with ignored labels, whose rows differ and cannot "
+            "share one covariance. Keep one `moments` for each."
+        )
+    return summarise(features, labels)
+
+
+def lazy_features(features: Any) -> Any:
+    """`as_features`, but an array on disk stays there."""
+    if not on_disk(features):
+        return as_features(features)
+    as_features(features[:1])
+    return features
+
+
+def labels_only(features: Any, concept: Any, weights: Any) -> Sample:
+    """The checked labels and weights of `lazy_features`, as a sample of width 0."""
+    rows = features.shape[:-1]
+    weights = as_weights(weights, rows)
+    dtype = (as_features(features[:1]) if on_disk(features) else features).dtype
+    nothing: Any = np.zeros((weights.size, 0), dtype)
+    concepts = Concepts(nothing, None, Layout())
+    if concept is not None:
+        concepts = checked_concepts(concept, rows, "concept", weights != 0)
+    return Sample(nothing, concepts, weights.reshape(-1))
+
+
+def summarise(features: Any, labels: Sample) -> Moments:
+    """The moments of `lazy_features` with their `labels_only`."""
+    rows, width = features.shape[:-1], features.shape[-1]
+    if not on_disk(features):
+        check_range(features, "features", (labels.weights != 0).reshape(rows))
+        flat = features if len(rows) == 1 else features.reshape(-1, width)
+        return sample_moments(labels.with_features(flat))
+    if labels.concepts.known is not None:  # a gap takes the mean of all rows, not of its chunk
+        labels = _pooled(labels)
+    labels = jax.tree.map(np.asarray, labels)
+    per_entry = len(labels.weights) // len(features)
+    size = min(max(CHUNK_ENTRIES // (width * per_entry), 1), len(features))
+
+    def summarise_chunk(start: int, chunk: np.ndarray) -> Moments:
+        span = slice(start * per_entry, (start + len(chunk)) * per_entry)
+        part, chunk = jax.tree.map(lambda leaf: leaf[span], labels), as_features(chunk)
+        check_range(chunk, "features", (part.weights != 0).reshape(chunk.shape[:-1]), start)
+        part = part.with_features(chunk.reshape(-1, width))
+        if missing := (size - len(chunk)) * per_entry:  # rows of weight 0 keep one compiled shape
+            part = jax.tree.map(lambda x: np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)), part)
+        return jax.block_until_ready(sample_moments(part))
+
+    parts = (summarise_chunk(*numbered) for numbered in read_chunks(features, size))
+    return functools.reduce(Moments.merge, parts)
+
+
+@compiled
+def _pooled(labels: Sample) -> Sample:
+    return labels.clean().pooled()
+
+
+def read_chunks(array: np.ndarray, size: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Runs of `size` rows, each with its first row's number. Pages of a file are then let go."""
+    mapping: Any = array
+    while isinstance(mapping, np.ndarray):
+        mapping = mapping.base
+    releasable = getattr(array, "mode", None) == "r" and hasattr(mapping, "madvise")
+    for start in range(0, len(array), size):
+        yield start, array[start : start + size]
+        if releasable:
+            mapping.madvise(mmap.MADV_DONTNEED)

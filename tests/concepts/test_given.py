@@ -1,0 +1,127 @@
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+from tests.oracles import directional_slope, leace_map, logistic_gain, r_squared
+from tests.rows import correlated, three_classes
+
+FEATURES, CONCEPT, TASK, _ = correlated()
+
+
+def blocks(concept, task):
+    """The columns 1[y = a](c - E[c | y = a]), written out."""
+    return np.stack(
+        [(task == a) * (concept - concept[task == a].mean()) for a in np.unique(task)], axis=1
+    )
+
+
+def largest_gap(features, concept, task):
+    """Between the means of two concept classes, within one task class."""
+    means = [
+        [np.asarray(features)[(task == a) & (concept == c)].mean(0) for c in np.unique(concept)]
+        for a in np.unique(task)
+    ]
+    return np.ptp(means, axis=1).max()
+
+
+def test_the_mse_score_and_its_gradient_are_those_of_the_blocks():
+    def score(features):
+        return tcr.describe(features, CONCEPT, given=TASK).scores[0]
+
+    def oracle(features):
+        return r_squared(features, blocks(CONCEPT, TASK))
+
+    value, gradient = jax.value_and_grad(score)(FEATURES)
+    assert_allclose(value, oracle(FEATURES), 1e-4)
+    assert abs(value - r_squared(FEATURES, CONCEPT)) > 0.1
+    direction = np.random.default_rng(0).normal(size=FEATURES.shape)
+    assert_allclose(
+        np.vdot(gradient, direction), directional_slope(oracle, FEATURES, direction), 2e-3
+    )
+    assert tcr.describe(FEATURES, CONCEPT, tcr.MSE(given=TASK)).scores[0] == score(FEATURES)
+    assert score(FEATURES * [0, 0, 0, 0] + TASK[:, None]) == 0
+    assert tcr.describe(FEATURES, TASK, given=TASK).scores[0] == 0
+
+
+def test_other_scores_are_averaged_within_classes_and_a_named_label_is_scored_plainly():
+    labels = {"concept": CONCEPT, "task": TASK}
+    described = tcr.describe(FEATURES, labels, tcr.BCE(C=1), given="task")
+    within = [logistic_gain(FEATURES[a == TASK], CONCEPT[a == TASK], C=1) for a in (0, 1)]
+    expected = [np.average(within, weights=np.bincount(TASK)), logistic_gain(FEATURES, TASK, C=1)]
+    assert_allclose(described.scores, expected, 1e-3)
+    assert described.interactions.tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_loss_refuses_a_reference_that_is_not_conditional():
+    described = tcr.describe(FEATURES, CONCEPT, given=TASK)
+    with pytest.raises(ValueError, match="Describe both in the same way"):
+        tcr.loss(described, tcr.preserve(0), tcr.describe(FEATURES, CONCEPT))
+
+
+def test_an_edit_on_batches_erases_what_goes_beyond_the_task():
+    fit = tcr.edit(
+        FEATURES,
+        {"concept": CONCEPT, "task": TASK},
+        tcr.erase("concept") + tcr.preserve("task"),
+        given="task",
+        batch_size=100,
+        transform=tcr.linear(4, 1, key=jax.random.key(1)),
+        learning_rate=0.1,
+        key=jax.random.key(0),
+    )
+    edited = fit.transform(FEATURES)
+    assert r_squared(edited, blocks(CONCEPT, TASK)) < r_squared(FEATURES, blocks(CONCEPT, TASK)) / 8
+    assert r_squared(edited, TASK) > 0.8 * r_squared(FEATURES, TASK)
+
+
+def test_leace_makes_class_means_coincide_within_each_task_class():
+    erased = tcr.erasers.leace(FEATURES, CONCEPT, given=TASK)(FEATURES)
+    assert_allclose(erased, leace_map(FEATURES, blocks(CONCEPT, TASK))(FEATURES), atol=1e-4)
+    plain = tcr.erasers.leace(FEATURES, CONCEPT)(FEATURES)
+    assert largest_gap(erased, CONCEPT, TASK) < 1e-4 < 0.5 < largest_gap(plain, CONCEPT, TASK)
+
+
+def test_leace_given_with_many_classes_weights_and_gaps_equals_the_rows_written_out():
+    features = correlated(width=8).features
+    concept, weights = three_classes(features), np.arange(200) % 3
+    unknown = np.arange(200) % 7 == 0
+    given = tcr.labels(np.where(unknown, -100, TASK), ignore=-100)
+    eraser = tcr.erasers.leace(features, concept, given=given, weights=weights)
+    rows = np.repeat(np.arange(200), weights * ~unknown)
+    columns = np.hstack([blocks(concept[rows] == c, TASK[rows]) for c in range(3)])
+    assert_allclose(eraser(features), leace_map(features[rows], columns)(features), atol=2e-4)
+
+
+@pytest.mark.parametrize("given", [TASK, FEATURES[:, 1]], ids=["classes", "continuous"])
+def test_pooling_erases_the_one_residual(given):
+    residual = CONCEPT - np.polyval(np.polyfit(given, CONCEPT, 1), given)
+    eraser = tcr.erasers.leace(FEATURES, CONCEPT, given=given, pooled=True)
+    assert_allclose(eraser(FEATURES), leace_map(FEATURES, residual)(FEATURES), atol=1e-4)
+
+
+def test_many_small_classes_are_pooled_and_a_wipe_is_warned_of():
+    def shape(**options):
+        fit = eqx.filter_eval_shape(lambda: tcr.erasers.leace(FEATURES, CONCEPT, **options))
+        return fit.stages[0].read.shape
+
+    assert shape(given=np.arange(200) % 25) == (4, 1)
+    with pytest.warns(UserWarning, match="takes 5 directions"):
+        assert shape(given=np.arange(200) % 5) == (4, 5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"given": TASK[:5]}, "`given` has shape"),
+        ({"given": "task"}, "Name one of several"),
+        ({"given": np.c_[TASK, TASK]}, "intersect"),
+        ({"given": FEATURES[:, 1], "score": tcr.BCE()}, "Bin it"),
+        ({"given": TASK, "score": tcr.MSE(given=TASK)}, "Keep one"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        tcr.describe(FEATURES, CONCEPT, **options)
