@@ -14,6 +14,7 @@ from ._rounds import first_rounds
 from ._splince import splince
 from ._tcr_dis import tcr_dis
 from ._tcr_era import tcr_era
+from ._tcr_guard import tcr_guard
 
 __all__ = [
     "Eraser",
@@ -28,4 +29,5 @@ __all__ = [
     "splince",
     "tcr_dis",
     "tcr_era",
+    "tcr_guard",
 ]

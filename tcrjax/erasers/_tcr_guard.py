@@ -1,0 +1,187 @@
+"""TCR-GUARD: keep the directions in which concept classes look alike within each task class."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.editing import Affine, input_scale
+from tcrjax.numerics import (
+    Concepts,
+    Sample,
+    as_setting,
+    check_count,
+    compiled,
+    descend,
+    gram_rows,
+    inverse_root,
+    pair_bandwidths,
+    require_key,
+    row_drawer,
+    safe_divide,
+    safe_sqrt,
+    summed_mmd,
+)
+
+from ._eraser import Eraser, concept_and_task, make_eraser
+from ._leace import leace
+from ._rows import each_concept, independent_columns, nan_unless_finite, require_classes
+
+# At strength 1: the share of variance that sets the rank, and the weight of MMD² in the loss.
+RANK_SHARE, MMD_WEIGHT = 0.7, 100.0
+TASK_WEIGHT = 1.0
+CLASSES_PER_STEP = 2
+NEGLIGIBLE = 1e-5  # of the largest variance; what LEACE removed is below this
+
+
+def tcr_guard(
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    validation: Any = None,
+    strength: Any = 1.0,
+    steps: int = 1000,
+    batch_size: int = 192,
+    learning_rate: Any = 1e-2,
+    max_rank: int = 256,
+) -> Eraser:
+    """Hide the concept from nonlinear probes too, within each class of the task.
+
+    It erases as `leace(..., given=task)` does, and then projects onto a learned subspace that
+    holds the task and much variance, and in which the concept's classes have little kernel
+    distance (MMD) within each task class. LEACE's guarantee still holds exactly; the nonlinear
+    part is measured, not proved. The output is in the input's coordinates.
+
+    Args:
+        features, weights: as for `leace`.
+        concept: one or several concepts that have classes.
+        task: the class labels to keep. Required.
+        key: the source of randomness. Required.
+        validation: not used.
+        strength: 0 is `leace(..., given=task)`, and more gives up more of the representation for
+            less leakage. It may be traced.
+        steps: the number of updates.
+        batch_size: the rows compared at a time, from one task class.
+        learning_rate: the peak of Adam's cosine decay.
+        max_rank: the most directions kept at any strength.
+
+    >>> eraser = tcr.erasers.tcr_guard(features, concept, task=task, key=jax.random.key(0))
+    >>> float(tcr.describe(eraser(features), concept, given=task).scores[0])
+    0.0
+    """
+    sample, tasks = concept_and_task(features, concept, task, weights, required_by="tcr_guard")
+    assert tasks is not None
+    require_classes(sample.layout, "tcr_guard")
+    if len(tasks.layout) > 1 or tasks.layout[0].classes is None:
+        raise ValueError(
+            "`tcr_guard` compares rows within task classes, so `task` must be one label with "
+            "classes. Bin continuous values, or combine labels with `tcr.evaluation.intersect`."
+        )
+    return _fit(
+        sample,
+        tasks,
+        require_key(key, "tcr_guard"),
+        as_setting(strength, "strength"),
+        as_setting(learning_rate, "learning_rate"),
+        check_count(steps, "steps"),
+        check_count(batch_size, "batch_size", 4),
+        check_count(max_rank, "max_rank"),
+    )
+
+
+@compiled
+def _fit(
+    sample: Sample,
+    tasks: Concepts,
+    key: PRNGKeyArray,
+    strength: Array,
+    learning_rate: Array,
+    steps: int,
+    batch_size: int,
+    max_rank: int,
+) -> Eraser:
+    linear = leace(sample.features, sample.concepts, weights=sample.weights, given=tasks)
+    sample = jax.lax.stop_gradient(sample.with_concepts(sample.concepts, tasks).clean())
+    scale = input_scale(sample)
+    erased = sample.with_features(scale.apply(linear.apply(sample.features)))
+    centred = gram_rows(erased.features, erased.weights)
+    variances, axes = (part[..., ::-1] for part in jnp.linalg.eigh(centred.T @ centred))
+    variances = jnp.where(variances > NEGLIGIBLE * variances[0], variances, 0)
+    whiten = axes * safe_divide(1, safe_sqrt(variances))[None]
+    *concepts, task = each_concept(erased.with_features(erased.features @ whiten))
+
+    strength = strength.astype(variances.dtype)
+    share = safe_divide(variances, variances.sum())
+    position = jnp.arange(len(share))
+    needed = jnp.cumsum(share) - share < RANK_SHARE**strength + NEGLIGIBLE
+    kept = ((needed | (position < len(independent_columns(task.layout)))) & (share > 0))[:max_rank]
+    white, labels = task.gram_pair()
+    task_cross = white.T @ labels
+    distances = [_class_distance(one, task, batch_size) for one in concepts]
+
+    def basis(parameters: Float[Array, "d k"]) -> Float[Array, "d k"]:
+        # Halfway to white coordinates, equal steps suit both the variance and the kernel terms.
+        return _orthonormal(parameters * safe_sqrt(safe_sqrt(share))[:, None], kept)
+
+    def loss(parameters: Float[Array, "d k"], key: PRNGKeyArray) -> Float[Array, ""]:
+        directions = basis(parameters)
+        lost = 1 - share @ (directions**2).sum(axis=1)
+        task_kept = safe_divide(((directions.T @ task_cross) ** 2).sum(), (task_cross**2).sum())
+        keys = jax.random.split(key, len(distances))
+        apart = sum(measure(directions, own) for measure, own in zip(distances, keys, strict=True))
+        return lost + TASK_WEIGHT * (1 - task_kept) + MMD_WEIGHT * strength * apart
+
+    start = jnp.eye(len(share), len(kept), dtype=share.dtype)
+    optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate.astype(share.dtype), steps))
+    parameters, history = descend(loss, start, optimizer, steps, key)
+    directions = nan_unless_finite(basis(parameters), sample)
+    read, write = whiten @ directions, ((axes * safe_sqrt(variances)[None]) @ directions).T
+    stages = (
+        *linear.stages,
+        scale,
+        Affine(read, jnp.zeros_like(read[0])),
+        Affine(write / scale.factor[None], scale.origin),
+    )
+    settings = {"strength": strength, "learning_rate": learning_rate, "rank": kept.sum()}
+    return make_eraser("tcr-guard", stages, history, steps=steps, **settings)
+
+
+def _orthonormal(columns: Float[Array, "d k"], kept: Array) -> Float[Array, "d k"]:
+    """An orthonormal basis of the kept columns, with zeros for the others."""
+    columns = jnp.where(kept[None], columns, 0)
+    fixed = jax.lax.stop_gradient(columns)
+    basis = columns @ inverse_root(fixed.T @ fixed + jnp.diag(~kept).astype(fixed.dtype))
+    # A Newton-Schulz step changes no value, and gives the gradient that the factorisation would.
+    return 1.5 * basis - 0.5 * basis @ (basis.T @ basis)
+
+
+def _class_distance(
+    concept: Sample, task: Sample, batch_size: int
+) -> Callable[[Float[Array, "d k"], PRNGKeyArray], Float[Array, ""]]:
+    """A random estimate of MMD² between concept classes, averaged over task classes by size."""
+    classes, tasks = concept.concepts.one_hot(), task.concepts.one_hot()
+    weights = jnp.minimum(concept.weights, task.weights)
+    sizes = (tasks * weights[:, None]).T @ classes
+    balanced = weights * ((tasks @ safe_divide(1, sizes)) * classes).sum(axis=1)
+    draw_tasks, task_of = row_drawer(sizes.sum(axis=1), CLASSES_PER_STEP), tasks.argmax(axis=1)
+    pairs = max(classes.shape[1] * (classes.shape[1] - 1) // 2, 1)
+
+    def within(directions: Array, task_class: Array, key: PRNGKeyArray) -> Float[Array, ""]:
+        drawn = row_drawer(jnp.where(task_of == task_class, balanced, 0), batch_size)(key)
+        rows, members = concept.features[drawn] @ directions, classes[drawn]
+        rows = rows - rows.mean(axis=0, keepdims=True)
+        return summed_mmd(rows, members, jax.lax.stop_gradient(pair_bandwidths(rows, members)))
+
+    def distance(directions: Float[Array, "d k"], key: PRNGKeyArray) -> Float[Array, ""]:
+        tasks_key, rows_key = jax.random.split(key)
+        chosen = draw_tasks(tasks_key)
+        keys = jax.random.split(rows_key, len(chosen))
+        return jax.vmap(within, (None, 0, 0))(directions, chosen, keys).mean() / pairs
+
+    return distance
