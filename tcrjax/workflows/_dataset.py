@@ -25,6 +25,7 @@ class Columns:
     split: str | None = None
     source: str | None = None
     intersect: bool = False
+    given: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Dataset:
     split: np.ndarray
     source: np.ndarray | None
     notes: tuple[str, ...]
+    given: Labels | None = None
+    given_name: str | None = None
 
     def rows(self, part: int) -> tuple[np.ndarray, dict[str, Labels], Labels | None]:
         """The features, concepts and task of `TRAIN`, `VAL` or `TEST`."""
@@ -72,7 +75,8 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A digest that changes with any feature, label or split."""
-        leaves, structure = jax.tree.flatten((self.features, self.concepts, self.task, self.split))
+        whole = self.features, self.concepts, self.task, self.given, self.split
+        leaves, structure = jax.tree.flatten(whole)
         return digest(np.array(str(structure)), *leaves)
 
 
@@ -101,6 +105,7 @@ def features_note(rows: np.ndarray, names: list[str]) -> str:
 def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
     concept_names = sorted({table.require(name, "--concept") for name in columns.concepts})
     task_name = columns.task and table.require(columns.task, "--task")
+    given_name = columns.given and table.require(columns.given, "--given")
     source_name = columns.source and table.require(columns.source, "--source")
     # Drawing a split over the file's own would put its test rows into training.
     split_name = table.require(columns.split, "--split") if columns.split else table.find("split")
@@ -108,12 +113,14 @@ def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
         raise ValueError(
             f"{task_name!r} is both the task and a concept. It cannot be kept and erased."
         )
+    if given_name in concept_names:
+        raise ValueError(f"{given_name!r} is both given and a concept. Nothing goes beyond itself.")
 
     features, feature_names, concepts = read_rows(
         table,
         columns.features,
         [*concept_names, *filter(None, [task_name])],
-        [*filter(None, [split_name, source_name])],
+        [*filter(None, [split_name, source_name, given_name])],
     )
     for name, labels in concepts.items():
         if (labels.values == labels.values[:1]).all():
@@ -160,6 +167,8 @@ def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
         split,
         source,
         tuple(notes),
+        table.labels(given_name, len(features)) if given_name else None,
+        given_name,
     )
     _check_split(data)
     return data
