@@ -2,6 +2,7 @@ from . import audit as audit
 from . import data as data
 from . import erasers as erasers
 from . import evaluation as evaluation
+from . import sklearn as sklearn
 from . import topology as topology
 from .concepts import BCE as BCE
 from .concepts import HSIC as HSIC

@@ -1,7 +1,9 @@
 """The command line. Each command imports its workflow when it runs, so `--help` needs no JAX."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -10,11 +12,15 @@ import tcrjax
 
 from ._apply import apply
 from ._audit import audit
+from ._cache import keep_compiled
 from ._compare import compare
 from ._demo import demo
 from ._describe import describe
+from ._embed import embed
 from ._erase import erase
 from ._sweep import sweep
+
+RESUMING = ("compare", "distill")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, describe, erase, apply, compare, audit, sweep):
+for command in (demo, embed, describe, erase, apply, compare, audit, sweep):
     app.command()(command)
 
 
@@ -35,11 +41,24 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _overview(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Measure, edit and erase the concepts in a neural representation."""
+    keep_compiled()
+    context.with_resource(_explaining_interruption(context.invoked_subcommand))
+
+
+@contextlib.contextmanager
+def _explaining_interruption(command: str | None) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        resume = " Finished runs are kept: run the same command again to resume."
+        _say("Interrupted. Earlier output is whole." + resume * (command in RESUMING))
+        raise
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -51,6 +70,9 @@ def main(arguments: list[str] | None = None) -> None:
     except (ValueError, OSError) as error:
         located = isinstance(error, OSError) and error.filename
         _say(f"Error: {error.filename}: {error.strerror}." if located else f"Error: {error}")  # type: ignore[union-attr]
+        sys.exit(2)
+    except MemoryError as error:
+        _say(f"Error: out of memory. {error}".rstrip(". ") + ". Use fewer rows, or --pca.")
         sys.exit(2)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._printing import print_json, print_lines
+from ._printing import print_rows_written, progress_bar
 
 
 def apply(
@@ -12,19 +12,17 @@ def apply(
         Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")
     ],
     file: option.File,
-    out: Annotated[Path, typer.Option(metavar="FILE.npy", help="The file to write.")],
+    out: option.OutFile,
     features: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The features' column or pattern, if not as in the fit."),
     ] = None,
+    labels: option.Labels = None,
     json: option.Json = False,
 ) -> None:
     """Apply a saved eraser to the features in a file."""
-    from tcrjax import workflows
+    with progress_bar() as progress:
+        from tcrjax import data, workflows
 
-    summary = workflows.apply(eraser, file, out, features)
-    if json:
-        print_json(summary)
-        return
-    rows, width = summary["shape"]
-    print_lines([*summary["notes"], f"Wrote {rows} rows of width {width} to {out}"])
+        summary = workflows.apply(eraser, data.read_table(file, labels), out, features, progress)
+    print_rows_written(summary, json)

@@ -31,6 +31,8 @@ def audit(
     task: option.Task = None,
     split: option.Split = None,
     features: option.Features = "features",
+    labels: option.Labels = None,
+    missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     intersect: option.Intersect = False,
     settings: option.Set = None,
@@ -41,10 +43,21 @@ def audit(
     with progress_bar() as progress:
         from tcrjax import data, report, workflows
 
-        columns = workflows.Columns(concept, features, task, split, source, intersect)
+        workflows.refuse_other_output(out, "audit")
+        columns = workflows.Columns(
+            concept, features, task, split, source, intersect, skip_missing=missing == "skip"
+        )
         options = workflows.Options(seed, settings=option.parse_settings(settings))
         summary = workflows.audit(
-            data.read_table(file), columns, eraser, method, procedure, maps, options, out, progress
+            data.read_table(file, labels),
+            columns,
+            eraser,
+            method,
+            procedure,
+            maps,
+            options,
+            out,
+            progress,
         )
     if json:
         print_json(summary)

@@ -24,7 +24,10 @@ def compare(
     ] = None,
     seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each random method.")] = 3,
     out: option.Out = Path("tcrjax-compare"),
+    given: option.Given = None,
     features: option.Features = "features",
+    labels: option.Labels = None,
+    missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     intersect: option.Intersect = False,
     pca: option.Pca = None,
@@ -37,9 +40,12 @@ def compare(
     with progress_bar() as progress:
         from tcrjax import data, report, workflows
 
-        columns = workflows.Columns(concept, features, task, split, source, intersect)
+        workflows.refuse_other_output(out, "compare")
+        columns = workflows.Columns(
+            concept, features, task, split, source, intersect, given, skip_missing=missing == "skip"
+        )
         options = workflows.Options(seed, limit, pca, option.parse_settings(settings))
-        rows = workflows.load_dataset(data.read_table(file), columns, seed)
+        rows = workflows.load_dataset(data.read_table(file, labels), columns, seed)
         summary = workflows.compare(rows, option.comma_list(methods), seeds, options, out, progress)
     if json:
         print_json(summary)

@@ -17,6 +17,7 @@ def demo(
     with progress_bar() as progress:
         from tcrjax import data, workflows
 
+        workflows.refuse_other_output(out, "erase")
         digits = data.striped_digits()
         columns = workflows.Columns(["stripes"], task="parity")
         rows = workflows.load_dataset(data.Table("striped digits", digits), columns, seed)

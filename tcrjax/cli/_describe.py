@@ -18,9 +18,17 @@ def describe(
     file: option.File,
     concepts: Annotated[
         list[str],
-        typer.Option("--concepts", "--concept", metavar="A,B,...", help="The concepts' columns."),
+        typer.Option(
+            "--concepts",
+            "--concept",
+            metavar="A,B,...",
+            help="The concepts' columns. NAME:classes or NAME:continuous says how to read one.",
+        ),
     ],
+    given: option.Given = None,
     features: option.Features = "features",
+    labels: option.Labels = None,
+    missing: option.Missing = option.Gaps.error,
     score: Annotated[
         Score,
         typer.Option(case_sensitive=False, help="R², adjusted R², or the logistic score in nats."),
@@ -33,15 +41,13 @@ def describe(
     """Score concepts, and show which are entangled."""
     from tcrjax import data, report, workflows
 
-    table = data.read_table(file)
-    # A column's own name may hold a comma.
-    names = [
-        n for text in concepts for n in ([text] if table.find(text) else option.comma_list([text]))
-    ]
-    summary = workflows.describe(table, workflows.Columns(names, features), score, out)
+    if out is not None:
+        workflows.refuse_other_output(out, "describe")
+    columns = workflows.Columns(concepts, features, given=given, skip_missing=missing == "skip")
+    summary = workflows.describe(data.read_table(file, labels), columns, score, out)
     if json:
         print_json(summary)
         return
     print_lines(summary["notes"])
     print_table(report.description_table(summary))
-    print_lines([f"Wrote metrics.json and report.html in {out}"] if out else [])
+    print_lines([f"Wrote description.json and report.html in {out}"] if out else [])

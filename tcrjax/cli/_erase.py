@@ -21,7 +21,10 @@ def erase(
             "'tcr-dis+'; or tcr-era. By default tcr-dis+leace with --task, and leace without.",
         ),
     ] = None,
+    given: option.Given = None,
     features: option.Features = "features",
+    labels: option.Labels = None,
+    missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     intersect: option.Intersect = False,
     pca: option.Pca = None,
@@ -34,9 +37,12 @@ def erase(
     with progress_bar() as progress:
         from tcrjax import data, workflows
 
-        columns = workflows.Columns(concept, features, task, split, source, intersect)
+        workflows.refuse_other_output(out, "erase")
+        columns = workflows.Columns(
+            concept, features, task, split, source, intersect, given, skip_missing=missing == "skip"
+        )
         options = workflows.Options(seed, limit, pca, option.parse_settings(settings))
-        rows = workflows.load_dataset(data.read_table(file), columns, seed)
+        rows = workflows.load_dataset(data.read_table(file, labels), columns, seed)
         summary = workflows.erase(rows, method, options, out, progress)
     print_erasure(summary, out, json)
 

@@ -1,17 +1,50 @@
 """Arguments that several commands share."""
 
 import ast
+import enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+
+class Gaps(enum.StrEnum):
+    error = enum.auto()
+    skip = enum.auto()
+
+
 File = Annotated[
-    Path, typer.Argument(metavar="FILE", help="An .npz of features and label columns.")
+    Path,
+    typer.Argument(
+        metavar="FILE",
+        help="Rows as .npz, .npy, .safetensors, .parquet, .arrow, .csv, .tsv or .jsonl.",
+    ),
+]
+Labels = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--labels",
+        metavar="FILE",
+        help="A file of more columns for the same rows, in the same order. May be repeated.",
+    ),
+]
+Missing = Annotated[
+    Gaps, typer.Option(case_sensitive=False, help="Refuse a missing label, or skip and count it.")
+]
+Given = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Consider only what goes beyond this column, often the task."
+    ),
 ]
 Concept = Annotated[
     list[str],
-    typer.Option("--concept", metavar="NAME", help="The concept's column. May be repeated."),
+    typer.Option(
+        "--concept",
+        metavar="NAME",
+        help="The concept's column, or several with commas. NAME:classes or NAME:continuous says "
+        "how to read it.",
+    ),
 ]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="The column of the task to keep.")]
 Features = Annotated[
@@ -46,6 +79,13 @@ Set = Annotated[
     ),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
+OutFile = Annotated[
+    Path,
+    typer.Option(
+        metavar="FILE",
+        help="The .npy to write, or a .parquet, .csv or .tsv, which keeps the other columns.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import rich.box
 import rich.progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -47,10 +48,32 @@ def print_lines(lines: Iterable[str], prefix: str = "") -> None:
         console.print(Text(prefix + line), soft_wrap=not console.is_terminal)
 
 
+def print_rows_written(summary: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(summary)
+        return
+    rows, width = summary["shape"]
+    print_lines([*summary["notes"], f"Wrote {rows} rows of width {width} to {summary['out']}"])
+
+
 def print_table(grid: "Grid") -> None:
-    table = Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, name in enumerate(grid.header):
-        table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
-    for row in grid.rows:
-        table.add_row(*map(Text, row))
-    Console(width=None if Console().is_terminal else UNWRAPPED).print(table)
+    """What is too wide for the terminal is printed in parts, each with the first column."""
+    console = Console(width=None if Console().is_terminal else UNWRAPPED)
+    names, *columns = zip(grid.header, *grid.rows, strict=True)
+    room = console.width - min(_width(names), console.width // 2)
+    parts: list[list[tuple[str, ...]]] = [[]]
+    for column in columns:
+        if parts[-1] and sum(map(_width, [*parts[-1], column])) > room:
+            parts.append([])
+        parts[-1].append(column)
+    for part in parts:
+        table = Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for index, column in enumerate([names, *part]):
+            table.add_column(Text(column[0]), justify="right" if index else "left", overflow="fold")
+        for row in list(zip(names, *part, strict=True))[1:]:
+            table.add_row(*map(Text, row))
+        console.print(table)
+
+
+def _width(column: Iterable[str]) -> int:
+    return max(map(cell_len, column)) + 2  # with its padding and rule

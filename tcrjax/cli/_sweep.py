@@ -44,6 +44,7 @@ def sweep(
     ] = None,
     out: option.Out = Path("tcrjax-sweep"),
     features: option.Features = "features",
+    labels: option.Labels = None,
     source: option.Source = None,
     seed: option.Seed = 0,
     json: option.Json = False,
@@ -56,7 +57,8 @@ def sweep(
     with progress_bar() as progress:
         from tcrjax import data, report, workflows
 
-        table = None if file is None else data.read_table(file)
+        workflows.refuse_other_output(out, "sweep")
+        table = None if file is None else data.read_table(file, labels)
         columns = workflows.Columns(concept, features, source=source)
         options = workflows.Options(seed, settings=option.parse_settings(settings))
         summary = workflows.sweep(

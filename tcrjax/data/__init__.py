@@ -2,7 +2,13 @@
 
 from ._atomic import write_files
 from ._digits import striped_digits
-from ._saved import load, read_notes, save, serialise
-from ._table import Table, as_npz, read_table
+from ._encoders import ImageEncoder, TextEncoder
+from ._image_folder import image_table
+from ._memory import require_memory
+from ._names import folded, listed
+from ._read import read_table
+from ._saved import ERASER_FILE, load, load_eraser, read_notes, save, serialise
+from ._table import Table
+from ._write import as_npz, carried_columns, write_rows
 
 __all__ = ["load", "save", "striped_digits"]

@@ -1,26 +1,41 @@
 """Write files so that a failed or killed run leaves the old ones whole."""
 
+import contextlib
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 
-def write_files(contents: Mapping[Path, bytes]) -> None:
-    """Write every file beside its place, and only then rename them all into it."""
-    staged = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex}.part") for path in contents}
-    for path in contents:
+@contextlib.contextmanager
+def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
+    """Files to write beside `paths`, which are renamed into place only once all are whole."""
+    staged = [path.with_name(f".{path.name}.{uuid.uuid4().hex}.part") for path in paths]
+    for path in paths:
         if path.is_dir():
             raise ValueError(f"{path} is a folder. Name a file to write.")
         path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        for path, content in contents.items():
-            with staged[path].open("wb") as file:
-                file.write(content)
+        with contextlib.ExitStack() as stack:
+            files: list[BinaryIO] = [stack.enter_context(path.open("wb")) for path in staged]
+            yield files
+            for file in files:
                 file.flush()
                 os.fsync(file.fileno())
-        for path, temporary in staged.items():
+        for temporary, path in zip(staged, paths, strict=True):
             temporary.replace(path)
+    except OSError as error:
+        if error.filename and Path(error.filename) not in staged:
+            raise
+        cause = f"{error.strerror or error}. Nothing was replaced"
+        raise OSError(error.errno, cause, ", ".join(map(str, paths))) from error
     finally:
-        for temporary in staged.values():
+        for temporary in staged:
             temporary.unlink(missing_ok=True)
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    with replacing(*contents) as files:
+        for file, content in zip(files, contents.values(), strict=True):
+            file.write(content)

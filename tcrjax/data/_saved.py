@@ -16,13 +16,15 @@ import safetensors
 import safetensors.numpy
 
 import tcrjax
-from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale
+from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale, Transform
 from tcrjax.erasers import Eraser, KernelStage
 
 from ._atomic import write_files
 
 FORMAT = 1
 HEADER = "tcrjax"
+ERASER_FILE = "eraser.safetensors"
+DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError
 
 # The only classes that a file can ask for. These names and their fields are the file format.
 KINDS: dict[str, type] = {
@@ -66,7 +68,7 @@ def load(path: str | PathLike[str], like: Any = None) -> Any:
     """Load what `save` wrote. No code is loaded from the file.
 
     Args:
-        path: the file.
+        path: the file, or a folder that `tcrjax erase` wrote.
         like: needed if the value holds a class of your own: a value of the same structure,
             whose arrays are replaced. For a trained module, the untrained one will do.
 
@@ -81,6 +83,13 @@ def load(path: str | PathLike[str], like: Any = None) -> Any:
         return _rebuild(header["structure"], "", tensors, path)
 
 
+def load_eraser(path: Path) -> Transform:
+    eraser = load(path)
+    if not isinstance(eraser, Transform):
+        raise ValueError(f"{path} holds no eraser. Use a file written by `tcrjax erase`.")
+    return eraser
+
+
 def read_notes(path: str | PathLike[str]) -> dict[str, Any]:
     """The `notes` that a file was saved with."""
     with _opened(path) as (_, header):
@@ -89,7 +98,8 @@ def read_notes(path: str | PathLike[str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _opened(path: str | PathLike[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    Path(path).open("rb").close()  # names the path and the cause, which safetensors does not
+    path = Path(path, ERASER_FILE) if Path(path).is_dir() else Path(path)
+    path.open("rb").close()  # names the path and the cause, which safetensors does not
     try:
         with safetensors.safe_open(path, "flax") as file:
             header = json.loads((file.metadata() or {})[HEADER])
@@ -99,7 +109,7 @@ def _opened(path: str | PathLike[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
                     "Upgrade tcrjax."
                 )
             yield file, header
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+    except DAMAGE as error:
         raise ValueError(
             f"{path} is cut short, damaged or not saved by tcrjax ({error}). "
             "Use a file written by `tcrjax erase` or `tcr.save`."

@@ -1,33 +1,55 @@
-"""Apply a saved eraser to a file."""
+"""Apply a saved eraser to a file, a chunk of rows at a time."""
 
-import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tcrjax.data import load, read_notes, read_table, write_files
-from tcrjax.editing import Transform
+from tcrjax.data import Table, carried_columns, load_eraser, read_notes, write_rows
 
-from ._dataset import features_note
+from ._columns import features_note
+from ._output import Progress, carried_notes, quiet
 
 
-def apply(saved: Path, file: Path, out: Path, features: str | None = None) -> dict[str, Any]:
-    """Write the edited features as `.npy`. By default they come from the columns of the fit."""
-    saved = saved / "eraser.safetensors" if saved.is_dir() else saved
-    if out.suffix != ".npy":
-        raise ValueError(f"--out must end in .npy, the format that is written, but is {out}.")
-    eraser, table = load(saved), read_table(file)
-    if not isinstance(eraser, Transform):
-        raise ValueError(f"{saved} holds no eraser. Use a file written by `tcrjax erase`.")
-    if features is None:
-        fitted_on = read_notes(saved).get("feature_columns", ["features"])
-        names = [table.require(name, "--features") for name in fitted_on]
-    else:
-        names = table.feature_names(features)
-    rows = table.features(names)
-    edited = np.asarray(eraser(rows))
-    buffer = io.BytesIO()
-    np.save(buffer, edited)
-    write_files({out: buffer.getvalue()})
-    return {"out": str(out), "shape": list(edited.shape), "notes": [features_note(rows, names)]}
+def apply(
+    saved: Path, table: Table, out: Path, features: str | None = None, progress: Progress = quiet
+) -> dict[str, Any]:
+    """Write the edited features. By default they come from the columns of the fit."""
+    eraser = load_eraser(saved)
+    names = _feature_names(table, features, read_notes(saved))
+    others = carried_columns(table, names, out)
+    rough_count, width = table.shape(names)
+    if eraser.widths[-1] != width:
+        raise ValueError(
+            f"{table.origin} has features of width {width}, but {saved} was fitted on "
+            f"{eraser.widths[-1]}. Give it features from the same encoder, or name other columns "
+            "with --features."
+        )
+    if others:
+        table.check_order(set(names))
+
+    def edited() -> Iterator[tuple[np.ndarray, Any]]:
+        done = 0
+        for rows, cells in table.feature_batches(names, others):
+            progress("editing rows", done, max(rough_count, done))
+            yield np.asarray(eraser(rows)), cells
+            done += len(rows)
+
+    shape = write_rows(out, edited(), table, names)
+    notes = [features_note((shape[0], width), names), *carried_notes(others)]
+    return {"out": str(out), "shape": list(shape), "notes": notes}
+
+
+def _feature_names(table: Table, features: str | None, notes: dict[str, Any]) -> list[str]:
+    fitted_on = notes.get("feature_columns", [])
+    if features is None and len(fitted_on) > 1 and table.find(fitted_on[0]):
+        return [table.require(name, "--features") for name in fitted_on]
+    if (
+        features is None
+        and fitted_on
+        and (table.find(fitted_on[0]) or table.find(f"{fitted_on[0]}_0"))
+    ):
+        features = fitted_on[0]
+    labels = [*notes.get("concepts", []), notes.get("task"), notes.get("given")]
+    return table.feature_names(features or "features", [table.find(n) or n for n in labels if n])

@@ -1,5 +1,6 @@
 """Audit one eraser on one file, and write the findings with their report."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -12,12 +13,13 @@ import numpy as np
 
 from tcrjax import audit as audits
 from tcrjax import report
-from tcrjax.data import Table, load, read_notes, write_files
+from tcrjax.data import Table, folded, listed, load_eraser, read_notes, write_files
 from tcrjax.editing import Transform
 from tcrjax.erasers import Eraser
 from tcrjax.evaluation import draw_split, mlp_leakage
 
-from ._dataset import TEST, TRAIN, VAL, Columns, Dataset, load_dataset
+from ._columns import Columns, find_concepts
+from ._dataset import TEST, TRAIN, VAL, Dataset, load_dataset
 from ._methods import check_settings, method_name, parse_method
 from ._output import Progress, as_json, plain, prepare_folder, quiet
 from ._provenance import fitting_count, recorded_split
@@ -137,29 +139,33 @@ def _fitted_here(data: Dataset, name: str, settings: Any, key: Any) -> _Subject:
 
 
 def _saved(table: Table, columns: Columns, saved: Path, seed: int) -> tuple[Dataset, _Subject]:
-    saved = saved / "eraser.safetensors" if saved.is_dir() else saved
-    edit, notes = load(saved), read_notes(saved)
-    if not isinstance(edit, Transform):
-        raise ValueError(f"{saved} holds no eraser. Use a file written by `tcrjax erase`.")
-    task = notes.get("task")
-    if columns.task is None and task and task not in columns.concepts and table.find(task):
-        columns = dataclasses.replace(columns, task=task)
+    edit, notes = load_eraser(saved), read_notes(saved)
+    task = table.find(notes["task"]) if notes.get("task") else None
+    if columns.task is None and task and task not in find_concepts(table, columns.concepts):
+        columns = dataclasses.replace(columns, task=f"{task}:classes")
     data = load_dataset(table, columns, seed)
     edit(data.features[:1])  # refuses features of another width before any work is done
 
     name = edit.method if isinstance(edit, Eraser) else "a saved transform"
     refit: Callable[..., Eraser] | str
-    try:
-        settings = {key: value.item() for key, value in getattr(edit, "settings", {}).items()}
-        refit = _method(name, settings, data)
-    except ValueError:
-        refit = f"Equivariance was not tested: {name} cannot be refitted from this file."
+    refit = f"Equivariance was not tested: {name} cannot be refitted from this file."
+    fitted_with = getattr(edit, "settings", {})
+    conditional = notes.get("given") or any(key.endswith("given") for key in fitted_with)
+    cautions = _other_concept(notes.get("concepts"), data)
+    if conditional:
+        cautions += (
+            f"The eraser removes only what goes beyond {notes.get('given') or 'a given label'}. "
+            "These attackers may still read the concept through that label.",
+        )
+    else:
+        with contextlib.suppress(ValueError):
+            refit = _method(name, {key: value.item() for key, value in fitted_with.items()}, data)
 
     split, count = recorded_split(notes, data.features), fitting_count(notes)
     if split is not None:
         seen = int((split == TRAIN).sum())
         note = f"{seen} rows of this file are among the {count} that fitted the eraser."
-        return data, _Subject(name, edit, refit, split, count, (note,))
+        return data, _Subject(name, edit, refit, split, count, (note,), cautions)
     caution = f"{saved} does not record which rows fitted it"
     if columns.split or table.find("split"):
         split, count = data.split, count or data.counts()["train"]
@@ -167,7 +173,15 @@ def _saved(table: Table, columns: Columns, saved: Path, seed: int) -> tuple[Data
     else:
         split = np.full_like(data.split, TEST)
         caution += ", so they may be shared with the attacker. Mark them 'train' in a split column."
-    return data, _Subject(name, edit, refit, split, count, warnings=(caution,))
+    return data, _Subject(name, edit, refit, split, count, warnings=(*cautions, caution))
+
+
+def _other_concept(erased: list[str] | None, data: Dataset) -> tuple[str, ...]:
+    known = {folded(part) for name in erased or () for part in (name, *name.split(" & "))}
+    others = [name for name in data.concepts if folded(name) not in known]
+    if not erased or not others:
+        return ()
+    return (f"The eraser was fitted to erase {listed(erased)}, and not {listed(others)}.",)
 
 
 def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]:

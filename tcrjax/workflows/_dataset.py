@@ -1,4 +1,4 @@
-"""From a file and the names of its columns to checked, split rows."""
+"""Checked, split rows, ready for an eraser."""
 
 import dataclasses
 import hashlib
@@ -9,23 +9,13 @@ import jax
 import numpy as np
 
 from tcrjax.data import Table
-from tcrjax.evaluation import SPLITS, draw_split, intersect, split_codes
+from tcrjax.evaluation import SPLITS, draw_split, intersect
 from tcrjax.numerics import Labels
 
+from . import _columns
+from ._columns import Columns, Selection, select
+
 TRAIN, VAL, TEST = range(3)
-
-
-@dataclasses.dataclass(frozen=True)
-class Columns:
-    """Which columns play which part, as the user named them."""
-
-    concepts: Sequence[str]
-    features: str = "features"
-    task: str | None = None
-    split: str | None = None
-    source: str | None = None
-    intersect: bool = False
-    given: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,90 +78,101 @@ def digest(*arrays: np.ndarray) -> str:
     return result.hexdigest()
 
 
+def row_hashes(features: np.ndarray) -> np.ndarray:
+    rows = np.ascontiguousarray(features, "<f4")
+    digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
 def read_rows(
     table: Table, features: str, labels: Sequence[str], others: Sequence[str] = ()
 ) -> tuple[np.ndarray, list[str], dict[str, Labels]]:
     """The features, the columns that they came from, and the named label columns."""
-    names = table.feature_names(features, [*labels, *others])
-    rows = table.features(names)
-    return rows, names, {name: table.labels(name, len(rows)) for name in sorted(labels)}
+    table.feature_names(features, others)
+    found = select(table, Columns(labels, features))
+    return found.features(), found.feature_names, found.concepts
 
 
 def features_note(rows: np.ndarray, names: list[str]) -> str:
-    shown = ", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]])
-    return f"Features: {rows.shape[0]} rows of width {rows.shape[1]}, from {shown}."
+    return _columns.features_note(rows.shape, names)
 
 
 def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
-    concept_names = sorted({table.require(name, "--concept") for name in columns.concepts})
-    task_name = columns.task and table.require(columns.task, "--task")
-    given_name = columns.given and table.require(columns.given, "--given")
-    source_name = columns.source and table.require(columns.source, "--source")
-    # Drawing a split over the file's own would put its test rows into training.
-    split_name = table.require(columns.split, "--split") if columns.split else table.find("split")
-    if task_name in concept_names:
-        raise ValueError(
-            f"{task_name!r} is both the task and a concept. It cannot be kept and erased."
-        )
-    if given_name in concept_names:
-        raise ValueError(f"{given_name!r} is both given and a concept. Nothing goes beyond itself.")
-
-    features, feature_names, concepts = read_rows(
-        table,
-        columns.features,
-        [*concept_names, *filter(None, [task_name])],
-        [*filter(None, [split_name, source_name, given_name])],
-    )
-    for name, labels in concepts.items():
-        if (labels.values == labels.values[:1]).all():
-            raise ValueError(f"{table.origin}: column {name!r} has only one value. Name another.")
-    task = concepts.pop(task_name) if task_name else None
-    if task is not None and task.classes is None:
-        raise ValueError(
-            f"{table.origin}: the task {task_name!r} is continuous, and accuracy needs classes. "
-            "Bin it, or save its classes as integers or text."
-        )
-    read = (concepts | {task_name: task}) if task_name and task else concepts
-    counts = [f"{name} has {len(c.classes)} classes" for name, c in read.items() if c.classes]
-    notes = [features_note(features, feature_names)]
-    notes += [f"Labels: {', '.join(counts)}."] * bool(counts)
+    found = select(table, columns, splits=True)
+    _check_labels(found)
+    concepts, source, notes = found.concepts, found.source, list(found.notes)
     notes += [
-        f"{name!r} is read as continuous, so its leakage is R² and it forms no groups."
+        f"The leakage of {name!r} is R², and it forms no groups."
         for name, labels in concepts.items()
         if labels.classes is None
     ]
     if columns.intersect:
         concepts = {" & ".join(concepts): intersect(concepts)}
-
-    source = table.column(source_name, len(features)) if source_name else None
-    if split_name:
-        split = table.located(split_codes, table.column(split_name, len(features)), split_name)
-        notes.append(f"The split is read from {split_name!r}.")
+    if found.split is not None:
+        split = found.split
+        notes.append(f"The split is read from {found.split_name!r}.")
     else:
-        split = draw_split(_strata(concepts, task), len(features), seed, source)
-        together = f", keeping each {source_name!r} together" if source_name else ""
+        split = draw_split(_strata(concepts, found.task), found.kept.sum(), seed, source)
+        together = f", keeping each {found.source_name!r} together" * (source is not None)
         notes.append(f"No split column: drew a stratified 60/20/20 one with seed {seed}{together}.")
-    if (
-        source is not None
-        and (shared := np.intersect1d(source[split == TRAIN], source[split != TRAIN])).size
-    ):
-        notes.append(f"{shared.size} values of {source_name!r} have rows both in and out of train.")
-
+    features = found.features()
     data = Dataset(
         table.origin,
         features,
-        feature_names,
+        found.feature_names,
         concepts,
-        task,
-        task_name,
+        found.task,
+        found.task_name,
         split,
         source,
-        tuple(notes),
-        table.labels(given_name, len(features)) if given_name else None,
-        given_name,
+        (*notes, *_overlap_notes(features, split, found)),
+        found.given,
+        found.given_name,
     )
     _check_split(data)
     return data
+
+
+def _check_labels(found: Selection) -> None:
+    origin, task_name = found.table.origin, found.task_name
+    if task_name in found.concepts:
+        raise ValueError(
+            f"{task_name!r} is both the task and a concept. It cannot be kept and erased."
+        )
+    if found.given_name in found.concepts:
+        raise ValueError(
+            f"{found.given_name!r} is both given and a concept. Nothing goes beyond itself."
+        )
+    for name, labels in found.concepts.items():
+        if _is_constant(labels):
+            raise ValueError(f"{origin}: column {name!r} has only one value. Name another.")
+    if found.task is not None and found.task.classes is None:
+        raise ValueError(
+            f"{origin}: the task {task_name!r} is continuous, and accuracy needs classes. Bin it, "
+            f"or if its values are classes, write {task_name}:classes."
+        )
+
+
+def _is_constant(labels: Labels) -> bool:
+    known = labels if labels.known is None else labels[np.unique(np.nonzero(labels.known)[0])]
+    return bool((known.values == known.values[:1]).all())
+
+
+def _overlap_notes(features: np.ndarray, split: np.ndarray, found: Selection) -> list[str]:
+    """What the train rows share with the others, which makes held-out figures too kind."""
+    notes, hashes, source = [], row_hashes(features), found.source
+    if copies := np.isin(hashes[split == TEST], hashes[split == TRAIN]).sum():
+        notes.append(
+            f"{copies} of {(split == TEST).sum()} test rows have the same features as a train row, "
+            "so they are not held out."
+        )
+    if source is not None and (
+        shared := np.intersect1d(source[split == TRAIN], source[split != TRAIN]).size
+    ):
+        notes.append(
+            f"{shared} values of {found.source_name!r} have rows both in and out of train."
+        )
+    return notes
 
 
 def _strata(concepts: dict[str, Labels], task: Labels | None) -> list[np.ndarray]:
@@ -185,9 +186,8 @@ def _check_split(data: Dataset) -> None:
                 f"{data.origin} has no {SPLITS[part]} rows. Mark some as {SPLITS[part]!r} in a "
                 "split column, or add rows."
             )
-    _, concepts, task = data.rows(TRAIN)
-    for name, labels in (concepts | {str(data.task_name): task}).items():
-        if labels is not None and (labels.values == labels.values[:1]).all():
+    for name, labels in (data.concepts | {str(data.task_name): data.task}).items():
+        if labels is not None and _is_constant(labels[data.split == TRAIN]):
             raise ValueError(
                 f"{data.origin}: {name!r} has only one value in the train rows, so nothing can be "
                 "learned of it. Mend the split."

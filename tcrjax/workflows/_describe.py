@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from tcrjax import concepts, report
 from tcrjax.data import Table, write_files
+from tcrjax.numerics import Moments, moments
 
-from ._dataset import Columns, features_note, read_rows
+from ._columns import Columns, Selection, select
 from ._output import as_json, plain, prepare_folder
 
 SCORES = {
@@ -14,20 +17,33 @@ SCORES = {
     "adjusted": (concepts.MSE(adjusted=True), concepts.Overlap(), "adjusted R²"),
     "bce": (concepts.BCE(), concepts.Interference(), "nats"),
 }
+STREAMED_ABOVE = 2**24  # values
 
 
 def describe(table: Table, columns: Columns, score: str, out: Path | None) -> dict[str, Any]:
     """The TCR of all rows. With `out`, it is also written as JSON and as a report."""
-    names = {table.require(name, "--concepts") for name in columns.concepts}
-    features, feature_names, labels = read_rows(table, columns.features, sorted(names))
+    from_moments = score != "bce" and not columns.given
+    found = select(table, columns, streams=from_moments)
+    labels, notes = found.concepts, found.notes
+    if score == "bce":
+        _require_classes(found)
     if out is not None:
         prepare_folder(out)
     scorer, interaction, unit = SCORES[score]
-    described = concepts.describe(features, labels, scorer, interaction)
+    whole = found.kept.all() and all(own.known is None for own in labels.values())
+    if from_moments and whole and len(found.kept) * found.width > STREAMED_ABOVE:
+        described = concepts.describe(_streamed(found), None, scorer, interaction)
+    else:
+        among = found.given_name in labels and len(labels) > 1
+        given = found.given_name if among else found.given
+        described = concepts.describe(found.features(), labels, scorer, interaction, given=given)
+    if found.given_name:
+        notes = [*notes, f"Scores are of what the features say beyond {found.given_name!r}."]
     summary = plain(
         {
             "file": table.origin,
             "concepts": described.names,
+            "given": found.given_name,
             "unit": unit,
             "classes": [labels[name].classes for name in described.names],
             "scores": described.scores,
@@ -38,12 +54,36 @@ def describe(table: Table, columns: Columns, score: str, out: Path | None) -> di
             ],
             "interactions": described.interactions,
             "saddles": described.saddles,
-            "notes": [features_note(features, feature_names)],
+            "notes": notes,
         }
     )
     if out is not None:
         page = report.description_page(summary, described)
         write_files(
-            {out / "metrics.json": as_json(summary).encode(), out / "report.html": page.encode()}
+            {
+                out / "description.json": as_json(summary).encode(),
+                out / "report.html": page.encode(),
+            }
         )
     return summary
+
+
+def _require_classes(found: Selection) -> None:
+    for name, labels in (found.concepts | {str(found.given_name): found.given}).items():
+        if labels is not None and labels.classes is None:
+            raise ValueError(
+                f"--score bce needs classes, but {name!r} is continuous. Use --score mse, or if "
+                f"its values are classes, write {name}:classes."
+            )
+
+
+def _streamed(found: Selection) -> Moments:
+    total: Any = None
+    start = 0
+    for rows, _ in found.table.feature_batches(found.feature_names):
+        span = slice(start, start + len(rows))
+        part = moments(rows, {name: labels[span] for name, labels in found.concepts.items()})
+        # Waiting keeps the chunks that have been read from piling up.
+        total = jax.block_until_ready(part if total is None else total.merge(part))
+        start = span.stop
+    return total

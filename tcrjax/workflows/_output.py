@@ -3,9 +3,21 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from tcrjax.data import ERASER_FILE, listed
+
+# For each command, a file that no other writes.
+SIGNATURES = {
+    "audit": "audit.json",
+    "compare": "results.csv",
+    "describe": "description.json",
+    "distill": "concepts.png",
+    "erase": ERASER_FILE,
+    "sweep": "sweep.json",
+}
 
 # Called with what is being done, the steps finished and the steps in all.
 Progress = Callable[[str, int, int], None]
@@ -28,6 +40,20 @@ def plain(value: Any) -> Any:
 
 def as_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, allow_nan=False) + "\n"
+
+
+def carried_notes(names: Sequence[str]) -> list[str]:
+    return [f"Kept beside them: {listed(names)}."] if names else []
+
+
+def refuse_other_output(folder: Path, command: str) -> None:
+    """Every command writes a `report.html`, so two cannot share a folder."""
+    for other, name in SIGNATURES.items():
+        if other != command and (folder / name).exists():
+            raise ValueError(
+                f"{folder} holds the output of `tcrjax {other}`, whose report would be replaced. "
+                "Give --out another folder."
+            )
 
 
 def prepare_folder(folder: Path) -> None:

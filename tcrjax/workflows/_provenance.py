@@ -1,20 +1,13 @@
 """Note the rows that fitted a saved eraser in its header, and recognise them again."""
 
 import base64
-import hashlib
 from typing import Any
 
 import numpy as np
 
-from ._dataset import TEST, TRAIN, VAL, Dataset, digest
+from ._dataset import TEST, TRAIN, VAL, Dataset, digest, row_hashes
 
 MOST_HASHED = 1_000_000  # a safetensors header holds at most 100 MB
-
-
-def _hashes(features: np.ndarray) -> np.ndarray:
-    rows = np.ascontiguousarray(features, "<f4")
-    digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
-    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def fitting_notes(data: Dataset) -> dict[str, Any]:
@@ -24,11 +17,12 @@ def fitting_notes(data: Dataset) -> dict[str, Any]:
         "feature_columns": data.feature_names,
         "concepts": list(data.concepts),
         "task": data.task_name,
+        "given": data.given_name,
         "features_digest": digest(data.features),
         "train_rows": _packed(np.packbits(data.split == TRAIN)),
         "val_rows": _packed(np.packbits(data.split == VAL)),
         # By these a row is recognised in any other file.
-        "train_hashes": _packed(np.sort(_hashes(train))) if len(train) <= MOST_HASHED else None,
+        "train_hashes": _packed(np.sort(row_hashes(train))) if len(train) <= MOST_HASHED else None,
     }
 
 
@@ -54,4 +48,4 @@ def recorded_split(notes: dict[str, Any], features: np.ndarray) -> np.ndarray | 
     if not notes.get("train_hashes"):
         return None
     known = np.frombuffer(base64.b64decode(notes["train_hashes"]), "<u8")
-    return np.where(np.isin(_hashes(features), known), TRAIN, TEST)
+    return np.where(np.isin(row_hashes(features), known), TRAIN, TEST)

@@ -28,6 +28,9 @@ def test_a_saved_erasers_rows_are_recognised_in_any_file(run):
     assert found["rows"] == {"eraser": 100, "attacker": 50, "evaluation": 50}
     assert (found["warnings"], found["equivariance"]["equivariant"]) == ([], True)
 
+    found = run("audit rows.npz --concept task --procedure covariance --eraser saved --json").json()
+    assert found["warnings"][0] == "The eraser was fitted to erase concept, and not task."
+
     backwards = {name: column[::-1] for name, column in ROWS._asdict().items()}
     np.savez("other.npz", **backwards | {"split": ROWS.split, "video": np.arange(200) % 10})
     found = run(f"{AUDIT} other.npz --eraser saved --source video --json").json()

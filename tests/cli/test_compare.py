@@ -39,7 +39,9 @@ def test_an_interrupted_run_resumes_and_a_failure_loses_nothing(run, replace_fit
     replace_fit("splince", fail)
     line = f"{COMPARE} --methods tcr-dis,splince,leace --seeds 2"
     line += " --set steps=20 --set noise=0.3 --set learning_rate=0.01"
-    assert run(line).status == 130 and len(fits) == 1
+    stopped = run(line)
+    assert (stopped.status, stopped.err.count("\n"), len(fits)) == (130, 1, 1)
+    assert "again to resume" in stopped.err
     results = run(f"{line} --json").json()
     assert len(fits) == 2, "only the second seed was left to fit"
 

@@ -74,8 +74,15 @@ def test_describe_prints_lists_in_one_order(run):
     assert found["concepts"] == ["concept", "task"]
     assert_allclose(found["scores"], [r_squared(ROWS.features, c) for c in ROWS[1:3]], 1e-5)
     assert [point[1] for point in found["diagram"]] == found["scores"]
+    assert json.loads(Path("out/description.json").read_bytes()) == found
+    assert "output of `tcrjax describe`" in run(ERASE).err
     assert "Merge tree" in Path("out/report.html").read_text("utf-8")
     assert f"{found['scores'][0]:.4f}" in run("describe rows.npz --concepts task,concept").out
+
+
+def test_describe_scores_beyond_a_given_column(run):
+    found = run("describe rows.npz --concepts concept --given task --json").json()
+    assert_allclose(found["scores"], tcr.describe(*ROWS[:2], given=ROWS.task).scores, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +99,12 @@ def test_describe_prints_lists_in_one_order(run):
         (f"{ERASE} --pca 9", "from 1 to 4"),
         (f"{ERASE} --limit 10", "--limit"),
         ("apply rows.npz rows.npz --out x.npy", "not saved by tcrjax"),
-        ("apply rows.npz rows.npz --out rows.npz", "end in .npy"),
+        (f"{ERASE} --given concept", "both given and a concept"),
+        ("describe rows.npz --concepts task:continuous --score bce", "Use --score mse"),
+        ("embed rows.npz --out x.parquet", "no column 'text'. Give --text"),
+        ("embed rows.npz --text task --out x.npy", "Name a column of text"),
+        ("embed rows.npz --images split --out x.npy", "'train' in row 0.*no file"),
+        ("embed . --out x.npy", "holds no images"),
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(run, line, message):

@@ -70,3 +70,27 @@ def test_a_failed_write_leaves_the_old_file_whole(saved, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         tcr.save(saved, tcr.erasers.leace(FEATURES, TASK))
     assert saved.read_bytes() == whole and list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_folder_stands_for_its_eraser(saved):
+    assert tcr.load(saved.parent).method == "leace"
+
+
+def test_any_damage_to_the_header_is_refused_or_changes_no_output(saved):
+    whole, expected = saved.read_bytes(), tcr.load(saved)(FEATURES)
+    header_end = 8 + int.from_bytes(whole[:8], "little")
+    random, refused = np.random.default_rng(0), 0
+    for _ in range(300):
+        damaged = bytearray(whole)
+        damaged[random.integers(header_end)] = random.choice(list(b'0129"{}[],:ax \xff'))
+        saved.write_bytes(
+            damaged if random.random() < 0.8 else whole[: random.integers(len(whole))]
+        )
+        try:
+            loaded = tcr.load(saved)
+        except ValueError as error:
+            refused += 1
+            assert str(saved) in str(error)
+        else:
+            assert (loaded(FEATURES) == expected).all()
+    assert refused > 200

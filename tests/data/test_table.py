@@ -12,10 +12,8 @@ CLEAN = ROWS._asdict() | {"concept": WORDS[ROWS.concept]}
 EVERY_OTHER = np.arange(200) % 2 == 1
 
 
-def load(columns, **options):
-    return load_dataset(
-        Table("rows", columns), Columns(["concept"], task="task", **options), seed=0
-    )
+def load(columns, concept="concept", task="task", **options):
+    return load_dataset(Table("rows", columns), Columns([concept], task=task, **options), seed=0)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +25,9 @@ def load(columns, **options):
             )
         },
         {"concept": CLEAN["concept"].astype("S")},
+        {"concept": np.where(EVERY_OTHER, CLEAN["concept"], ROWS.concept == 1)},
+        {"concept": np.where(EVERY_OTHER, np.array(["0", "Y"])[ROWS.concept], CLEAN["concept"])},
+        {"concept": np.array(["apple", "Pear"])[ROWS.concept]},
         {"task": ROWS.task.astype(float)},
         {"task": ROWS.task[:, None] == 1},
         {"split": np.where(ROWS.split == "val", "Validation ", ROWS.split)},
@@ -39,10 +40,7 @@ def test_ordinary_spellings_read_as_the_clean_file(change):
         load({f" {name.title()}": v for name, v in (CLEAN | change).items()}),
     )
     assert (found.split == clean.split).all() and (found.task.values == clean.task.values).all()
-    groups = set(
-        zip(found.concepts[" Concept"].values, clean.concepts["concept"].values, strict=True)
-    )
-    assert len(groups) == 2
+    assert (found.concepts[" Concept"].values == clean.concepts["concept"].values).all()
 
 
 def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
@@ -57,12 +55,12 @@ def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"task": ROWS.task[1:]}, "'task' has shape .* 200 rows"),
-        ({"task": np.where(np.arange(200) == 7, np.nan, ROWS.task)}, "`task`.*row 7"),
+        ({"task": ROWS.task[1:]}, "'task' has 199 rows.* 200"),
+        ({"task": np.where(np.arange(200) == 7, np.nan, ROWS.task)}, "'task'.*missing.*row 7"),
         ({"task": ROWS.features[:, 0]}, "continuous"),
         ({"concept": np.zeros(200, int)}, "only one value"),
         ({"concept": ROWS.split == "test"}, "only one value in the train rows"),
-        ({"features": np.where(EVERY_OTHER[:, None], np.inf, ROWS.features)}, "`features`.*row 1"),
+        ({"features": np.where(EVERY_OTHER[:, None], np.inf, ROWS.features)}, "'features'.*row 1"),
         ({"split": np.full(200, "train")}, "no test rows"),
         ({"split": np.full(200, "fold 1")}, "'fold 1' in row 0"),
     ],
@@ -70,6 +68,42 @@ def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
 def test_faults_name_the_file_and_the_cause(change, message):
     with pytest.raises(ValueError, match=f"rows.*{message}"):
         load(CLEAN | change)
+
+
+def test_a_label_can_say_its_kind_and_several_can_share_one_option():
+    age = 20 + np.arange(200) % 30
+    columns = CLEAN | {"age": age, "half": ROWS.task / 2, "a,b:c": ROWS.concept}
+    assert "If 'age' is a quantity, write age:continuous." in load(columns, "age").notes
+    found = load(columns, "AGE:continuous, concept:continuous", "half:classes", given="half")
+    assert (found.concepts["age"].values == age).all() and found.concepts["age"].classes is None
+    assert (found.concepts["concept"].values == ROWS.concept).all()
+    assert (found.task.classes, found.given.classes, found.given_name) == ((0, 0.5), None, "half")
+    for name in ("a,b:c", "a,b:c:classes"):
+        assert list(load(columns, name).concepts) == ["a,b:c"]
+    with pytest.raises(ValueError, match="age:classes or age:continuous"):
+        load(columns, "age:number")
+
+
+def test_skipping_masks_a_concept_and_leaves_out_rows_that_are_of_no_use():
+    row = np.arange(200)
+    columns = CLEAN | {
+        "concept": np.where(row < 3, "", CLEAN["concept"]),
+        "other": np.where((row == 2) | (row == 3), np.nan, ROWS.features[:, 3]),
+        "task": np.where(row == 9, -100, ROWS.task),
+        "split": np.where(row == 199, " ", ROWS.split),
+    }
+    found = load(columns, "concept,other", skip_missing=True)
+    assert (found.features == np.delete(ROWS.features, [2, 9, 199], axis=0)).all()
+    assert [np.flatnonzero(~c.known).tolist() for c in found.concepts.values()] == [[0, 1], [2]]
+    assert found.task.known is None and found.task.classes == (0, 1)
+    assert "'concept' in 3 rows, 'other' in 2 rows, 'task' in 1 rows" in " ".join(found.notes)
+
+
+def test_rows_in_both_train_and_test_are_counted():
+    features = ROWS.features.copy()
+    features[-7:] = features[:7]
+    assert load(CLEAN | {"features": features}).notes[-1].startswith("7 of 50 test rows have")
+    assert "same features" not in " ".join(load(CLEAN).notes)
 
 
 def test_pickles_are_never_loaded_and_stand_in_no_ones_way(tmp_path):

@@ -1,0 +1,59 @@
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import _options as option
+from ._printing import print_rows_written, progress_bar
+
+
+class Pooling(enum.StrEnum):
+    mean = enum.auto()
+    cls = enum.auto()
+
+
+def embed(
+    source: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A table, or a folder of images.")
+    ],
+    out: option.OutFile,
+    text: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column of texts. By default 'text'.")
+    ] = None,
+    images: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A column of image paths, from the table's folder."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="A Hugging Face model or a folder. By default "
+            "sentence-transformers/all-MiniLM-L6-v2 for text and facebook/dinov2-small for images.",
+        ),
+    ] = None,
+    pooling: Annotated[
+        Pooling | None,
+        typer.Option(case_sensitive=False, help="By default as the model prescribes."),
+    ] = None,
+    normalize: Annotated[
+        bool | None,
+        typer.Option(
+            "--normalize/--no-normalize",
+            help="Scale rows to length 1. By default as the model prescribes.",
+        ),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=3, help="Cut longer texts.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Rows at a time.")] = 32,
+    json: option.Json = False,
+) -> None:
+    """Turn texts or images into features. Needs the 'embed' extra."""
+    with progress_bar() as progress:
+        from tcrjax import workflows
+
+        encoding = workflows.Encoding(model, pooling, normalize, max_tokens, batch_size)
+        summary = workflows.embed(source, text, images, encoding, out, progress)
+    print_rows_written(summary, json)

@@ -1,0 +1,115 @@
+"""Files of arrays: `.npy`, `.npz` and safetensors. Nothing is unpickled."""
+
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from ._memory import require_memory
+from ._stored import Batch, Stored
+
+NUMPY_FAULTS = ValueError, EOFError, SyntaxError, TypeError, tokenize.TokenError
+ZIP_FAULTS = zipfile.BadZipFile, zlib.error, RuntimeError, OSError, KeyError
+NUMPY_MEND = (
+    "If it is cut short or damaged, save it again with NumPy. Pickled objects are never loaded: "
+    "save text with `.astype(str)`."
+)
+
+
+class Npy(Stored):
+    """One memory-mapped array, called `name`, or the fields of a structured one."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.origin = path
+        super().__init__(path, self._mapped().dtype.names or [name])
+
+    def _mapped(self) -> np.ndarray:
+        with self.reading(*NUMPY_FAULTS, OverflowError, mend=NUMPY_MEND):
+            return np.atleast_1d(np.lib.format.open_memmap(self.origin, "r"))
+
+    def cells(self, name: str) -> np.ndarray:
+        array = self._mapped()
+        return array[name] if array.dtype.names else array
+
+    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
+        # A new mapping for each batch lets go of the pages that have been read.
+        for start in range(0, self.count(names[0]), size):
+            yield {name: np.asarray(self.cells(name)[start : start + size]) for name in names}
+
+
+class Npz(Stored):
+    def __init__(self, path: Path) -> None:
+        self.origin = path
+        with self._archive() as archive:
+            self.sizes = {
+                member.filename.removesuffix(".npy"): member.file_size
+                for member in archive.infolist()
+                if member.filename.endswith(".npy")
+            }
+        super().__init__(path, list(self.sizes))
+
+    def _archive(self) -> zipfile.ZipFile:
+        with self.reading(*ZIP_FAULTS, ValueError, mend=NUMPY_MEND):
+            return zipfile.ZipFile(self.origin)
+
+    def _read(self, name: str, read: Any) -> Any:
+        with (
+            self._archive() as archive,
+            self.reading(*NUMPY_FAULTS, *ZIP_FAULTS, mend=f"Column {name!r}: {NUMPY_MEND}"),
+            archive.open(f"{name}.npy") as member,
+        ):
+            return read(member)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        def from_header(member: Any) -> tuple[int, ...]:
+            short = np.lib.format.read_magic(member) == (1, 0)
+            formats = np.lib.format
+            read = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
+            return read(member)[0] or (1,)
+
+        return self._read(name, from_header)
+
+    def cells(self, name: str) -> np.ndarray:
+        require_memory(self.sizes[name], f"{self.origin}: column {name!r}")
+        return self._read(name, lambda member: np.lib.format.read_array(member, allow_pickle=False))
+
+    def count(self, name: str) -> int:
+        return self._shape(name)[0]
+
+    def first_row(self, names: Sequence[str]) -> Batch:
+        """Zeros of the right shape, since only its width is wanted and a row costs the whole."""
+        return {name: np.zeros((1, *self._shape(name)[1:]), np.float32) for name in names}
+
+
+class Safetensors(Stored):
+    def __init__(self, path: Path) -> None:
+        self.origin = path
+        self.shapes = self._read(
+            lambda file: {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+        )
+        super().__init__(path, list(self.shapes))
+
+    def _read(self, read: Any) -> Any:
+        faults = safetensors.SafetensorError, TypeError, AttributeError
+        with (
+            self.reading(*faults, mend="It is cut short or damaged. Save it again."),
+            safetensors.safe_open(self.origin, "numpy") as file,
+        ):
+            return read(file)
+
+    def cells(self, name: str) -> np.ndarray:
+        return self._read(lambda file: file.get_tensor(name))
+
+    def count(self, name: str) -> int:
+        return (self.shapes[name] or [1])[0]
+
+    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
+        count = self.count(names[0])
+        for start in range(0, count, size):
+            rows = slice(start, min(start + size, count))
+            yield self._read(lambda file, at=rows: {n: file.get_slice(n)[at] for n in names})

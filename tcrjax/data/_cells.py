@@ -1,0 +1,132 @@
+"""Turn the cells of one column, NumPy's or Arrow's, into an array or into numbers."""
+
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tcrjax.numerics import as_numbers
+
+Cells = Any  # a NumPy or an Arrow array
+NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+LONGEST_SHOWN = 40
+
+
+class CellError(Exception):
+    """What one row of a column holds, and the mend. The table adds the file and the column."""
+
+    def __init__(self, row: Any, found: str, mend: str = "Mend or drop that row.") -> None:
+        self.row, self.found, self.mend = int(row), found, mend
+
+
+def shown(cell: Any) -> str:
+    text = str(cell)
+    return repr(text if len(text) <= LONGEST_SHOWN else text[:LONGEST_SHOWN] + "…")
+
+
+def is_number(text: str) -> bool:
+    return re.fullmatch(NUMBER, text.strip(), re.ASCII) is not None
+
+
+def is_text(cells: Cells) -> bool:
+    return cells.type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def plain_arrow(cells: Cells) -> pa.Array:
+    """One Arrow array, without chunks, dictionary or extension type."""
+    if isinstance(cells, np.ndarray):
+        if cells.ndim > 1:
+            inner = plain_arrow(cells.reshape(-1, *cells.shape[2:]))
+            return pa.FixedSizeListArray.from_arrays(inner, cells.shape[1])
+        if cells.dtype.kind == "S":
+            return pa.array(np.strings.decode(cells, "utf-8"))
+        # Arrow has neither bfloat16, whose kind is "V", nor another byte order.
+        return pa.array(cells.astype("f" if cells.dtype.kind == "V" else cells.dtype.str[1:]))
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.combine_chunks()
+    if isinstance(cells, pa.ExtensionArray):
+        cells = cells.storage
+    return cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
+
+
+def as_numpy(cells: Cells) -> np.ndarray:
+    """Lists become an axis. A gap is NaN among floats; any other column with gaps becomes text."""
+    if isinstance(cells, np.ndarray):
+        return np.strings.decode(cells, "utf-8") if cells.dtype.kind == "S" else cells
+    cells = plain_arrow(cells)
+    if hasattr(cells.type, "value_type"):
+        return _stacked(cells, as_numpy)
+    whole = pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type)
+    if pa.types.is_floating(cells.type) or (whole and not cells.null_count):
+        return cells.to_numpy(zero_copy_only=False)
+    try:
+        return np.array(cells.cast(pa.string()).fill_null("").to_pylist(), str)
+    except pa.ArrowException as error:
+        raise CellError(0, f"a {cells.type}", "Name a column of numbers or text.") from error
+
+
+def as_texts(cells: Cells) -> list[str]:
+    cells = plain_arrow(cells)
+    if not is_text(cells):
+        raise CellError(0, f"a {cells.type}", "Name a column of text.")
+    texts = cells.to_pylist()
+    for row, text in enumerate(texts):
+        if not (text and text.strip()):
+            raise CellError(row, "no text")
+    return texts
+
+
+def as_matrix(cells: Cells) -> np.ndarray:
+    """Finite numbers of shape (rows, width), in float32 or wider."""
+    values = _numbers(cells)
+    if values.ndim > 2 or not values.size:
+        raise CellError(
+            0, f"shape {values.shape[1:]}", "Give one vector per row: pool or flatten other axes."
+        )
+    if values.dtype.kind in "cmM" or values.dtype.names:
+        raise CellError(0, f"a {values.dtype}", "Give real numbers.")
+    matrix = as_numbers(values.reshape(len(values), -1), "features")
+    matrix = matrix.astype(np.promote_types(matrix.dtype, np.float32), copy=False)
+    if not (finite := np.isfinite(matrix).all(axis=1)).all():
+        raise CellError(finite.argmin(), "a gap, NaN or infinity")
+    return matrix
+
+
+def _numbers(cells: Cells) -> np.ndarray:
+    if isinstance(cells, np.ndarray) and cells.dtype.kind not in "SU":
+        return cells
+    cells = plain_arrow(cells)
+    if hasattr(cells.type, "value_type"):
+        return _stacked(cells, _numbers)
+    if not is_text(cells):
+        return _numbers(as_numpy(cells))
+    text = pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
+    if len(text) and text[0].as_py().startswith("["):  # a list, as pandas writes one to CSV
+        if (open_ended := pc.index(pc.ends_with(text, "]"), False).as_py()) >= 0:
+            raise CellError(open_ended, "no whole list of numbers")
+        return _numbers(pc.split_pattern_regex(pc.utf8_trim(text, "[] \r\n"), r"\s*,\s*|\s+"))
+    try:
+        return text.cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid as error:
+        row = pc.index(pc.match_substring_regex(text, f"^{NUMBER}$"), False).as_py()
+        cell = text[row].as_py()
+        if cell == "...":
+            mend = "NumPy shortened the array when it was saved as text. Save it as Parquet."
+            raise CellError(row, "'...' in place of numbers", mend) from error
+        found = f"the text {shown(cell)} in place of a number" if cell else "an empty cell"
+        raise CellError(row, found) from error
+
+
+def _stacked(lists: pa.Array, convert: Any) -> np.ndarray:
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    usual = int(np.bincount(lengths, minlength=1).argmax())
+    if (odd := np.flatnonzero(lengths != usual)).size:
+        raise CellError(odd[0], f"{lengths[odd[0]]} values, where most rows have {usual},")
+    try:
+        values = convert(lists.flatten())
+    except CellError as error:
+        error.row //= max(usual, 1)
+        raise
+    return values.reshape(len(lists), usual, *values.shape[1:])

@@ -1,0 +1,53 @@
+"""Match what a user typed against the names of columns."""
+
+import collections
+import fnmatch
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+ROW_INDEX = re.compile(r"unnamed: \d+|__index_level_\d+__")  # as pandas saves its index
+MOST_LISTED = 30
+
+
+def folded(text: str) -> str:
+    """Text without differences of case, padding or Unicode form."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def family(name: str) -> str:
+    """The pattern that a numbered column shares with its siblings: `f_*` for `f_12`."""
+    return re.sub(r"\d+", "*", folded(name))
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names that match a pattern, with f_2 before f_10, and never a row index."""
+    wanted = re.compile(fnmatch.translate(folded(pattern)))
+    found = [n for n in names if wanted.match(folded(n)) and not ROW_INDEX.fullmatch(folded(n))]
+    return sorted(found, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), folded(name)))
+
+
+def unnumbered(names: Sequence[str]) -> list[str]:
+    """Those that belong to no numbered family."""
+    sizes = collections.Counter(map(family, names))
+    return [name for name in names if sizes[family(name)] == 1]
+
+
+def family_pattern(names: Sequence[str]) -> str | None:
+    """A pattern for the largest numbered family, which matches nothing else if that can be."""
+    for pattern, size in collections.Counter(map(family, names)).most_common(1):
+        if size > 1:
+            exact = len(matching(names, pattern)) == size
+            return pattern if exact else pattern.replace("*", "[0-9]*")
+    return None
+
+
+def listed(names: Iterable[str]) -> str:
+    """Names for a message, with each numbered run shortened."""
+    parts = []
+    for _, group in itertools.groupby(names, family):
+        run = [name if name.isprintable() else repr(name) for name in group]
+        parts += run if len(run) <= 4 else [*run[:2], "...", run[-1]]
+    more = len(parts) - MOST_LISTED
+    return ", ".join(parts[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,48 @@
+"""Open a file of rows by its extension."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ._array_files import Npy, Npz, Safetensors
+from ._arrow_files import Arrow, JsonLines, Parquet
+from ._stored import Stored
+from ._table import Table
+from ._text_files import Delimited
+
+READERS: dict[str, Callable[[Path], Stored]] = {
+    ".npz": Npz,
+    ".safetensors": Safetensors,
+    **dict.fromkeys([".parquet", ".pq"], Parquet),
+    **dict.fromkeys([".arrow", ".feather"], Arrow),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], JsonLines),
+}
+
+
+def read_table(path: Path, labels: Sequence[Path] | None = None) -> Table:
+    """The columns of a file, and beside them those of any label files, row for row."""
+    # An .npy, or a CSV without a header, holds the features, or a label named after its file.
+    beside = tuple(Table(str(other), _open(other, other.stem)) for other in labels or ())
+    return Table(str(path), _open(path, "features"), beside)
+
+
+def _open(path: Path, array_name: str) -> Stored:
+    if path.is_dir():
+        if any((path / name).is_file() for name in ("state.json", "dataset_dict.json")):
+            return Arrow(path)
+        raise ValueError(
+            f"{path} is a folder, and not one from `save_to_disk` of Hugging Face's datasets. "
+            "Name a file. For a folder of images, run `tcrjax embed` first."
+        )
+    path.open("rb").close()  # names the path and the cause, which not every reader does
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return Npy(path, array_name)
+    if suffix in (".csv", ".tsv", ".txt"):
+        return Delimited(path, array_name)
+    if suffix not in READERS:
+        raise ValueError(
+            f"{path} is not of a format that tcrjax reads. Save it as .npz, .npy, .safetensors, "
+            ".parquet, .arrow, .csv, .tsv or .jsonl. Pickles, such as .pt and .pkl, can run code "
+            "and are never loaded."
+        )
+    return READERS[suffix](path)

@@ -1,0 +1,88 @@
+"""Columns that stay in their file until they are asked for, whole or in batches."""
+
+import abc
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ._cells import Cells, as_numpy
+
+Batch = dict[str, Cells]
+
+
+class Stored(Mapping[str, np.ndarray]):
+    """One subclass for each format. An unused column is never read, so it cannot get in the way."""
+
+    ragged = True  # whether its columns can differ in length
+
+    def __init__(self, origin: Path | str, names: Sequence[str]) -> None:
+        self.origin, self.names = origin, collections.Counter(names)
+        if repeated := [name for name, times in self.names.items() if times > 1]:
+            raise ValueError(f"{origin} has several columns named {repeated[0]!r}. Rename them.")
+
+    @abc.abstractmethod
+    def cells(self, name: str) -> Cells:
+        """A whole column."""
+
+    def count(self, name: str) -> int:
+        """The rows of a column."""
+        return len(np.atleast_1d(self.cells(name)))
+
+    def rough_count(self, name: str) -> int:
+        """`count`, or an estimate if counting means reading the file."""
+        return self.count(name)
+
+    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
+        """The columns, `size` rows at a time. Only the last batch is shorter."""
+        columns = {name: np.atleast_1d(self.cells(name)) for name in names}
+        for start in range(0, len(columns[names[0]]), size):
+            yield {name: cells[start : start + size] for name, cells in columns.items()}
+
+    def first_row(self, names: Sequence[str]) -> Batch:
+        return next(self.batches(names, 1))
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Say that these columns will be needed whole, so that one pass can read them all."""
+
+    def types(self, names: Sequence[str]) -> dict[str, Any]:
+        """The Arrow types of those columns that a format without types holds as text."""
+        return {}
+
+    def place(self, row: int) -> str:
+        """A row as a message names it."""
+        return f"row {row} (counting from 0)"
+
+    @contextlib.contextmanager
+    def reading(self, *faults: type[Exception], mend: str) -> Iterator[None]:
+        try:
+            yield
+        except faults as error:
+            cause = " ".join(str(error).split())[:200].rstrip(".")
+            raise ValueError(f"{self.origin} cannot be read ({cause}). {mend}") from error
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise KeyError(name)
+        return as_numpy(self.cells(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+class InMemory(Stored):
+    def __init__(self, origin: str, columns: Mapping[str, np.ndarray]) -> None:
+        super().__init__(origin, list(columns))
+        self.columns = columns
+
+    def cells(self, name: str) -> Cells:
+        return np.asarray(self.columns[name])

@@ -1,0 +1,173 @@
+"""CSV and TSV as people save them: any usual separator, a title, blank rows, decimal commas."""
+
+import csv
+import itertools
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from ._arrow_files import FETCHED_ROWS, Tabular
+from ._cells import is_number, shown
+
+SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also occur inside numbers
+SAMPLED_LINES = 200
+BLOCK_BYTES = 2**22
+COMMA_DECIMAL = r"^\s*([+-]?\d*),(\d+(?:[eE][+-]?\d+)?)\s*$"
+POINT_DECIMAL = r"^\s*[+-]?\d*\.\d+([eE][+-]?\d+)?\s*$"
+THOUSANDS = r"^\s*[+-]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
+# Only what survives the round trip, so that an identifier such as 007 stays text.
+TYPES = {
+    pa.int64(): r"^(0|-?[1-9]\d{0,17})?$",
+    pa.float64(): r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?)?$",
+}
+
+Record = tuple[int, list[str]]  # the line that a row ends on, and its cells
+
+
+class Delimited(Tabular):
+    """Every cell is read as text. What it means is decided when a column is given its part."""
+
+    mend = "Save it as UTF-8 CSV, with a header and the same number of cells in every row."
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.origin = path
+        csv.field_size_limit(max(csv.field_size_limit(), BLOCK_BYTES))
+        with self.reading(UnicodeError, csv.Error, mend=self.mend), self._open() as file:
+            lines = list(itertools.islice(file, SAMPLED_LINES))
+            samples = {mark: list(_records(lines, mark)) for mark in SEPARATORS}
+        if not all(samples.values()):
+            raise ValueError(f"{path} is empty. Give it a header and rows.")
+        usual = "\t" if path.suffix.lower() == ".tsv" else ","
+        best = max(SEPARATORS, key=lambda mark: _agreement(samples[mark]))
+        self.separator = best if _agreement(samples[best]) else usual
+        self.header_end, names = _header(samples[self.separator], name)
+        body = [cells for line, cells in samples[self.separator] if line > self.header_end]
+        self.decimal_commas = _has_decimal_commas([cell for row in body for cell in row])
+        self.estimate = path.stat().st_size * len(body) // len("".join(lines).encode())
+        super().__init__(path, pa.schema((own, pa.string()) for own in names), None)
+
+    def _open(self) -> Any:
+        return Path(self.origin).open(encoding="utf-8-sig", newline="")
+
+    def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
+        def skip_if_blank(row: Any) -> str:
+            return "error" if row.text.strip(f' \t"{self.separator}') else "skip"
+
+        reading = pa.csv.ReadOptions(
+            use_threads=False,
+            block_size=BLOCK_BYTES,
+            skip_rows=self.header_end,
+            column_names=list(self),
+        )
+        parsing = pa.csv.ParseOptions(
+            delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_if_blank
+        )
+        as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(self, pa.string()))
+        start = 0
+        with pa.csv.open_csv(self.origin, reading, parsing, as_text) as reader:
+            for piece in reader:
+                rows = pa.table(_without_blank_rows(piece)).select(names)
+                if self.separator == "\t":
+                    self._check_quotes(pa.table(piece), start)
+                yield self._with_points(rows, start) if self.decimal_commas else rows
+                start += len(rows)
+
+    def _check_quotes(self, rows: pa.Table, start: int) -> None:
+        """Much TSV is written without quoting, so a text's own quote mark can swallow rows."""
+        for name, cells in zip(rows.column_names, rows.columns, strict=True):
+            swallowed = pc.match_substring_regex(cells, r"\t[^\n]*\n|\n[^\n]*\t")
+            if (row := pc.index(swallowed, True).as_py()) >= 0:
+                raise ValueError(
+                    f"{self.origin}: in column {name!r}, a quote mark before {shown(cells[row])} "
+                    f"in row {start + row} joins several lines. If they are rows of their own, "
+                    "save the file again with quoting. If not, save it as CSV or Parquet."
+                )
+
+    def _with_points(self, rows: pa.Table, start: int) -> pa.Table:
+        for name, cells in zip(rows.column_names, rows.columns, strict=True):
+            row = pc.index(pc.match_substring_regex(cells, THOUSANDS.format(".")), True).as_py()
+            if row >= 0:
+                raise ValueError(
+                    f"{self.origin}: column {name!r} has {shown(cells[row])} in "
+                    f"{self.place(start + row)}, among decimal commas. Is it thousands? Save the "
+                    "file with one decimal mark and no thousands separators."
+                )
+        columns = [pc.replace_substring_regex(c, COMMA_DECIMAL, r"\1.\2") for c in rows.columns]
+        return pa.table(columns, rows.column_names)
+
+    def rough_count(self, name: str) -> int:
+        return self.estimate if self.rows is None else self.rows
+
+    def types(self, names: Sequence[str]) -> dict[str, Any]:
+        possible = {name: list(TYPES) for name in names}
+        for batch in self.batches(names, FETCHED_ROWS) if names else []:
+            for name, cells in batch.items():
+                possible[name] = [
+                    kind
+                    for kind in possible[name]
+                    if pc.all(pc.match_substring_regex(cells, TYPES[kind])).as_py()
+                ]
+        return {name: kinds[0] for name, kinds in possible.items() if kinds}
+
+    def place(self, row: int) -> str:
+        with self._open() as file:
+            lines = (line for line, _ in _records(file, self.separator) if line > self.header_end)
+            return f"row {row} (line {next(itertools.islice(lines, row, None), 'unknown')})"
+
+
+def _records(lines: Any, separator: str) -> Iterator[Record]:
+    reader = csv.reader(lines, delimiter=separator)
+    return ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+
+
+def _width(records: list[Record]) -> int:
+    return max(statistics.multimode(len(cells) for _, cells in records))
+
+
+def _agreement(records: list[Record]) -> int:
+    """How many rows a separator cuts into the usual number of cells, if that is more than one."""
+    width = _width(records)
+    return sum(len(cells) == width > 1 for _, cells in records)
+
+
+def _header(records: list[Record], name: str) -> tuple[int, list[str]]:
+    """The line that the header ends on, and the names. A title above it fills too few cells."""
+    width = _width(records)
+    full = [(line, [c.strip() for c in cells]) for line, cells in records if len(cells) == width]
+    used = max(sum(map(bool, cells)) for _, cells in full)
+    line, cells = next(
+        (line, cells)
+        for line, cells in full
+        # pandas leaves the name of its index empty.
+        if 2 * (sum(map(bool, cells)) + (not cells[0])) > used
+    )
+    numbered = width > 1 and cells == [str(index) for index in range(width)]
+    if not numbered and all(is_number(cell.replace(",", ".")) for cell in cells):
+        # No header, as from `numpy.savetxt`.
+        return line - 1, [name] if width == 1 else [f"{name}_{index}" for index in range(width)]
+    return line, [cell or f"Unnamed: {index}" for index, cell in enumerate(cells)]
+
+
+def _has_decimal_commas(cells: list[str]) -> bool:
+    """Whether more cells can only be a decimal with a comma than only one with a point."""
+
+    def certain(pattern: str, mark: str) -> int:
+        decimal, thousands = re.compile(pattern), re.compile(THOUSANDS.format(mark))
+        return sum(bool(decimal.match(cell) and not thousands.match(cell)) for cell in cells)
+
+    return certain(COMMA_DECIMAL, ",") > certain(POINT_DECIMAL, ".")
+
+
+def _without_blank_rows(piece: pa.RecordBatch) -> pa.RecordBatch:
+    blank = pa.repeat(True, len(piece))
+    for cells in piece.columns:
+        blank = pc.and_(blank, pc.equal(pc.utf8_trim_whitespace(cells), ""))
+        if not blank.true_count:
+            return piece
+    return piece.filter(pc.invert(blank))

@@ -1,0 +1,141 @@
+"""Write features, with other columns beside them, a batch at a time."""
+
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from ._atomic import replacing
+from ._cells import NUMBER, is_text, plain_arrow
+from ._stored import Batch
+from ._table import Table
+
+WRITTEN = ".npy", ".parquet", ".csv", ".tsv"
+FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+
+
+def carried_columns(table: Table, replaced: Sequence[str], out: Path) -> list[str]:
+    """The columns that go into `out` beside new features. It refuses an `out` that cannot be."""
+    if out.suffix.lower() not in WRITTEN:
+        raise ValueError(f"--out must end in one of {', '.join(WRITTEN)}, but is {out}.")
+    if any(out.resolve() == Path(own.origin).resolve() for own in (table, *table.beside)):
+        raise ValueError(f"--out would replace the input {out}. Name another file.")
+    if out.suffix.lower() == ".npy":
+        return []
+    taken = set(replaced)
+    if table.stored.ragged and replaced:  # such a file may also hold arrays that are not columns
+        taken |= {name for name in table.columns if table.count(name) != table.count(replaced[0])}
+    return [name for name in table.homes if name not in taken]
+
+
+def write_rows(
+    out: Path, batches: Iterable[tuple[np.ndarray, Batch]], table: Table, names: Sequence[str]
+) -> tuple[int, int]:
+    """Write batches of features and of `table`'s other cells, and return the features' shape.
+
+    The features take the place of the columns `names`: one each if there are as many, or else
+    one list column, which in CSV is spread over NAME_0, NAME_1 and so on.
+    """
+    shape = [0, 0]
+
+    def counted() -> Iterator[tuple[np.ndarray, Batch]]:
+        for features, others in batches:
+            shape[:] = shape[0] + len(features), features.shape[1]
+            yield features, others
+        if not shape[0]:
+            raise ValueError(f"{table.origin} has no rows.")
+
+    suffix = out.suffix.lower()
+    with replacing(out) as (file,):
+        if suffix == ".npy":
+            _write_npy(file, (features for features, _ in counted()))
+        else:
+            _write_table(file, suffix, counted(), table, names)
+    return shape[0], shape[1]
+
+
+def _write_npy(file: BinaryIO, blocks: Iterable[np.ndarray]) -> None:
+    def write_header(count: int, like: np.ndarray) -> None:
+        header = {"descr": like.dtype.str, "fortran_order": False, "shape": (count, like.shape[1])}
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header)  # padded, so that the count can grow
+
+    count = 0
+    for block in blocks:
+        if not count:
+            write_header(0, block)
+        file.write(np.ascontiguousarray(block).data)
+        count += len(block)
+    write_header(count, block)
+
+
+def _write_table(
+    file: BinaryIO,
+    suffix: str,
+    batches: Iterator[tuple[np.ndarray, Batch]],
+    table: Table,
+    names: Sequence[str],
+) -> None:
+    as_text = suffix != ".parquet"
+    features, others = first = next(batches)
+    width, stem = features.shape[1], names[0] if len(names) == 1 else "features"
+    if len(names) != width:
+        titles = [f"{stem}_{index}" for index in range(width)] if as_text else [stem]
+    else:
+        titles = list(names)
+    if clash := others.keys() & {stem, *titles}:
+        raise ValueError(f"{table.origin} already has a column {min(clash)!r}. Rename it.")
+    position = {name: index for index, name in enumerate(table.homes)}
+    last = position.get(names[0], len(position))
+    place = position if len(names) == width else position | dict.fromkeys(titles, last)
+    order = sorted([*others, *titles], key=lambda name: place.get(name, last))
+    types = {} if as_text else table.types(list(others))
+
+    def arranged(features: np.ndarray, others: Batch) -> pa.Table:
+        blocks = np.ascontiguousarray(features.T) if len(titles) == width else [features]
+        columns = dict(zip(titles, map(plain_arrow, blocks), strict=True))
+        for name, cells in others.items():
+            cells = plain_arrow(cells) if as_text or isinstance(cells, np.ndarray) else cells
+            if name in types:
+                cells = pc.if_else(pc.equal(cells, ""), None, cells).cast(types[name])
+            columns[name] = _for_spreadsheets(cells) if as_text else cells
+        return pa.table([columns[name] for name in order], header)
+
+    header = _for_spreadsheets(pa.array(order)).to_pylist() if as_text else order
+    pieces = itertools.starmap(arranged, itertools.chain([first], batches))
+    piece = next(pieces)
+    if as_text:
+        options = pa.csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
+        writer = pa.csv.CSVWriter(file, piece.schema, write_options=options)
+    else:
+        writer = pa.parquet.ParquetWriter(file, piece.schema, use_dictionary=list(others))
+    with writer:
+        for rows in itertools.chain([piece], pieces):
+            writer.write_table(rows)
+
+
+def _for_spreadsheets(cells: pa.Array) -> pa.Array:
+    """Cells that CSV can hold, with an apostrophe before text that would run as a formula."""
+    if pa.types.is_nested(cells.type) or cells.type in (pa.binary(), pa.large_binary()):
+        texts = [None if c is None else json.dumps(c, default=str) for c in cells.to_pylist()]
+        return pa.array(texts, pa.string())
+    if not is_text(cells):
+        return cells
+    cells = cells.cast(pa.string())
+    number = pc.match_substring_regex(cells, rf"^ *{NUMBER} *$")
+    formula = pc.and_not(pc.match_substring_regex(cells, FORMULA), number)
+    return pc.if_else(formula, pc.binary_join_element_wise("'", cells, ""), cells)
+
+
+def as_npz(columns: Mapping[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, **columns)
+    return buffer.getvalue()

@@ -1,0 +1,189 @@
+"""From the names that a user typed to the labels and features of a file."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tcrjax.data import Table, listed, require_memory
+from tcrjax.evaluation import split_codes
+from tcrjax.numerics import Labels
+
+KINDS = "classes", "continuous"
+# The least that a job holds at once, in copies of the features and of their covariance.
+COPIES, COVARIANCES = 6, 8
+MANY_INTEGER_CLASSES = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """Which columns play which part, as the user named them. A label may be `NAME:KIND`."""
+
+    concepts: Sequence[str]
+    features: str = "features"
+    task: str | None = None
+    split: str | None = None
+    source: str | None = None
+    intersect: bool = False
+    given: str | None = None
+    skip_missing: bool = False
+
+
+class Label(NamedTuple):
+    """A label column, and its kind if the user said."""
+
+    name: str
+    kind: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The labels of the rows that are `kept`. The features are read only when asked for."""
+
+    table: Table
+    feature_names: list[str]
+    width: int
+    kept: np.ndarray
+    concepts: dict[str, Labels]
+    task: Labels | None
+    task_name: str | None
+    given: Labels | None
+    given_name: str | None
+    split: np.ndarray | None
+    split_name: str | None
+    source: np.ndarray | None
+    source_name: str | None
+    notes: list[str]
+
+    def features(self) -> np.ndarray:
+        _require_room(self.table, len(self.kept), self.width)
+        rows = self.table.features(self.feature_names)
+        return rows if self.kept.all() else rows[self.kept]
+
+
+def select(
+    table: Table, columns: Columns, streams: bool = False, splits: bool = False
+) -> Selection:
+    """Find and check the columns. The split is read only if the job `splits`.
+
+    Features that will not fit in memory are refused first, unless the job `streams` them.
+    """
+    wanted = dict(sorted(find_concepts(table, columns.concepts).items()))
+    task = _label(table, columns.task, "--task") if columns.task else None
+    given = _label(table, columns.given, "--given") if columns.given else None
+    source = table.require(columns.source, "--source") if columns.source else None
+    # Drawing a split over the file's own would put its test rows into training.
+    split = table.require(columns.split, "--split") if columns.split else table.find("split")
+    labelled = list(dict.fromkeys([*wanted.values(), *filter(None, [task, given])]))
+    grouping = list(filter(None, [source, split if splits else None]))
+    used = [label.name for label in labelled] + grouping
+    feature_names = table.feature_names(columns.features, [*used, *filter(None, [split])])
+    rough_count, width = table.shape(feature_names)
+    _require_room(table, 0 if streams else rough_count, width)
+
+    table.fetch(used)
+    count, skip = table.count(feature_names[0]), columns.skip_missing
+    table.check_order(set(feature_names))
+    labels = {label: table.labels(label.name, count, label.kind, skip) for label in labelled}
+    keys = {name: table.keys(name, count, skip) for name in grouping}
+    gaps = {label.name: _gaps(own) for label, own in labels.items()}
+    gaps |= {name: missing for name, (_, missing) in keys.items()}
+    # A row that has any of the concepts still counts for those.
+    needed = [*grouping, *(label.name for label in (task, given) if label)]
+    dropped = [np.all([gaps[name] for name in wanted], axis=0), *(gaps[name] for name in needed)]
+    kept = ~np.any(dropped, axis=0)
+    if not kept.any():
+        raise ValueError(f"{table.origin} has no row with all of {listed(gaps)}. Name fewer.")
+    labels = {label: _rows(own, kept) for label, own in labels.items()}
+
+    notes = [features_note((count, width), feature_names), *_label_notes(labels)]
+    if counts := [f"{name!r} in {own.sum()} rows" for name, own in gaps.items() if own.any()]:
+        notes.append(f"Missing and skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
+    return Selection(
+        table,
+        feature_names,
+        width,
+        kept,
+        {name: labels[label] for name, label in wanted.items()},
+        *((labels[task], task.name) if task else (None, None)),
+        *((labels[given], given.name) if given else (None, None)),
+        *(
+            (_split(table, keys[split][0], split)[kept], split)
+            if split and splits
+            else (None, None)
+        ),
+        *((keys[source][0][kept], source) if source else (None, None)),
+        notes,
+    )
+
+
+def features_note(shape: Sequence[int], names: Sequence[str]) -> str:
+    return f"Features: {shape[0]} rows of width {shape[1]}, from {listed(names)}."
+
+
+def _label(table: Table, text: str, option: str) -> Label:
+    name, kind = _without_kind(table, text)
+    return Label(table.require(name, option), kind)
+
+
+def _without_kind(table: Table, text: str) -> tuple[str, str | None]:
+    """A column's own name may hold a colon."""
+    name, colon, kind = text.rpartition(":")
+    kind = kind.strip().lower()
+    if not colon or table.find(text):
+        return text, None
+    if kind not in KINDS and table.find(name):
+        raise ValueError(f"{text!r} names no kind. Write {name}:classes or {name}:continuous.")
+    return (name, kind) if kind in KINDS else (text, None)
+
+
+def find_concepts(table: Table, texts: Sequence[str]) -> dict[str, Label]:
+    """Each text is a column, or else several with commas between."""
+    found = {}
+    for text in texts:
+        whole = table.find(text) or table.find(text.rpartition(":")[0] or text)
+        listing = "," in text and not (whole and "," in whole)
+        for part in filter(str.strip, text.split(",")) if listing else [text]:
+            label = _label(table, part, "--concept")
+            found[label.name] = label
+    if not found:
+        raise ValueError(f"Name a column of {table.origin} with --concept.")
+    return found
+
+
+def _require_room(table: Table, count: int, width: int) -> None:
+    needed = 4 * width * (COPIES * count + COVARIANCES * width)
+    rows = f"{count:,} rows" if count else "Features"
+    require_memory(needed, f"{table.origin}: {rows} of width {width:,}")
+
+
+def _gaps(labels: Labels) -> np.ndarray:
+    count = labels.shape[0]
+    known = np.ones(count, bool) if labels.known is None else np.asarray(labels.known)
+    return ~known.reshape(count, -1).all(axis=1)
+
+
+def _rows(labels: Labels, kept: np.ndarray) -> Labels:
+    labels = labels[kept]
+    return labels if _gaps(labels).any() else dataclasses.replace(labels, known=None)
+
+
+def _split(table: Table, values: np.ndarray, name: str) -> np.ndarray:
+    try:
+        return split_codes(values, name)
+    except ValueError as error:
+        raise ValueError(f"{table.homes[name].origin}: column {error}") from error
+
+
+def _label_notes(labels: dict[Label, Labels]) -> list[str]:
+    readings = [
+        f"{name!r} has {len(own.classes)} classes" if own.classes else f"{name!r} is continuous"
+        for (name, _), own in labels.items()
+    ]
+    return [f"Labels: {', '.join(readings)}."] + [
+        f"If {name!r} is a quantity, write {name}:continuous."
+        for (name, kind), own in labels.items()
+        if own.classes and len(own.classes) > MANY_INTEGER_CLASSES and not kind
+        if not isinstance(own.classes[0], str)
+    ]

@@ -1,0 +1,87 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from tcrjax.data import image_table
+
+TEXT_MODEL, IMAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["a.png", "b.JPG", "notes.txt", ".hidden/c.png"], {"file": ["a.png", "b.JPG"]}),
+        (["0/a.png", "1/b.png"], {"file": ["0/a.png", "1/b.png"], "label": ["0", "1"]}),
+        (
+            ["Dev/cat/a.png", "train/dog/b.png"],
+            {
+                "file": ["Dev/cat/a.png", "train/dog/b.png"],
+                "split": ["Dev", "train"],
+                "label": ["cat", "dog"],
+            },
+        ),
+    ],
+)
+def test_subfolders_give_the_split_and_the_label(tmp_path, files, expected):
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    assert {k: v.tolist() for k, v in image_table(tmp_path).columns.items()} == expected
+
+
+@pytest.mark.models
+def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
+    from transformers import AutoModel, AutoTokenizer
+
+    people = ["He", "My brother", "Mr Lee", "The man", "She", "My sister", "Ms Lee", "The woman"]
+    jobs = ["is a nurse", "cares for patients", "is a pilot", "flies jets, mostly"]
+    places = [f"in {city}." for city in ["Oslo", "Lima", "New York", "Accra", "Perth", "Pune"]]
+    rows = [
+        (f"{who} {job} {place}", "mf"[people.index(who) // 4], jobs.index(job) // 2)
+        for who, job, place in itertools.product(people, jobs, places)
+    ]
+    pd.DataFrame(rows, columns=["Text", "gender", "job"]).to_csv("bios.csv", index=False)
+    assert "mean pooling, scaled to length 1" in run("embed bios.csv --out bios.parquet").out
+    found = run("erase bios.parquet --concept gender --task job --method leace --out out --json")
+    before, after = found.json()["before"], found.json()["after"]
+    assert after["leakage"] < 0.1 < 0.9 < min(before["leakage"], after["accuracy"])
+    assert Path("out/report.html").exists()
+
+    tokenizer, model = (kind.from_pretrained(TEXT_MODEL) for kind in (AutoTokenizer, AutoModel))
+    alone = model(**tokenizer(rows[5][0], return_tensors="pt")).last_hidden_state[0].detach()
+    mean = alone.mean(0).numpy()
+    saved = pd.read_parquet("bios.parquet")
+    assert saved.iloc[5, :3].tolist() == list(rows[5])
+    assert_allclose(saved["features"][5], mean / np.linalg.norm(mean), atol=1e-5)
+    run("embed bios.csv --pooling cls --out cls.npy")
+    assert_allclose(np.load("cls.npy")[5], alone[0], atol=1e-4)
+    assert "192 texts were cut to 4 tokens" in run("embed bios.csv --max-tokens 4 --out x.npy").out
+
+
+@pytest.mark.models
+def test_images_come_from_a_folder_or_from_a_column_of_paths(run):
+    from PIL import Image
+
+    for colour, size in itertools.product(["red", "blue"], [(40, 60), (80, 50)]):
+        Path("photos", colour).mkdir(parents=True, exist_ok=True)
+        Image.new("RGBA", size, colour).save(f"photos/{colour}/{size[0]}.png")
+    assert run(f"embed photos --model {IMAGE_MODEL} --out x.parquet --json").json()["shape"] == [
+        4,
+        384,
+    ]
+    found = pd.read_parquet("x.parquet")
+    features = np.stack(found["features"])
+    assert found["label"].tolist() == ["blue", "blue", "red", "red"]
+    assert_allclose(features[0], features[1], atol=1e-3)
+    assert np.abs(features[0] - features[2]).max() > 0.1
+
+    Path("photos/list.csv").write_text("path\nred/40.png\nblue/80.png\n")
+    run("embed photos/list.csv --images path --out listed.npy")
+    assert_allclose(np.load("listed.npy"), features[[2, 1]], atol=1e-3)
+    Path("photos/red/40.png").write_text("not an image")
+    assert "40.png is not a readable image" in run("embed photos --out x.parquet").err
+    assert "cannot be loaded" in run(f"embed photos --model {TEXT_MODEL} --out x.parquet").err
