@@ -147,7 +147,7 @@ class JsonLines(Whole):
         require_memory(3 * size, f"Reading {path}")
         # In one block, the row that Arrow names in a complaint is the file's.
         options = pa.json.ReadOptions(block_size=min(size + 1, 2**30))
-        mend = "Save it as UTF-8, with one JSON object a line and one type in each column."
+        mend = "Save it as UTF-8, with one JSON object a line, one type a column, and null for NaN."
         with self.reading(*ARROW_FAULTS, mend=mend):
             table = pa.json.read_json(path, options)
             table.validate(full=True)

@@ -94,7 +94,7 @@ def as_labels(raw: np.ndarray, name: str, kind: Kind | None, skip: bool) -> Labe
     if values.dtype.kind == "i" and kind != "continuous":
         missing = missing | (values == PADDING)
     check_gaps(raw, missing, name, skip)
-    known = ~missing if values.ndim == 1 else np.broadcast_to(~missing[:, None], values.shape)
+    known: Any = ~missing if values.ndim == 1 else np.broadcast_to(~missing[:, None], values.shape)
     try:
         labels = encode(values, name, kind, used=known)
     except ValueError as error:

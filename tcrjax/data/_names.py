@@ -13,7 +13,7 @@ MOST_LISTED = 30
 
 def folded(text: str) -> str:
     """Text without differences of case, padding or Unicode form."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def family(name: str) -> str:

@@ -94,13 +94,15 @@ class Table:
     def _doubtful(self, matches: list[str]) -> dict[str, str]:
         """Those of a pattern's matches that may be labels or identifiers, with the reason."""
         lone = unnumbered(matches)
-        if len(lone) < len(matches):
+        if 0 < len(lone) < len(matches):
             return dict.fromkeys(lone, "matches too, but is not numbered as the features are")
-        sample = next(self.batches(lone, 1000), {})
+        # In a file without a header, an identifier is numbered too, and stands at one end.
+        sample = next(self.batches(lone or [matches[0], matches[-1]], 1000), {})
         return {
             name: "looks like an identifier, not a feature"
             for name, cells in sample.items()
-            if IDENTIFIER.fullmatch(folded(name)) or _never_repeats(self._matrix(name, cells, 0))
+            if IDENTIFIER.fullmatch(folded(name))
+            or _counts_rows(self._matrix(name, cells, 0), in_order=not lone)
         }
 
     def shape(self, names: Sequence[str]) -> tuple[int, int]:
@@ -239,9 +241,11 @@ class Table:
             )
 
 
-def _never_repeats(matrix: np.ndarray) -> bool:
-    whole = matrix.shape[1] == 1 and bool((matrix == np.round(matrix)).all())
-    return whole and len(np.unique(matrix)) == len(matrix) >= FEWEST_FOR_IDENTIFIER
+def _counts_rows(matrix: np.ndarray, in_order: bool) -> bool:
+    """Whether it is one column of whole numbers that never repeat."""
+    whole = matrix.shape[1] == 1 and (matrix == np.round(matrix)).all()
+    rising = np.diff(matrix[:, 0] if in_order else np.sort(matrix[:, 0])) > 0
+    return bool(whole and rising.all() and len(matrix) >= FEWEST_FOR_IDENTIFIER)
 
 
 def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:

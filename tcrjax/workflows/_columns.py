@@ -13,7 +13,7 @@ from tcrjax.numerics import Labels
 KINDS = "classes", "continuous"
 # The least that a job holds at once, in copies of the features and of their covariance.
 COPIES, COVARIANCES = 6, 8
-MANY_INTEGER_CLASSES = 10
+MOST_CLASSES_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,24 +97,27 @@ def select(
         raise ValueError(f"{table.origin} has no row with all of {listed(gaps)}. Name fewer.")
     labels = {label: _rows(own, kept) for label, own in labels.items()}
 
-    notes = [features_note((count, width), feature_names), *_label_notes(labels)]
-    if counts := [f"{name!r} in {own.sum()} rows" for name, own in gaps.items() if own.any()]:
-        notes.append(f"Missing and skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
+    notes = [
+        features_note((count, width), feature_names),
+        *map(_label_note, labels, labels.values()),
+    ]
+    if counts := [f"{own.sum()} of {name!r}" for name, own in gaps.items() if own.any()]:
+        notes.append(f"Missing labels skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
     return Selection(
         table,
         feature_names,
         width,
         kept,
         {name: labels[label] for name, label in wanted.items()},
-        *((labels[task], task.name) if task else (None, None)),
-        *((labels[given], given.name) if given else (None, None)),
-        *(
-            (_split(table, keys[split][0], split)[kept], split)
-            if split and splits
-            else (None, None)
-        ),
-        *((keys[source][0][kept], source) if source else (None, None)),
-        notes,
+        task=labels[task] if task else None,
+        task_name=task.name if task else None,
+        given=labels[given] if given else None,
+        given_name=given.name if given else None,
+        split=_split(table, keys[split][0], split)[kept] if split and splits else None,
+        split_name=split,
+        source=keys[source][0][kept] if source else None,
+        source_name=source,
+        notes=notes,
     )
 
 
@@ -158,7 +161,7 @@ def _require_room(table: Table, count: int, width: int) -> None:
     require_memory(needed, f"{table.origin}: {rows} of width {width:,}")
 
 
-def _gaps(labels: Labels) -> np.ndarray:
+def _gaps(labels: Labels) -> Any:
     count = labels.shape[0]
     known = np.ones(count, bool) if labels.known is None else np.asarray(labels.known)
     return ~known.reshape(count, -1).all(axis=1)
@@ -176,14 +179,14 @@ def _split(table: Table, values: np.ndarray, name: str) -> np.ndarray:
         raise ValueError(f"{table.homes[name].origin}: column {error}") from error
 
 
-def _label_notes(labels: dict[Label, Labels]) -> list[str]:
-    readings = [
-        f"{name!r} has {len(own.classes)} classes" if own.classes else f"{name!r} is continuous"
-        for (name, _), own in labels.items()
-    ]
-    return [f"Labels: {', '.join(readings)}."] + [
-        f"If {name!r} is a quantity, write {name}:continuous."
-        for (name, kind), own in labels.items()
-        if own.classes and len(own.classes) > MANY_INTEGER_CLASSES and not kind
-        if not isinstance(own.classes[0], str)
-    ]
+def _label_note(label: Label, labels: Labels) -> str:
+    """With the classes spelled out, a stray spelling that became one of its own is seen."""
+    name, classes = label.name, labels.classes
+    if classes is None:
+        return f"{name!r} is read as continuous."
+    note = f"{name!r} has {len(classes)} classes"
+    if len(classes) <= MOST_CLASSES_SHOWN:
+        return f"{note}: {', '.join(map(repr, classes))}."
+    if label.kind or isinstance(classes[0], str):
+        return f"{note}."
+    return f"{note}. If it is a quantity, write {name}:continuous."

@@ -199,6 +199,11 @@ def test_bfloat16_is_widened(tmp_path):
         ('features,label\n"[1, 2]",a\n"[3]",b\n"[4, 5]",b\n', "features", "1 values.*row 1"),
         ("features,label\n[1 ... 2],a\n[3 ... 4],b\n", "features", "NumPy shortened"),
         ('f1\tlabel\tsaid\n1\ta\t"Hi\n2\tb\tyou"\n3\tb\tx\n', "f1", "joins several lines"),
+        (
+            "f1,f2,label\n" + "".join(f"{n},0.5,a\n" for n in range(20)),
+            "f*",
+            "'f1' looks like an id",
+        ),
         ("f1,f2,label\n", "f*", "no rows"),
         ("\n", "f*", "is empty"),
     ],

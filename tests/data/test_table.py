@@ -28,6 +28,11 @@ def load(columns, concept="concept", task="task", **options):
         {"concept": np.where(EVERY_OTHER, CLEAN["concept"], ROWS.concept == 1)},
         {"concept": np.where(EVERY_OTHER, np.array(["0", "Y"])[ROWS.concept], CLEAN["concept"])},
         {"concept": np.array(["apple", "Pear"])[ROWS.concept]},
+        {
+            "concept": np.where(
+                EVERY_OTHER, np.array(["ｎｏ", "ｙｅｓ"])[ROWS.concept], CLEAN["concept"]
+            )
+        },
         {"task": ROWS.task.astype(float)},
         {"task": ROWS.task[:, None] == 1},
         {"split": np.where(ROWS.split == "val", "Validation ", ROWS.split)},
@@ -73,7 +78,7 @@ def test_faults_name_the_file_and_the_cause(change, message):
 def test_a_label_can_say_its_kind_and_several_can_share_one_option():
     age = 20 + np.arange(200) % 30
     columns = CLEAN | {"age": age, "half": ROWS.task / 2, "a,b:c": ROWS.concept}
-    assert "If 'age' is a quantity, write age:continuous." in load(columns, "age").notes
+    assert "30 classes. If it is a quantity, write age:continuous." in load(columns, "age").notes[1]
     found = load(columns, "AGE:continuous, concept:continuous", "half:classes", given="half")
     assert (found.concepts["age"].values == age).all() and found.concepts["age"].classes is None
     assert (found.concepts["concept"].values == ROWS.concept).all()
@@ -96,7 +101,7 @@ def test_skipping_masks_a_concept_and_leaves_out_rows_that_are_of_no_use():
     assert (found.features == np.delete(ROWS.features, [2, 9, 199], axis=0)).all()
     assert [np.flatnonzero(~c.known).tolist() for c in found.concepts.values()] == [[0, 1], [2]]
     assert found.task.known is None and found.task.classes == (0, 1)
-    assert "'concept' in 3 rows, 'other' in 2 rows, 'task' in 1 rows" in " ".join(found.notes)
+    assert "3 of 'concept', 2 of 'other', 1 of 'task', 1 of 'split'" in " ".join(found.notes)
 
 
 def test_rows_in_both_train_and_test_are_counted():
