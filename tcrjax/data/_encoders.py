@@ -17,12 +17,12 @@ class TextEncoder:
     """
 
     def __init__(self, name: str, pooling: str | None, max_tokens: int | None) -> None:
-        self.tokenizer = _pretrained("AutoTokenizer", name)
         model, _ = _model(name)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
         self.model = getattr(model, "text_model", model)
         if self.model.main_input_name != "input_ids":
             raise ValueError(f"{name} does not encode text. Give --model a text encoder.")
+        self.tokenizer = _pretrained("AutoTokenizer", name)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.tokenizer.padding_side = "right"
         modules = {m["type"].rpartition(".")[2]: m["path"] for m in _config(name, "modules.json")}

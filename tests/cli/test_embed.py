@@ -82,6 +82,8 @@ def test_images_come_from_a_folder_or_from_a_column_of_paths(run):
     Path("photos/list.csv").write_text("path\nred/40.png\nblue/80.png\n")
     run("embed photos/list.csv --images path --out listed.npy")
     assert_allclose(np.load("listed.npy"), features[[2, 1]], atol=1e-3)
+    as_text = run(f"embed photos/list.csv --text path --model {IMAGE_MODEL} --out x.npy")
+    assert "does not encode text" in as_text.err
     Path("photos/red/40.png").write_text("not an image")
     assert "40.png is not a readable image" in run("embed photos --out x.parquet").err
     assert "cannot be loaded" in run(f"embed photos --model {TEXT_MODEL} --out x.parquet").err
