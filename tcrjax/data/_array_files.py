@@ -45,23 +45,19 @@ class Npy(Stored):
 class Npz(Stored):
     def __init__(self, path: Path) -> None:
         self.origin = path
-        with self._archive() as archive:
-            self.sizes = {
-                member.filename.removesuffix(".npy"): member.file_size
-                for member in archive.infolist()
-                if member.filename.endswith(".npy")
-            }
-        super().__init__(path, list(self.sizes))
-
-    def _archive(self) -> zipfile.ZipFile:
         with self.reading(*ZIP_FAULTS, ValueError, mend=NUMPY_MEND):
-            return zipfile.ZipFile(self.origin)
+            self.archive = zipfile.ZipFile(path)  # stays open: it may list thousands of arrays
+        self.sizes = {
+            member.filename.removesuffix(".npy"): member.file_size
+            for member in self.archive.infolist()
+            if member.filename.endswith(".npy")
+        }
+        super().__init__(path, list(self.sizes))
 
     def _read(self, name: str, read: Any) -> Any:
         with (
-            self._archive() as archive,
             self.reading(*NUMPY_FAULTS, *ZIP_FAULTS, mend=f"Column {name!r}: {NUMPY_MEND}"),
-            archive.open(f"{name}.npy") as member,
+            self.archive.open(f"{name}.npy") as member,
         ):
             return read(member)
 

@@ -14,10 +14,11 @@ NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 LONGEST_SHOWN = 40
 
 
-class CellError(Exception):
-    """What one row of a column holds, and the mend. The table adds the file and the column."""
+class CellError(ValueError):
+    """What a row holds, or with row -1 the column, and the mend. The table adds their names."""
 
     def __init__(self, row: Any, found: str, mend: str = "Mend or drop that row.") -> None:
+        super().__init__(f"A column has {found}. {mend}")
         self.row, self.found, self.mend = int(row), found, mend
 
 
@@ -41,7 +42,7 @@ def plain_arrow(cells: Cells) -> pa.Array:
             inner = plain_arrow(cells.reshape(-1, *cells.shape[2:]))
             return pa.FixedSizeListArray.from_arrays(inner, cells.shape[1])
         if cells.dtype.kind == "S":
-            return pa.array(np.strings.decode(cells, "utf-8"))
+            return pa.array(as_numpy(cells))
         # Arrow has neither bfloat16, whose kind is "V", nor another byte order.
         return pa.array(cells.astype("f" if cells.dtype.kind == "V" else cells.dtype.str[1:]))
     if isinstance(cells, pa.ChunkedArray):
@@ -54,7 +55,10 @@ def plain_arrow(cells: Cells) -> pa.Array:
 def as_numpy(cells: Cells) -> np.ndarray:
     """Lists become an axis. A gap is NaN among floats; any other column with gaps becomes text."""
     if isinstance(cells, np.ndarray):
-        return np.strings.decode(cells, "utf-8") if cells.dtype.kind == "S" else cells
+        try:
+            return np.strings.decode(cells, "utf-8") if cells.dtype.kind == "S" else cells
+        except UnicodeError as error:
+            raise CellError(-1, "bytes that are not UTF-8", "Save it as text.") from error
     cells = plain_arrow(cells)
     if hasattr(cells.type, "value_type"):
         return _stacked(cells, as_numpy)

@@ -47,10 +47,22 @@ class Delimited(Tabular):
         best = max(SEPARATORS, key=lambda mark: _agreement(samples[mark]))
         self.separator = best if _agreement(samples[best]) else usual
         self.header_end, names = _header(samples[self.separator], name)
+        self._check_header(samples[self.separator], len(names))
         body = [cells for line, cells in samples[self.separator] if line > self.header_end]
         self.decimal_commas = _has_decimal_commas([cell for row in body for cell in row])
         self.estimate = path.stat().st_size * len(body) // len("".join(lines).encode())
         super().__init__(path, pa.schema((own, pa.string()) for own in names), None)
+
+    def _check_header(self, records: list[Record], width: int) -> None:
+        """A header that is one cell short or long would pass for a title, and a row for it."""
+        first = next(index for index, (_, cells) in enumerate(records) if len(cells) == width)
+        line, above = records[max(first - 1, 0)]
+        nearly = len(above) > 1 and abs(len(above) - width) == 1
+        if nearly and any(map(is_number, records[first][1])):
+            raise ValueError(
+                f"{self.origin}: line {line} has {len(above)} names, but the rows below have "
+                f"{width} cells. Name every column, and drop any separator at the end of lines."
+            )
 
     def _open(self) -> Any:
         return Path(self.origin).open(encoding="utf-8-sig", newline="")

@@ -13,7 +13,7 @@ from tcrjax.numerics import Labels
 KINDS = "classes", "continuous"
 # The least that a job holds at once, in copies of the features and of their covariance.
 COPIES, COVARIANCES = 6, 8
-MOST_CLASSES_SHOWN = 10
+MOST_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +99,7 @@ def select(
 
     notes = [
         features_note((count, width), feature_names),
-        *map(_label_note, labels, labels.values()),
+        *_label_notes(labels),
     ]
     if counts := [f"{own.sum()} of {name!r}" for name, own in gaps.items() if own.any()]:
         notes.append(f"Missing labels skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
@@ -179,13 +179,20 @@ def _split(table: Table, values: np.ndarray, name: str) -> np.ndarray:
         raise ValueError(f"{table.homes[name].origin}: column {error}") from error
 
 
+def _label_notes(labels: dict[Label, Labels]) -> list[str]:
+    if len(labels) <= MOST_SHOWN:
+        return [_label_note(*pair) for pair in labels.items()]
+    continuous = sum(own.classes is None for own in labels.values())
+    return [f"Of {len(labels)} label columns, {continuous} are read as continuous."]
+
+
 def _label_note(label: Label, labels: Labels) -> str:
     """With the classes spelled out, a stray spelling that became one of its own is seen."""
     name, classes = label.name, labels.classes
     if classes is None:
         return f"{name!r} is read as continuous."
     note = f"{name!r} has {len(classes)} classes"
-    if len(classes) <= MOST_CLASSES_SHOWN:
+    if len(classes) <= MOST_SHOWN:
         return f"{note}: {', '.join(map(repr, classes))}."
     if label.kind or isinstance(classes[0], str):
         return f"{note}."

@@ -204,6 +204,7 @@ def test_bfloat16_is_widened(tmp_path):
             "f*",
             "'f1' looks like an id",
         ),
+        ("f1,f2,label\n1,2,0,\n3,4,1,\n", "f*", "line 1 has 3 names, but the rows below have 4"),
         ("f1,f2,label\n", "f*", "no rows"),
         ("\n", "f*", "is empty"),
     ],

@@ -63,6 +63,7 @@ def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
         ({"task": ROWS.task[1:]}, "'task' has 199 rows.* 200"),
         ({"task": np.where(np.arange(200) == 7, np.nan, ROWS.task)}, "'task'.*missing.*row 7"),
         ({"task": ROWS.features[:, 0]}, "continuous"),
+        ({"concept": np.full(200, b"\xff")}, "'concept' has bytes that are not UTF-8"),
         ({"concept": np.zeros(200, int)}, "only one value"),
         ({"concept": ROWS.split == "test"}, "only one value in the train rows"),
         ({"features": np.where(EVERY_OTHER[:, None], np.inf, ROWS.features)}, "'features'.*row 1"),
