@@ -20,7 +20,7 @@ from ._embed import embed
 from ._erase import erase
 from ._sweep import sweep
 
-RESUMING = ("compare", "distill")
+RESUMING = ("compare", "distill", "sweep")
 
 app = typer.Typer(
     no_args_is_help=True,

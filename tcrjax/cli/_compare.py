@@ -18,8 +18,8 @@ def compare(
             "--methods",
             "--method",
             metavar="A,B,...",
-            help="Methods as for erase. By default leace, splince, inlp, tcr-dis+leace and "
-            "tcr-era, or those of them that need no task.",
+            help="Methods as for erase. By default leace, splince, inlp, tcr-dis+leace, "
+            "tcr-era, leace-given and tcr-guard, or those of them that need no task.",
         ),
     ] = None,
     seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each random method.")] = 3,

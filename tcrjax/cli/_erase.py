@@ -17,8 +17,9 @@ def erase(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="leace, splince, inlp, rlace, leopard, kram or obliviator, alone or after "
-            "'tcr-dis+'; or tcr-era. By default tcr-dis+leace with --task, and leace without.",
+            help="leace, leace-given, tcr-guard, splince, inlp, rlace, leopard, kram or "
+            "obliviator, alone or after 'tcr-dis+'; or tcr-era. By default tcr-dis+leace with "
+            "--task, and leace without it or with --given.",
         ),
     ] = None,
     given: option.Given = None,

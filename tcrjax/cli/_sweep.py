@@ -42,14 +42,21 @@ def sweep(
             help="Change the procedure, as in transport=neither or batch=64. May be repeated.",
         ),
     ] = None,
+    chunk: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Seeds between saves. By default, 1,000 runs' worth."
+        ),
+    ] = None,
     out: option.Out = Path("tcrjax-sweep"),
     features: option.Features = "features",
     labels: option.Labels = None,
+    missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     seed: option.Seed = 0,
     json: option.Json = False,
 ) -> None:
-    """Show how an erasure count changes when features are sheared."""
+    """Show how an erasure count changes when features are sheared. Run it again to resume."""
     try:
         strengths = [float(text) for text in option.comma_list(shears)]
     except ValueError as error:
@@ -59,10 +66,22 @@ def sweep(
 
         workflows.refuse_other_output(out, "sweep")
         table = None if file is None else data.read_table(file, labels)
-        columns = workflows.Columns(concept, features, source=source)
+        columns = workflows.Columns(
+            concept, features, source=source, skip_missing=missing == "skip"
+        )
         options = workflows.Options(seed, settings=option.parse_settings(settings))
         summary = workflows.sweep(
-            table, columns, strengths, random_maps, seeds, rows, procedure, options, out, progress
+            table,
+            columns,
+            strengths,
+            random_maps,
+            seeds,
+            rows,
+            procedure,
+            options,
+            out,
+            progress,
+            chunk,
         )
     if json:
         print_json(summary)

@@ -57,5 +57,6 @@ def check_score(sample: Sample, score: JointScore, batch_size: int | None = None
         features, concepts, _ = jax.tree.map(
             lambda leaf: leaf[:batch_size], (sample.features, sample.concepts, sample.weights)
         )
-        sample = Sample(features, concepts, np.ones(batch_size, np.float32))
+        ones: Any = np.ones(batch_size, np.float32)
+        sample = Sample(features, concepts, ones)
     score.check(sample)

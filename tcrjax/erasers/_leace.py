@@ -75,8 +75,10 @@ def leace(
     if concept is None:
         raise ValueError("`concept` is missing. Pass one label per row.")
     features = lazy_features(features)
-    read = labels_only if on_disk(features) else lambda *rows: as_sample(*rows, "concept")
-    sample = read(features, concept, weights)
+    if on_disk(features):
+        sample = labels_only(features, concept, weights)
+    else:
+        sample = as_sample(features, concept, weights, "concept")
     if given is not None:
         sample = with_given(sample, given, features.shape[:-1])
         pooled = _check_pooling(sample, features.shape[-1], pooled)

@@ -48,7 +48,7 @@ def tcr_guard(
     strength: Any = 1.0,
     steps: int = 1000,
     batch_size: int = 192,
-    learning_rate: Any = 1e-2,
+    learning_rate: Any = 3e-3,
     max_rank: int = 256,
 ) -> Eraser:
     """Hide the concept from nonlinear probes too, within each class of the task.

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, NamedSharding
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ._compile import is_traced
@@ -19,7 +20,7 @@ LARGEST, SMALLEST = 1e16, 1e-14
 def as_array(values: Any) -> Any:
     """A JAX array as it is, and anything else (a list, pandas, PyTorch) as NumPy."""
     if isinstance(values, jax.Array):
-        return values
+        return values if is_traced(values) else _on_automatic_mesh(values)
     if hasattr(values, "detach"):
         tensor = values.detach()
         if str(tensor.dtype) == "torch.bfloat16":  # which NumPy cannot take from PyTorch
@@ -28,6 +29,15 @@ def as_array(values: Any) -> Any:
     if isinstance(values, list | tuple) and is_traced(values):
         return jnp.asarray(values)
     return np.asarray(values)
+
+
+def _on_automatic_mesh(array: Array) -> Array:
+    """The same shards, for the compiler to follow. `jax.make_mesh` would have us annotate loops."""
+    sharding = array.sharding
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+        return array
+    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+    return jax.device_put(array, NamedSharding(mesh, sharding.spec))
 
 
 def as_numbers(values: Any, name: str) -> Any:

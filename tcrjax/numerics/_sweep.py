@@ -1,4 +1,4 @@
-"""Map a function over a batch too large for one `vmap`, on every local device."""
+"""Map a function over a batch too large for one `vmap`, on every device and process."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
 from ._compile import is_traced
@@ -14,7 +15,10 @@ from ._inputs import check_count
 
 
 def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) -> Any:
-    """`jax.vmap(fn)(*batched_args)`, compiled once, in chunks, over all local devices.
+    """`jax.vmap(fn)(*batched_args)`, compiled once, in chunks, over all devices.
+
+    After `jax.distributed.initialize`, every process must make the same call. Each runs its share
+    and receives the whole result.
 
     Args:
         fn: a function of one element of each argument, returning a pytree of arrays.
@@ -37,8 +41,10 @@ def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) 
     if is_traced(batched_args):
         return jax.lax.map(lambda args: fn(*args), batched_args, batch_size=chunk)
 
-    devices = tuple(jax.local_devices()[:total])
-    size = len(devices) * min(chunk, -(-total // len(devices)))
+    share = -(-total // jax.process_count())
+    first = share * jax.process_index()
+    devices = tuple(jax.local_devices()[:share])
+    size = len(devices) * min(chunk, -(-share // len(devices)))
 
     def run_chunk(start: int) -> Any:
         # The last chunk repeats its final element, so that every chunk has one shape.
@@ -46,8 +52,17 @@ def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) 
         args = jax.tree.map(lambda leaf: leaf[rows], batched_args)
         return jax.block_until_ready(_run(fn, devices, args))
 
-    results = [run_chunk(start) for start in range(0, total, size)]
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)
+    results = [run_chunk(start) for start in range(first, first + share, size)]
+    own = jax.tree.map(lambda *parts: jnp.concatenate(parts)[:share], *results)
+    return own if share == total else jax.tree.map(lambda leaf: _gather(leaf)[:total], own)
+
+
+def _gather(leaf: jax.Array) -> jax.Array:
+    """The shares of all processes, in their order."""
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        data = _gather(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    return jnp.asarray(multihost_utils.process_allgather(np.asarray(leaf), tiled=True))
 
 
 @eqx.filter_jit

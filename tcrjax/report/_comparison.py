@@ -1,5 +1,6 @@
 """The report of `compare`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,14 @@ from ._page import BEFORE, INK, drawing, new_figure, render
 from ._tables import Grid, comparison_table, groups_table, percent, settings_text
 
 MARKERS = "osD^vP*Xh"
+TITLES = {
+    "wga": "Worst-group accuracy",
+    "cka": "CKA",
+    "retained": "Retained",
+    "leakage": "Linear leakage",
+    "mlp_leakage": "MLP leakage",
+    "fresh_nonlinear": "Fresh nonlinear leakage",
+}
 
 
 def comparison_page(summary: dict[str, Any]) -> str:
@@ -18,6 +27,7 @@ def comparison_page(summary: dict[str, Any]) -> str:
             summary=summary,
             results=comparison_table(summary),
             trade_off=_trade_off_figure(summary),
+            frontier=_frontier_figure(summary),
             groups=groups_table(summary, {"Unedited accuracy": summary["runs"][0]}),
             runs=_runs_table(summary),
         )
@@ -30,7 +40,7 @@ def _runs_table(summary: dict[str, Any]) -> Grid:
         low, high = run["test"]["wga_interval"]
         return [
             settings_text(run["settings"]) or "–",
-            "yes" if run["feasible"] else "no",
+            {True: "yes", False: "no", None: "–"}[run["feasible"]],
             percent(run["wga"]),
             "–" if low is None else f"{100 * low:.0f} to {100 * high:.0f}",
         ]
@@ -40,32 +50,48 @@ def _runs_table(summary: dict[str, Any]) -> Grid:
     return Grid(header, [[run["method"], str(run["seed"]), *cells(run)] for run in runs])
 
 
-def _trade_off_figure(summary: dict[str, Any]) -> Figure:
-    """Utility against each kind of leakage. Without a task, utility is similarity to the input."""
-    utility, title = ("wga", "Worst-group accuracy") if summary["task"] else ("cka", "CKA")
-    figure = new_figure(9.5, 4.4)
-    linear, nonlinear = figure.subplots(1, 2, sharey=True)
-    linear.axvline(100 * summary["leakage_limit"], color=BEFORE, linewidth=1, linestyle=":")
+def _styled_rows(summary: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each method that has results, with a marker that is hollow if a run missed the limit."""
     for index, row in enumerate(row for row in summary["table"] if row["runs"]):
         colour = f"C{(index - 1) % 10}" if index else INK
+        style = {"color": colour, "marker": MARKERS[index % len(MARKERS)], "linestyle": ""}
         filled = row["feasible"] in (None, row["runs"])
-        style: Any = {"color": colour, "marker": MARKERS[index % len(MARKERS)], "linestyle": ""}
-        style["markerfacecolor"] = colour if filled else "white"
-        for axes, name in ((linear, "leakage"), (nonlinear, "mlp_leakage")):
-            x, y, spread = 100 * np.array(
-                [row[name], row[utility], row[f"{utility}_sd"] or 0], float
-            )
-            axes.errorbar(x, y, spread, label=row["method"] if axes is linear else None, **style)
-        curves = [
-            r["curve"] for r in summary["runs"] if r["method"] == row["method"] and "curve" in r
-        ]
-        if curves and summary["task"]:
-            linear.plot(
-                *100 * np.array(curves, float).mean(axis=0)[:, 1:].T, color=colour, alpha=0.5
-            )
-    linear.set(xlabel="Linear leakage (%)", ylabel=f"{title} (%)")
-    nonlinear.set(xlabel="MLP leakage (%)")
-    for axes in (linear, nonlinear):
+        yield row, style | {"markerfacecolor": colour if filled else "white"}
+
+
+def _panels(summary: dict[str, Any], pairs: list[tuple[str, str]]) -> Figure:
+    """A panel for each pair of a leakage and a utility, with a point for each method."""
+    figure = new_figure(9.5, 4)
+    for axes, (leakage, utility) in zip(figure.subplots(1, len(pairs)), pairs, strict=True):
+        for row, style in _styled_rows(summary):
+            point = 100 * np.array([row[leakage], row[utility], row[f"{utility}_sd"] or 0], float)
+            axes.errorbar(*point, label=row["method"], **style)
+        axes.set(xlabel=f"{TITLES[leakage]} (%)", ylabel=f"{TITLES[utility]} (%)")
         axes.set_xlim(min(axes.get_xlim()[0], -3), 100)
-    figure.legend(loc="outside right center")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def _trade_off_figure(summary: dict[str, Any]) -> Figure:
+    """Utility against the paper's leakages. Without a task, utility is similarity to the input."""
+    utility = "wga" if summary["task"] else "cka"
+    figure = _panels(summary, [("leakage", utility), ("mlp_leakage", utility)])
+    linear = figure.axes[0]
+    linear.axvline(100 * summary["leakage_limit"], color=BEFORE, linewidth=1, linestyle=":")
+    for row, style in _styled_rows(summary) if summary["task"] else ():
+        runs = [run for run in summary["runs"] if run["method"] == row["method"]]
+        if curves := [run["curve"] for run in runs if "curve" in run]:
+            points = 100 * np.array(curves, float).mean(axis=0)[:, 1:]
+            linear.plot(*points.T, color=style["color"], alpha=0.5)
+    return figure
+
+
+def _frontier_figure(summary: dict[str, Any]) -> Figure:
+    """Fresh leakage against what is kept, with a line through the methods that none beats."""
+    kept = ["wga", "retained"] if summary["task"] else ["retained"]
+    figure = _panels(summary, [("fresh_nonlinear", utility) for utility in kept])
+    for axes, utility in zip(figure.axes, kept, strict=True):
+        points = [(row["fresh_nonlinear"], row[utility]) for row in summary["table"]]
+        leakage, best = 100 * np.array(sorted(p for p in points if None not in p)).reshape(-1, 2).T
+        axes.step(leakage, np.maximum.accumulate(best), where="post", color=BEFORE, zorder=0)
     return figure

@@ -23,6 +23,8 @@ PROBES = {
     "leakage": "Linear",
     "conditional_leakage": "Linear, given the task",
     "mlp_leakage": "MLP",
+    "fresh_linear": "Fresh linear",
+    "fresh_nonlinear": "Fresh nonlinear",
 }
 
 

@@ -15,7 +15,7 @@ def percent(fraction: float | None, sign: str = "%") -> str:
 
 def _with_interval(metrics: dict[str, Any], name: str) -> str:
     low, high = metrics[f"{name}_interval"]
-    interval = "" if low is None else f" ({100 * low:.0f} to {100 * high:.0f})"
+    interval = "" if low is None else f" ({round(100 * low)} to {round(100 * high)})"
     return percent(metrics[name]) + interval
 
 
@@ -33,6 +33,9 @@ def before_and_after(summary: dict[str, Any]) -> Grid:
             **{f"Linear leakage of {name}": percent(value) for name, value in each.items()},
             "Linear leakage given the task": percent(card["conditional_leakage"]),
             "MLP leakage": percent(card["mlp_leakage"]),
+            "Fresh linear leakage": percent(card["fresh_linear"]),
+            "Fresh nonlinear leakage": percent(card["fresh_nonlinear"]),
+            "Retained": percent(card["retained"]),
             "Similarity to the input (CKA)": percent(card["cka"]),
         }
 
@@ -53,7 +56,8 @@ def groups_table(summary: dict[str, Any], cards: dict[str, dict[str, Any]]) -> G
         + [percent(card["test"]["groups"][index]["accuracy"]) for card in shown.values()]
         for index, group in enumerate(first["test"]["groups"])
     ]
-    return Grid(["Group", "Train rows", "Validation rows", "Test rows", *shown], rows)
+    title = " / ".join(filter(None, [summary["task"], *summary["concepts"]]))
+    return Grid([f"Group ({title})", "Train rows", "Validation rows", "Test rows", *shown], rows)
 
 
 def candidates_table(summary: dict[str, Any]) -> Grid:
@@ -89,6 +93,9 @@ COMPARED = {
     "leakage": "Linear leak",
     "conditional_leakage": "Given task",
     "mlp_leakage": "MLP leak",
+    "fresh_linear": "Fresh linear",
+    "fresh_nonlinear": "Fresh nonlinear",
+    "retained": "Retained",
     "cka": "CKA",
 }
 

@@ -19,9 +19,15 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
         return f"from {percent(before[name])} to {percent(after[name])}"
 
     def leaks(card: dict[str, Any], name: str) -> bool:
-        return abs(card[name] or 0) > limit
+        return (card[name] or 0) > limit
 
-    if not summary["feasible"]:
+    if summary["given"]:
+        linear = (
+            f"Removed on the train rows: what a linear probe reads of {concept} beyond "
+            f"{summary['given']!r}. What that label itself implies of it stays, so plain linear "
+            f"leakage need not vanish; on test rows it went {change('leakage')}."
+        )
+    elif not summary["feasible"]:
         linear = (
             f"Not removed: no setting brought the linear leakage of {concept} under {limit:.0%} on "
             f"both train and validation rows. The least leaky was kept; on test rows it went "
@@ -56,6 +62,18 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
             f"Not removed: among rows of the same {summary['task']!r}, a linear probe still reads "
             f"{concept}. That leakage went {change('conditional_leakage')}."
         )
+    among = f" among rows of the same {summary['within']!r}" if summary["within"] else ""
+    if after["fresh_nonlinear"] is not None:
+        reads = after["fresh_nonlinear"] > max(limit, after["fresh_chance"] or 0)
+        lines.append(
+            ("Not removed: a fresh attacker" if reads else "A fresh attacker")
+            + ", trained on rows that the eraser never saw, "
+            + ("still reads" if reads else "found little of")
+            + f" {concept}{among}. Its linear leakage went {change('fresh_linear')}, and its "
+            f"nonlinear leakage {change('fresh_nonlinear')}; guessing can reach "
+            f"{percent(after['fresh_chance'])} on this many rows."
+        )
+    lines.append(f"Retained: {percent(after['retained'])} of the features' variance.")
     if summary["task"]:
         lines.append(
             f"The task {summary['task']!r}: accuracy went {change('accuracy')}, and accuracy on "

@@ -123,13 +123,13 @@ def _method(name: str, settings: dict[str, Any], data: Dataset) -> Callable[...,
     """A method by its command-line name, with the library's defaults for what is not set."""
     first, *rest = (
         functools.partial(part.fit, **part.own_settings(settings))
-        for part in parse_method(name, data.task is not None)
+        for part in parse_method(name, data)
     )
     return functools.partial(first, then=rest[0]) if rest else first
 
 
 def _fitted_here(data: Dataset, name: str, settings: Any, key: Any) -> _Subject:
-    chain = parse_method(name, data.task is not None)
+    chain = parse_method(name, data)
     check_settings(settings, chain)
     method = _method(name, settings, data)
     features, concepts, task = data.rows(TRAIN)

@@ -15,14 +15,22 @@ from tcrjax import report
 from tcrjax.data import write_files
 from tcrjax.evaluation import leakage_utility_curve
 
-from ._dataset import Dataset, digest
+from ._dataset import Dataset, fingerprint
 from ._methods import Method, check_settings, method_name, parse_method
-from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._output import Progress, as_json, plain, prepare_folder, quiet, read_finished
 from ._pca import reduce_width
 from ._scorecard import group_warnings, scorecard
 from ._search import Options, Search, edited_rows, evaluate_rows
 
-DEFAULT_METHODS = ("leace", "splince", "inlp", "tcr-dis+leace", "tcr-era")
+DEFAULT_METHODS = (
+    "leace",
+    "splince",
+    "inlp",
+    "tcr-dis+leace",
+    "tcr-era",
+    "leace-given",
+    "tcr-guard",
+)
 TASKLESS_METHODS = ("leace", "inlp")
 UNEDITED = "unedited"
 FIGURES = (
@@ -32,6 +40,9 @@ FIGURES = (
     "leakage",
     "conditional_leakage",
     "mlp_leakage",
+    "fresh_linear",
+    "fresh_nonlinear",
+    "retained",
     "cka",
     "seconds",
 )
@@ -52,10 +63,16 @@ def compare(
     `seeds` is the number of runs of every random method, or of each by name. Finished runs are
     kept in `out/runs`, and reused while the data and options are the same.
     """
-    has_task = data.task is not None
-    methods = methods or (DEFAULT_METHODS if has_task else TASKLESS_METHODS)
-    chains = {method_name(c): c for c in (parse_method(name, has_task) for name in methods)}
+    if not methods:
+        guards = data.given_name in (None, data.task_name)
+        usual = TASKLESS_METHODS if data.task is None else DEFAULT_METHODS
+        methods = [name for name in usual if guards or name != "tcr-guard"]
+    chains = {method_name(c): c for c in (parse_method(name, data) for name in methods)}
     check_settings(options.settings, [method for chain in chains.values() for method in chain])
+    if data.given is not None and (
+        unable := [n for n, c in chains.items() if not c[-1].conditional]
+    ):
+        data = data.noting(f"These methods do not use --given: {', '.join(unable)}.")
     data, _ = reduce_width(data.with_validation(options.seed), options.pca)
     prepare_folder(out / "runs")
 
@@ -65,10 +82,8 @@ def compare(
         else 1
         for name, chain in chains.items()
     }
-    setup = json.dumps(
-        [data.fingerprint(), options.limit, options.settings, tcrjax.__version__], sort_keys=True
-    )
-    tag = digest(np.array(setup))[:12]
+    setup = json.dumps([options.limit, options.settings, tcrjax.__version__], sort_keys=True)
+    tag = fingerprint((data.features, data.concepts, data.task, data.given, data.split), setup)[:12]
     runs: list[Run] = []
     reused = 0
     for index in range(max(counts.values())):
@@ -81,7 +96,7 @@ def compare(
         for name in (name for name, count in counts.items() if index < count):
             show(name, 0, 1)
             path = out / "runs" / f"{name}-seed{seed}-{tag}.json"
-            finished = _read_run(path)
+            finished = read_finished(path)
             reused += finished is not None
             runs.append(finished or _run(name, chains.get(name), search, path))
 
@@ -91,6 +106,7 @@ def compare(
             "file": data.origin,
             "concepts": list(data.concepts),
             "task": data.task_name,
+            "within": data.condition()[0],
             "rows": data.counts(),
             "leakage_limit": options.limit,
             "table": table,
@@ -107,13 +123,6 @@ def compare(
         }
     )
     return summary
-
-
-def _read_run(path: Path) -> Run | None:
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
 
 
 def _run(name: str, chain: Sequence[Method] | None, search: Search, path: Path) -> Run:
@@ -143,10 +152,11 @@ def _run(name: str, chain: Sequence[Method] | None, search: Search, path: Path) 
 def _row(name: str, runs: list[Run]) -> dict[str, Any]:
     """A method's mean and spread over all of its finished runs, feasible or not."""
     finished = [run for run in runs if "error" not in run]
+    verdicts = [run.get("feasible") for run in finished]
     row: dict[str, Any] = {
         "method": name,
         "runs": len(finished),
-        "feasible": None if name == UNEDITED else sum(run["feasible"] for run in finished),
+        "feasible": None if None in verdicts else sum(verdicts),
         "failed": len(runs) - len(finished),
     }
     for figure in FIGURES:
@@ -165,7 +175,7 @@ def _run_warnings(table: list[dict[str, Any]], limit: float) -> list[str]:
     for row in table[1:]:
         if row["failed"]:
             warnings.append(f"{row['method']} {row['error']}")
-        if row["feasible"] < row["runs"]:
+        if row["feasible"] not in (None, row["runs"]):
             warnings.append(
                 f"{row['method']}: in {row['runs'] - row['feasible']} of {row['runs']} runs no "
                 f"setting met the {limit:.0%} leakage limit, and the least leaky one is counted."

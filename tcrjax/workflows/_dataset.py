@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from tcrjax.data import Table
 from tcrjax.evaluation import SPLITS, draw_split, intersect
 from tcrjax.numerics import Labels
 
-from . import _columns
 from ._columns import Columns, Selection, select
 
 TRAIN, VAL, TEST = range(3)
@@ -39,6 +37,22 @@ class Dataset:
         whole = self.features, self.concepts, self.task
         return jax.tree.map(lambda column: column[self.split == part], whole)
 
+    def at_most(self, count: int) -> "Dataset":
+        """A fixed random choice of up to `count` rows of each split."""
+        order = np.random.default_rng(0).permutation(len(self.split))
+        kept = np.sort(np.concatenate([order[self.split[order] == p][:count] for p in range(3)]))
+        if len(kept) == len(order):
+            return self
+        names = "features", "concepts", "task", "given", "split", "source"
+        columns = {name: getattr(self, name) for name in names}
+        return dataclasses.replace(self, **jax.tree.map(lambda column: column[kept], columns))
+
+    def condition(self) -> tuple[str | None, Labels | None]:
+        """The name and labels of the classes within which fresh leakage is measured."""
+        if self.given is not None and self.given.classes:
+            return self.given_name, self.given
+        return self.task_name, self.task
+
     def counts(self) -> dict[str, int]:
         return {name: int((self.split == part).sum()) for part, name in enumerate(SPLITS)}
 
@@ -63,11 +77,11 @@ class Dataset:
         )
         return self.noting(note, split=split)
 
-    def fingerprint(self) -> str:
-        """A digest that changes with any feature, label or split."""
-        whole = self.features, self.concepts, self.task, self.given, self.split
-        leaves, structure = jax.tree.flatten(whole)
-        return digest(np.array(str(structure)), *leaves)
+
+def fingerprint(arrays: Any, setup: str) -> str:
+    """A digest that changes with any leaf or name in a pytree, or with the text."""
+    leaves, structure = jax.tree.flatten(arrays)
+    return digest(np.array(f"{structure}{setup}"), *map(np.asarray, leaves))
 
 
 def digest(*arrays: np.ndarray) -> str:
@@ -82,19 +96,6 @@ def row_hashes(features: np.ndarray) -> np.ndarray:
     rows = np.ascontiguousarray(features, "<f4")
     digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
     return np.frombuffer(b"".join(digests), "<u8")
-
-
-def read_rows(
-    table: Table, features: str, labels: Sequence[str], others: Sequence[str] = ()
-) -> tuple[np.ndarray, list[str], dict[str, Labels]]:
-    """The features, the columns that they came from, and the named label columns."""
-    table.feature_names(features, others)
-    found = select(table, Columns(labels, features))
-    return found.features(), found.feature_names, found.concepts
-
-
-def features_note(rows: np.ndarray, names: list[str]) -> str:
-    return _columns.features_note(rows.shape, names)
 
 
 def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:

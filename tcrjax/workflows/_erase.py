@@ -4,8 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tcrjax import report
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.data import serialise, write_files
@@ -16,7 +14,7 @@ from ._methods import check_settings, method_name, parse_method
 from ._output import Progress, as_json, plain, prepare_folder, quiet
 from ._pca import reduce_width
 from ._provenance import fitting_notes
-from ._scorecard import group_warnings, scorecard
+from ._scorecard import emptied_warning, group_warnings, scorecard
 from ._search import (
     Candidate,
     Options,
@@ -32,13 +30,16 @@ def erase(
     data: Dataset, method: str | None, options: Options, out: Path, progress: Progress = quiet
 ) -> dict[str, Any]:
     """Write `eraser.safetensors`, `metrics.json` and `report.html`, and return the metrics."""
-    if method is None and data.task is None:
+    if method is None and data.task is None and data.given is None:
         data = data.noting(
             "No --task was given, so the method is LEACE and only leakage is measured."
         )
-    chain = parse_method(
-        method or ("leace" if data.task is None else "tcr-dis"), data.task is not None
-    )
+    trains = data.task is not None and data.given is None
+    chain = parse_method(method or ("tcr-dis" if trains else "leace"), data)
+    if data.given is not None and not chain[-1].conditional:
+        raise ValueError(
+            f"{chain[-1].name} cannot use --given. Use leace or tcr-guard, or drop it."
+        )
     check_settings(options.settings, chain)
     if any(
         part.rounds or sum(map(len, settings_to_try(part, data, options))) > 1 for part in chain
@@ -48,17 +49,19 @@ def erase(
     data, reduction = reduce_width(data, options.pca)
     prepare_folder(out)
 
-    def judge(rows: np.ndarray) -> dict[str, Any]:
-        return scorecard(rows, data, evaluate_rows(rows, data), options.seed)
+    def judge_unedited() -> dict[str, Any]:
+        return scorecard(data.features, data, evaluate_rows(data.features, data), options.seed)
 
     # Compiling uses one core, so the unedited features are probed on another meanwhile.
     with ThreadPoolExecutor(1) as beside:
-        unedited = beside.submit(judge, data.features)
+        unedited = beside.submit(judge_unedited)
         outcome = Search(data, options, progress).run(chain)
         eraser = outcome.chosen.eraser
         progress("probing the erased features", 0, 2)
         stages = beside.submit(_stages, data, outcome)
-        before, after = unedited.result(), judge(edited_rows(eraser, data.features))
+        edited = edited_rows(eraser, data.features)
+        after = scorecard(edited, data, outcome.chosen.evaluation, options.seed)
+        before = unedited.result()
 
     progress("writing the report", 1, 2)
     summary = plain(
@@ -69,6 +72,8 @@ def erase(
             "settings": outcome.chosen.settings,
             "concepts": list(data.concepts),
             "task": data.task_name,
+            "given": data.given_name or (data.task_name if chain[-1].conditional else None),
+            "within": data.condition()[0],
             "rows": data.counts(),
             "leakage_limit": options.limit,
             "feasible": outcome.feasible,
@@ -76,7 +81,7 @@ def erase(
             "after": after,
             "candidates": _tried(outcome),
             "notes": data.notes,
-            "warnings": group_warnings(before),
+            "warnings": group_warnings(before) + emptied_warning(after),
         }
     )
     summary["verdict"] = report.erasure_verdict(summary)

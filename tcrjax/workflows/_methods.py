@@ -1,14 +1,18 @@
 """The erasers by their command-line names, with the settings that are tried for each."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tcrjax import erasers
 
+from ._dataset import Dataset
+
 Settings = dict[str, Any]
-ROWS_ARGUMENTS = ("features", "concept", "task", "weights", "key", "validation", "then")
+ROWS_ARGUMENTS = ("features", "concept", "task", "weights", "key", "validation")
+NOT_SETTINGS = (*ROWS_ARGUMENTS, "then", "given", "score", "optimizer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Method:
 
     The `fallback` settings are tried in turn only while none has met the leakage limit.
     A method with `rounds` is fitted once, and judged after each of those numbers of rounds.
+    A `conditional` one leaves what the task implies of the concept, so the limit does not apply.
     """
 
     name: str
@@ -26,9 +31,14 @@ class Method:
     rounds: Sequence[int] = ()
     random: bool = True
     needs_task: bool = False
+    conditional: bool = False
 
     def accepts(self, setting: str) -> bool:
-        return setting in inspect.signature(self.fit).parameters and setting not in ROWS_ARGUMENTS
+        return (
+            setting in inspect.signature(self.fit).parameters
+            and setting not in NOT_SETTINGS
+            and (setting != "pooled" or self.conditional)
+        )
 
     def own_settings(self, fixed: Mapping[str, Any]) -> Settings:
         """Those of the user's settings that it has. They may be named `method.setting`."""
@@ -49,12 +59,19 @@ def _table(names: Sequence[str], *rows: Sequence[Any]) -> list[Settings]:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
+@functools.wraps(erasers.leace)
+def _leace_given(*rows: Any, task: Any = None, given: Any = None, **options: Any) -> erasers.Eraser:
+    return erasers.leace(*rows, given=task if given is None else given, **options)
+
+
 KRAM_SETTINGS = "version", "rate_weight", "batch_size"
 ERA_SETTINGS = "task_weight", "clean_task_weight", "noise", "clean_share"
 METHODS = {
     method.name: method
     for method in [
         Method("leace", erasers.leace, random=False),
+        Method("leace-given", _leace_given, random=False, conditional=True),
+        Method("tcr-guard", erasers.tcr_guard, needs_task=True, conditional=True),
         Method("splince", erasers.splince, random=False, needs_task=True),
         Method(
             "inlp",
@@ -106,11 +123,13 @@ METHODS = {
 NETWORKS = ("tcr-dis", "tcr-era")
 
 
-def parse_method(name: str, has_task: bool) -> tuple[Method, ...]:
+def parse_method(name: str, data: Dataset) -> tuple[Method, ...]:
     """The one or two methods in a name such as "tcr-dis+leace"."""
     parts = [part.strip() for part in name.lower().replace("_", "-").split("+")]
     if parts == ["tcr-dis"]:  # which alone would erase nothing
         parts.append("leace")
+    if data.given is not None:
+        parts = ["leace-given" if part == "leace" else part for part in parts]
     chained = len(parts) == 2 and parts[0] in NETWORKS and parts[1] not in NETWORKS
     if not set(parts) <= set(METHODS) or not (len(parts) == 1 or chained):
         finishes = ", ".join(known for known in METHODS if known not in NETWORKS)
@@ -118,8 +137,11 @@ def parse_method(name: str, has_task: bool) -> tuple[Method, ...]:
             f"There is no method {name!r}. Use tcr-era, one of {finishes}, or one of those after "
             "'tcr-dis+' or 'tcr-era+'."
         )
-    if not has_task and any(METHODS[part].needs_task for part in parts):
+    needs_task = any(METHODS[part].needs_task for part in parts)
+    if data.task is None and (needs_task or ("leace-given" in parts and data.given is None)):
         raise ValueError(f"The method {name!r} needs the task that it should keep. Add --task.")
+    if "tcr-guard" in parts and data.given_name not in (None, data.task_name):
+        raise ValueError("tcr-guard erases given the task. Drop --given, or use --method leace.")
     return tuple(METHODS[part] for part in parts)
 
 

@@ -42,6 +42,14 @@ def as_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, allow_nan=False) + "\n"
 
 
+def read_finished(path: Path) -> Any:
+    """A piece of work that an earlier run saved as JSON, or `None` if it is to be done."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
 def carried_notes(names: Sequence[str]) -> list[str]:
     return [f"Kept beside them: {listed(names)}."] if names else []
 

@@ -10,8 +10,10 @@ from tcrjax.evaluation import (
     Evaluation,
     Metrics,
     conditional_leakage,
+    fresh_leakage,
     linear_cka,
     mlp_leakage,
+    retained,
 )
 
 from ._dataset import TEST, Dataset
@@ -19,6 +21,7 @@ from ._output import plain
 
 TINY_GROUP = 30
 MOST_LISTED = 4
+NEXT_TO_NOTHING = 0.05
 
 
 def scorecard(rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int) -> dict[str, Any]:
@@ -26,14 +29,23 @@ def scorecard(rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int
     conditional = None
     if data.task is not None and all(concept.classes for concept in data.concepts.values()):
         conditional = conditional_leakage(rows, data.concepts, task=data.task, split=data.split)
+    key, test = jax.random.key(seed), data.split == TEST
+    concepts, within = jax.tree.map(lambda x: x[test], (data.concepts, data.condition()[1]))
+    fresh = fresh_leakage(rows[test], concepts, task=within, key=key)
     figures = {
         "wga": evaluation.wga,
         "accuracy": evaluation.accuracy,
         "tpr_gap": evaluation.tpr_gap,
         "leakage": evaluation.leakage,
         "conditional_leakage": conditional,
-        "mlp_leakage": mlp_leakage(rows, data.concepts, split=data.split, key=jax.random.key(seed)),
-        "cka": linear_cka(*(x[data.split == TEST] for x in (data.features, rows))),
+        "mlp_leakage": mlp_leakage(rows, data.concepts, split=data.split, key=key),
+        "fresh_linear": fresh.linear,
+        "fresh_nonlinear": fresh.nonlinear,
+        "fresh_chance": fresh.chance,
+        "retained": 1.0
+        if rows is data.features
+        else retained(rows, data.features, split=data.split),
+        "cka": linear_cka(data.features[test], rows[test]),
         "converged": evaluation.status == 0,
     }
     return plain(figures | {name: _split(getattr(evaluation, name), evaluation) for name in SPLITS})
@@ -79,6 +91,12 @@ def group_warnings(card: dict[str, Any]) -> list[str]:
                 f"Under {TINY_GROUP} {split} rows, so figures are rough: {_listed(tiny)}."
             )
     return warnings
+
+
+def emptied_warning(card: dict[str, Any]) -> list[str]:
+    if card["retained"] is None or card["retained"] >= NEXT_TO_NOTHING:
+        return []
+    return ["Almost nothing of the features is retained, so low leakage is no achievement."]
 
 
 def _listed(groups: list[str]) -> str:

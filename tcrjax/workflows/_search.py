@@ -17,6 +17,8 @@ from ._methods import NETWORKS, Method, Settings
 from ._output import Progress
 from ._stopwatch import Seconds, timed
 
+MOST_JUDGED = 16_384  # rows of each split that decide between networks
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -39,11 +41,14 @@ class Candidate(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`first_stage` is the search for the network that the candidates follow, if there is one."""
+    """`first_stage` is the search for the network that the candidates follow, if there is one.
+
+    `feasible` is `None` for a conditional method.
+    """
 
     candidates: list[Candidate]
     chosen: Candidate
-    feasible: bool
+    feasible: bool | None
     first_stage: "Outcome | None" = None
 
 
@@ -101,6 +106,7 @@ class Search:
     ) -> Outcome:
         grid, fallback = settings_to_try(method, data, self.options)
         candidates: list[Candidate] = []
+        judged = data.at_most(MOST_JUDGED) if judge_erased else data
 
         def choice() -> Selection:
             return select([candidate.evaluation for candidate in candidates], self.options.limit)
@@ -110,17 +116,17 @@ class Search:
                 break
             self.progress(f"{method.name} {settings_text(tried)}", done, max(len(grid), done + 1))
             for eraser, settings, seconds in self._fits(method, tried, data, key):
-                rows = edited_rows(eraser, data.features)
+                rows = edited_rows(eraser, judged.features)
                 if judge_erased:
-                    finish = leace(*dataclasses.replace(data, features=rows).rows(TRAIN)[:2])
+                    finish = leace(*dataclasses.replace(judged, features=rows).rows(TRAIN)[:2])
                     rows = np.asarray(finish(rows))
-                candidates.append(Candidate(eraser, settings, evaluate_rows(rows, data), seconds))
+                candidates.append(Candidate(eraser, settings, evaluate_rows(rows, judged), seconds))
         if not candidates:
             raise ValueError(
                 f"{method.name} diverged at every setting. Try --set learning_rate=1e-3."
             )
         position, feasible = choice()
-        return Outcome(candidates, candidates[position], feasible)
+        return Outcome(candidates, candidates[position], None if method.conditional else feasible)
 
     def _fits(
         self, method: Method, settings: Settings, data: Dataset, key: Any
@@ -131,6 +137,8 @@ class Search:
         arguments: dict[str, Any] = {"task": task, "key": key, "validation": validation}
         if method.name in NETWORKS:
             arguments["then"] = None
+        if method.name == "leace-given" and data.given is not None:
+            arguments["given"] = data.given[data.split == TRAIN]
         eraser, seconds = timed(lambda: method.fit(features, concepts, **arguments, **settings))
         if int(eraser.status) == Status.NON_FINITE:
             return

@@ -1,23 +1,29 @@
 """Sweep an erasure procedure over shears and seeds, and write the counts with their report."""
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
+import tcrjax
 from tcrjax import report
 from tcrjax.audit import Procedure, shear_sweep
 from tcrjax.data import Table, write_files
 
-from ._dataset import Columns, features_note, read_rows
-from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._columns import Columns, select
+from ._dataset import fingerprint
+from ._output import Progress, as_json, plain, prepare_folder, quiet, read_finished
 from ._search import Options
 
 PAPER_SHEARS = (0, 0.25, 0.5, 0.75, 1, 1.25, 2)
 USUAL_CONDITIONS = (1, 3, 10, 100, 1000)
 PAPER_ROWS = 4000
+RUNS_PER_SAVE = 1000
+PER_SWEEP = "specification", "departures"
+PER_RUN = "counts", "ranks", "censored", "r2_before", "r2_after_first_edit"
 # On real features Adam takes minutes, and tends to reach its limit of steps under every shear.
 FOR_FILES = {"transport": "neither", "max_steps": 32}
 
@@ -33,8 +39,12 @@ def sweep(
     options: Options,
     out: Path,
     progress: Progress = quiet,
+    chunk: int | None = None,
 ) -> dict[str, Any]:
-    """Write `sweep.json` and `report.html`, and return the counts. No table means the paper's."""
+    """Write `sweep.json` and `report.html`, and return the counts. No table means the paper's.
+
+    Each `chunk` of seeds is kept in `out/chunks`, and reused while the inputs are the same.
+    """
     name = procedure or ("paper" if table is None else "euclidean")
     known = inspect.signature(Procedure).parameters
     if unknown := set(options.settings) - set(known):
@@ -43,13 +53,32 @@ def sweep(
     chosen = Procedure.preset(name, **{**usual, **options.settings})
     given, notes = _paper(columns, rows) if table is None else _own(table, columns, rows)
     shears = shears or (USUAL_CONDITIONS if random_maps else PAPER_SHEARS)
-    prepare_folder(out)
+    prepare_folder(out / "chunks")
 
-    progress(f"running {len(shears) * seeds} erasures", 0, 1)
     keys = jax.random.split(jax.random.key(options.seed), seeds)
     maps = "random" if random_maps else "shear"
-    result = shear_sweep(shears, keys, procedure=chosen, maps=maps, **given)
-    fields = "counts", "ranks", "censored", "r2_before", "r2_after_first_edit"
+    size = chunk or max(RUNS_PER_SAVE // len(shears), 1)
+    setup = fingerprint(given, repr([name, options.settings, procedure, maps, list(shears)]))
+    parts, reused = [], 0
+    for start in range(0, seeds, size):
+        progress(f"running {len(shears) * seeds} erasures", start, seeds)
+        own = keys[start : start + size]
+        tag = fingerprint(jax.random.key_data(own), setup + tcrjax.__version__)[:12]
+        path = out / "chunks" / f"seed{start}-{tag}.json"
+        part = read_finished(path)
+        reused += part is not None
+        if part is None:
+            result = shear_sweep(shears, own, procedure=chosen, maps=maps, **given)
+            part = plain({field: getattr(result, field) for field in (*PER_SWEEP, *PER_RUN)})
+            write_files({path: as_json(part).encode()})
+        parts.append(part)
+    joined = {
+        field: [
+            list(itertools.chain(*rows))
+            for rows in zip(*(part[field] for part in parts), strict=True)
+        ]
+        for field in PER_RUN
+    }
     summary = plain(
         {
             "file": None if table is None else table.origin,
@@ -58,8 +87,9 @@ def sweep(
             "seeds": seeds,
             "seed": options.seed,
             "procedure": name,
-            **{field: getattr(result, field) for field in ("specification", "departures", *fields)},
-            "notes": notes,
+            **{field: parts[0][field] for field in PER_SWEEP},
+            **joined,
+            "notes": [*notes, *[f"Reused {reused} finished chunks."] * bool(reused)],
         }
     )
     summary["verdict"] = report.sweep_verdict(summary)
@@ -84,10 +114,6 @@ def _own(table: Table, columns: Columns, rows: int | None) -> tuple[dict[str, An
         raise ValueError(f"Name the column of {table.origin} to erase with --concept.")
     if rows is not None:
         raise ValueError("--rows sets the size of the paper's construction. With a FILE, drop it.")
-    names = sorted({table.require(name, "--concept") for name in columns.concepts})
-    source = columns.source and table.require(columns.source, "--source")
-    others = [*filter(None, [source, table.find("split")])]
-    features, feature_names, concepts = read_rows(table, columns.features, names, others)
-    groups = table.column(source, len(features)) if source else None
-    given = {"features": features, "concept": concepts, "groups": groups}
-    return given, [features_note(features, feature_names)]
+    found = select(table, columns)
+    given = {"features": found.features(), "concept": found.concepts, "groups": found.source}
+    return given, found.notes

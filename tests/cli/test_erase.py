@@ -42,6 +42,18 @@ def test_erase_selects_reports_and_applies_in_a_new_process(run):
     assert again.wga == metrics["after"]["wga"]
 
 
+def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run):
+    summary = run(f"{ERASE} --task task --given task --json").json()
+    assert (summary["method"], summary["feasible"]) == ("leace-given", None)
+    train = ROWS.split == "train"
+    expected = tcr.erasers.leace(ROWS.features[train], ROWS.concept[train], given=ROWS.task[train])
+    assert_allclose(tcr.load("out").matrix, expected.matrix, atol=1e-6)
+    before, after = summary["before"], summary["after"]
+    assert after["fresh_linear"] < before["fresh_linear"] and after["retained"] < before["retained"]
+    page = Path("out/report.html").read_text("utf-8")
+    assert "Fresh nonlinear leakage" in page and "beyond &#39;task&#39;" in page
+
+
 def test_test_rows_never_reach_the_eraser_and_leace_is_the_default_without_a_task(run):
     split = ["train"] * 6 + ["test"] * 2
     np.savez("rows.npz", features=[*X, (9, 9), (0, 7)], concept=[*C, 0, 1], split=split)
@@ -99,6 +111,8 @@ def test_describe_scores_beyond_a_given_column(run):
         (f"{ERASE} --pca 9", "from 1 to 4"),
         (f"{ERASE} --limit 10", "--limit"),
         ("apply rows.npz rows.npz --out x.npy", "not saved by tcrjax"),
+        (f"{ERASE} --given task --method inlp", "cannot use --given"),
+        (f"{ERASE} --method tcr-guard", "Add --task"),
         (f"{ERASE} --given concept", "both given and a concept"),
         ("describe rows.npz --concepts task:continuous --score bce", "Use --score mse"),
         ("embed rows.npz --out x.parquet", "no column 'text'. Give --text"),
