@@ -1,12 +1,10 @@
 """Time the paper's shear sweep against a plain PyTorch loop, or measure a large sweep's memory."""
 
 import argparse
-import resource
-import sys
 
 import jax
 import numpy as np
-from common import machine, seconds
+from common import machine, peak_gigabytes, seconds
 
 import tcrjax as tcr
 
@@ -65,9 +63,7 @@ def speed():
 def memory():
     keys = jax.random.split(jax.random.key(0), 1250)
     taken = seconds(lambda: tcr.audit.shear_sweep(np.linspace(0, 2, 8), keys, ROWS))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    gigabytes = peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-    print(f"8 shears × 1,250 seeds: {taken:.0f} s, peak memory {gigabytes:.2f} GB")
+    print(f"8 shears × 1,250 seeds: {taken:.0f} s, peak memory {peak_gigabytes():.2f} GB")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """What the benchmarks share: the data sets, the command line and timing."""
 
 import argparse
+import multiprocessing
 import os
+import resource
+import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -41,6 +45,17 @@ def race(contenders, rounds):
     first = {name: seconds(function) for name, function in contenders.items()}
     warm = np.median([[seconds(f) for f in contenders.values()] for _ in range(rounds)], axis=0)
     return {name: (max(first[name] - t, 0), t) for name, t in zip(first, warm, strict=True)}
+
+
+def peak_gigabytes():
+    """The most memory that this process has held."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def machine():

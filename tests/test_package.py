@@ -1,14 +1,12 @@
 """Promises of the package as a whole: lazy imports, layers, precision and float64."""
 
 import ast
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
@@ -24,7 +22,7 @@ LAYERS = [
     {"erasers", "transfer"},
     {"audit"},
     {"data", "report"},
-    {"workflows"},
+    {"workflows", "sklearn"},
     {"cli"},
 ]
 FEATURES, CONCEPT, TASK, SPLIT = correlated()
@@ -48,27 +46,13 @@ def test_help_needs_no_jax_and_describe_no_extras():
 
 def test_packages_import_only_from_earlier_layers():
     rank = {name: index for index, layer in enumerate(LAYERS) for name in layer}
-    for path in Path(tcr.__file__).parent.glob("*/*.py"):
+    root = Path(tcr.__file__).parent
+    for path in [*root.glob("*/*.py"), root / "sklearn.py"]:
+        own = rank[path.relative_to(root).parts[0].removesuffix(".py")]
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tcrjax"):
                 for package in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert rank[package] < rank[path.parent.name], f"{path} imports {package}"
-
-
-@pytest.mark.filterwarnings("ignore:With 300 columns")
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_training_lowers_with_every_product_at_full_precision(platform):
-    def fit(features, key):
-        erased = tcr.erasers.tcr_dis(features, CONCEPT, task=TASK, key=key, steps=2)(features)
-        return jax.grad(lambda x: tcr.describe(x, CONCEPT).diagram.sum())(erased), erased @ erased.T
-
-    wide = jax.ShapeDtypeStruct((200, 300), "float32")
-    text = (
-        jax.jit(fit).trace(wide, jax.random.key(0)).lower(lowering_platforms=(platform,)).as_text()
-    )
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    # The one product at default precision is the test's own, which shows that they are found.
-    assert len(products) > 50 and sum("HIGHEST" not in line for line in products) == 1
+                    assert rank[package] < own, f"{path} imports {package}"
 
 
 def test_float64_is_kept_when_x64_is_on():

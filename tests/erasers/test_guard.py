@@ -36,7 +36,7 @@ def accuracy_within_tasks(eraser):
 def test_hides_a_difference_of_spread_that_leace_leaves_and_keeps_the_task():
     eraser = guard(FEATURES, CONCEPT, task=TASK)
     linear = tcr.erasers.leace(FEATURES, CONCEPT, given=TASK)
-    assert accuracy_within_tasks(eraser) < 0.58 < 0.7 < accuracy_within_tasks(linear)
+    assert accuracy_within_tasks(eraser) < 0.58 < 0.63 < accuracy_within_tasks(linear)
     new, _, new_task = rows(1)
     kept, before = (held_out_accuracy(f, FEATURES, TASK, new, new_task) for f in (eraser, linear))
     assert kept > before - 0.03

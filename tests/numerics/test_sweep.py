@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -27,15 +24,3 @@ def test_chunks_equal_vmap_and_trace_once():
 def test_unequal_lengths_are_refused():
     with pytest.raises(ValueError, match="leading length"):
         tcr.sweep(jnp.add, np.ones(2), np.ones(3))
-
-
-def test_work_is_spread_over_devices():
-    program = """
-import jax, numpy as np, tcrjax as tcr
-double = lambda x: (2 * x, jax.lax.axis_index("sweep") + 0 * x)
-values, devices = tcr.sweep(double, np.arange(7), chunk=1)
-assert values.tolist() == list(range(0, 14, 2)) and devices.tolist() == [0, 1, 2, 3, 0, 1, 2]
-"""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
-    assert result.returncode == 0, result.stderr

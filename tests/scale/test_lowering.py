@@ -1,0 +1,83 @@
+"""Every compiled entry point lowers for accelerators, with its products at full precision.
+
+CPUs ignore the precision setting, so no numerical test would notice an omission.
+"""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import tcrjax as tcr
+from tests.rows import correlated
+
+pytestmark = pytest.mark.lowering
+
+_, CONCEPT, TASK, SPLIT = correlated()
+PAIR, KEY = {"concept": CONCEPT, "task": TASK}, jax.random.key(0)
+WIDE = jax.ShapeDtypeStruct((200, 260), "float32")  # above 256, a TPU decomposes in another way
+SCORES = tcr.MSE, tcr.BCE, tcr.Covariance, tcr.MMD, tcr.HSIC, tcr.RateDistortion
+ERASERS = "splince", "inlp", "rlace", "leopard", "kram", "tcr_dis", "tcr_era", "tcr_guard"
+
+
+def described(score, x):
+    return jax.grad(lambda x: tcr.describe(x, PAIR, score()).diagram.sum())(x)
+
+
+def erased(name, x):
+    return getattr(tcr.erasers, name)(x, CONCEPT, task=TASK, key=KEY)(x)
+
+
+def streamed(x):
+    summary = tcr.moments(x[:100], CONCEPT[:100]).merge(tcr.moments(x[100:], CONCEPT[100:]))
+    return tcr.describe(summary), tcr.erasers.leace(summary).matrix, tcr.erasers.pca(summary, 2)(x)
+
+
+def distances(x):
+    a, b = (tcr.describe(part, PAIR).diagram for part in (x, x**2))
+    smooth = tcr.topology.wasserstein(a, b, epsilon=0.1)
+    return smooth, tcr.topology.wasserstein(a, b), tcr.topology.bottleneck(a, b)
+
+
+def judged(x):
+    how, judge = {"task": TASK, "split": SPLIT}, tcr.evaluation
+    return (
+        judge.evaluate(x, CONCEPT, key=KEY, original=x**2, **how),
+        judge.conditional_leakage(x, CONCEPT, **how),
+        judge.mlp_leakage(x, CONCEPT, split=SPLIT, key=KEY),
+        judge.linear_cka(x, x**2),
+    )
+
+
+ENTRY_POINTS = {
+    **{score.__name__: functools.partial(described, score) for score in SCORES},
+    **{name: functools.partial(erased, name) for name in ERASERS},
+    "leace": jax.grad(lambda x: (tcr.erasers.leace(x, CONCEPT, given=TASK)(x) ** 2).sum()),
+    "edit": lambda x: tcr.edit(x, PAIR, tcr.erase(0), key=KEY, batch_size=50).transform(x),
+    "bootstrap": lambda x: tcr.bootstrap(x, PAIR, key=KEY),
+    "moments": streamed,
+    "distances": distances,
+    "evaluation": judged,
+    "count": lambda x: tcr.audit.erasure_count(x, CONCEPT, "covariance", key=KEY),
+    "population": lambda x: tcr.audit.population_erasure(np.eye(260), x[0]),
+    "dimensions": lambda x: tcr.audit.dimensions(x, CONCEPT, key=KEY),
+    "sweep": lambda x: tcr.audit.shear_sweep([1.0], KEY[None], features=x, concept=CONCEPT),
+}
+
+
+def precisions(function):
+    traced = jax.jit(function).trace(WIDE)
+    text = "".join(traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "tpu"))
+    return {"HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text)}
+
+
+@pytest.mark.filterwarnings("ignore:With 260 columns")
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_lowers_for_cuda_and_tpu_at_full_precision(name):
+    assert precisions(ENTRY_POINTS[name]) == {True}
+
+
+def test_a_product_at_default_precision_is_noticed():
+    assert precisions(lambda x: x.T @ x) == {False}
