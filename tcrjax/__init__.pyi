@@ -3,6 +3,7 @@ from . import data as data
 from . import erasers as erasers
 from . import evaluation as evaluation
 from . import topology as topology
+from . import transfer as transfer
 from .concepts import BCE as BCE
 from .concepts import HSIC as HSIC
 from .concepts import MMD as MMD

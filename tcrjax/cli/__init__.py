@@ -13,6 +13,7 @@ from ._audit import audit
 from ._compare import compare
 from ._demo import demo
 from ._describe import describe
+from ._distill import distill
 from ._erase import erase
 from ._sweep import sweep
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, describe, erase, apply, compare, audit, sweep):
+for command in (demo, describe, erase, apply, compare, audit, sweep, distill):
     app.command()(command)
 
 

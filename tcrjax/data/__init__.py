@@ -2,6 +2,7 @@
 
 from ._atomic import write_files
 from ._digits import striped_digits
+from ._images import Images, read_images
 from ._saved import load, read_notes, save, serialise
 from ._table import Table, as_npz, read_table
 

@@ -18,6 +18,7 @@ import safetensors.numpy
 import tcrjax
 from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale
 from tcrjax.erasers import Eraser, KernelStage
+from tcrjax.transfer import Dictionary
 
 from ._atomic import write_files
 
@@ -28,6 +29,7 @@ HEADER = "tcrjax"
 KINDS: dict[str, type] = {
     "affine": Affine,
     "chain": Chain,
+    "dictionary": Dictionary,
     "eraser": Eraser,
     "kernel_stage": KernelStage,
     "mlp": MLP,

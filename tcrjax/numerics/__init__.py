@@ -26,6 +26,7 @@ from ._kernels import (
     fourier_features,
     gaussian_kernel,
     pair_bandwidths,
+    squared_distances,
     summed_mmd,
     unit_rows,
 )

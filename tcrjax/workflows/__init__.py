@@ -5,6 +5,7 @@ from ._audit import audit
 from ._compare import DEFAULT_METHODS, compare
 from ._dataset import Columns, Dataset, load_dataset
 from ._describe import describe
+from ._distill import distill
 from ._erase import erase
 from ._output import Progress, as_json, prepare_folder, quiet
 from ._search import Options

@@ -1,0 +1,79 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import _options as option
+from ._printing import print_json, print_lines, print_table, progress_bar
+
+
+def distill(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="An .npz of train_images, train_labels, test_images and test_labels, or "
+            "cifar-100-binary.tar.gz.",
+        ),
+    ],
+    preset: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="small, for a CPU; paper or paper-shufflenet, for an accelerator.",
+        ),
+    ] = "small",
+    methods: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--methods",
+            "--method",
+            metavar="A,B,...",
+            help="Of student, kd, fitnet, spkd, topkd and tcr. By default all.",
+        ),
+    ] = None,
+    teacher: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A PyTorch checkpoint, or an earlier run's .safetensors. By default one is "
+            "trained.",
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Students of each method.")] = 1,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="Change the preset, as in epochs=30, concepts=5,20 or tcr_beta=1,4,16, of which "
+            "the best on validation rows is used. May be repeated.",
+        ),
+    ] = None,
+    out: option.Out = Path("tcrjax-distill"),
+    seed: option.Seed = 0,
+    json: option.Json = False,
+) -> None:
+    """Distil an image classifier by TCR and by baselines. Run it again to resume."""
+    with progress_bar() as progress:
+        from tcrjax import data, report, workflows
+
+        summary = workflows.distill(
+            data.read_images(file),
+            preset,
+            option.parse_settings(settings),
+            option.comma_list(methods),
+            range(seed, seed + seeds),
+            teacher,
+            out,
+            progress,
+        )
+    if json:
+        print_json(summary)
+    else:
+        print_lines([*summary["notes"], "Test images, in percent, as mean ± standard deviation:"])
+        print_table(report.distill_table(summary))
+        print_lines(summary["warnings"], "Warning: ")
+        print_lines([f"Wrote results.json, concepts.png and report.html in {out}"])
+    if not any(row["runs"] for row in summary["table"]):
+        raise ValueError("Every student diverged. Lower learning_rate with --set.")

@@ -1,0 +1,105 @@
+"""Labelled images, from an `.npz` or from CIFAR-100's binary archive."""
+
+import tarfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from ._table import Table, read_table
+
+CIFAR_FILES = "train.bin", "test.bin"
+CIFAR_RECORD = 2 + 3 * 32 * 32  # a coarse label, a fine label, and the three colour planes
+CIFAR_CLASSES = 100
+
+
+class Images(NamedTuple):
+    """RGB images, and their classes numbered from 0."""
+
+    origin: str
+    train_images: UInt8[np.ndarray, "n h w 3"]
+    train_labels: Int[np.ndarray, "n"]
+    test_images: UInt8[np.ndarray, "m h w 3"]
+    test_labels: Int[np.ndarray, "m"]
+
+    @property
+    def num_classes(self) -> int:
+        return int(max(self.train_labels.max(), self.test_labels.max())) + 1
+
+
+def read_images(path: Path) -> Images:
+    """An `.npz` of train and test images and labels, or `cifar-100-binary`, packed or not."""
+    if path.suffix == ".npz":
+        table = read_table(path)
+        images = Images(str(path), *_split(table, "train"), *_split(table, "test"))
+    else:
+        train, test = _cifar_files(path)
+        images = Images(str(path), *_records(train, path), *_records(test, path))
+    if images.train_images.shape[1:] != images.test_images.shape[1:]:
+        raise ValueError(
+            f"{path}: train images are {images.train_images.shape[1:]}, but test images are "
+            f"{images.test_images.shape[1:]}. Resize them alike."
+        )
+    return images
+
+
+def _split(table: Table, split: str) -> tuple[np.ndarray, np.ndarray]:
+    names = f"{split}_images", f"{split}_labels"
+    if missing := [name for name in names if name not in table.columns]:
+        raise ValueError(
+            f"{table.origin} has no array {missing[0]!r}. Save train_images, train_labels, "
+            "test_images and test_labels in it."
+        )
+    images, labels = (table.columns[name] for name in names)
+    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or not images.size:
+        raise ValueError(
+            f"{table.origin}: {names[0]} is {images.dtype} of shape {images.shape}. Save RGB "
+            "images as uint8 of shape (n, height, width, 3)."
+        )
+    if labels.shape not in ((len(images),), (len(images), 1)) or labels.dtype.kind not in "iu":
+        raise ValueError(
+            f"{table.origin}: {names[1]} is {labels.dtype} of shape {labels.shape}. Save one "
+            f"integer for each of the {len(images)} images."
+        )
+    labels = labels.ravel()
+    if (wrong := (labels < 0) | (labels >= 100_000)).any():
+        raise ValueError(
+            f"{table.origin}: {names[1]} has {labels[wrong][0]} in row {wrong.argmax()}. Number "
+            "the classes from 0."
+        )
+    return images, labels.astype(np.int32)
+
+
+def _cifar_files(path: Path) -> list[bytes]:
+    found: dict[str, bytes] = {}
+    if path.is_dir():
+        found = {name: (path / name).read_bytes() for name in CIFAR_FILES if (path / name).exists()}
+    else:
+        try:
+            with tarfile.open(path) as archive:  # read in memory: nothing is unpacked
+                for member in archive:
+                    name = Path(member.name).name
+                    if name in CIFAR_FILES and member.isfile():
+                        found[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
+        except (tarfile.TarError, EOFError, zlib.error) as error:
+            raise ValueError(
+                f"{path} is neither an .npz nor a whole archive. Give an .npz of images, or "
+                "download cifar-100-binary.tar.gz again."
+            ) from error
+    if len(found) < len(CIFAR_FILES):
+        raise ValueError(
+            f"{path} lacks train.bin or test.bin. Use cifar-100-binary.tar.gz: CIFAR's Python "
+            "version is pickled, and pickles are never loaded."
+        )
+    return [found[name] for name in CIFAR_FILES]
+
+
+def _records(content: bytes, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    values = np.frombuffer(content, np.uint8)
+    labels = values[1::CIFAR_RECORD]
+    if not values.size or values.size % CIFAR_RECORD or labels.max() >= CIFAR_CLASSES:
+        raise ValueError(f"{path} does not hold whole CIFAR-100 records. Download it again.")
+    planes = values.reshape(-1, CIFAR_RECORD)[:, 2:].reshape(-1, 3, 32, 32)
+    return np.ascontiguousarray(planes.transpose(0, 2, 3, 1)), labels.astype(np.int32)

@@ -1,0 +1,141 @@
+"""Image classifiers for distillation: the paper's three, and two that suit a CPU."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.editing import Affine, linear
+from tcrjax.numerics import as_array, check_count, compiled, require_key
+
+from ._blocks import ResidualBlock, ShuffleBlock
+from ._layers import ConvNorm, Seen, conv_norm, initialise, remember
+
+# CIFAR-100's, on a scale of 0 to 255.
+PIXEL_MEAN = 255 * np.array([0.5071, 0.4867, 0.4408], np.float32)
+PIXEL_SPREAD = 255 * np.array([0.2675, 0.2565, 0.2761], np.float32)
+IMAGES_AT_ONCE = 250
+
+
+class Architecture(NamedTuple):
+    """`widths` and `strides` cover the stem and then the three stages."""
+
+    block: type[ResidualBlock] | type[ShuffleBlock]
+    depths: tuple[int, int, int]
+    widths: tuple[int, int, int, int]
+    strides: tuple[int, int, int, int]
+    stem_size: int = 3
+    head_width: int | None = None
+
+
+ARCHITECTURES = {
+    "resnet8x4": Architecture(ResidualBlock, (1, 1, 1), (32, 64, 128, 256), (1, 1, 2, 2)),
+    "resnet32x4": Architecture(ResidualBlock, (5, 5, 5), (32, 64, 128, 256), (1, 1, 2, 2)),
+    "shufflenetv2": Architecture(
+        ShuffleBlock, (4, 8, 4), (24, 116, 232, 464), (1, 2, 2, 2), stem_size=1, head_width=1024
+    ),
+    "small-teacher": Architecture(ResidualBlock, (1, 1, 1), (32, 32, 64, 128), (4, 1, 2, 1), 5),
+    "small-student": Architecture(ResidualBlock, (1, 1, 1), (16, 16, 32, 64), (4, 1, 2, 1), 5),
+}
+
+
+class Activations(NamedTuple):
+    """What a `Network` computes: logits, penultimate features, and the maps after each stage.
+
+    >>> network = tcr.transfer.network("small-student", key=jax.random.key(0))
+    >>> jax.eval_shape(network, np.zeros((5, 32, 32, 3))).features.shape
+    (5, 64)
+    """
+
+    logits: Float[Array, "n classes"]
+    features: Float[Array, "n d"]
+    maps: tuple[Float[Array, "n h w c"], ...]
+
+
+class Network(eqx.Module):
+    """A classifier of batches of RGB images, (n, height, width, 3) from 0 to 255.
+
+    Calling it normalises by the running statistics, as for evaluation.
+
+    >>> network = tcr.transfer.network("small-student", key=jax.random.key(0))
+    >>> activations, network = jax.eval_shape(network.train_pass, np.zeros((5, 32, 32, 3)))
+    >>> activations.logits.shape
+    (5, 100)
+    """
+
+    stem: ConvNorm
+    stages: tuple[tuple[ResidualBlock | ShuffleBlock, ...], ...]
+    head: ConvNorm | None
+    classifier: Affine
+
+    def __call__(self, images: Any) -> Activations:
+        return self._forward(images, None)
+
+    def train_pass(self, images: Any) -> tuple[Activations, "Network"]:
+        """Normalise by the batch, and also return the network with new running statistics."""
+        seen: dict[str, Any] = {}
+        return self._forward(images, seen), remember(self, seen)
+
+    def _forward(self, images: Any, seen: Seen) -> Activations:
+        images = jnp.asarray(as_array(images), self.stem.kernel.dtype)
+        if images.ndim != 4 or images.shape[-1] != 3:
+            raise ValueError(
+                f"`images` must have shape (n, height, width, 3), but has {images.shape}. "
+                "Put the channels last."
+            )
+        images = (images - PIXEL_MEAN[None, None, None]) / PIXEL_SPREAD[None, None, None]
+        maps, outputs = jax.nn.relu(self.stem(images, seen)), []
+        for stage in self.stages:
+            for block in stage:
+                maps = block(maps, seen)
+            outputs.append(maps)
+        if self.head is not None:
+            maps = jax.nn.relu(self.head(maps, seen))
+        features = maps.mean(axis=(1, 2))
+        return Activations(self.classifier.apply(features), features, tuple(outputs))
+
+
+def network(name: str, num_classes: int = 100, *, key: PRNGKeyArray) -> Network:
+    """An untrained resnet8x4, resnet32x4, shufflenetv2, small-teacher or small-student.
+
+    >>> tcr.transfer.network("small-student", key=jax.random.key(0)).classifier.matrix.shape
+    (64, 100)
+    """
+    if name not in ARCHITECTURES:
+        raise ValueError(f"There is no network {name!r}. Use one of: {', '.join(ARCHITECTURES)}.")
+    return _build(name, check_count(num_classes, "num_classes"), require_key(key, "network"))
+
+
+@compiled
+def _build(name: str, classes: int, key: PRNGKeyArray) -> Network:
+    block, depths, widths, strides, stem_size, head_width = ARCHITECTURES[name]
+    stem = conv_norm(("conv1", "bn1"), 3, widths[0], stem_size, strides[0])
+    stages = tuple(
+        (
+            block(f"layer{s}.0", widths[s - 1], widths[s], strides[s]),
+            *(block(f"layer{s}.{i}", widths[s], widths[s], 1) for i in range(1, depth)),
+        )
+        for s, depth in enumerate(depths, start=1)
+    )
+    head = conv_norm(("conv2", "bn2"), widths[-1], head_width, 1) if head_width else None
+    kernel_key, classifier_key = jax.random.split(key)
+    classifier = linear(head_width or widths[-1], classes, key=classifier_key)
+    return initialise(Network(stem, stages, head, classifier), kernel_key, he=block is ResidualBlock)
+
+
+def predict(network: Network, images: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The logits and features of any number of images, in batches of one shape."""
+    batches = (
+        images[np.minimum(np.arange(start, start + IMAGES_AT_ONCE), len(images) - 1)]
+        for start in range(0, len(images), IMAGES_AT_ONCE)
+    )
+    logits, features = zip(*(_predict(network, batch) for batch in batches), strict=True)
+    return np.concatenate(logits)[: len(images)], np.concatenate(features)[: len(images)]
+
+
+@jax.jit
+def _predict(network: Network, images: Array) -> tuple[Array, Array]:
+    return network(images)[:2]
