@@ -73,6 +73,9 @@ def distill(
     else:
         print_lines([*summary["notes"], "Test images, in percent, as mean ± standard deviation:"])
         print_table(report.distill_table(summary))
+        if (gains := report.gains_table(summary)).rows:
+            print_lines(["TCR's recoverability less the best baseline's, by number of concepts:"])
+            print_table(gains)
         print_lines(summary["warnings"], "Warning: ")
         print_lines([f"Wrote results.json, concepts.png and report.html in {out}"])
     if not any(row["runs"] for row in summary["table"]):

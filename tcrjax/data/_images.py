@@ -1,6 +1,7 @@
 """Labelled images, from an `.npz` or from CIFAR-100's binary archive."""
 
 import tarfile
+import zipfile
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -8,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from ._table import Table, read_table
-
 CIFAR_FILES = "train.bin", "test.bin"
 CIFAR_RECORD = 2 + 3 * 32 * 32  # a coarse label, a fine label, and the three colour planes
 CIFAR_CLASSES = 100
+MOST_CLASSES = 100_000  # a larger label is an id, and would ask for a vast classifier
 
 
 class Images(NamedTuple):
@@ -31,9 +31,8 @@ class Images(NamedTuple):
 
 def read_images(path: Path) -> Images:
     """An `.npz` of train and test images and labels, or `cifar-100-binary`, packed or not."""
-    if path.suffix == ".npz":
-        table = read_table(path)
-        images = Images(str(path), *_split(table, "train"), *_split(table, "test"))
+    if path.suffix.lower() == ".npz":
+        images = Images(str(path), *_split(path, "train"), *_split(path, "test"))
     else:
         train, test = _cifar_files(path)
         images = Images(str(path), *_records(train, path), *_records(test, path))
@@ -45,28 +44,38 @@ def read_images(path: Path) -> Images:
     return images
 
 
-def _split(table: Table, split: str) -> tuple[np.ndarray, np.ndarray]:
-    names = f"{split}_images", f"{split}_labels"
-    if missing := [name for name in names if name not in table.columns]:
+def _array(path: Path, name: str) -> np.ndarray:
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except KeyError as error:
         raise ValueError(
-            f"{table.origin} has no array {missing[0]!r}. Save train_images, train_labels, "
-            "test_images and test_labels in it."
-        )
-    images, labels = (table.columns[name] for name in names)
+            f"{path} has no array {name!r}. Save train_images, train_labels, test_images and "
+            "test_labels in it."
+        ) from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(
+            f"{path}: {name} cannot be read ({error}). Save plain arrays with `numpy.savez`."
+        ) from error
+
+
+def _split(path: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+    names = f"{split}_images", f"{split}_labels"
+    images, labels = (_array(path, name) for name in names)
     if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or not images.size:
         raise ValueError(
-            f"{table.origin}: {names[0]} is {images.dtype} of shape {images.shape}. Save RGB "
+            f"{path}: {names[0]} is {images.dtype} of shape {images.shape}. Save RGB "
             "images as uint8 of shape (n, height, width, 3)."
         )
     if labels.shape not in ((len(images),), (len(images), 1)) or labels.dtype.kind not in "iu":
         raise ValueError(
-            f"{table.origin}: {names[1]} is {labels.dtype} of shape {labels.shape}. Save one "
+            f"{path}: {names[1]} is {labels.dtype} of shape {labels.shape}. Save one "
             f"integer for each of the {len(images)} images."
         )
     labels = labels.ravel()
-    if (wrong := (labels < 0) | (labels >= 100_000)).any():
+    if (wrong := (labels < 0) | (labels >= MOST_CLASSES)).any():
         raise ValueError(
-            f"{table.origin}: {names[1]} has {labels[wrong][0]} in row {wrong.argmax()}. Number "
+            f"{path}: {names[1]} has {labels[wrong][0]} in row {wrong.argmax()}. Number "
             "the classes from 0."
         )
     return images, labels.astype(np.int32)

@@ -3,7 +3,7 @@
 from ._audit import attack_table, audit_page
 from ._audit_verdict import audit_verdict
 from ._comparison import comparison_page
-from ._distill import distill_page, distill_table, top_crops_png
+from ._distill import distill_page, distill_table, gains_table, top_crops_png
 from ._erasure import description_page, erasure_page
 from ._sweep import sweep_page, sweep_table, sweep_verdict
 from ._tables import (

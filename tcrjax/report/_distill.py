@@ -31,11 +31,13 @@ def distill_page(summary: dict[str, Any], crops: np.ndarray, teacher: TCR) -> st
             summary=summary,
             results=distill_table(summary),
             trade_off=_trade_off_figure(summary),
-            gains=_gains_table(summary),
+            gains=gains_table(summary),
             validation=_validation_table(summary),
             crops=_crops_figure(crops),
             merge_tree=merge_tree_figure({"Teacher": teacher}, "R²"),
-            settings=Grid(["Setting", "Value"], [[n, _text(v)] for n, v in summary["settings"].items()]),
+            settings=Grid(
+                ["Setting", "Value"], [[n, _text(v)] for n, v in summary["settings"].items()]
+            ),
         )
 
 
@@ -61,7 +63,10 @@ def _header(summary: dict[str, Any]) -> list[str]:
 
 def _figures(row: dict[str, Any]) -> list[str]:
     means = [row["top1"], *row["recoverability"].values()]
-    spreads = [row.get("top1_sd"), *map(row.get("recoverability_sd", {}).get, row["recoverability"])]
+    spreads = [
+        row.get("top1_sd"),
+        *map(row.get("recoverability_sd", {}).get, row["recoverability"]),
+    ]
     return [f"{row['beta']:g}" if row.get("beta") else "–"] + [
         percent(mean, "") + ("" if spread is None else f" ± {percent(spread, '')}")
         for mean, spread in zip(means, spreads, strict=True)
@@ -78,14 +83,17 @@ def _validation_table(summary: dict[str, Any]) -> Grid:
     return Grid(_header(summary), rows)
 
 
-def _gains_table(summary: dict[str, Any]) -> Grid:
+def gains_table(summary: dict[str, Any]) -> Grid:
     """Each TCR student's recoverability less the best baseline's, on every set of concepts."""
     counts = list(map(str, summary["settings"]["concepts"]))
     scored = [r for r in summary["table"] if None not in r["recoverability"].values()]
     baselines = [row["recoverability"] for row in scored if row["method"] != "tcr"]
     rows = [
         [str(row["concepts"])]
-        + [f"{100 * (row['recoverability'][k] - max(b[k] for b in baselines)):+.1f}" for k in counts]
+        + [
+            f"{100 * (row['recoverability'][k] - max(b[k] for b in baselines)):+.1f}"
+            for k in counts
+        ]
         for row in scored
         if row["method"] == "tcr" and baselines and len(counts) > 1
     ]

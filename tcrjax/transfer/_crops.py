@@ -29,14 +29,18 @@ def crops(images: Any, grid: int) -> Float[Array, "n grid*grid h w c"]:
 
 
 def _spans(length: int, grid: int) -> list[slice]:
-    side = max(side for side in range(1, length + 1) if side + (grid - 1) * (4 * side // 5) <= length)
+    side = max(
+        side for side in range(1, length + 1) if side + (grid - 1) * (4 * side // 5) <= length
+    )
     return [slice(start, start + side) for start in 4 * side // 5 * np.arange(grid)]
 
 
 @compiled
 def _crops(images: Float[Array, "n h w c"], grid: int) -> Float[Array, "n grid*grid h w c"]:
     count, height, width, channels = images.shape
-    cut = [images[:, down, across] for down in _spans(height, grid) for across in _spans(width, grid)]
+    cut = [
+        images[:, down, across] for down in _spans(height, grid) for across in _spans(width, grid)
+    ]
     shape = count, grid**2, height, width, channels
     return jax.image.resize(widen(jnp.stack(cut, axis=1)), shape, "bilinear")
 

@@ -210,7 +210,9 @@ def _best_codes_jvp(
     codes = _best_codes(gram, drive)
 
     def slope(active: Array, push: Array) -> Array:
-        system = jnp.where(active[:, None] & active[None], gram, jnp.eye(len(gram), dtype=gram.dtype))
+        system = jnp.where(
+            active[:, None] & active[None], gram, jnp.eye(len(gram), dtype=gram.dtype)
+        )
         return jnp.linalg.solve(system, jnp.where(active, push, 0))
 
     return codes, jax.vmap(slope, 1, 1)(codes > 0, d_drive - d_gram @ codes)

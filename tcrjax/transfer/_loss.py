@@ -1,6 +1,7 @@
 """The term that draws a student's TCR towards its teacher's."""
 
 import dataclasses
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -69,9 +70,7 @@ def loss(
             f"{width}. Give `init_bank` the student's width."
         )
     columns = _as_columns(concepts, rows, teacher_tcr.names)
-    # Warns of a bank that is small for its width.
-    stored = Concepts(bank.concepts, None, Layout())
-    teacher_tcr.score.check(Sample(bank.features, stored, np.ones(len(bank.weights))))  # type: ignore[arg-type]
+    _warn_of_small_bank(bank, teacher_tcr.score)
     return _loss(bank, features, columns, as_weights(weights, rows), teacher_tcr, axis_name, q)
 
 
@@ -91,6 +90,19 @@ def _check_state(bank: Bank, teacher: TCR) -> None:
             f"`teacher_tcr` has {len(teacher.names)} concepts, but the bank was made for "
             f"{bank.concepts.shape[1]}. Describe the teacher with one concept per column."
         )
+
+
+def _warn_of_small_bank(bank: Bank, score: Any) -> None:
+    size, width = bank.features.shape
+    if width >= size - 1:
+        warnings.warn(
+            f"{width} features fit any {size} rows exactly, so the loss will teach nothing. Give "
+            "`init_bank` several times as many rows as features.",
+            stacklevel=3,
+        )
+    else:
+        filled: Any = np.ones(size)
+        score.check(Sample(bank.features, Concepts(bank.concepts, None, Layout()), filled))
 
 
 def _as_columns(concepts: Any, rows: tuple[int, ...], names: tuple[str, ...]) -> Any:

@@ -8,21 +8,32 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tcrjax.editing import linear
-from tcrjax.numerics import precise, unit_rows
+from tcrjax.numerics import as_numbers, precise, unit_rows, widen
 
 from ._bank import Bank
 from ._layers import ConvNorm, conv_norm, initialise, remember
 from ._loss import loss
 from ._networks import Activations
 
-TEMPERATURE = 4.0
 HINT_STAGE = 1
 
 
-def kd_loss(student: Float[Array, "n c"], teacher: Float[Array, "n c"]) -> Float[Array, ""]:
-    """Hinton et al. (2015): the divergence between softened predictions."""
-    own, wanted = (jax.nn.log_softmax(logits / TEMPERATURE) for logits in (student, teacher))
-    return TEMPERATURE**2 * (jnp.exp(wanted) * (wanted - own)).sum(axis=1).mean()
+def kd_loss(
+    student: Float[Array, "... c"], teacher: Float[Array, "... c"], temperature: Any = 4.0
+) -> Float[Array, ""]:
+    """Hinton et al. (2015): the mean divergence between softened logits, times `temperature`².
+
+    >>> float(tcr.transfer.kd_loss(features, features))
+    0.0
+    """
+    logits = as_numbers(student, "student"), as_numbers(teacher, "teacher")
+    if logits[0].shape != logits[1].shape:
+        raise ValueError(
+            f"`student` has shape {logits[0].shape}, but `teacher` has {logits[1].shape}. Pass "
+            "logits of the same rows and classes."
+        )
+    own, wanted = (jax.nn.log_softmax(widen(part) / temperature) for part in logits)
+    return temperature**2 * (jnp.exp(wanted) * (wanted - own)).sum(axis=-1).mean()
 
 
 @precise

@@ -21,12 +21,12 @@ IMAGES_AT_ONCE = 250
 
 
 class Architecture(NamedTuple):
-    """`widths` and `strides` cover the stem and then the three stages."""
+    """`widths` and `strides` cover the stem and then each stage."""
 
     block: type[ResidualBlock] | type[ShuffleBlock]
-    depths: tuple[int, int, int]
-    widths: tuple[int, int, int, int]
-    strides: tuple[int, int, int, int]
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    strides: tuple[int, ...]
     stem_size: int = 3
     head_width: int | None = None
 
@@ -123,11 +123,21 @@ def _build(name: str, classes: int, key: PRNGKeyArray) -> Network:
     head = conv_norm(("conv2", "bn2"), widths[-1], head_width, 1) if head_width else None
     kernel_key, classifier_key = jax.random.split(key)
     classifier = linear(head_width or widths[-1], classes, key=classifier_key)
-    return initialise(Network(stem, stages, head, classifier), kernel_key, he=block is ResidualBlock)
+    return initialise(
+        Network(stem, stages, head, classifier), kernel_key, he=block is ResidualBlock
+    )
 
 
 def predict(network: Network, images: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The logits and features of any number of images, in batches of one shape."""
+    """The logits and features of any number of images, computed in batches of one shape.
+
+    >>> network = tcr.transfer.network("small-student", key=jax.random.key(0))
+    >>> [part.shape for part in tcr.transfer.predict(network, np.zeros((5, 8, 8, 3), np.uint8))]
+    [(5, 100), (5, 64)]
+    """
+    images = as_array(images)
+    if not images.ndim or not len(images):
+        raise ValueError(f"`images` has shape {images.shape}. Pass at least one image.")
     batches = (
         images[np.minimum(np.arange(start, start + IMAGES_AT_ONCE), len(images) - 1)]
         for start in range(0, len(images), IMAGES_AT_ONCE)

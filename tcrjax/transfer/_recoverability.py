@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tcrjax.numerics import Sample, as_sample, centre, compiled, least_squares, safe_divide
@@ -23,8 +22,8 @@ def recoverability(
     every test row has no R² and is left out. Concepts are given as for `describe`.
 
     >>> codes = features[:, :2] ** 3
-    >>> score = tcr.transfer.recoverability(features[:100], codes[:100], features[100:], codes[100:])
-    >>> bool(0.4 < score < 0.9)
+    >>> train, test = (features[:100], codes[:100]), (features[100:], codes[100:])
+    >>> bool(0.4 < tcr.transfer.recoverability(*train, *test) < 0.9)
     True
     """
     train = as_sample(train_features, train_concepts, train_weights, "train_concepts")

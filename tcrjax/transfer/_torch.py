@@ -18,28 +18,37 @@ from ._layers import ConvNorm, Running, map_layers
 from ._networks import Network
 
 
+class OtherNetworkError(ValueError):
+    """Weights that do not fit. A caller may reword the mend, and keep the cause in `args[0]`."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Give `like` the network that it was saved from."
+
+
 def load_torch(source: str | PathLike[str] | Mapping[str, Any], like: Network) -> Network:
     """The network `like` with the weights of a checkpoint in RepDistiller's layout.
 
     `source` is a file, which needs PyTorch to read, or a state dict of tensors or arrays. In
     either, the state dict may be under "model".
 
-    >>> tcr.transfer.load_torch({}, tcr.transfer.network("small-student", key=jax.random.key(0)))
-    Traceback (most recent call last):
-    ValueError: The state dict has no 'conv1.weight'. Give it the network that it was saved from.
+    >>> like = tcr.transfer.network("small-student", key=jax.random.key(0))
+    >>> try:
+    ...     tcr.transfer.load_torch({"model": {}}, like)
+    ... except ValueError as error:
+    ...     print(error)
+    The state dict has no 'conv1.weight'. Give `like` the network that it was saved from.
     """
     origin = "The state dict" if isinstance(source, Mapping) else str(source)
     saved = source if isinstance(source, Mapping) else _read(Path(source))
     unused = {n: t for n, t in saved.get("model", saved).items() if "num_batches" not in str(n)}
-    mend = "Give it the network that it was saved from."
 
     def take(name: str, own: Array, axes: tuple[int, ...] = (0,)) -> Array:
         if name not in unused:
-            raise ValueError(f"{origin} has no {name!r}. {mend}")
+            raise OtherNetworkError(f"{origin} has no {name!r}.")
         array = np.asarray(as_array(unused.pop(name)))
         wanted = tuple(own.shape[axis] for axis in np.argsort(axes))
         if array.shape != wanted:
-            raise ValueError(f"{origin} has {name!r} of shape {array.shape}, not {wanted}. {mend}")
+            raise OtherNetworkError(f"{origin} has {name!r} of shape {array.shape}, not {wanted}.")
         return jnp.asarray(array.transpose(axes), own.dtype)
 
     def fill(layer: ConvNorm) -> ConvNorm:
@@ -57,7 +66,7 @@ def load_torch(source: str | PathLike[str] | Mapping[str, Any], like: Network) -
         take(f"{last}.bias", like.classifier.bias),
     )
     if unused:
-        raise ValueError(f"{origin} has {next(iter(unused))!r}, which the network lacks. {mend}")
+        raise OtherNetworkError(f"{origin} has {next(iter(unused))!r}, which the network lacks.")
     return dataclasses.replace(filled, classifier=classifier)
 
 

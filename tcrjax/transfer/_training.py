@@ -75,7 +75,9 @@ def train_step(
         network, adapter = eqx.combine(parameters, running)
         student, network = network.train_pass(images)
         extras = learner.extras._replace(adapter=adapter)
-        value = gamma * optax.softmax_cross_entropy_with_integer_labels(student.logits, labels).mean()
+        value = (
+            gamma * optax.softmax_cross_entropy_with_integer_labels(student.logits, labels).mean()
+        )
         if lesson is not None and alpha:
             value += alpha * kd_loss(student.logits, lesson.teacher.logits)
         if lesson is not None and term is not None:

@@ -1,26 +1,21 @@
 """Distil a teacher into students by several methods, and tabulate what each one recovers."""
 
 import dataclasses
-import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from tcrjax import report, transfer
 from tcrjax.data import Images, write_files
 
+from ._distill_checks import check_fit, warn_if_long
 from ._distill_protocol import Protocol, protocol_of
 from ._distill_students import Score, Students, Variant
 from ._distill_teacher import Teacher
 from ._distill_train import FORMAT
 from ._output import Progress, as_json, plain, prepare_folder, quiet
-
-CPU_FLOPS = 1e11  # what convolutions reach on a few cores
-LONG_HOURS = 3
 
 
 def distill(
@@ -39,7 +34,7 @@ def distill(
     """
     protocol = protocol_of(preset, settings)
     groups = _variants(methods or list(transfer.METHODS), protocol)
-    _check_fit(data, protocol, groups)
+    check_fit(data, protocol, {group[0].method for group in groups})
     prepare_folder(out / "runs")
     trials = sum(len(group) for group in groups if len(group) > 1)
     warn_if_long(data, protocol, len(groups) * len(seeds) + trials, teacher_file is None)
@@ -91,51 +86,6 @@ def _variants(methods: Sequence[str], protocol: Protocol) -> list[list[Variant]]
         for name in names
         for concepts in (protocol.concepts if name == "tcr" else [None])
     ]
-
-
-def _shapes(architecture: str, data: Images) -> transfer.Network:
-    build = functools.partial(transfer.network, architecture, data.num_classes)
-    return jax.eval_shape(build, key=jax.random.key(0))
-
-
-def _check_fit(data: Images, protocol: Protocol, groups: list[list[Variant]]) -> None:
-    """Refuse now what would otherwise fail once the teacher has been trained."""
-    count, side = len(data.train_labels), min(data.train_images.shape[1:3])
-    if count < protocol.batch:
-        raise ValueError(f"{data.origin} has only {count} train images. Lower batch with --set.")
-    if side <= protocol.grid:
-        raise ValueError(f"{data.origin} has images of side {side}. Lower grid with --set.")
-    methods = {group[0].method for group in groups}
-    later_rows = count // protocol.batch * protocol.batch * protocol.epochs
-    if "tcr" in methods and (protocol.epochs == 1 or later_rows < protocol.bank):
-        raise ValueError(
-            "TCR's term would never start: the first epoch only fills the bank, which must be "
-            "full. Raise epochs or lower bank with --set."
-        )
-    if "fitnet" in methods:
-        networks = (_shapes(name, data) for name in (protocol.student, protocol.teacher))
-        start = functools.partial(transfer.start_learner, "fitnet")
-        jax.eval_shape(start, *networks, data.train_images[:1], None, jax.random.key(0))
-
-
-def warn_if_long(data: Images, protocol: Protocol, students: int, trains_teacher: bool) -> None:
-    if jax.default_backend() != "cpu":
-        return
-    student, teacher = (
-        transfer.teach.lower(_shapes(name, data), data.train_images[:1]).cost_analysis()["flops"]
-        for name in (protocol.student, protocol.teacher)
-    )
-    # A training step costs about three forward passes.
-    per_image = protocol.epochs * (3 * student * students + teacher)
-    per_image += trains_teacher * protocol.teacher_epochs * 3 * teacher
-    hours = per_image * len(data.train_labels) / CPU_FLOPS / 3600
-    if hours > LONG_HOURS:
-        span = f"{hours / 24:.0f} days" if hours > 48 else f"{hours:.0f} hours"
-        warnings.warn(
-            f"JAX sees no accelerator, and on a CPU this is roughly {span} of work from the start. "
-            "Press Ctrl-C and use an accelerator, fewer epochs or --preset small.",
-            stacklevel=2,
-        )
 
 
 def _row(variant: Variant, runs: Sequence[Score]) -> dict[str, Any]:

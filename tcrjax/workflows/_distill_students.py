@@ -11,7 +11,7 @@ from tcrjax.evaluation import draw_split
 from tcrjax.transfer import Network
 
 from ._distill_teacher import SEED, ConceptSet, Teacher, load_network
-from ._distill_train import SHARED_SETTINGS, Course, Pupil, kept_at, train
+from ._distill_train import SHARED_SETTINGS, Course, Pupil, diverged, kept_at, train
 
 VALIDATION_SHARES = 0.9, 0.1
 TOP1_SLACK = 0.01
@@ -48,7 +48,9 @@ class Students:
         pupils = [self._pupil(v, p) for v, p in zip(variants, paths, strict=True) if not p.exists()]
         self.reused += len(paths) - len(pupils)
         title = "choosing β" if validating else f"students of seed {seed}"
-        course = Course(title, protocol.student, protocol.epochs, protocol.learning_rate, seed, rows)
+        course = Course(
+            title, protocol.student, protocol.epochs, protocol.learning_rate, seed, rows
+        )
         train(pupils, course, self.teacher.network, data, protocol, self.teacher.progress)
 
         scores = []
@@ -87,7 +89,8 @@ class Students:
             fitted = np.setdiff1d(fitted, held_out)
         train_features = transfer.predict(network, data.train_images[fitted])[1]
         logits, features = transfer.predict(network, images)
-        if not all(np.abs(part).max() < LARGEST_FEATURE for part in (train_features, features)):
+        bounded = all(np.abs(part).max() < LARGEST_FEATURE for part in (train_features, features))
+        if diverged(network) or not bounded:
             return {"top1": None, "recoverability": dict.fromkeys(map(str, self.concept_sets))}
 
         def recovered(concepts: ConceptSet) -> float:
@@ -100,7 +103,9 @@ class Students:
             "recoverability": {str(k): recovered(one) for k, one in self.concept_sets.items()},
         }
 
-    def choose(self, groups: Sequence[list[Variant]], seed: int) -> tuple[list[Variant], list[Score]]:
+    def choose(
+        self, groups: Sequence[list[Variant]], seed: int
+    ) -> tuple[list[Variant], list[Score]]:
         """One variant from each group, and the validation scores of those that had a rival."""
         contested = [variant for group in groups if len(group) > 1 for variant in group]
         if not contested:

@@ -14,7 +14,7 @@ from tcrjax.transfer import Dictionary, Network, RipsNet
 
 from ._dataset import digest
 from ._distill_protocol import Protocol
-from ._distill_train import SHARED_SETTINGS, Course, Pupil, kept_at, train
+from ._distill_train import SHARED_SETTINGS, Course, Pupil, diverged, kept_at, train
 from ._output import Progress
 
 SEED = 0  # one teacher and one set of concepts serve all of the students' seeds
@@ -45,9 +45,9 @@ class Teacher:
         progress("the teacher's features", 0, 1)
         self.train_features = transfer.predict(self.network, data.train_images)[1]
         self.test_features = transfer.predict(self.network, data.test_images)[1]
-        if not np.isfinite(self.train_features).all():
+        if diverged(self.network) or not np.isfinite(self.train_features).all():
             raise ValueError(
-                f"The teacher {self.path} gives NaN. If it was trained here, lower "
+                f"The teacher {self.path} is not finite. If it was trained here, lower "
                 "teacher_learning_rate with --set."
             )
         count = len(data.train_images)
@@ -117,7 +117,13 @@ class Teacher:
 def load_network(path: Path, architecture: str, data: Images) -> Network:
     like = transfer.network(architecture, data.num_classes, key=jax.random.key(SEED))
     if path.suffix != ".safetensors":
-        return transfer.load_torch(path, like)
+        try:
+            return transfer.load_torch(path, like)
+        except transfer.OtherNetworkError as error:
+            raise ValueError(
+                f"{error.args[0]} It is no {architecture} for {data.num_classes} classes: name its "
+                "network with --set teacher=, or use --preset paper for a resnet32x4."
+            ) from error
     notes = read_notes(path)
     saved = notes.get("network", architecture), notes.get("num_classes", data.num_classes)
     if saved != (architecture, data.num_classes):

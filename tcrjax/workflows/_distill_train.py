@@ -29,6 +29,11 @@ def kept_at(folder: Path, name: str, *causes: Any) -> Path:
     return folder / f"{name}-{tag}.safetensors"
 
 
+def diverged(network: Network) -> bool:
+    """Every array counts: a running variance that has overflowed still gives finite outputs."""
+    return not all(np.isfinite(leaf).all() for leaf in jax.device_get(jax.tree.leaves(network)))
+
+
 class Course(NamedTuple):
     """What networks that train together share. `rows` are the train images that they see."""
 
@@ -76,8 +81,7 @@ def train(
         learners = _epoch(due, learners, epoch, course, teacher, data, protocol, progress)
         overdue = time.monotonic() - saved_at >= protocol.checkpoint_seconds
         for pupil, learner in zip(due, learners, strict=True):
-            diverged = not np.isfinite(learner.network.classifier.matrix).all()
-            if diverged or epoch + 1 == course.epochs:
+            if diverged(learner.network) or epoch + 1 == course.epochs:
                 notes = {"network": course.architecture, "num_classes": data.num_classes}
                 save(pupil.path, learner.network, notes=notes)
                 shutil.rmtree(pupil.checkpoints, ignore_errors=True)
