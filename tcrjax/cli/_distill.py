@@ -58,6 +58,7 @@ def distill(
     with progress_bar() as progress:
         from tcrjax import data, report, workflows
 
+        workflows.refuse_other_output(out, "distill")
         summary = workflows.distill(
             data.read_images(file),
             preset,
