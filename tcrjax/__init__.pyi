@@ -4,6 +4,7 @@ from . import erasers as erasers
 from . import evaluation as evaluation
 from . import sklearn as sklearn
 from . import topology as topology
+from . import transfer as transfer
 from .concepts import BCE as BCE
 from .concepts import HSIC as HSIC
 from .concepts import MMD as MMD

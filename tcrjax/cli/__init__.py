@@ -16,6 +16,7 @@ from ._cache import keep_compiled
 from ._compare import compare
 from ._demo import demo
 from ._describe import describe
+from ._distill import distill
 from ._embed import embed
 from ._erase import erase
 from ._sweep import sweep
@@ -29,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, embed, describe, erase, apply, compare, audit, sweep):
+for command in (demo, embed, describe, erase, apply, compare, audit, sweep, distill):
     app.command()(command)
 
 

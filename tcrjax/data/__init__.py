@@ -4,6 +4,7 @@ from ._atomic import write_files
 from ._digits import striped_digits
 from ._encoders import ImageEncoder, TextEncoder
 from ._image_folder import image_table
+from ._images import Images, read_images
 from ._memory import require_memory
 from ._names import folded, listed
 from ._read import read_table

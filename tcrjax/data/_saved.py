@@ -18,6 +18,7 @@ import safetensors.numpy
 import tcrjax
 from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale, Transform
 from tcrjax.erasers import Eraser, KernelStage
+from tcrjax.transfer import Dictionary
 
 from ._atomic import write_files
 
@@ -30,6 +31,7 @@ DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError,
 KINDS: dict[str, type] = {
     "affine": Affine,
     "chain": Chain,
+    "dictionary": Dictionary,
     "eraser": Eraser,
     "kernel_stage": KernelStage,
     "mlp": MLP,

@@ -6,6 +6,7 @@ from ._columns import Columns
 from ._compare import DEFAULT_METHODS, compare
 from ._dataset import Dataset, load_dataset
 from ._describe import describe
+from ._distill import distill
 from ._embed import Encoding, embed
 from ._erase import erase
 from ._output import Progress, as_json, prepare_folder, quiet, refuse_other_output
