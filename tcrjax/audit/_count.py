@@ -77,12 +77,10 @@ class Count(Stated):
         def counted(count: Array, rank: Array, censored: Array) -> str:
             return f"count {count}{' (censored)' if censored.any() else ''}, rank {rank}"
 
-        lines = self.specification | {"departures": "; ".join(self.departures) or "none"}
-        lines |= {
-            f"in the {name} metric": counted(**row) for name, row in self.across_metrics.items()
-        }
-        details = (f"  {name}: {text}" for name, text in lines.items())
-        return "\n".join([counted(self.count, self.rank, self.censored), *details])
+        others = (
+            f"  in the {name} metric: {counted(**row)}" for name, row in self.across_metrics.items()
+        )
+        return "\n".join([counted(self.count, self.rank, self.censored), self.statement, *others])
 
 
 @compiled

@@ -96,7 +96,7 @@ class Dimensions(eqx.Module):
             "LEACE attains it. Nonlinear attackers may need more directions removed.",
         }
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return "\n".join(f"{name}: {text}" for name, text in self.statements.items())
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.concepts import MSE, describe
-from tcrjax.numerics import as_setting, check_count, require_key
+from tcrjax.numerics import Shown, as_setting, check_count, require_key
 
 from ._attacker import PAPER_C, Attacker, attack, interval
 from ._float64 import NEGLIGIBLE
@@ -26,7 +26,7 @@ ROUNDING = 1e-5  # of a column's spread, below which an edit has left nothing of
 Table = Float[np.ndarray, "n d"]
 
 
-class Equivariance(eqx.Module):
+class Equivariance(Shown):
     """The result of `equivariance`. The first condition number is 1, the orthogonal control.
 
     Attributes:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import as_features, as_setting, check_count, require_key
+from tcrjax.numerics import Shown, as_features, as_setting, check_count, require_key
 
 from ._attacker import PAPER_C, Attacker, attack, interval
 from ._envelope import Envelope
@@ -21,7 +21,7 @@ from ._roles import as_rows, assign_roles, row_identities, shared_between
 FEWEST_DRAWS = 10
 
 
-class Attack(eqx.Module):
+class Attack(Shown):
     """The result of `fresh_attacker`. Intervals are 95%, and resample whole sources.
 
     Attributes:

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import as_setting, check_count
+from tcrjax.numerics import Shown, as_setting, check_count
 
 from ._metrics import EXACT_METRICS, METRICS, as_form
 
@@ -190,7 +190,7 @@ class Procedure(eqx.Module):
         return "transported" if self.transports(part) else "not transported"
 
 
-class Stated(eqx.Module):
+class Stated(Shown):
     """A result that carries the procedure and the sample behind its counts."""
 
     procedure: Procedure
@@ -205,6 +205,12 @@ class Stated(eqx.Module):
     def departures(self) -> tuple[str, ...]:
         """What the procedure does that can make its count change with the coordinates."""
         return self.procedure.departures
+
+    @property
+    def statement(self) -> str:
+        """The specification and the departures, as indented lines."""
+        lines = self.specification | {"departures": "; ".join(self.departures) or "none"}
+        return "\n".join(f"  {name}: {text}" for name, text in lines.items())
 
 
 def as_procedure(procedure: Any, width: int) -> Procedure:

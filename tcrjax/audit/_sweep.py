@@ -23,7 +23,7 @@ CHUNK_BYTES, CHUNK_RUNS = 2**28, 1024
 
 
 class ShearSweep(Stated):
-    """The result of `shear_sweep`. Every array has shape (shears, keys).
+    """The result of `shear_sweep`. Each figure has shape (shears, keys).
 
     Attributes:
         counts, ranks, retained_ranks, censored, status: as for `Count`.
@@ -31,6 +31,7 @@ class ShearSweep(Stated):
         r2_after_first_edit: the second probe's.
         angle_after_first_edit: its mean angular error in degrees; NaN without `max_angle`.
         procedure: the `Procedure`.
+        shears, maps: the arguments of those names. `shears` is `None` if it was matrices.
 
     >>> keys = jax.random.split(jax.random.key(0), 2)
     >>> tcr.audit.shear_sweep([0, 1], keys).departures[0]
@@ -45,6 +46,8 @@ class ShearSweep(Stated):
     r2_after_first_edit: Float[Array, "shears keys"]
     angle_after_first_edit: Float[Array, "shears keys"]
     status: Int[Array, "shears keys"]
+    shears: Float[Array, "shears"] | None
+    maps: str = eqx.field(static=True)
 
 
 class _Plan(NamedTuple):
@@ -113,7 +116,8 @@ def shear_sweep(
     shears_at_once, keys_at_once = _chunk_shape(len(shears), *shape, procedure, chunk)
     plan = _Plan(shears, random, procedure, sample, sources, shears_at_once)
     runs = sweep(eqx.Partial(_run_seed, plan), keys, chunk=keys_at_once)
-    return ShearSweep(procedure, described, *(field.T for field in runs))
+    strengths = jnp.asarray(shears) if shears.ndim == 1 else None
+    return ShearSweep(procedure, described, *(field.T for field in runs), strengths, maps)
 
 
 def _as_shears(shears: Any, width: int, random: bool) -> Any:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.numerics import (
     Sample,
+    Shown,
     Status,
     as_features,
     as_setting,
@@ -27,7 +27,7 @@ from ._record import TCR
 from ._score import JointScore
 
 
-class Bands(eqx.Module):
+class Bands(Shown):
     """The result of `bootstrap`.
 
     Attributes:

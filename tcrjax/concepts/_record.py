@@ -8,13 +8,14 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
+from tcrjax.numerics import Shown
 from tcrjax.topology import Persistence, unchecked_persistence
 
 from ._interactions import Interaction
 from ._score import JointScore
 
 
-class TCR(eqx.Module):
+class TCR(Shown):
     """How a representation organises k concepts: the result of `describe`.
 
     Attributes:

@@ -23,6 +23,7 @@ from tcrjax.concepts import (
 )
 from tcrjax.numerics import (
     Sample,
+    Shown,
     as_setting,
     batch_drawer,
     cast_like,
@@ -38,7 +39,7 @@ from ._targets import Target, loss
 from ._transforms import Chain, Rowwise, Scale, Transform, mlp
 
 
-class Fit(eqx.Module):
+class Fit(Shown):
     """The result of `edit`.
 
     Attributes:

@@ -12,6 +12,7 @@ from tcrjax.editing import Affine, Chain, Transform
 from tcrjax.numerics import (
     Concepts,
     Sample,
+    Shown,
     as_concepts,
     as_features,
     as_sample,
@@ -23,7 +24,7 @@ from tcrjax.numerics import (
 )
 
 
-class Eraser(Transform):
+class Eraser(Shown, Transform):
     """A fitted eraser. Call it on features of shape (..., d); it needs no labels.
 
     Attributes:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from tcrjax.numerics import (
     Layout,
     Sample,
+    Shown,
     compiled,
     require_key,
     status_of,
@@ -72,7 +73,7 @@ class Metrics(eqx.Module):
         return jnp.abs(self.leakages).argmax(axis=-1, keepdims=True)
 
 
-class Evaluation(eqx.Module):
+class Evaluation(Shown):
     """The result of `evaluate`: `Metrics` for each split, with the test split's at hand.
 
     Attributes:

@@ -57,5 +57,6 @@ from ._regression import (
 )
 from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_sample
+from ._shown import Shown
 from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
 from ._sweep import sweep

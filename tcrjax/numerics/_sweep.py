@@ -54,7 +54,9 @@ def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) 
 
     results = [run_chunk(start) for start in range(first, first + share, size)]
     own = jax.tree.map(lambda *parts: jnp.concatenate(parts)[:share], *results)
-    return own if share == total else jax.tree.map(lambda leaf: _gather(leaf)[:total], own)
+    if jax.process_count() == 1:
+        return own
+    return jax.tree.map(lambda leaf: _gather(leaf)[:total], own)
 
 
 def _gather(leaf: jax.Array) -> jax.Array:

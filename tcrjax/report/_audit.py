@@ -1,15 +1,30 @@
 """The tables, plots and report of `audit`."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tcrjax.audit import Attack, Equivariance
+
 from ._page import AFTER, BEFORE, INK, drawing, new_figure, render
+from ._plain import fields
 from ._tables import Grid
 
 SMALLEST_DRAWN = 1e-16
+
+
+def attack_summary(attack: Attack) -> dict[str, Any]:
+    envelope = attack.envelope and fields(attack.envelope, "expected", "low", "high")
+    figures = fields(attack, "auroc", "interval", "intact_auroc", "intact_interval", "verdict")
+    return figures | fields(attack, "shared_rows", "shared_sources") | {"envelope": envelope}
+
+
+def equivariance_summary(result: Equivariance) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(result) if field.name != "warnings"]
+    return fields(result, "equivariant", "discrepancy", "control_passes", "auroc_change", *names)
 
 
 def audit_page(summary: dict[str, Any]) -> str:
@@ -19,9 +34,9 @@ def audit_page(summary: dict[str, Any]) -> str:
             "audit.html",
             summary=summary,
             attack=attack_table(summary),
-            attack_figure=_attack_figure(summary["attack"]),
-            changes=result and _changes_table(result),
-            coordinates_figure=result and _coordinates_figure(result),
+            attack_figure=attack_figure(summary["attack"]),
+            changes=result and changes_table(result),
+            coordinates_figure=result and coordinates_figure(result),
             metrics=_metrics_table(summary["count"]),
         )
 
@@ -45,7 +60,7 @@ def attack_table(summary: dict[str, Any]) -> Grid:
     return Grid(["A fresh linear attacker", "AUROC", "95% range"], rows)
 
 
-def _changes_table(result: dict[str, Any]) -> Grid:
+def changes_table(result: dict[str, Any]) -> Grid:
     def cells(index: int, condition: float) -> list[str]:
         worst = np.max(np.array(result["discrepancies"][index], float))
         changes = zip(result["auroc_change"][index], result["auroc_interval"][index], strict=True)
@@ -68,7 +83,7 @@ def _metrics_table(count: dict[str, Any]) -> Grid:
     return Grid(["Metric", "Count", "Directions changed", "Stopped at the limit"], rows)
 
 
-def _attack_figure(attack: dict[str, Any]) -> Figure:
+def attack_figure(attack: dict[str, Any]) -> Figure:
     rows = _attack_rows(attack)
     values, lows, highs = np.array(list(rows.values())).T
     figure = new_figure(8, 2.1)
@@ -85,7 +100,7 @@ def _attack_figure(attack: dict[str, Any]) -> Figure:
     return figure
 
 
-def _coordinates_figure(result: dict[str, Any]) -> Figure:
+def coordinates_figure(result: dict[str, Any]) -> Figure:
     figure = new_figure(9.5, 3.6)
     edits, attacks = figure.subplots(1, 2)
     conditions = np.array(result["conditions"])

@@ -12,7 +12,7 @@ def audit_verdict(summary: dict[str, Any]) -> list[str]:
     concept = " and ".join(repr(name) for name in summary["concepts"])
     lines = [_linear(summary["attack"], concept), _nonlinear(summary["attack"], concept)]
     if summary["equivariance"]:
-        lines.append(_coordinates(summary["equivariance"], summary["eraser"]))
+        lines.append(coordinates_verdict(summary["equivariance"], summary["eraser"]))
     return [*lines, _directions(summary), NOT_FAIRNESS]
 
 
@@ -48,7 +48,7 @@ def _nonlinear(attack: dict[str, Any], concept: str) -> str:
     return f"A small neural network found little: its leakage is {leakage}. Others may find more."
 
 
-def _coordinates(result: dict[str, Any], eraser: str) -> str:
+def coordinates_verdict(result: dict[str, Any], eraser: str) -> str:
     if result["equivariant"]:
         return (
             f"Independent of coordinates: {eraser} made the same edit however the features were "

@@ -1,6 +1,5 @@
 """The tables, pictures and report of `distill`."""
 
-import io
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from matplotlib.figure import Figure
 
 from tcrjax.concepts import TCR
 
-from ._page import drawing, new_figure, render
+from ._page import as_png, drawing, new_figure, render
 from ._tables import Grid, percent
 from ._topology import merge_tree_figure
 
@@ -42,10 +41,8 @@ def distill_page(summary: dict[str, Any], crops: np.ndarray, teacher: TCR) -> st
 
 
 def top_crops_png(crops: np.ndarray) -> bytes:
-    image = io.BytesIO()
     with drawing():
-        _crops_figure(crops).savefig(image, format="png")
-    return image.getvalue()
+        return as_png(_crops_figure(crops))
 
 
 def _text(value: Any) -> str:

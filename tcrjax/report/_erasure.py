@@ -43,7 +43,7 @@ def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: An
             group_accuracy=_group_figure(summary) if summary["task"] else None,
             diagram=diagram_figure(stages, unit),
             merge_tree=merge_tree_figure(stages, unit),
-            training=None if history is None else _training_figure(np.asarray(history)),
+            training=None if history is None else training_figure(np.asarray(history)),
         )
 
 
@@ -102,7 +102,7 @@ def _group_figure(summary: dict[str, Any]) -> Figure:
     )
 
 
-def _training_figure(history: np.ndarray) -> Figure:
+def training_figure(history: np.ndarray) -> Figure:
     figure = new_figure(8, 2.6)
     axes = figure.subplots()
     axes.plot(np.arange(1, len(history) + 1), history, color=AFTER)

@@ -9,13 +9,13 @@ from matplotlib.ticker import MaxNLocator
 from ._page import AFTER, BEFORE, drawing, new_figure, render
 from ._tables import Grid, percent
 
-AXES = {"shear": "Shear", "random": "Condition number"}
+AXES = {"shear": "Shear", "random": "Condition number", "matrices": "Matrix"}
 
 
 def sweep_page(summary: dict[str, Any]) -> str:
     with drawing():
         return render(
-            "sweep.html", summary=summary, counts=sweep_table(summary), figure=_figure(summary)
+            "sweep.html", summary=summary, counts=sweep_table(summary), figure=sweep_figure(summary)
         )
 
 
@@ -74,7 +74,7 @@ def sweep_verdict(summary: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _figure(summary: dict[str, Any]) -> Figure:
+def sweep_figure(summary: dict[str, Any]) -> Figure:
     order = np.argsort(summary["shears"])
     shears = np.array(summary["shears"], float)[order]
     figure = new_figure(9.5, 3.6)

@@ -14,51 +14,58 @@ from ._page import BEFORE, INK, label, new_figure
 MOST_NAMED = 20
 
 
-def _panels(
-    stages: Mapping[str, TCR], unit: str, draw: Callable[[Axes, TCR, float], None]
-) -> Figure:
-    figure = new_figure(max(3.1 * len(stages), 5), 3.2 if len(stages) > 1 else 4.2)
-    top = 1.15 * max(max(float(stage.scores.max()) for stage in stages.values()), 1e-3)
-    panels = figure.subplots(1, len(stages), sharey=True, squeeze=False)[0]
-    for axes, (title, described) in zip(panels, stages.items(), strict=True):
-        axes.set(title=title, ylim=(-0.04 * top, top))
-        draw(axes, described, top)
-    panels[0].set_ylabel(f"Score ({unit})")
-    return figure
+Draw = Callable[[Axes, TCR, float], None]
 
 
 def diagram_figure(stages: Mapping[str, TCR], unit: str) -> Figure:
-    def draw(axes: Axes, described: TCR, top: float) -> None:
-        axes.plot([0, top], [0, top], color=BEFORE, linewidth=1)
-        axes.set(xlim=(-0.04 * top, top), xlabel="Saddle at which it merges")
-        for index, (saddle, score) in enumerate(np.asarray(described.diagram)):
-            axes.plot(saddle, score, "o", color=f"C{index % 10}")
-            if len(described.names) <= MOST_NAMED:
-                right = saddle > top / 2
-                axes.annotate(
-                    label(described.names[index]),
-                    (saddle, score),
-                    (-6 if right else 6, 4),
-                    textcoords="offset points",
-                    ha="right" if right else "left",
-                )
-
-    return _panels(stages, unit, draw)
+    return _panels([(title, one, _diagram) for title, one in stages.items()], unit)
 
 
 def merge_tree_figure(stages: Mapping[str, TCR], unit: str) -> Figure:
-    def draw(axes: Axes, described: TCR, top: float) -> None:
-        result = described.persistence
-        order, elders = np.asarray(result.tree.order), np.asarray(result.elders)
-        place = np.argsort(order)
-        for index, (saddle, score) in enumerate(np.asarray(result.diagram)):
-            colour = f"C{index % 10}"
-            axes.plot([place[index]] * 2, [saddle, score], "-o", markevery=[1], color=colour)
-            if elders[index] >= 0:
-                axes.plot(place[[index, elders[index]]], [saddle] * 2, color=INK, linewidth=1)
-        named = order[: MOST_NAMED * (len(order) <= MOST_NAMED)]
-        slant: Any = {"rotation": 40, "ha": "right"} if len(order) > 3 else {}
-        axes.set_xticks(range(len(named)), [label(described.names[i]) for i in named], **slant)
-        axes.set_xlim(-0.6, len(order) - 0.4)
+    return _panels([(title, one, _merge_tree) for title, one in stages.items()], unit)
 
-    return _panels(stages, unit, draw)
+
+def overview_figure(described: TCR, unit: str) -> Figure:
+    return _panels([("Merge tree", described, _merge_tree), ("Diagram", described, _diagram)], unit)
+
+
+def _panels(panels: list[tuple[str, TCR, Draw]], unit: str) -> Figure:
+    figure = new_figure(max(3.1 * len(panels), 5), 3.2 if len(panels) > 1 else 4.2)
+    top = 1.15 * max(max(float(described.scores.max()) for _, described, _ in panels), 1e-3)
+    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (title, described, draw) in zip(row, panels, strict=True):
+        axes.set(title=title, ylim=(-0.04 * top, top))
+        draw(axes, described, top)
+    row[0].set_ylabel(f"Score ({unit})")
+    return figure
+
+
+def _diagram(axes: Axes, described: TCR, top: float) -> None:
+    axes.plot([0, top], [0, top], color=BEFORE, linewidth=1)
+    axes.set(xlim=(-0.04 * top, top), xlabel="Saddle at which it merges")
+    for index, (saddle, score) in enumerate(np.asarray(described.diagram)):
+        axes.plot(saddle, score, "o", color=f"C{index % 10}")
+        if len(described.names) <= MOST_NAMED:
+            right = saddle > top / 2
+            axes.annotate(
+                label(described.names[index]),
+                (saddle, score),
+                (-6 if right else 6, 4),
+                textcoords="offset points",
+                ha="right" if right else "left",
+            )
+
+
+def _merge_tree(axes: Axes, described: TCR, top: float) -> None:
+    result = described.persistence
+    order, elders = np.asarray(result.tree.order), np.asarray(result.elders)
+    place = np.argsort(order)
+    for index, (saddle, score) in enumerate(np.asarray(result.diagram)):
+        colour = f"C{index % 10}"
+        axes.plot([place[index]] * 2, [saddle, score], "-o", markevery=[1], color=colour)
+        if elders[index] >= 0:
+            axes.plot(place[[index, elders[index]]], [saddle] * 2, color=INK, linewidth=1)
+    named = order[: MOST_NAMED * (len(order) <= MOST_NAMED)]
+    slant: Any = {"rotation": 40, "ha": "right"} if len(order) > 3 else {}
+    axes.set_xticks(range(len(named)), [label(described.names[i]) for i in named], **slant)
+    axes.set_xlim(-0.6, len(order) - 0.4)

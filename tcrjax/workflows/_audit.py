@@ -17,11 +17,12 @@ from tcrjax.data import Table, folded, listed, load_eraser, read_notes, write_fi
 from tcrjax.editing import Transform
 from tcrjax.erasers import Eraser
 from tcrjax.evaluation import draw_split, mlp_leakage
+from tcrjax.report import plain
 
 from ._columns import Columns, find_concepts
 from ._dataset import TEST, TRAIN, VAL, Dataset, load_dataset
 from ._methods import check_settings, method_name, parse_method
-from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._output import Progress, as_json, prepare_folder, quiet
 from ._provenance import fitting_count, recorded_split
 from ._search import Options
 
@@ -98,13 +99,13 @@ def audit(
             "concepts": list(data.concepts),
             "seed": options.seed,
             "rows": {name: len(own) for name, own in roles.items()} | {"eraser": subject.fitted_on},
-            "attack": _attack_summary(attack) | {"mlp_leakage": nonlinear},
-            "equivariance": equivariance and _equivariance_summary(equivariance),
-            "dimensions": _fields(dimensions, "cross_covariance_rank", "guarding_rank")
-            | _fields(dimensions, "largest_possible_rank", "p_values", "statements"),
+            "attack": report.attack_summary(attack) | {"mlp_leakage": nonlinear},
+            "equivariance": equivariance and report.equivariance_summary(equivariance),
+            "dimensions": report.fields(dimensions, "cross_covariance_rank", "guarding_rank")
+            | report.fields(dimensions, "largest_possible_rank", "p_values", "statements"),
             "count": {"procedure": procedure}
-            | _fields(counted, "count", "rank", "censored", "specification", "departures")
-            | _fields(counted, "across_metrics", "depends_on_metric"),
+            | report.fields(counted, "count", "rank", "censored", "specification", "departures")
+            | report.fields(counted, "across_metrics", "depends_on_metric"),
             "notes": [*data.notes, *subject.notes, *[subject.refit] * (equivariance is None)],
             "warnings": [*subject.warnings, *(w for w in attack.warnings if "fitted_on" not in w)],
         }
@@ -206,19 +207,3 @@ def _nonlinear_leakage(
     split[len(roles["attacker"]) :] = TEST
     concepts = {name: labels[rows] for name, labels in data.concepts.items()}
     return mlp_leakage(edit(data.features[rows]), concepts, split=split, key=key)
-
-
-def _fields(result: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(result, name) for name in names}
-
-
-def _attack_summary(attack: audits.Attack) -> dict[str, Any]:
-    envelope = attack.envelope and _fields(attack.envelope, "expected", "low", "high")
-    figures = _fields(attack, "auroc", "interval", "intact_auroc", "intact_interval", "verdict")
-    return figures | _fields(attack, "shared_rows", "shared_sources") | {"envelope": envelope}
-
-
-def _equivariance_summary(result: audits.Equivariance) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(result)]
-    names.remove("warnings")
-    return _fields(result, "equivariant", "discrepancy", "control_passes", "auroc_change", *names)

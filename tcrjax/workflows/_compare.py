@@ -14,10 +14,11 @@ import tcrjax
 from tcrjax import report
 from tcrjax.data import write_files
 from tcrjax.evaluation import leakage_utility_curve
+from tcrjax.report import plain
 
 from ._dataset import Dataset, fingerprint
 from ._methods import Method, check_settings, method_name, parse_method
-from ._output import Progress, as_json, plain, prepare_folder, quiet, read_finished
+from ._output import Progress, as_json, prepare_folder, quiet, read_finished
 from ._pca import reduce_width
 from ._scorecard import group_warnings, scorecard
 from ._search import Options, Search, edited_rows, evaluate_rows

@@ -8,9 +8,10 @@ import jax
 from tcrjax import concepts, report
 from tcrjax.data import Table, write_files
 from tcrjax.numerics import Moments, moments
+from tcrjax.report import plain
 
 from ._columns import Columns, Selection, select
-from ._output import as_json, plain, prepare_folder
+from ._output import as_json, prepare_folder
 
 SCORES = {
     "mse": (concepts.MSE(), concepts.Overlap(), "R²"),

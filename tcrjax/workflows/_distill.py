@@ -9,13 +9,14 @@ import numpy as np
 
 from tcrjax import report, transfer
 from tcrjax.data import Images, write_files
+from tcrjax.report import plain
 
 from ._distill_checks import check_fit, warn_if_long
 from ._distill_protocol import Protocol, protocol_of
 from ._distill_students import Score, Students, Variant
 from ._distill_teacher import Teacher
 from ._distill_train import FORMAT
-from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._output import Progress, as_json, prepare_folder, quiet
 
 
 def distill(

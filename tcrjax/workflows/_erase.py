@@ -8,10 +8,11 @@ from tcrjax import report
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.data import serialise, write_files
 from tcrjax.erasers import Eraser
+from tcrjax.report import plain
 
 from ._dataset import TRAIN, Dataset
 from ._methods import check_settings, method_name, parse_method
-from ._output import Progress, as_json, plain, prepare_folder, quiet
+from ._output import Progress, as_json, prepare_folder, quiet
 from ._pca import reduce_width
 from ._provenance import fitting_notes
 from ._scorecard import emptied_warning, group_warnings, scorecard

@@ -1,13 +1,13 @@
 """What workflows hand back: progress, JSON and a folder of files."""
 
 import json
-import math
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tcrjax.data import ERASER_FILE, listed
+from tcrjax.report import plain
 
 # For each command, a file that no other writes.
 SIGNATURES = {
@@ -25,17 +25,6 @@ Progress = Callable[[str, int, int], None]
 
 def quiet(doing: str, done: int, total: int) -> None:
     """The `Progress` that shows nothing."""
-
-
-def plain(value: Any) -> Any:
-    """Arrays as lists and numbers, with `None` for what is not finite, as JSON needs."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def as_json(value: Any) -> str:

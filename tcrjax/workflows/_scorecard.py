@@ -15,9 +15,9 @@ from tcrjax.evaluation import (
     mlp_leakage,
     retained,
 )
+from tcrjax.report import plain
 
 from ._dataset import TEST, Dataset
-from ._output import plain
 
 TINY_GROUP = 30
 MOST_LISTED = 4

@@ -12,10 +12,11 @@ import tcrjax
 from tcrjax import report
 from tcrjax.audit import Procedure, shear_sweep
 from tcrjax.data import Table, write_files
+from tcrjax.report import plain
 
 from ._columns import Columns, select
 from ._dataset import fingerprint
-from ._output import Progress, as_json, plain, prepare_folder, quiet, read_finished
+from ._output import Progress, as_json, prepare_folder, quiet, read_finished
 from ._search import Options
 
 PAPER_SHEARS = (0, 0.25, 0.5, 0.75, 1, 1.25, 2)

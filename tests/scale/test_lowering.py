@@ -51,6 +51,13 @@ def judged(x):
     )
 
 
+def transferred(x):
+    codes = tcr.transfer.discover(x, 3, key=KEY).encode(x)
+    bank, teacher = tcr.transfer.init_bank(2048, 260, 3), tcr.describe(x, codes)
+    slope = jax.grad(tcr.transfer.loss, 1, has_aux=True)(bank, x[:64], codes[:64], teacher)
+    return slope, tcr.transfer.recoverability(x, codes, x**2, codes)
+
+
 ENTRY_POINTS = {
     **{score.__name__: functools.partial(described, score) for score in SCORES},
     **{name: functools.partial(erased, name) for name in ERASERS},
@@ -60,6 +67,7 @@ ENTRY_POINTS = {
     "moments": streamed,
     "distances": distances,
     "evaluation": judged,
+    "transfer": transferred,
     "count": lambda x: tcr.audit.erasure_count(x, CONCEPT, "covariance", key=KEY),
     "population": lambda x: tcr.audit.population_erasure(np.eye(260), x[0]),
     "dimensions": lambda x: tcr.audit.dimensions(x, CONCEPT, key=KEY),
