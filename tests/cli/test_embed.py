@@ -33,7 +33,7 @@ def test_subfolders_give_the_split_and_the_label(tmp_path, files, expected):
     assert {k: v.tolist() for k, v in image_table(tmp_path).columns.items()} == expected
 
 
-@pytest.mark.models
+@pytest.mark.pytorch
 def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
     from transformers import AutoModel, AutoTokenizer
 
@@ -62,7 +62,7 @@ def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
     assert "192 texts were cut to 4 tokens" in run("embed bios.csv --max-tokens 4 --out x.npy").out
 
 
-@pytest.mark.models
+@pytest.mark.pytorch
 def test_images_come_from_a_folder_or_from_a_column_of_paths(run):
     from PIL import Image
 

@@ -35,8 +35,10 @@ def test_spkd_compares_similarities_normalised_by_row():
     assert_allclose(found, ((own - wanted) ** 2).sum() / 36, rtol=1e-5)
 
 
+@pytest.mark.pytorch
 def test_fitnets_regressor_doubles_a_map_as_pytorch_does():
-    torch = pytest.importorskip("torch")
+    import torch
+
     maps, kernel = (RANDOM.normal(size=s).astype(np.float32) for s in [(2, 3, 3, 5), (4, 4, 5, 6)])
     layer = jax.eval_shape(lambda: conv_norm(("hint", "hint"), 5, 6, 4, 2, "transposed"))
     found = dataclasses.replace(layer, kernel=kernel)._convolve(maps)

@@ -1,5 +1,6 @@
 import copy
 import functools
+import importlib
 import re
 
 import jax
@@ -23,7 +24,7 @@ def shapes(name):
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    return importlib.import_module("torch")
 
 
 @pytest.fixture
@@ -42,6 +43,7 @@ def test_parameter_counts_are_the_papers(name, count):
 
 
 @pytest.mark.parametrize("name", ["resnet32x4", "shufflenetv2"])
+@pytest.mark.pytorch
 def test_a_checkpoint_gives_pytorchs_logits(name, torch, build, tmp_path):
     model = build(name)
     # Without running statistics of real activations, a deep network forgets its input.
@@ -55,6 +57,7 @@ def test_a_checkpoint_gives_pytorchs_logits(name, torch, build, tmp_path):
     assert wanted.std(axis=0).mean() > 30 * tolerance  # the images matter
 
 
+@pytest.mark.pytorch
 def test_training_follows_pytorchs_sgd_and_running_statistics(torch, build):
     model, labels = build("resnet8x4"), np.arange(len(IMAGES))
     network = transfer.load_torch(copy.deepcopy(model.state_dict()), shapes("resnet8x4"))
@@ -82,6 +85,7 @@ class Payload:
     """Any class that PyTorch's safe loader does not know."""
 
 
+@pytest.mark.pytorch
 def test_checkpoints_that_do_not_fit_are_refused(torch, build, tmp_path):
     state, like = build("resnet8x4").state_dict(), shapes("resnet8x4")
     path = tmp_path / "teacher.pth"
