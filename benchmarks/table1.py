@@ -6,6 +6,7 @@ Finished runs are kept in --out, so the same command resumes, and several can sh
 import sys
 from pathlib import Path
 
+import jax
 from common import DATA_SETS, machine, parser
 
 from tcrjax import data, report, workflows
@@ -42,6 +43,7 @@ def main():
 
     print(machine())
     for name in arguments.sets:
+        jax.clear_caches()  # or the programs of three sets would pass Linux's limit on memory maps
         columns = workflows.Columns(["concept"], task="task")
         rows = workflows.load_dataset(data.read_table(arguments.data / DATA_SETS[name]), columns, 0)
         summary = workflows.compare(

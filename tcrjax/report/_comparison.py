@@ -62,7 +62,8 @@ def _styled_rows(summary: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict
 def _panels(summary: dict[str, Any], pairs: list[tuple[str, str]]) -> Figure:
     """A panel for each pair of a leakage and a utility, with a point for each method."""
     figure = new_figure(9.5, 4)
-    for axes, (leakage, utility) in zip(figure.subplots(1, len(pairs)), pairs, strict=True):
+    row_of_axes = figure.subplots(1, len(pairs), squeeze=False)[0]
+    for axes, (leakage, utility) in zip(row_of_axes, pairs, strict=True):
         for row, style in _styled_rows(summary):
             point = 100 * np.array([row[leakage], row[utility], row[f"{utility}_sd"] or 0], float)
             axes.errorbar(*point, label=row["method"], **style)

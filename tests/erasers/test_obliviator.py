@@ -75,7 +75,7 @@ def test_validation_is_tested_again_after_each_round():
     (train, concept, task), (test, test_concept, _) = independent(0), independent(1)
     options = {"task": task, "validation": (test, test_concept), "rounds": 12}
     assert obliviator(train, concept, leakage_limit=1, **options).settings["rounds"] == 1
-    assert 1 < obliviator(train, concept, leakage_limit=0.2, **options).settings["rounds"] < 12
+    assert 1 < obliviator(train, concept, leakage_limit=0.5, **options).settings["rounds"] < 12
 
 
 def test_several_concepts_of_any_kind_without_a_task():

@@ -1,7 +1,10 @@
+import re
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.decomposition import PCA
 
 from tcrjax.erasers import leace, tcr_dis, tcr_era
 from tests.oracles import logistic_gain, r_squared
@@ -13,12 +16,16 @@ SHORT = {"task": TASK, "steps": 20}
 
 
 def test_disentangling_saves_more_of_the_task_than_leace_alone_at_any_scale():
-    alone = r_squared(leace(FEATURES, CONCEPT)(FEATURES), TASK)
+    def task_kept(erased):
+        # The erased direction holds only rounding, from which float64 would read the labels.
+        return r_squared(PCA(3).fit_transform(np.float64(erased)), TASK)
+
+    alone = task_kept(leace(FEATURES, CONCEPT)(FEATURES))
     for scale in (1, 1e-6, 1e6):
         features = (FEATURES + 5) * np.float32(scale)
         erased = tcr_dis(features, CONCEPT, key=KEY, **SHORT)(features)
         assert logistic_gain(erased, CONCEPT, C=1) < 1e-6
-        assert r_squared(erased, TASK) > alone + 0.02
+        assert task_kept(erased) > alone + 0.02
 
 
 def test_eight_keys_are_one_compilation_and_agree_with_separate_calls():
@@ -26,8 +33,9 @@ def test_eight_keys_are_one_compilation_and_agree_with_separate_calls():
     compiled = []
 
     def count(event, duration_secs, **details):
-        # `vmap` itself broadcasts the settings, which no key changes.
-        if event.endswith("backend_compile_duration") and "broadcast" not in details["fun_name"]:
+        # `vmap` itself broadcasts and transposes the outputs, to put the keys' axis first.
+        own = not re.search("broadcast|transpose", details.get("fun_name", ""))
+        if event.endswith("backend_compile_duration") and own:
             compiled.append(details)
 
     def fit(key, learning_rate=1e-2):
