@@ -1,6 +1,10 @@
-"""`tcrjax erase` on Waterbirds as a user runs it: a new process per seed, compiling included."""
+"""`tcrjax erase` on Waterbirds as a user runs it: a new process for each seed.
+
+The first seed and the demo start with an empty compilation cache, which later seeds reuse.
+"""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,7 +33,8 @@ def main():
     print(machine())
     figures = []
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder)
+        out = Path(folder) / "erased"
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/cache"
         for seed in range(arguments.seeds):
             columns = "--concept", "concept", "--task", "task", "--split", "split"
             summary, seconds = command("erase", file, *columns, "--seed", seed, "--out", out)
@@ -46,7 +51,8 @@ def main():
         )
         assert again.wga == figures[-1] and again.accuracy == after["accuracy"]
         print(f"mean worst group {np.mean(figures):.1%}; `apply` reproduces the last run")
-        print(f"demo: {command('demo', '--out', out)[1]:.0f} s")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/demo-cache"
+        print(f"demo: {command('demo', '--out', Path(folder) / 'demo')[1]:.0f} s")
 
 
 if __name__ == "__main__":

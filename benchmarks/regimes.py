@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import tcrjax as tcr
 from tcrjax import data, workflows
 
-METHODS = ["leace", "inlp", "tcr-dis+leace", "tcr-era"]
+METHODS = ["leace", "leace-given", "tcr-dis+leace"]
 SEEDS = 3
 # Each sweep keeps one number of train rows, which its scarcest group allows at every value.
 SWEEPS = {
@@ -23,7 +23,7 @@ SWEEPS = {
 
 def resampled(table, **regime):
     """The table with its train rows resampled. Validation and test rows stay as they are."""
-    columns = dict(table.columns)
+    columns = {name: np.asarray(values) for name, values in table.columns.items()}
     train = np.flatnonzero(columns["split"] == "train")
     chosen = tcr.evaluation.resample(columns["concept"][train], columns["task"][train], **regime)
     rows = np.concatenate([train[chosen], np.flatnonzero(columns["split"] != "train")])

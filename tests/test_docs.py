@@ -7,12 +7,20 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text("utf-8")
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"(?s)```.*?```|`.*?`", "", text)):
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_links_resolve(page):
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.slow
+@each_page
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for block in re.findall(r"(?s)```python\n(.*?)```", text):
+    for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")):
         exec(compile(block, page.name, "exec"), names)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import optax
 from jaxtyping import Array, PRNGKeyArray
@@ -15,6 +16,7 @@ from tcrjax.numerics import (
     as_features,
     as_setting,
     cast_like,
+    centre,
     check_count,
     compiled,
     is_traced,
@@ -155,5 +157,8 @@ def _train(
         settings["batch_size"] = recipe.batch_size
     if recipe.optimizer is not None:
         del settings["learning_rate"]
-    eraser = make_eraser(recipe.method, [scale, fit.transform], fit.history, **settings)
-    return eraser, fit.transform.apply(inputs), spare_key
+    # Scores ignore the output's mean, so Adam moves it by rounding error alone. It is set to 0.
+    _, mean = centre(fit.transform.apply(inputs), sample.weights)
+    trained = eqx.tree_at(lambda n: n.layers[-1].bias, fit.transform, replace_fn=lambda b: b - mean)
+    eraser = make_eraser(recipe.method, [scale, trained], fit.history, **settings)
+    return eraser, trained.apply(inputs), spare_key

@@ -29,6 +29,7 @@ def replace_fit(monkeypatch):
     return replace
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_and_a_failure_loses_nothing(run, replace_fit):
     fits, faults = [], [KeyboardInterrupt(), RuntimeError("=boom")]
 

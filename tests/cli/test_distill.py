@@ -73,6 +73,7 @@ def without_figures(monkeypatch):
     monkeypatch.setattr(report, "top_crops_png", lambda _: b"")
 
 
+@pytest.mark.slow
 def test_all_six_methods_learn_and_are_reported(finished):
     out, summary = finished
     rows = {row["method"]: row for row in summary["table"]}
@@ -86,6 +87,7 @@ def test_all_six_methods_learn_and_are_reported(finished):
     assert not list(out.glob("runs/*.checkpoints"))
 
 
+@pytest.mark.slow
 def test_the_command_reuses_finished_runs_and_loads_a_teacher(finished, run, without_figures):
     out, summary = finished
     shutil.copytree(out, "again")
@@ -99,6 +101,7 @@ def test_the_command_reuses_finished_runs_and_loads_a_teacher(finished, run, wit
     assert not list(Path("tcrjax-distill/runs").glob("teacher*"))
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_weights(finished, tmp_path, without_figures):
     def interrupt(doing, done, total):
         if doing.startswith("students of seed 0: epoch 3") and done % 6 == 2:
@@ -123,6 +126,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(finished, tmp_path, with
         distill(tmp_path.with_suffix(".damaged"), ["tcr"])
 
 
+@pytest.mark.slow
 def test_beta_is_chosen_without_the_test_rows(finished, tmp_path, without_figures):
     shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
     summary = distill(tmp_path, ["tcr"], tcr_beta=(1e30, 4))

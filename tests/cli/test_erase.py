@@ -127,6 +127,7 @@ def test_a_mistake_is_one_message_and_status_2(run, line, message):
     assert re.search(message, result.err)
 
 
+@pytest.mark.slow
 def test_the_demo_recovers_the_worst_group(run):
     summary = run("demo --json").json()
     assert summary["before"]["wga"] < 0.75 < 0.85 < summary["after"]["wga"]

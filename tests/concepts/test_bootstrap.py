@@ -40,6 +40,7 @@ def test_a_copy_of_a_concept_scores_high_but_does_not_stand_clear():
     assert_allclose(distinct.described.diagram, tcr.describe(FEATURES, PAIR).diagram, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_perfect_fit_to_too_few_rows_is_noise():
     bands = tcr.bootstrap(FEATURES, PAIR, key=KEY, weights=np.arange(200) < 5)
     assert_allclose(bands.described.scores, 1, atol=1e-4)
@@ -58,6 +59,7 @@ def test_masked_rows_count_for_nothing():
     assert_allclose(few.chance, 0.187, atol=0.04)  # of Beta(4 / 2, 45 / 2)
 
 
+@pytest.mark.slow
 def test_tokens_are_drawn_with_their_sequence():
     tokens = np.repeat(FEATURES[:, None], 5, axis=1)
     copies, rows = (tcr.bootstrap(x, PAIR, key=KEY) for x in (tokens, FEATURES))

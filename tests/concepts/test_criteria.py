@@ -121,6 +121,7 @@ def test_gradient_matches_finite_differences_and_nan_is_flagged(score):
 
 
 @pytest.mark.parametrize("score", CRITERIA[1:], ids=["MMD", "HSIC", "RateDistortion"])
+@pytest.mark.slow
 def test_edit_lowers_the_score(score):
     fit = tcr.edit(FEATURES, CONCEPT, tcr.erase(0), key=KEY, score=score, steps=50, q=1)
     assert fit.status == tcr.Status.OK

@@ -61,6 +61,7 @@ def test_a_loss_refuses_a_reference_that_is_not_conditional():
         tcr.loss(described, tcr.preserve(0), tcr.describe(FEATURES, CONCEPT))
 
 
+@pytest.mark.slow
 def test_an_edit_on_batches_erases_what_goes_beyond_the_task():
     fit = tcr.edit(
         FEATURES,

@@ -49,6 +49,7 @@ def test_hides_a_difference_of_spread_that_leace_leaves_and_keeps_the_task():
     assert_allclose(np.trace(eraser.matrix), eraser.settings["rank"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_vmaps_over_seeds_and_strengths_from_leace_downward():
     strengths, keys = np.float32([0, 1, 4]), jax.random.split(KEY, 3)
     batch = jax.vmap(lambda s, key: guard(FEATURES, CONCEPT, task=TASK, strength=s, key=key))
@@ -64,6 +65,7 @@ def test_vmaps_over_seeds_and_strengths_from_leace_downward():
     assert (np.diff(erasers.settings["rank"]) < 0).all()
 
 
+@pytest.mark.slow
 def test_units_and_masked_rows_do_not_matter():
     usual = guard(FEATURES, CONCEPT, task=TASK)
     moved = guard(FEATURES * 1024 + 4096, CONCEPT, task=TASK)

@@ -71,6 +71,7 @@ def test_first_rounds_is_the_shorter_fit():
     assert_array_equal(first_rounds(longer, 2).history, shorter.history)
 
 
+@pytest.mark.slow
 def test_validation_is_tested_again_after_each_round():
     (train, concept, task), (test, test_concept, _) = independent(0), independent(1)
     options = {"task": task, "validation": (test, test_concept), "rounds": 12}
@@ -78,6 +79,7 @@ def test_validation_is_tested_again_after_each_round():
     assert 1 < obliviator(train, concept, leakage_limit=0.5, **options).settings["rounds"] < 12
 
 
+@pytest.mark.slow
 def test_several_concepts_of_any_kind_without_a_task():
     values, known = FEATURES[:, 1], PARTLY >= 0
     concepts = {"a": THREE, "b": tcr.labels(PARTLY, ignore=-100), "c": values}

@@ -70,6 +70,7 @@ def test_scale_and_offset_need_no_tuning(name, scale):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.slow
 def test_follows_tcr_dis(name):
     then = functools.partial(getattr(tcr.erasers, name), **OPTIONS[name])
     eraser = tcr.erasers.tcr_dis(FEATURES, CONCEPT, task=TASK, key=KEY, steps=20, then=then)
@@ -81,6 +82,7 @@ def test_follows_tcr_dis(name):
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name != "obliviator"])
+@pytest.mark.slow
 def test_vmap_over_keys_and_data_isolates_nan(name):
     spoiled = FEATURES.copy()
     spoiled[7, 2] = np.nan

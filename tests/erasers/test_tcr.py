@@ -79,6 +79,7 @@ def test_then_receives_the_networks_output_and_every_argument():
     assert_allclose(seen["validation"][0], network(tokens[:2]))
 
 
+@pytest.mark.slow
 def test_direct_erasure_of_several_concepts_keeps_the_task():
     concepts = {"concept": CONCEPT, "kind": three_classes(FEATURES)}
     erased = tcr_era(FEATURES, concepts, task=TASK, key=KEY)(FEATURES)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def run_together(module, devices, *argument_lists):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
@@ -21,10 +23,12 @@ def run_together(module, devices, *argument_lists):
             process.kill()
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_answer_of_one_without_gathering_rows():
     run_together("four_devices", 4, [])
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_sweep_and_each_get_all_of_it():
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = str(vacant.getsockname()[1])

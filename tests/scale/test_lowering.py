@@ -13,7 +13,7 @@ import pytest
 import tcrjax as tcr
 from tests.rows import correlated
 
-pytestmark = pytest.mark.lowering
+pytestmark = pytest.mark.slow
 
 _, CONCEPT, TASK, SPLIT = correlated()
 PAIR, KEY = {"concept": CONCEPT, "task": TASK}, jax.random.key(0)

@@ -139,6 +139,7 @@ def test_seeds_under_vmap_do_not_spoil_each_other(teacher, full):
     assert banks.full.tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_eight_devices_give_the_loss_bank_and_gradient_of_one(teacher, full, tmp_path):
     fields = tuple(getattr(teacher, field.name) for field in dataclasses.fields(teacher))
     inputs = {"bank": tuple(full[0]), "features": FEATURES, "concepts": CODES}
