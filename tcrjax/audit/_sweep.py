@@ -117,7 +117,8 @@ def shear_sweep(
     plan = _Plan(shears, random, procedure, sample, sources, shears_at_once)
     runs = sweep(eqx.Partial(_run_seed, plan), keys, chunk=keys_at_once)
     strengths = jnp.asarray(shears) if shears.ndim == 1 else None
-    return ShearSweep(procedure, described, *(field.T for field in runs), strengths, maps)
+    fields = *(field.T for field in runs), strengths, maps
+    return ShearSweep(procedure, described, *fields)  # type: ignore[arg-type]
 
 
 def _as_shears(shears: Any, width: int, random: bool) -> Any:

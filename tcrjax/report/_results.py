@@ -78,7 +78,7 @@ def _is_single(result: Any) -> bool:
         return isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
 
     # Attack and Equivariance are made on the host, and have no status.
-    marks = [getattr(result, name, None) for name in ("status", "tolerance", "intact_auroc")]
+    marks: Any = [getattr(result, name, None) for name in ("status", "tolerance", "intact_auroc")]
     axes = 2 if isinstance(result, ShearSweep) else 0
     return any(concrete(mark) and np.ndim(mark) == axes for mark in marks) and not any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)

@@ -100,9 +100,9 @@ def _is_layer(node: Any) -> bool:
 
 def initialise(tree: T, key: PRNGKeyArray, *, he: bool) -> T:
     """Draw every kernel: normal with variance 2 / fan-out if `he`, else as PyTorch does."""
-    total = sum(layer.kernel.size for layer in layers_of(tree))
+    shape = (sum(layer.kernel.size for layer in layers_of(tree)),)
     # One draw for all layers compiles much sooner than one for each.
-    noise = jax.random.normal(key, total) if he else jax.random.uniform(key, total, minval=-1)
+    noise = jax.random.normal(key, shape) if he else jax.random.uniform(key, shape, minval=-1)
     start = 0
 
     def draw(layer: ConvNorm) -> ConvNorm:

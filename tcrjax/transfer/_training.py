@@ -38,15 +38,15 @@ def start_learner(
     method: str,
     network: Network,
     teacher: Network | None,
-    images: UInt8[Array, "n h w 3"],
+    images: UInt8[Array | np.ndarray, "n h w 3"],
     bank_shape: tuple[int, int] | None,
     key: PRNGKeyArray,
 ) -> Learner:
     """`images` only gives shapes. `bank_shape` is the rows and concepts of TCR's bank."""
     extras, build = Extras(), METHODS[method].adapter
     if build is not None and teacher is not None:
-        shapes = (jax.eval_shape(teach, one, images) for one in (network, teacher))
-        extras = Extras(adapter=build(*shapes, key))
+        own, taught = (jax.eval_shape(teach, one, images) for one in (network, teacher))
+        extras = Extras(adapter=build(own, taught, key))
     if bank_shape is not None:
         width = len(network.classifier.matrix)
         extras = Extras(bank=init_bank(bank_shape[0], width, bank_shape[1]))

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 import jax
 
@@ -42,10 +43,11 @@ def check_fit(data: Images, protocol: Protocol, methods: Collection[str]) -> Non
 def warn_if_long(data: Images, protocol: Protocol, students: int, trains_teacher: bool) -> None:
     if jax.default_backend() != "cpu":
         return
-    student, teacher = (
-        transfer.teach.lower(_shapes(name, data), data.train_images[:1]).cost_analysis()["flops"]
+    costs: Any = (
+        transfer.teach.lower(_shapes(name, data), data.train_images[:1]).cost_analysis()
         for name in (protocol.student, protocol.teacher)
     )
+    student, teacher = (cost["flops"] for cost in costs)
     # A training step costs about three forward passes.
     per_image = protocol.epochs * (3 * student * students + teacher)
     per_image += trains_teacher * protocol.teacher_epochs * 3 * teacher

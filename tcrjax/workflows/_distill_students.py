@@ -53,7 +53,7 @@ class Students:
         )
         train(pupils, course, self.teacher.network, data, protocol, self.teacher.progress)
 
-        scores = []
+        scores: list[Score] = []
         for variant, path in zip(variants, paths, strict=True):
             self.teacher.progress(f"{title}: scoring", len(scores), len(paths))
             figures = self.score(load_network(path, protocol.student, data), held_out)
