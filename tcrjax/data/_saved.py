@@ -47,13 +47,15 @@ def save(path: str | PathLike[str], value: Any, *, notes: Mapping[str, Any] | No
 
     >>> tcr.save(tmp_path / "eraser.safetensors", tcr.erasers.leace(features, concept))
     """
+    if not isinstance(path, str | PathLike):
+        raise ValueError("The path comes first, as in `tcr.save('eraser.safetensors', eraser)`.")
     write_files({Path(path): serialise(value, notes)})
 
 
 def serialise(value: Any, notes: Mapping[str, Any] | None = None) -> bytes:
     tensors = {name: np.array(leaf, order="C") for name, leaf in _named_arrays(value).items()}
     if not tensors:
-        raise ValueError(f"`value` holds no arrays to save: {value!r}. Pass the path first.")
+        raise ValueError(f"`value` holds no arrays to save: {value!r}.")
     header = {
         "format": FORMAT,
         "written_by": tcrjax.__version__,

@@ -62,7 +62,7 @@ class Table:
         if option == "--features" and (pattern := family_pattern(list(self.columns))):
             mend += f" For many columns give a pattern: --features '{pattern}'."
         elif option == "--features":
-            mend += " To make features of text, run `tcrjax embed` first."
+            mend += " Its cells must be vectors. To make those from text, run `tcrjax embed` first."
         elif not self.beside and len(set(map(family, self.columns))) == 1:
             mend = "Add the file that holds the labels with --labels FILE."
         raise ValueError(f"{self.origin} has no column {name!r}. {mend}")

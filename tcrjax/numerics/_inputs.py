@@ -47,6 +47,12 @@ def as_numbers(values: Any, name: str) -> Any:
         raise ValueError(f"`{name}` is complex. Pass its real and imaginary parts as columns.")
     floating = jnp.issubdtype(array.dtype, jnp.floating)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype if floating else float)
+    if isinstance(values, str):
+        raise ValueError(f"`{name}` must be a number, but is {values!r}.")
+    if callable(values):
+        raise ValueError(
+            f"`{name}` must be an array, not {type(values).__name__}. Pass its output."
+        )
     try:
         with np.errstate(over="ignore"):
             return array if array.dtype == dtype else array.astype(dtype)

@@ -180,7 +180,8 @@ def _(result: Evaluation) -> View:
         figures[title] = [split["leakages"][index] for split in splits]
     on_test = {"Retained": result.retained}
     if result.fresh is not None:
-        on_test |= {f"Fresh {name} leakage": x for name, x in result.fresh._asdict().items()}
+        titled = "Fresh linear leakage", "Fresh nonlinear leakage", "What guessing can reach"
+        on_test |= dict(zip(titled, result.fresh, strict=True))
     figures |= {title: [None, None, plain(value)] for title, value in on_test.items()}
     rows = [[title, *map(percent, own)] for title, own in figures.items() if set(own) != {None}]
     has_groups = splits[-1]["wga"] is not None

@@ -47,7 +47,13 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
         ) + ("" if leaks(before, "leakage") else " It read little to begin with.")
     lines = [linear]
 
-    if leaks(after, "mlp_leakage"):
+    if summary["given"]:
+        lines.append(
+            "Probes trained on the eraser's own rows cannot judge this method: linear leakage "
+            "given that label is 0 by construction, and a network can read the concept through "
+            "the label. Go by the fresh attacker."
+        )
+    elif leaks(after, "mlp_leakage"):
         lines.append(
             f"Not removed: a small neural network still reads {concept}. Its leakage went "
             f"{change('mlp_leakage')}, so a nonlinear model of these features can still use it."
@@ -57,7 +63,7 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
             f"A small neural network found little: its leakage went {change('mlp_leakage')}. "
             "A stronger probe, or one trained on other rows, may find more."
         )
-    if leaks(after, "conditional_leakage"):
+    if leaks(after, "conditional_leakage") and not summary["given"]:
         lines.append(
             f"Not removed: among rows of the same {summary['task']!r}, a linear probe still reads "
             f"{concept}. That leakage went {change('conditional_leakage')}."
@@ -73,6 +79,10 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
             f"nonlinear leakage {change('fresh_nonlinear')}; guessing can reach "
             f"{percent(after['fresh_chance'])} on this many rows."
         )
+        if not reads:
+            lines[-1] += " It learned from half of the test rows, and more rows may find more."
+        elif summary["task"] and summary["method"] != "tcr-guard":
+            lines[-1] += " To lower this, try --method tcr-guard, which erases within task classes."
     lines.append(f"Retained: {percent(after['retained'])} of the features' variance.")
     if summary["task"]:
         lines.append(

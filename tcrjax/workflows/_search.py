@@ -9,7 +9,7 @@ import numpy as np
 
 from tcrjax.erasers import Eraser, first_rounds, leace
 from tcrjax.evaluation import Evaluation, Selection, evaluate, select
-from tcrjax.numerics import Status, as_setting
+from tcrjax.numerics import Status
 from tcrjax.report import settings_text
 
 from ._dataset import TRAIN, VAL, Dataset
@@ -30,7 +30,8 @@ class Options:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        as_setting(self.limit, "--limit", 0, 1)
+        if not 0 <= self.limit <= 1:
+            raise ValueError(f"--limit is {self.limit:g}. Give a fraction, such as 0.1 for 10%.")
 
 
 class Candidate(NamedTuple):

@@ -52,6 +52,8 @@ def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run
     assert after["fresh_linear"] < before["fresh_linear"] and after["retained"] < before["retained"]
     page = Path("out/report.html").read_text("utf-8")
     assert "Fresh nonlinear leakage" in page and "beyond &#39;task&#39;" in page
+    # What the task implies of the concept is meant to stay, so it is no failure.
+    assert after["mlp_leakage"] > 0.1 and "Not removed: a small neural network" not in page
 
 
 def test_test_rows_never_reach_the_eraser_and_leace_is_the_default_without_a_task(run):
@@ -109,8 +111,9 @@ def test_describe_scores_beyond_a_given_column(run):
         (f"{ERASE} --set rate=1", "no chosen method"),
         (f"{ERASE} --task task --set steps=many", "`steps`"),
         (f"{ERASE} --pca 9", "from 1 to 4"),
-        (f"{ERASE} --limit 10", "--limit"),
-        ("apply rows.npz rows.npz --out x.npy", "not saved by tcrjax"),
+        (f"{ERASE} --limit 10", "--limit.*for 10%"),
+        (f"{ERASE} --task task --set noise=high", "`noise` must be a number, but is 'high'"),
+        ("apply rows.npz rows.npz --out x.npy", "The eraser comes first"),
         (f"{ERASE} --given task --method inlp", "cannot use --given"),
         (f"{ERASE} --method tcr-guard", "Add --task"),
         (f"{ERASE} --given concept", "both given and a concept"),
