@@ -10,6 +10,7 @@ KEYS = jax.random.split(jax.random.key(0), 2)
 FEATURES, CONCEPT, *_ = correlated()
 
 
+@pytest.mark.slow
 def test_the_papers_calibration():
     keys = jax.numpy.concatenate([KEYS, jax.random.split(jax.random.key(1), 6)])
     swept = shear_sweep([0, 1], keys, chunk=4)

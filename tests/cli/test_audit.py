@@ -22,6 +22,7 @@ def test_audit_gives_a_verdict_and_a_report_in_which_names_stay_text(run):
     assert page.count("<img") == 2
 
 
+@pytest.mark.slow
 def test_a_saved_erasers_rows_are_recognised_in_any_file(run):
     assert run("erase rows.npz --concept concept --out saved").status == 0
     found = run(f"{AUDIT} rows.npz --eraser saved --json").json()

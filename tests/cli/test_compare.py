@@ -67,6 +67,7 @@ def test_an_interrupted_run_resumes_and_a_failure_loses_nothing(run, replace_fit
     assert "Reused" not in run(line.replace("splince,", "")).out and len(fits) == 4
 
 
+@pytest.mark.slow
 def test_a_missed_limit_is_reported(run):
     result = run(f"{COMPARE} --methods inlp --set rounds=1 --set C=1e6 --limit 0")
     assert (

@@ -237,6 +237,7 @@ def test_obliviators_covariance_of_random_features_estimates_hsic():
     assert_allclose(score_of(FEATURES, CONCEPT, tcr.HSIC(bandwidth=2.0)), estimate, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_obliviator_lowers_the_concepts_hsic_and_raises_the_tasks_share():
     eraser = tcr.erasers.obliviator(
         FEATURES, CONCEPT, task=TASK, key=KEY, rounds=2, random_features=64

@@ -62,6 +62,7 @@ def test_imbalance_does_not_stop_it_early():
     assert np.linalg.norm(matrix @ gap) < 0.1 * np.linalg.norm(gap)
 
 
+@pytest.mark.slow
 def test_several_concepts_with_many_classes_and_unknown_labels():
     eraser, known = rlace(FEATURES, SEVERAL, key=KEY, learning_rate=0.02), PARTLY >= 0
     assert_orthogonal_projection(matrix_of(eraser), 1)

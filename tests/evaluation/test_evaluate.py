@@ -68,6 +68,7 @@ def test_many_classes_and_several_concepts_with_a_continuous_one():
     assert_allclose(result.wga, recall_score(KINDS[TEST], guess[TEST], average=None).min(), 1e-6)
 
 
+@pytest.mark.slow
 def test_traced_splits_and_a_bad_element():
     batch = np.stack([FEATURES, FEATURES])
     batch[1, 0, 0] = np.nan
