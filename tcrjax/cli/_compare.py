@@ -22,7 +22,7 @@ def compare(
             "tcr-era, leace-given and tcr-guard, or those of them that need no task.",
         ),
     ] = None,
-    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each random method.")] = 3,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each random method.")] = 1,
     out: option.Out = Path("tcrjax-compare"),
     given: option.Given = None,
     features: option.Features = "features",
