@@ -35,7 +35,9 @@ def tcr_dis_losses(rows, labels, layers, steps, noise, unrolled):
                 hessian = (inputs.T * (chance * (1 - chance))) @ inputs + torch.diag(ridge)
                 factor = torch.linalg.cholesky(hessian)
                 step = torch.cholesky_solve(slope(weights)[:, None], factor)[:, 0]
-                weights = weights - step
+                # A warm start can be far off, and a full Newton step from there diverges.
+                reach = 1 if unrolled else max((inputs @ step).abs().max() / 4, 1)
+                weights = weights - step / reach
                 if step.abs().max() < 1e-2:
                     break
         if not unrolled:
