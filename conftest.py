@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tcrjax as tcr
+from tcrjax.cli._cache import compile_quickly
 from tests.rows import correlated
 
 
@@ -25,9 +26,7 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     # The problems are tiny, so optimising the machine code costs more than it saves.
-    if jax.__version_info__ < (0, 11):
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+    compile_quickly()
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -59,6 +59,7 @@ class Equivariance(Shown):
     standardised: bool = eqx.field(static=True)
     departures: tuple[str, ...] = eqx.field(static=True)
     warnings: tuple[str, ...] = eqx.field(static=True)
+    _unstacked: ClassVar[tuple[str, int]] = ("tolerance", 0)
 
     @property
     def discrepancy(self) -> Float[Array, ""]:

@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -47,6 +47,7 @@ class Attack(Shown):
     shared_rows: Int[Array, ""]
     shared_sources: Int[Array, ""]
     warnings: tuple[str, ...] = eqx.field(static=True)
+    _unstacked: ClassVar[tuple[str, int]] = ("auroc", 0)
 
     @property
     def verdict(self) -> str:

@@ -1,6 +1,6 @@
 """Erasure counts over many changes of coordinates and many seeds, as one compiled program."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -48,6 +48,7 @@ class ShearSweep(Stated):
     status: Int[Array, "shears keys"]
     shears: Float[Array, "shears"] | None
     maps: str = eqx.field(static=True)
+    _unstacked: ClassVar[tuple[str, int]] = ("status", 2)
 
 
 class _Plan(NamedTuple):

@@ -1,13 +1,14 @@
-"""Keep what JAX compiles between commands. Only the command line does this, never the library."""
+"""Shorten the wait for JAX to compile. Only the command line does this, never the library."""
 
 import contextlib
 import os
+from importlib.metadata import version
 
 import platformdirs
 
 
 def keep_compiled() -> None:
-    """Call it before JAX is imported, which is when these variables are read."""
+    """Keep programs between commands. Call it before JAX is imported, and reads these variables."""
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
@@ -16,3 +17,10 @@ def keep_compiled() -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+
+
+def compile_quickly() -> None:
+    """For tiny problems: use XLA's older code generator, which is quicker but makes slower code."""
+    if version("jaxlib").startswith("0.10."):  # later releases have only the newer one
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"

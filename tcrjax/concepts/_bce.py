@@ -94,6 +94,8 @@ class BCE(JointScore):
                 start or cold_start(inputs, targets),
                 basis=basis,
                 whiten=self.whiten,
+                # Exact softmax probes would take most of each step of an edit.
+                tracking=start is not None and targets.shape[1] > 1,
             )
             prior = share @ one.concepts.one_hot()
             entropy = entr(jnp.where(prior <= 0, 1, prior)).sum()

@@ -116,7 +116,8 @@ def _opened(path: str | PathLike[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
     except DAMAGE as error:
         raise ValueError(
             f"{path} is cut short, damaged or not saved by tcrjax ({error}). "
-            "Use a file written by `tcrjax erase` or `tcr.save`."
+            "Use a file written by `tcrjax erase` or `tcr.save`. In `tcrjax apply`, the eraser "
+            "comes first."
         ) from error
 
 

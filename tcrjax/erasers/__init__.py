@@ -7,6 +7,7 @@ from ._kernel_stage import KernelStage as KernelStage
 from ._kram import kram
 from ._leace import leace
 from ._leopard import leopard
+from ._network import USUAL_BATCH as USUAL_BATCH
 from ._obliviator import obliviator
 from ._pca import pca
 from ._rlace import rlace

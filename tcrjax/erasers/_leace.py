@@ -16,12 +16,14 @@ from tcrjax.numerics import (
     centre,
     check_alone,
     compiled,
+    is_traced,
     labels_only,
     lazy_features,
     leace_removal,
     on_disk,
     pools_by_default,
     regress,
+    sample_moments,
     separate,
     summarise,
     with_given,
@@ -29,6 +31,8 @@ from tcrjax.numerics import (
 
 from ._eraser import Eraser, make_eraser
 from ._rows import independent_columns
+
+MOST_ENTRIES_COPIED = 2**22
 
 
 def leace(
@@ -84,6 +88,10 @@ def leace(
         pooled = _check_pooling(sample, features.shape[-1], pooled)
     if on_disk(features):
         return _from_moments(summarise(features, _erased_labels(sample, pooled)), pooled)
+    # Moments take less memory, and the rows have the cheaper gradient.
+    if sample.features.size > MOST_ENTRIES_COPIED and not is_traced(sample):
+        labels = _erased_labels(sample.with_features(sample.features[:, :0]), pooled)
+        return _from_moments(sample_moments(labels.with_features(sample.features)), pooled)
     return _from_rows(sample, pooled)
 
 

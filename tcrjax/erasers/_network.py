@@ -158,7 +158,8 @@ def _train(
     if recipe.optimizer is not None:
         del settings["learning_rate"]
     # Scores ignore the output's mean, so Adam moves it by rounding error alone. It is set to 0.
-    _, mean = centre(fit.transform.apply(inputs), sample.weights)
+    outputs = fit.transform.apply(inputs)
+    _, mean = centre(outputs, sample.weights)
     trained = eqx.tree_at(lambda n: n.layers[-1].bias, fit.transform, replace_fn=lambda b: b - mean)
     eraser = make_eraser(recipe.method, [scale, trained], fit.history, **settings)
-    return eraser, trained.apply(inputs), spare_key
+    return eraser, outputs - mean[None], spare_key

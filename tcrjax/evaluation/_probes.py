@@ -9,14 +9,16 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.editing import MLP, mlp
 from tcrjax.numerics import (
+    Probe,
     Sample,
     cast_like,
-    fit_logistic,
+    cold_start,
     gram_rows,
     least_squares,
     log_losses,
     logits,
     predicted_class,
+    refit_logistic,
     safe_divide,
     standardise,
 )
@@ -101,12 +103,13 @@ def logistic_probe(
     """
     train, val, _ = parts
 
-    def fit(start: Array, C: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        probe, converged = fit_logistic(train.features, train.columns, train.weights, C, start)
-        return probe, (probe, converged, merit(val.recalls(val.right(logits(probe, val.features)))))
+    def fit(start: Probe, C: Array) -> tuple[Probe, tuple[Array, Array, Array]]:
+        probe, converged = refit_logistic(*train, C, start)
+        right = val.right(logits(probe.coefficients, val.features))
+        return probe, (probe.coefficients, converged, merit(val.recalls(right)))
 
-    cold = jnp.zeros((train.columns.shape[1], train.features.shape[1] + 1), train.features.dtype)
-    _, fits = jax.lax.scan(fit, cold, jnp.array(PENALTY_GRID, cold.dtype))
+    cold = cold_start(train.features, train.columns)
+    _, fits = jax.lax.scan(fit, cold, jnp.array(PENALTY_GRID, train.features.dtype))
     probes, converged, merits = fits
     best = jnp.where(jnp.isnan(merits).all(), PENALTY_GRID.index(1), merits.argmax())
     return [part.right(logits(probes[best], part.features)) for part in parts], converged[best]

@@ -1,10 +1,10 @@
 """L2 logistic regression by Newton's method, differentiated implicitly.
 
 Each Newton system is solved by conjugate gradients, so the Hessian of a many-class probe is
-never formed. The preconditioner is one (d+1)² matrix, and is the exact Hessian for two classes.
+never formed. The preconditioner is one (d+1)² matrix, scaled for each class, and is the exact
+Hessian for two classes.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,11 +15,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ._centre import shares
 from ._compile import precise, replace_if
-from ._psd import inverse_root
+from ._psd import gram, inverse_root
 
 NEWTON_STEPS = 100
 CONJUGATE_STEPS = 250
-STALE_AFTER = 6  # conjugate steps, after which rebuilding the preconditioner is the cheaper way
+# Conjugate steps after which rebuilding the preconditioner is the cheaper way: if it is then
+# exact, and if it is not.
+STALE_AFTER, STALE_AFTER_SOFTMAX = 6, 24
+TRACKING_ERROR = 0.1
 
 # Coefficients have a row per output, and the intercept in the last column.
 Coefficients = Float[Array, "m d+1"]
@@ -58,6 +61,7 @@ class _Problem(eqx.Module):
     ridge: Float[Array, ""]
     basis: Float[Array, "d d"] | None
     whiten: bool = eqx.field(static=True)
+    tracking: bool = eqx.field(static=True)
 
     def scores(self, coefficients: Coefficients) -> Float[Array, "m n"]:
         return logits(in_basis(coefficients, self.basis), self.features)
@@ -98,9 +102,8 @@ class _Problem(eqx.Module):
         """The inverse root of the Hessian that one output would have at the mean curvature."""
         chance = _probabilities(scores)
         curvature = (chance * (1 - chance)).mean(axis=0) * self.shares
-        weighted = self.features * curvature[:, None]
         edge = (curvature @ self.features)[None]
-        slopes = weighted.T @ self.features
+        slopes = gram(self.features * jnp.sqrt(curvature)[:, None])
         if self.basis is not None:
             slopes, edge = self.basis.T @ slopes @ self.basis, edge @ self.basis
         slopes = slopes + self.ridge * jnp.eye(edge.size, dtype=edge.dtype)
@@ -108,16 +111,30 @@ class _Problem(eqx.Module):
         jitter = jnp.finfo(matrix.dtype).eps * (4 * jnp.trace(matrix) + 1e-3)
         return inverse_root(matrix + jitter * jnp.eye(len(matrix), dtype=matrix.dtype))
 
+    def rough_inverse(self, scores: Float[Array, "m n"], root: Float[Array, "d+1 d+1"]) -> Operator:
+        """Apply the preconditioner. A softmax's steps sum to 0 over its classes."""
+        if len(scores) == 1:
+            return lambda right: right @ root @ root.T
+        chance = _probabilities(scores)
+        curvature = (chance * (1 - chance)) @ self.shares + self.ridge
+        scale = (curvature.mean() / curvature)[:, None]
+
+        def solve(right: Coefficients) -> Coefficients:
+            step = scale * ((right - right.mean(axis=0, keepdims=True)) @ root @ root.T)
+            return step - step.mean(axis=0, keepdims=True)
+
+        return solve
+
 
 @precise
 def _conjugate_gradients(
-    multiply: Operator, right: Coefficients, root: Float[Array, "d+1 d+1"], tolerance: ArrayLike
+    multiply: Operator, right: Coefficients, rough_inverse: Operator, tolerance: ArrayLike
 ) -> tuple[Coefficients, Int[Array, ""]]:
     """Solve to a relative tolerance. Unlike JAX's own, this also tells the steps it took."""
     # Cotangents can be small enough for their squares to vanish.
     size = jnp.abs(right).max() + jnp.finfo(right.dtype).tiny
     right = right / size
-    first = right @ root @ root.T
+    first = rough_inverse(right)
     goal = tolerance**2 * jnp.vdot(right, first)
 
     def step(state: tuple) -> tuple:
@@ -126,7 +143,7 @@ def _conjugate_gradients(
         curvature = jnp.vdot(direction, image)
         length = jnp.where(curvature <= 0, 0, error / curvature)
         residual = residual - length * image
-        guess = residual @ root @ root.T
+        guess = rough_inverse(residual)
         left = jnp.where(curvature <= 0, 0, jnp.vdot(residual, guess))
         following = guess + left / error * direction
         return solution + length * direction, residual, following, left, count + 1
@@ -147,18 +164,16 @@ class _Iterate(NamedTuple):
     stale: Bool[Array, ""]
     steps: Int[Array, ""]
 
-    def unfinished(self) -> Bool[Array, ""]:
-        # In float32 this is 1e-5, above what LEACE leaves: a probe of erased features must stay
-        # constant, where a tighter solver would predict from rounding error.
-        return jnp.abs(self.gradient).max() > float(jnp.finfo(self.gradient.dtype).eps) ** 0.72
 
+def _newton(problem: _Problem, start: Coefficients, root: Array) -> tuple[_Iterate, Array]:
+    """The last iterate, and whether it is unfinished."""
+    patience = STALE_AFTER if len(start) == 1 else STALE_AFTER_SOFTMAX
 
-def _newton(problem: _Problem, start: Coefficients, root: Array) -> _Iterate:
     def step(now: _Iterate) -> _Iterate:
         root = replace_if(now.stale, lambda: problem.preconditioner(now.scores), now.root)
         tolerance = jnp.clip(jnp.sqrt(jnp.abs(now.gradient).max()), 0.01, 0.2)
-        hessian = problem.hessian(now.scores)
-        direction, effort = _conjugate_gradients(hessian, -now.gradient, root, tolerance)
+        hessian, rough = problem.hessian(now.scores), problem.rough_inverse(now.scores, root)
+        direction, effort = _conjugate_gradients(hessian, -now.gradient, rough, tolerance)
         moved = problem.scores(direction)
         value = problem.objective(now.coefficients, now.scores)
         slope = jnp.vdot(now.gradient, direction)
@@ -172,24 +187,33 @@ def _newton(problem: _Problem, start: Coefficients, root: Array) -> _Iterate:
         length = jax.lax.while_loop(overshoots, lambda length: length / 2, jnp.ones_like(value))
         coefficients, scores = now.coefficients + length * direction, now.scores + length * moved
         gradient = problem.gradient(coefficients, scores)
-        return _Iterate(coefficients, scores, gradient, root, effort > STALE_AFTER, now.steps + 1)
+        return _Iterate(coefficients, scores, gradient, root, effort > patience, now.steps + 1)
 
     scores = problem.scores(start)
     absent = ~(root[0, 0] > 0)
     root = jnp.where(absent, jnp.eye(len(root), dtype=root.dtype), root)
     first = _Iterate(start, scores, problem.gradient(start, scores), root, absent, jnp.array(0))
-    return jax.lax.while_loop(
-        lambda now: now.unfinished() & (now.steps < NEWTON_STEPS), step, first
-    )
+    # In float32 this is 1e-5, above what LEACE leaves: a probe of erased features must stay
+    # constant, where a tighter solver would predict from rounding error.
+    goal: ArrayLike = float(jnp.finfo(start.dtype).eps) ** 0.72
+    if problem.tracking:
+        moved = jnp.where(absent, 0, jnp.abs(first.gradient).max())
+        goal = jnp.maximum(goal, TRACKING_ERROR * moved)
+
+    def unfinished(now: _Iterate) -> Array:
+        return jnp.abs(now.gradient).max() > goal
+
+    last = jax.lax.while_loop(lambda now: unfinished(now) & (now.steps < NEWTON_STEPS), step, first)
+    return last, unfinished(last)
 
 
 @jax.custom_jvp
 def _minimise(
     problem: _Problem, start: Coefficients, root: Array
 ) -> tuple[Coefficients, Array, Array]:
-    last = _newton(problem, start, root)
+    last, unfinished = _newton(problem, start, root)
     coefficients = jnp.where(jnp.isfinite(last.gradient).all(), last.coefficients, jnp.nan)
-    return coefficients, last.root, last.unfinished().astype(start.dtype)
+    return coefficients, last.root, unfinished.astype(start.dtype)
 
 
 @_minimise.defjvp
@@ -203,13 +227,13 @@ def _minimise_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 
     # The gradient stays 0 as the problem moves, so the solution moves by -H⁻¹ times its change.
     _, change = jax.jvp(gradient, (problem,), (tangents[0],))
-    solve = functools.partial(
-        _conjugate_gradients, root=root, tolerance=float(jnp.finfo(root.dtype).eps) ** 0.6
-    )
+    scores = problem.scores(solution)
+    rough = problem.rough_inverse(scores, root)
+    tolerance = TRACKING_ERROR if problem.tracking else float(jnp.finfo(root.dtype).eps) ** 0.6
     moved = jax.lax.custom_linear_solve(
-        problem.hessian(problem.scores(solution)),
+        problem.hessian(scores),
         -change,
-        lambda multiply, right: solve(multiply, right)[0],
+        lambda multiply, right: _conjugate_gradients(multiply, right, rough, tolerance)[0],
         symmetric=True,
     )
     return (solution, root, unfinished), (moved, jnp.zeros_like(root), jnp.zeros_like(unfinished))
@@ -239,16 +263,19 @@ def refit_logistic(
     *,
     basis: Float[Array, "d d"] | None = None,
     whiten: bool = False,
+    tracking: bool = False,
 ) -> tuple[Probe, Bool[Array, ""]]:
     """`fit_logistic` for a series of similar problems, which share a preconditioner.
 
     With `basis` the probe is that of `features @ basis`, which is never formed. With `whiten` the
-    penalty is on `wᵀΣw`, and those features must be white.
+    penalty is on `wᵀΣw`, and those features must be white. With `tracking` a warm start follows
+    its optimum only to within a tenth of how far that moved, and the gradient is as rough: that is
+    enough for a step of training, since the next step mends the error.
     """
     warm = (start.coefficients != 0).any() & jnp.isfinite(start.coefficients).all()
     first = jnp.where(warm, start.coefficients, constant_probe(targets, weights, features.shape[1]))
     ridge = 1 / (jnp.asarray(C, features.dtype) * weights.sum())
-    problem = _Problem(features, targets.T, shares(weights), ridge, basis, whiten)
+    problem = _Problem(features, targets.T, shares(weights), ridge, basis, whiten, tracking)
     *probe, unfinished = _minimise(problem, *jax.lax.stop_gradient((first, start.preconditioner)))
     return Probe(*probe), unfinished == 0
 
@@ -263,14 +290,11 @@ def fit_logistic(
     targets: Float[Array, "n m"],
     weights: Float[Array, "n"],
     C: ArrayLike,
-    start: Coefficients | None = None,
 ) -> tuple[Coefficients, Bool[Array, ""]]:
     """Minimise the summed log-loss plus `‖w‖² / 2C`, as scikit-learn does, and say if it converged.
 
     `features` should be centred and of order 1. `targets` is one column of probabilities, or one
-    per class. A `start` of zeros is a cold start.
+    per class.
     """
-    cold = cold_start(features, targets)
-    first = cold if start is None else cold._replace(coefficients=start)
-    probe, converged = refit_logistic(features, targets, weights, C, first)
+    probe, converged = refit_logistic(features, targets, weights, C, cold_start(features, targets))
     return probe.coefficients, converged

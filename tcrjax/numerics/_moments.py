@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -11,10 +12,12 @@ from jaxtyping import Array, Float
 from ._centre import gram_rows, split_mean
 from ._compile import compiled
 from ._concepts import Concept, Layout, indicated
-from ._psd import solve_psd
+from ._psd import cross_product, gram, solve_psd
 from ._regression import Regression
 from ._safe import safe_divide
 from ._sample import Sample
+
+ROWS_AT_ONCE = 2048
 
 
 class Moments(eqx.Module):
@@ -86,6 +89,26 @@ def check_alone(**arguments: Any) -> None:
 
 @compiled
 def sample_moments(sample: Sample) -> Moments:
+    """Many rows are taken in runs: centred copies of them all would cost more than the products."""
+    count = len(sample.weights)
+    runs = count // ROWS_AT_ONCE
+    if runs < 4 or jax.device_count() > 1:  # slicing sharded rows would gather them
+        return _all_at_once(sample)
+    size = -(-count // runs)
+    labels = sample.with_features(sample.features[:, :0]).clean().pooled()
+    sample = labels.with_features(sample.features)
+
+    def summarise_run(index: Any) -> Moments:
+        start = jnp.minimum(index * size, count - size)
+        run = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), sample)
+        repeated = start + jnp.arange(size) < index * size
+        return _all_at_once(dataclasses.replace(run, weights=jnp.where(repeated, 0, run.weights)))
+
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(summarise_run, 0))
+    return jax.lax.fori_loop(0, runs, lambda i, sofar: sofar.merge(summarise_run(i)), nothing)
+
+
+def _all_at_once(sample: Sample) -> Moments:
     sample = sample.clean().pooled()
     count = sample.weights.sum()
     # A batch that is all padding has finite moments, to which `merge` gives no weight.
@@ -93,7 +116,7 @@ def sample_moments(sample: Sample) -> Moments:
     parts = sample.features, sample.concepts.columns
     origin, shift = map(jnp.concatenate, zip(*(split_mean(p, weights) for p in parts), strict=True))
     features, columns = (gram_rows(part, weights) for part in parts)
-    second = features.T @ features, features.T @ columns, (columns**2).sum(axis=0)
+    second = gram(features), cross_product(features, columns), (columns**2).sum(axis=0)
     return Moments(count, origin, shift, *second, sample.layout)
 
 

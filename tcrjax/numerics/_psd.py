@@ -19,6 +19,27 @@ WIDEST_UNITS = 100.0
 TOO_SMALL_FOR_THREADS = range(32, 257)
 BLOCK = 16  # which it factors on the calling thread
 
+WIDE, STRIPS = 512, 4
+
+
+def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
+    """`rowsᵀ rows`. XLA has no symmetric product, so a CPU skips blocks below the diagonal."""
+
+    def by_blocks(rows: Array) -> Array:
+        strips = jnp.array_split(rows, STRIPS, axis=1)
+        upper = [[a.T @ b for b in strips[i:]] for i, a in enumerate(strips)]
+        lower = [[upper[j][i - j].T for j in range(i)] for i in range(STRIPS)]
+        return jnp.block([left + right for left, right in zip(lower, upper, strict=True)])
+
+    if rows.shape[1] < WIDE:
+        return rows.T @ rows
+    return jax.lax.platform_dependent(rows, cpu=by_blocks, default=lambda rows: rows.T @ rows)
+
+
+def cross_product(rows: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Float[Array, "d m"]:
+    """`rowsᵀ targets`. For one target, XLA would copy the rows to transpose them."""
+    return (targets.T @ rows).T if targets.shape[1] == 1 else rows.T @ targets
+
 
 def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
@@ -29,7 +50,9 @@ def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
 
 def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
+    # LAPACK reads by columns, so handing it the transpose of a symmetric matrix saves a copy.
+    lower = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    return solve_triangular(lower, identity, lower=True).T
 
 
 @precise
@@ -58,6 +81,8 @@ def whitener(covariance: Float[Array, "d d"], least: float = 0.0) -> Float[Array
     covariance = jax.lax.stop_gradient(covariance)
     spread = safe_sqrt(jnp.diag(covariance))
     factor = safe_divide(1, spread)
+    if len(covariance) == 1:  # common, and the general case takes long to compile
+        return factor[None]
     diagonal = jnp.eye(len(covariance), dtype=bool)
     correlation = jnp.where(diagonal, 1, covariance * factor[:, None] * factor[None])
     # What rounding in the entries adds to an eigenvalue.

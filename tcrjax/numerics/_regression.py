@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ._compile import precise
-from ._psd import solve_psd
+from ._psd import cross_product, gram, solve_psd
 from ._safe import safe_divide, safe_sqrt
 
 
@@ -15,9 +15,11 @@ def least_squares(
     features: Float[Array, "n d"], targets: Float[Array, "n m"]
 ) -> Float[Array, "d m"]:
     """Minimum-norm coefficients for `gram_rows`. The gradient costs n·d·m, not n·d²."""
-    fixed = jax.lax.stop_gradient(features)
+    covariance = gram(jax.lax.stop_gradient(features))
     return solve_psd(
-        fixed.T @ fixed, features.T @ targets, lambda block: features.T @ (features @ block)
+        covariance,
+        cross_product(features, targets),
+        lambda block: cross_product(features, features @ block),
     )
 
 
@@ -72,7 +74,7 @@ class Regression(NamedTuple):
 def regress(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Regression:
     """The regression of `gram_rows`."""
     return Regression(
-        features.T @ targets,
+        cross_product(features, targets),
         least_squares(features, targets),
         (features**2).sum(axis=0),
         (targets**2).sum(axis=0),

@@ -1,7 +1,7 @@
 """Results that print as text and show a plot in a notebook."""
 
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
 
@@ -18,6 +18,9 @@ def _report() -> ModuleType:
 
 class Shown(eqx.Module):
     """A result that `report` can show. Traced or stacked by `vmap`, it prints its shapes."""
+
+    # A field, and its number of axes unless results are stacked.
+    _unstacked: ClassVar[tuple[str, int]] = ("status", 0)
 
     def __repr__(self) -> str:
         return _report().result_text(self) or eqx.tree_pformat(self)

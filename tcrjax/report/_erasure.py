@@ -40,7 +40,7 @@ def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: An
             groups=groups_table(summary, cards),
             candidates=candidates_table(summary),
             leakage=_leakage_figure(summary),
-            group_accuracy=_group_figure(summary) if summary["task"] else None,
+            group_accuracy=_groups_before_and_after(summary) if summary["task"] else None,
             diagram=diagram_figure(stages, unit),
             merge_tree=merge_tree_figure(stages, unit),
             training=None if history is None else training_figure(np.asarray(history)),
@@ -58,16 +58,17 @@ def description_page(summary: dict[str, Any], described: TCR) -> str:
         )
 
 
-def _paired_bars(names: list[str], values: Any, intervals: Any, axis_label: str) -> Figure:
-    """A bar before and one after for each name. `values` is (2, names), in fractions."""
+def _bars(names: list[str], values: Any, intervals: Any, axis_label: str) -> Figure:
+    """`values` holds fractions by name, in one row, or in a row before and a row after."""
+    sides = [("Before", BEFORE), ("After", AFTER)][-len(values) :]
     figure = new_figure(8, 1.1 + 0.5 * len(names))
     axes = figure.subplots()
     values = 100 * np.array(values, float)
     ends = (
         np.stack([values] * 2, axis=-1) if intervals is None else 100 * np.array(intervals, float)
     )
-    for side, (title, colour) in enumerate({"Before": BEFORE, "After": AFTER}.items()):
-        rows = np.arange(len(names)) + 0.38 * (side - 0.5)
+    for side, (title, colour) in enumerate(sides):
+        rows = np.arange(len(names)) + 0.38 * (side - (len(sides) - 1) / 2)
         axes.barh(rows, values[side], 0.36, color=colour, label=title)
         axes.hlines(rows, *ends[side].T, color=INK, linewidth=1)
         for row, value, (_, high) in zip(rows, values[side], ends[side], strict=True):
@@ -76,7 +77,8 @@ def _paired_bars(names: list[str], values: Any, intervals: Any, axis_label: str)
     axes.set_yticks(range(len(names)), names)
     least = np.nanmin(ends, initial=0)
     axes.set(xlim=(least, 106), ylim=(len(names) - 0.5, -0.5), xlabel=axis_label)
-    figure.legend(loc="outside upper right", ncols=2)
+    if len(sides) > 1:
+        figure.legend(loc="outside upper right", ncols=2)
     return figure
 
 
@@ -84,20 +86,27 @@ def _leakage_figure(summary: dict[str, Any]) -> Figure:
     shown = [name for name in PROBES if summary["task"] or name != "conditional_leakage"]
     shown = [name for name in shown if summary["before"][name] is not None] or shown
     values = [[summary[side][name] for name in shown] for side in ("before", "after")]
-    return _paired_bars(
-        [PROBES[name] for name in shown], values, None, "Test leakage (%), 0 is chance"
+    return _bars([PROBES[name] for name in shown], values, None, "Test leakage (%), 0 is chance")
+
+
+def _groups_before_and_after(summary: dict[str, Any]) -> Figure:
+    sides = [summary[side]["test"]["groups"] for side in ("before", "after")]
+    return group_figure(
+        [f"{label(group['name'])}  (n = {group['count']})" for group in sides[0]],
+        [[group["accuracy"] for group in side] for side in sides],
+        [[group["interval"] for group in side] for side in sides],
     )
 
 
-def _group_figure(summary: dict[str, Any]) -> Figure:
-    sides = [summary[side]["test"]["groups"] for side in ("before", "after")]
-    accuracy = np.array([group["accuracy"] for group in sides[1]], float)
-    drawn = np.sort(np.argsort(accuracy)[:MOST_GROUPS_DRAWN])
-    which = f" of the {len(drawn)} worst groups" if len(drawn) < len(accuracy) else ""
-    return _paired_bars(
-        [f"{label(sides[0][i]['name'])}  (n = {sides[0][i]['count']})" for i in drawn],
-        [[side[i]["accuracy"] for i in drawn] for side in sides],
-        [[side[i]["interval"] for i in drawn] for side in sides],
+def group_figure(names: list[str], accuracy: Any, intervals: Any) -> Figure:
+    """Bars of test accuracy, for the groups that are worst in its last row."""
+    accuracy, intervals = np.array(accuracy, float), np.array(intervals, float)
+    drawn = np.sort(np.argsort(accuracy[-1])[:MOST_GROUPS_DRAWN])
+    which = f" of the {len(drawn)} worst groups" if len(drawn) < len(names) else ""
+    return _bars(
+        [names[index] for index in drawn],
+        accuracy[:, drawn],
+        intervals[:, drawn],
         f"Test accuracy{which} (%), with 95% intervals",
     )
 

@@ -13,7 +13,7 @@ from tcrjax.concepts import TCR, Bands
 from tcrjax.editing import Fit
 from tcrjax.erasers import Eraser
 from tcrjax.evaluation import SPLITS, Evaluation
-from tcrjax.numerics import Status
+from tcrjax.numerics import Status, is_traced
 
 from ._audit import (
     attack_figure,
@@ -24,8 +24,8 @@ from ._audit import (
     equivariance_summary,
 )
 from ._audit_verdict import coordinates_verdict
-from ._erasure import MOST_GROUPS_DRAWN, training_figure
-from ._page import AFTER, INK, as_png, drawing, label, new_figure
+from ._erasure import group_figure, training_figure
+from ._page import AFTER, as_png, drawing, label, new_figure
 from ._plain import plain
 from ._sweep import sweep_figure, sweep_table
 from ._tables import Grid, percent, settings_text
@@ -74,15 +74,10 @@ def _drawer(result: Any) -> Callable[[], Figure] | None:
 
 
 def _is_single(result: Any) -> bool:
-    def concrete(leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
-
-    # Attack and Equivariance are made on the host, and have no status.
-    marks: Any = [getattr(result, name, None) for name in ("status", "tolerance", "intact_auroc")]
-    axes = 2 if isinstance(result, ShearSweep) else 0
-    return any(concrete(mark) and np.ndim(mark) == axes for mark in marks) and not any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)
-    )
+    name, axes = result._unstacked
+    field = getattr(result, name)
+    concrete = isinstance(field, jax.Array | np.ndarray) and not is_traced(result)
+    return concrete and field.ndim == axes
 
 
 def _aligned(grid: Grid) -> str:
@@ -197,16 +192,10 @@ def _groups_figure(result: Evaluation) -> Figure:
         for task in result.task_classes
         for group in result.concept_groups
     ]
-    accuracy = 100 * np.ravel(result.test.group_accuracy)
-    drawn = np.sort(np.argsort(accuracy)[:MOST_GROUPS_DRAWN])
-    figure = new_figure(6, 1 + 0.3 * len(drawn))
-    axes, rows = figure.subplots(), range(len(drawn))
-    axes.barh(rows, accuracy[drawn], 0.6, color=AFTER)
-    axes.hlines(rows, *100 * np.reshape(result.test.group_intervals, (-1, 2))[drawn].T, color=INK)
-    axes.set_yticks(rows, [names[index] for index in drawn])
-    axes.set(xlim=(0, 100), xlabel="Test accuracy (%), with 95% intervals", ylabel="Task / concept")
-    axes.invert_yaxis()
-    return figure
+    test = result.test
+    return group_figure(
+        names, test.group_accuracy.reshape(1, -1), test.group_intervals.reshape(1, -1, 2)
+    )
 
 
 @_view.register

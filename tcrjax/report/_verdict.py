@@ -53,21 +53,22 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
             "given that label is 0 by construction, and a network can read the concept through "
             "the label. Go by the fresh attacker."
         )
-    elif leaks(after, "mlp_leakage"):
-        lines.append(
-            f"Not removed: a small neural network still reads {concept}. Its leakage went "
-            f"{change('mlp_leakage')}, so a nonlinear model of these features can still use it."
-        )
-    elif after["mlp_leakage"] is not None:
-        lines.append(
-            f"A small neural network found little: its leakage went {change('mlp_leakage')}. "
-            "A stronger probe, or one trained on other rows, may find more."
-        )
-    if leaks(after, "conditional_leakage") and not summary["given"]:
-        lines.append(
-            f"Not removed: among rows of the same {summary['task']!r}, a linear probe still reads "
-            f"{concept}. That leakage went {change('conditional_leakage')}."
-        )
+    else:
+        if leaks(after, "mlp_leakage"):
+            lines.append(
+                f"Not removed: a small neural network still reads {concept}. Its leakage went "
+                f"{change('mlp_leakage')}, so a nonlinear model of these features can still use it."
+            )
+        elif after["mlp_leakage"] is not None:
+            lines.append(
+                f"A small neural network found little: its leakage went {change('mlp_leakage')}. "
+                "A stronger probe, or one trained on other rows, may find more."
+            )
+        if leaks(after, "conditional_leakage"):
+            lines.append(
+                f"Not removed: among rows of the same {summary['task']!r}, a linear probe still "
+                f"reads {concept}. That leakage went {change('conditional_leakage')}."
+            )
     among = f" among rows of the same {summary['within']!r}" if summary["within"] else ""
     if after["fresh_nonlinear"] is not None:
         reads = after["fresh_nonlinear"] > max(limit, after["fresh_chance"] or 0)
@@ -81,7 +82,7 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
         )
         if not reads:
             lines[-1] += " It learned from half of the test rows, and more rows may find more."
-        elif summary["task"] and summary["method"] != "tcr-guard":
+        elif summary["task"] and "tcr-guard" not in summary["method"].split("+"):
             lines[-1] += " To lower this, try --method tcr-guard, which erases within task classes."
     lines.append(f"Retained: {percent(after['retained'])} of the features' variance.")
     if summary["task"]:

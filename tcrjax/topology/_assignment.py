@@ -12,18 +12,45 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from optax.assignment import hungarian_algorithm
 
+from tcrjax.numerics import safe_divide, safe_power
+
 
 def optimal_pairs(lengths: Float[Array, "k+1 l+1"], q: float) -> tuple[Array, Array]:
-    """The rows and columns of the k + l entries with the least `q`-norm."""
+    """The rows and columns of the entries with the least `q`-norm that move every point.
+
+    Points that go to the diagonal can be paired off at will. So it is enough to assign max(k, l)
+    points, where a pair costs the less of one direct move and two moves to the diagonal.
+    """
     rows, columns = lengths.shape[0] - 1, lengths.shape[1] - 1
-    # One copy of the diagonal for each point that might need it makes the problem square.
-    row_of = jnp.minimum(jnp.arange(rows + columns), rows)
-    column_of = jnp.minimum(jnp.arange(rows + columns), columns)
+    row_of, column_of = (jnp.minimum(jnp.arange(max(rows, columns)), n) for n in (rows, columns))
     if not rows or not columns:
         return row_of, column_of
-    square = jnp.nan_to_num(jax.lax.stop_gradient(lengths))[row_of][:, column_of]
-    picked = _least_maximum(square) if math.isinf(q) else _least_sum(square, q)
-    return row_of[picked[0]], column_of[picked[1]]
+    lengths = jnp.nan_to_num(jax.lax.stop_gradient(lengths))
+    direct = lengths[row_of][:, column_of]
+    two_moves = jnp.broadcast_arrays(lengths[row_of, -1:], lengths[-1:, column_of])
+    apart = norm(jnp.stack(two_moves, axis=-1), q)
+    square = jnp.minimum(direct, apart)
+    row, column = _least_maximum(square) if math.isinf(q) else _least_sum(square, q)
+    split = (apart < direct)[row, column]
+    return (
+        jnp.concatenate([row_of[row], jnp.full_like(row_of, rows)]),
+        jnp.concatenate(
+            [
+                jnp.where(split, columns, column_of[column]),
+                jnp.where(split, column_of[column], columns),
+            ]
+        ),
+    )
+
+
+def norm(vectors: Float[Array, "... r"], q: float) -> Float[Array, "..."]:
+    """The q-norm, free of overflow, with gradient 0 at 0."""
+    largest = safe_power(vectors, 1).max(axis=-1, initial=0)
+    if math.isinf(q):
+        return largest
+    largest = jax.lax.stop_gradient(largest)
+    total = safe_power(safe_divide(vectors, largest[..., None]), q).sum(axis=-1)
+    return largest * safe_power(total, 1 / q)
 
 
 def _least_sum(lengths: Float[Array, "n n"], q: float) -> tuple[Int[Array, "n"], Int[Array, "n"]]:

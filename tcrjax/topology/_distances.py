@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -15,12 +14,11 @@ from tcrjax.numerics import (
     as_setting,
     check_finite,
     compiled,
-    safe_divide,
     safe_power,
     widen,
 )
 
-from ._assignment import optimal_pairs
+from ._assignment import norm, optimal_pairs
 
 Pairs = Iterable[tuple[int, int]]
 
@@ -165,20 +163,10 @@ def _check_epsilon(epsilon: Any, q: float) -> Any:
     return as_setting(epsilon, "epsilon", strict=True)
 
 
-def _norm(vectors: Float[Array, "... r"], q: float) -> Float[Array, "..."]:
-    """The q-norm, free of overflow, with gradient 0 at 0."""
-    largest = safe_power(vectors, 1).max(axis=-1, initial=0)
-    if math.isinf(q):
-        return largest
-    largest = jax.lax.stop_gradient(largest)
-    total = safe_power(safe_divide(vectors, largest[..., None]), q).sum(axis=-1)
-    return largest * safe_power(total, 1 / q)
-
-
 def _length(moves: Float[Array, "... 2+r"], q: float) -> Float[Array, "..."]:
     if moves.shape[-1] > 2:
-        moves = jnp.concatenate([moves[..., :2], _norm(moves[..., 2:], 2)[..., None]], axis=-1)
-    return _norm(moves, q)
+        moves = jnp.concatenate([moves[..., :2], norm(moves[..., 2:], 2)[..., None]], axis=-1)
+    return norm(moves, q)
 
 
 def _length_table(a: Array, b: Array, q: float) -> Float[Array, "k+1 l+1"]:
@@ -195,7 +183,7 @@ def _matched_lengths(problem: _Problem) -> Float[Array, "moves"]:
 
 @compiled
 def _distance(problem: _Problem) -> Float[Array, ""]:
-    return _norm(_matched_lengths(problem), problem.q) * problem.poison()
+    return norm(_matched_lengths(problem), problem.q) * problem.poison()
 
 
 @compiled

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tcrjax.numerics import as_numbers, check_finite, compiled, status_of, widen
+from tcrjax.numerics import as_numbers, check_finite, compiled, is_traced, status_of, widen
 
 
 class MergeTree(eqx.Module):
@@ -77,9 +77,11 @@ def persistence(scores: Any, saddles: Any) -> Persistence:
             f"`scores` must have shape (k,) and `saddles` (k, k), with k at least 1, but they have "
             f"{scores.shape} and {saddles.shape}. Use `jax.vmap` for a batch."
         )
-    check_finite(scores[:, None], "scores")
-    check_finite(saddles, "saddles")
-    return unchecked_persistence(scores, saddles)
+    result = unchecked_persistence(scores, saddles)
+    if is_traced(result) or int(result.status):  # looking first would take as long as the work
+        check_finite(scores[:, None], "scores")
+        check_finite(saddles, "saddles")
+    return result
 
 
 @compiled
@@ -87,19 +89,18 @@ def unchecked_persistence(scores: Float[Array, "k"], saddles: Float[Array, "k k"
     """`persistence` without its checks."""
     scores = widen(scores)
     saddles = saddles.astype(scores.dtype)
-    status = status_of((scores, saddles))
-    levels = (saddles + saddles.T) / 2
+    status = status_of((scores, saddles.min(), saddles.max()))
+    # The barrier keeps the transposition whole, which is several times faster than fused.
+    levels = (saddles + jax.lax.optimization_barrier(saddles.T)) / 2
     ceiling = jnp.minimum(scores[:, None], scores[None])
     levels = jnp.where(levels > ceiling, ceiling, levels)
 
     seniority = jnp.argsort(jax.lax.stop_gradient(scores), descending=True, stable=True)
     order, edges, heights = _prim(jax.lax.stop_gradient(levels), seniority[0])
-    starts, stops = _component_bounds(heights)
-
-    gap, position = jnp.arange(len(heights))[:, None], jnp.arange(len(order))[None]
-    rank = jnp.argsort(seniority)[order][None]
-    left = jnp.where((starts[:, None] <= position) & (position <= gap), rank, len(order)).min(1)
-    right = jnp.where((gap < position) & (position < stops[:, None]), rank, len(order)).min(1)
+    rank = jnp.argsort(seniority)[order]
+    both_ways = (jnp.stack([part[::-1], part]) for part in (heights, rank))
+    ends, eldest = jax.vmap(_reach)(*both_ways, jnp.array([True, False]))  # ties merge left first
+    starts, stops, left, right = len(order) - ends[0, ::-1], ends[1], eldest[0, ::-1], eldest[1]
     dying, surviving = seniority[jnp.maximum(left, right)], seniority[jnp.minimum(left, right)]
     elders = jnp.full_like(order, -1).at[dying].set(surviving)
     connectors = jnp.full((len(order), 2), -1, order.dtype).at[dying].set(edges)
@@ -112,34 +113,49 @@ def unchecked_persistence(scores: Float[Array, "k"], saddles: Float[Array, "k k"
 def _prim(levels: Float[Array, "k k"], first: Array) -> tuple[Array, Array, Array]:
     """The maximum spanning tree, which holds every merge: visiting order, edges and levels."""
 
-    def visit(state: tuple, _: None) -> tuple[tuple, tuple[Array, Array, Array]]:
-        newest, reached, best, source = state
-        reached = reached.at[newest].set(True)
-        better = levels[newest] > best
-        best, source = jnp.where(better, levels[newest], best), jnp.where(better, newest, source)
-        chosen = jnp.where(reached, -jnp.inf, best).argmax().astype(first.dtype)
-        return (chosen, reached, best, source), (chosen, source[chosen], best[chosen])
-
     count = len(levels)
-    start = (
-        first,
-        jnp.zeros(count, bool),
-        jnp.full_like(levels[0], -jnp.inf),
-        jnp.full(count, first),
-    )
+    peaks = jnp.arange(count, dtype=levels.dtype)
+
+    def visit(state: tuple, _: None) -> tuple[tuple, tuple[Array, Array, Array]]:
+        newest, best, source = state
+        # A peak that is reached is marked by -inf, and takes no more edges.
+        best = jnp.where(peaks == newest.astype(peaks.dtype), -jnp.inf, best)
+        better = (levels[newest] > best) & (best > -jnp.inf)
+        best, source = jnp.where(better, levels[newest], best), jnp.where(better, newest, source)
+        # Two plain reductions are vectorised, and `argmax` is not.
+        height = best.max()
+        chosen = jnp.where(best == height, peaks, count - 1).min().astype(first.dtype)
+        return (chosen, best, source), (chosen, source[chosen], height)
+
+    start = first, jnp.full_like(levels[0], jnp.finfo(levels.dtype).min), jnp.full(count, first)
     _, (visited, sources, heights) = jax.lax.scan(visit, start, length=count - 1)
     edges = jnp.stack([jnp.minimum(visited, sources), jnp.maximum(visited, sources)], axis=1)
     return jnp.concatenate([first[None], visited]), edges, heights
 
 
-def _component_bounds(heights: Float[Array, "k-1"]) -> tuple[Array, Array]:
-    """Each merge reaches to the nearest later merge on either side. Ties merge left first."""
+def _reach(
+    heights: Float[Array, "k-1"], ranks: Int[Array, "k"], crosses_ties: Bool[Array, ""]
+) -> tuple[Int[Array, "k-1"], Int[Array, "k-1"]]:
+    """Where the component to the right of each merge ends, and the least rank in it.
+
+    It reaches to the next lower merge, which is found in strides of each power of two.
+    """
     count = len(heights)
-    own, other = jnp.arange(count)[:, None], jnp.arange(count)[None]
-    later_left = (other < own) & (heights[None] < heights[:, None])
-    later_right = (other > own) & (heights[None] <= heights[:, None])
-    starts = jnp.where(later_left, other, -1).max(axis=1, initial=-1) + 1
-    return starts, jnp.where(later_right, other, count).min(axis=1, initial=count) + 1
+    strides, gaps = 2 ** jnp.arange(count.bit_length()), jnp.arange(count + 1)
+
+    def double(least: tuple, stride: Array) -> tuple[tuple, tuple]:
+        ahead = jnp.minimum(gaps + stride, count)
+        return tuple(jnp.minimum(part, part[ahead]) for part in least), least
+
+    def advance(state: tuple, level: tuple) -> tuple[tuple, None]:
+        (gap, eldest), (stride, (lowest, least_rank)) = state, level
+        joined = (lowest[gap] > heights) | (crosses_ties & (lowest[gap] == heights))
+        eldest = jnp.where(joined, jnp.minimum(eldest, least_rank[gap]), eldest)
+        return (jnp.where(joined, gap + stride, gap), eldest), None
+
+    _, table = jax.lax.scan(double, (jnp.append(heights, -jnp.inf), jnp.roll(ranks, -1)), strides)
+    (gap, eldest), _ = jax.lax.scan(advance, (gaps[1:], ranks[1:]), (strides, table), reverse=True)
+    return gap + 1, eldest
 
 
 def _gather(scores: Array, levels: Array, connectors: Array) -> Float[Array, "k 2"]:

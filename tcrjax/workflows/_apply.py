@@ -16,14 +16,7 @@ def apply(
     saved: Path, table: Table, out: Path, features: str | None = None, progress: Progress = quiet
 ) -> dict[str, Any]:
     """Write the edited features. By default they come from the columns of the fit."""
-    try:
-        eraser = load_eraser(saved)
-    except ValueError as error:
-        if saved.is_dir() or saved.suffix == ".safetensors":
-            raise
-        raise ValueError(
-            f"{saved} is no saved eraser. The eraser comes first, then FILE."
-        ) from error
+    eraser = load_eraser(saved)
     names = _feature_names(table, features, read_notes(saved))
     others = carried_columns(table, names, out)
     rough_count, width = table.shape(names)

@@ -1,5 +1,6 @@
 """Fit one eraser, judge it, and write it with its metrics and report."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -7,22 +8,23 @@ from typing import Any
 from tcrjax import report
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.data import serialise, write_files
-from tcrjax.erasers import Eraser
 from tcrjax.report import plain
 
 from ._dataset import TRAIN, Dataset
-from ._methods import check_settings, method_name, parse_method
+from ._methods import NETWORKS, check_settings, method_name, parse_method
 from ._output import Progress, as_json, prepare_folder, quiet
 from ._pca import reduce_width
 from ._provenance import fitting_notes
 from ._scorecard import emptied_warning, group_warnings, scorecard
 from ._search import (
+    MOST_JUDGED,
     Candidate,
     Options,
     Outcome,
     Search,
     edited_rows,
     evaluate_rows,
+    is_costly,
     settings_to_try,
 )
 
@@ -48,18 +50,28 @@ def erase(
         data = data.with_validation(options.seed)
     provenance = fitting_notes(data)
     data, reduction = reduce_width(data, options.pca)
+    if chain[0].name in NETWORKS and is_costly(data):
+        data = data.noting(
+            "Training is slow at this width and number of classes, so the first setting that met "
+            "the leakage limit was kept. Try others with --set, or narrow the features with --pca."
+        )
     prepare_folder(out)
 
     def judge_unedited() -> dict[str, Any]:
         return scorecard(data.features, data, evaluate_rows(data.features, data), options.seed)
 
-    # Compiling uses one core, so the unedited features are probed on another meanwhile.
+    # Compiling uses one core, so the unedited features are measured on another meanwhile.
+    describe_stage = _stage_describer(data, has_network=len(chain) > 1)
     with ThreadPoolExecutor(1) as beside:
         unedited = beside.submit(judge_unedited)
-        outcome = Search(data, options, progress).run(chain)
+        stages = {"Before": beside.submit(describe_stage)}
+        outcome = Search(data, options, progress, in_pairs=True).run(chain)
         eraser = outcome.chosen.eraser
         progress("probing the erased features", 0, 2)
-        stages = beside.submit(_stages, data, outcome)
+        if outcome.first_stage:
+            network = outcome.first_stage.chosen.eraser
+            stages["After the network"] = beside.submit(describe_stage, network)
+        stages["After erasure"] = beside.submit(describe_stage, eraser)
         edited = edited_rows(eraser, data.features)
         after = scorecard(edited, data, outcome.chosen.evaluation, options.seed)
         before = unedited.result()
@@ -86,7 +98,8 @@ def erase(
         }
     )
     summary["verdict"] = report.erasure_verdict(summary)
-    page = report.erasure_page(summary, stages.result(), eraser.history)
+    described = {name: stage.result() for name, stage in stages.items()}
+    page = report.erasure_page(summary, described, eraser.history)
     whole = eraser if reduction is None else reduction.followed_by(eraser)
     write_files(
         {
@@ -119,15 +132,11 @@ def _tried(outcome: Outcome) -> list[dict[str, Any]]:
     return [row(candidate, stage) for stage in stages for candidate in stage.candidates]
 
 
-def _stages(data: Dataset, outcome: Outcome) -> dict[str, TCR]:
-    """The TCR of the train rows before, between and after the eraser's stages."""
-    features, concepts, task = data.rows(TRAIN)
+def _stage_describer(data: Dataset, has_network: bool) -> Callable[..., TCR]:
+    """Describes the train rows, or a sample if they are many, as they are or after an eraser."""
+    features, concepts, task = data.at_most(MOST_JUDGED).rows(TRAIN)
     named = concepts if task is None else concepts | {str(data.task_name): task}
-    maps: dict[str, Eraser | None] = {"Before": None}
-    if outcome.first_stage:
-        maps["After the network"] = outcome.first_stage.chosen.eraser
-    maps["After erasure"] = outcome.chosen.eraser
     # With R² a saddle cannot fall below the labels' own correlation, whatever a network does.
-    logistic = outcome.first_stage and all(labels.classes for labels in named.values())
+    logistic = has_network and all(labels.classes for labels in named.values())
     how = (BCE(), Interference()) if logistic else (MSE(adjusted=True), Overlap())
-    return {name: describe(f(features) if f else features, named, *how) for name, f in maps.items()}
+    return lambda eraser=None: describe(eraser(features) if eraser else features, named, *how)

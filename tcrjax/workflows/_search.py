@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tcrjax.erasers import Eraser, first_rounds, leace
+from tcrjax.erasers import USUAL_BATCH, Eraser, first_rounds, leace
 from tcrjax.evaluation import Evaluation, Selection, evaluate, select
 from tcrjax.numerics import Status
 from tcrjax.report import settings_text
@@ -18,6 +19,7 @@ from ._output import Progress
 from ._stopwatch import Seconds, timed
 
 MOST_JUDGED = 16_384  # rows of each split that decide between networks
+COSTLY = 30_000_000  # rows × width × classes in a step, which then takes about a second
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +70,17 @@ def evaluate_rows(features: np.ndarray, data: Dataset) -> Evaluation:
 
 
 class Search:
-    """The searches of one seed on one data set, which share their TCR networks."""
+    """The searches of one seed on one data set, which share their TCR networks.
 
-    def __init__(self, data: Dataset, options: Options, progress: Progress) -> None:
+    One network keeps two cores little busier than one. With `in_pairs`, small ones are trained
+    two at a time, and their `seconds` then mean nothing.
+    """
+
+    def __init__(
+        self, data: Dataset, options: Options, progress: Progress, in_pairs: bool = False
+    ) -> None:
         self.data, self.options, self.progress = data, options, progress
+        self.in_pairs = in_pairs and (data.split == TRAIN).sum() <= MOST_JUDGED
         self.networks: dict[str, Outcome] = {}
 
     def run(self, chain: Sequence[Method]) -> Outcome:
@@ -112,16 +121,25 @@ class Search:
         def choice() -> Selection:
             return select([candidate.evaluation for candidate in candidates], self.options.limit)
 
-        for done, tried in enumerate(grid + fallback):
-            if done >= len(grid) and candidates and choice().feasible:
-                break
-            self.progress(f"{method.name} {settings_text(tried)}", done, max(len(grid), done + 1))
+        def judge(tried: Settings) -> list[Candidate]:
+            found = []
             for eraser, settings, seconds in self._fits(method, tried, data, key):
                 rows = edited_rows(eraser, judged.features)
                 if judge_erased:
                     finish = leace(*dataclasses.replace(judged, features=rows).rows(TRAIN)[:2])
                     rows = np.asarray(finish(rows))
-                candidates.append(Candidate(eraser, settings, evaluate_rows(rows, judged), seconds))
+                found.append(Candidate(eraser, settings, evaluate_rows(rows, judged), seconds))
+            return found
+
+        with ThreadPoolExecutor(2) as pair:
+            paired = self.in_pairs and method.name in NETWORKS and len(grid) > 1
+            planned = pair.map(judge, grid) if paired else map(judge, grid)
+            for done, tried in enumerate(grid + fallback):
+                if done >= len(grid) and candidates and choice().feasible:
+                    break
+                title = f"{method.name} {settings_text(tried)}"
+                self.progress(title, done, max(len(grid), done + 1))
+                candidates += next(planned) if done < len(grid) else judge(tried)
         if not candidates:
             raise ValueError(
                 f"{method.name} diverged at every setting. Try --set learning_rate=1e-3."
@@ -160,4 +178,15 @@ def settings_to_try(
         len(c.classes) - 1 if c.classes else int(np.prod(c.shape[1:]))
         for c in data.concepts.values()
     )
-    return method.candidates(data.features.shape[1], rank, options.settings)
+    grid, fallback = method.candidates(data.features.shape[1], rank, options.settings)
+    if method.name in NETWORKS and is_costly(data):
+        return grid[:1], grid[1:] + fallback
+    return grid, fallback
+
+
+def is_costly(data: Dataset) -> bool:
+    """Whether a network trains too slowly on these rows to be tried at every setting."""
+    labels = [*data.concepts.values(), data.task]
+    outputs = sum(len(own.classes or "-") for own in labels if own is not None)
+    rows = min(int((data.split == TRAIN).sum()), USUAL_BATCH)
+    return rows * data.features.shape[1] * outputs > COSTLY

@@ -113,7 +113,7 @@ def test_describe_scores_beyond_a_given_column(run):
         (f"{ERASE} --pca 9", "from 1 to 4"),
         (f"{ERASE} --limit 10", "--limit.*for 10%"),
         (f"{ERASE} --task task --set noise=high", "`noise` must be a number, but is 'high'"),
-        ("apply rows.npz rows.npz --out x.npy", "The eraser comes first"),
+        ("apply rows.npz rows.npz --out x.npy", "the eraser comes first"),
         (f"{ERASE} --given task --method inlp", "cannot use --given"),
         (f"{ERASE} --method tcr-guard", "Add --task"),
         (f"{ERASE} --given concept", "both given and a concept"),

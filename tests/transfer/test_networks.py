@@ -1,6 +1,5 @@
 import copy
 import functools
-import importlib
 import re
 
 import jax
@@ -23,12 +22,7 @@ def shapes(name):
 
 
 @pytest.fixture
-def torch():
-    return importlib.import_module("torch")
-
-
-@pytest.fixture
-def build(torch):
+def build():
     from tests.transfer.torch_networks import build
 
     return build
@@ -44,7 +38,9 @@ def test_parameter_counts_are_the_papers(name, count):
 
 @pytest.mark.parametrize("name", ["resnet32x4", "shufflenetv2"])
 @pytest.mark.pytorch
-def test_a_checkpoint_gives_pytorchs_logits(name, torch, build, tmp_path):
+def test_a_checkpoint_gives_pytorchs_logits(name, build, tmp_path):
+    import torch
+
     model = build(name)
     # Without running statistics of real activations, a deep network forgets its input.
     torch.optim.swa_utils.update_bn([torch.as_tensor(IMAGES)], model)
@@ -58,7 +54,9 @@ def test_a_checkpoint_gives_pytorchs_logits(name, torch, build, tmp_path):
 
 
 @pytest.mark.pytorch
-def test_training_follows_pytorchs_sgd_and_running_statistics(torch, build):
+def test_training_follows_pytorchs_sgd_and_running_statistics(build):
+    import torch
+
     model, labels = build("resnet8x4"), np.arange(len(IMAGES))
     network = transfer.load_torch(copy.deepcopy(model.state_dict()), shapes("resnet8x4"))
     learner = jax.jit(lambda n: transfer.start_learner("student", n, None, IMAGES, None, KEY))(
@@ -86,7 +84,9 @@ class Payload:
 
 
 @pytest.mark.pytorch
-def test_checkpoints_that_do_not_fit_are_refused(torch, build, tmp_path):
+def test_checkpoints_that_do_not_fit_are_refused(build, tmp_path):
+    import torch
+
     state, like = build("resnet8x4").state_dict(), shapes("resnet8x4")
     path = tmp_path / "teacher.pth"
     for content, message in [
