@@ -6,6 +6,7 @@ compiled code. Inputs are already in each library's own arrays where it has any.
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -84,6 +85,7 @@ def leace(count, width, who, data):
 
 
 def mse_gradient(who, data):
+    warnings.filterwarnings("ignore", "With 1024 columns")
     rows, noise = (jax.random.normal(jax.random.key(width), (2048, width)) for width in (1024, 20))
     concepts = rows[:, :20] + noise
     if who == "tcrjax":

@@ -13,6 +13,7 @@ from tcrjax.numerics import (
     Sample,
     centre,
     fit_logistic,
+    in_turn,
     is_traced,
     safe_divide,
     shares,
@@ -54,7 +55,7 @@ class Problem(NamedTuple):
         before = identity if follows else mapping
         if name in ("euclidean", "user"):
             matrix = identity if name == "euclidean" else getattr(procedure, f"{part}_matrix")
-            matrix = matrix + 0 * jnp.linalg.cholesky(matrix).sum()  # NaN unless definite
+            matrix = matrix + 0 * in_turn(jnp.linalg.cholesky)(matrix).sum()  # NaN unless definite
         else:
             matrix = transport(self.covariance, before)
         if self.rows is not None and name == "oas":

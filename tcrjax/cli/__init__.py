@@ -12,7 +12,7 @@ import tcrjax
 
 from ._apply import apply
 from ._audit import audit
-from ._cache import keep_compiled
+from ._cache import compile_quickly, keep_compiled
 from ._compare import compare
 from ._demo import demo
 from ._describe import describe
@@ -22,6 +22,7 @@ from ._erase import erase
 from ._sweep import sweep
 
 RESUMING = ("compare", "distill", "sweep")
+MOSTLY_COMPILING = ("demo", "erase")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -49,6 +50,8 @@ def _overview(
 ) -> None:
     """Measure, edit and erase the concepts in a neural representation."""
     keep_compiled()
+    if context.invoked_subcommand in MOSTLY_COMPILING:
+        compile_quickly()
     context.with_resource(_explaining_interruption(context.invoked_subcommand))
 
 

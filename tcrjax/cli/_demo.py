@@ -1,7 +1,6 @@
 from pathlib import Path
 
 from . import _options as option
-from ._cache import compile_quickly
 from ._erase import print_erasure
 from ._printing import progress_bar
 
@@ -15,7 +14,6 @@ def demo(
     out: option.Out = Path("tcrjax-demo"), seed: option.Seed = 0, json: option.Json = False
 ) -> None:
     """Erase a planted background from handwritten digits. Needs no download."""
-    compile_quickly()
     with progress_bar() as progress:
         from tcrjax import data, workflows
 

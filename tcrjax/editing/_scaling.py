@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from tcrjax.numerics import (
     Sample,
     centre,
+    gram,
     inverse_root,
     safe_divide,
     safe_sqrt,
@@ -30,7 +31,7 @@ def input_scale(sample: Sample) -> Scale:
     sample = jax.lax.stop_gradient(sample.pooled())
     share = shares(sample.weights)
     centred, mean = centre(sample.features, sample.weights)
-    covariance = (centred * share[:, None]).T @ centred
+    covariance = gram(centred * safe_sqrt(share)[:, None])
     targets = standardise(sample.concepts.columns, sample.weights)[0]
     cross = centred.T @ (targets * share[:, None])
 

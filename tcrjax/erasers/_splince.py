@@ -19,6 +19,7 @@ from tcrjax.numerics import (
     check_alone,
     compiled,
     gram_rows,
+    in_turn,
     is_traced,
     on_disk,
     regress,
@@ -120,7 +121,7 @@ def _fit(
     for _ in range(2):  # the second pass removes what rounding left of the task
         read = read - task_read @ (task_cross.T @ read)
     padding = jnp.diag(unused.astype(mean.dtype))
-    sine = safe_sqrt(jnp.linalg.eigvalsh(jax.lax.stop_gradient(gram(read)) + padding)[0])
+    sine = safe_sqrt(in_turn(jnp.linalg.eigvalsh)(jax.lax.stop_gradient(gram(read)) + padding)[0])
     write = jnp.linalg.solve(cross.T @ read + padding, cross.T)
     write = jnp.where(sine < COINCIDING, jnp.nan, write)
 
@@ -139,7 +140,7 @@ def _orthonormal(
     explained = jnp.diag(predicted)
     encoded = above_rounding(explained, fit.concept_variance)
     unit = safe_divide(1, safe_sqrt(jnp.where(encoded, explained, 0)))
-    values, vectors = jnp.linalg.eigh(predicted * unit[None] * unit[:, None])
+    values, vectors = in_turn(jnp.linalg.eigh)(predicted * unit[None] * unit[:, None])
     unused = values <= 30 * jnp.finfo(values.dtype).eps * values[-1]
     mixing = unit[:, None] * vectors * safe_divide(1, safe_sqrt(jnp.where(unused, 0, values)))[None]
     return fit.cross @ mixing, fit.coefficients @ mixing, unused

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Int
 
 P = ParamSpec("P")
@@ -65,3 +66,19 @@ def replace_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) 
     return jax.lax.while_loop(
         lambda state: state[0], lambda _: (jnp.array(False), compute()), (needed, otherwise)
     )[1]
+
+
+def in_turn(decompose: Callable[..., T]) -> Callable[..., T]:
+    """For a function that calls LAPACK: under `vmap`, a CPU takes the elements one at a time.
+
+    A batched call makes one of XLA's threads wait for the others, so as many such calls at once as
+    there are cores never end. Use this wherever two may be independent of each other.
+    """
+    looped = sequential_vmap(decompose)
+
+    @jax.custom_jvp
+    def call(*arrays: Array) -> T:
+        return jax.lax.platform_dependent(*arrays, cpu=looped, default=decompose)
+
+    call.defjvp(functools.partial(jax.jvp, decompose))  # the loop has no reverse-mode derivative
+    return call

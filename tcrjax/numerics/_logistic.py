@@ -19,8 +19,8 @@ from ._psd import gram, inverse_root
 
 NEWTON_STEPS = 100
 CONJUGATE_STEPS = 250
-# Conjugate steps after which rebuilding the preconditioner is the cheaper way: if it is then
-# exact, and if it is not.
+# Conjugate steps after which rebuilding the preconditioner is the cheaper way. A softmax needs
+# many near its optimum even with a new one.
 STALE_AFTER, STALE_AFTER_SOFTMAX = 6, 24
 TRACKING_ERROR = 0.1
 
@@ -167,7 +167,7 @@ class _Iterate(NamedTuple):
 
 def _newton(problem: _Problem, start: Coefficients, root: Array) -> tuple[_Iterate, Array]:
     """The last iterate, and whether it is unfinished."""
-    patience = STALE_AFTER if len(start) == 1 else STALE_AFTER_SOFTMAX
+    patience = STALE_AFTER if len(start) == 1 or problem.tracking else STALE_AFTER_SOFTMAX
 
     def step(now: _Iterate) -> _Iterate:
         root = replace_if(now.stale, lambda: problem.preconditioner(now.scores), now.root)

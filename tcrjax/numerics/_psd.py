@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
-from ._compile import precise, replace_if
+from ._compile import in_turn, precise, replace_if
 from ._safe import safe_divide, safe_sqrt
 
 # Column spreads further apart than this are treated as this far apart when choosing among the
@@ -48,6 +48,7 @@ def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     return jax.lax.platform_dependent(matrix, cpu=_by_blocks, default=_by_cholesky)
 
 
+@in_turn
 def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     # LAPACK reads by columns, so handing it the transpose of a symmetric matrix saves a copy.
@@ -97,6 +98,8 @@ def whitener(covariance: Float[Array, "d d"], least: float = 0.0) -> Float[Array
     return factor[:, None] * root
 
 
+@in_turn
+@precise
 def _singular_root(
     correlation: Float[Array, "d d"], spread: Float[Array, "d"], noise: Float[Array, ""]
 ) -> Float[Array, "d d"]:

@@ -6,7 +6,7 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, ArrayLike, Float
 
 from ._centre import centre, shares
-from ._compile import precise
+from ._compile import in_turn, precise
 from ._concepts import Concept, Concepts
 from ._kernels import squared_distances, unit_rows
 from ._safe import safe_divide, safe_sqrt
@@ -28,17 +28,22 @@ def layer_norm(rows: Float[Array, "n d"]) -> Float[Array, "n d"]:
 @jax.custom_jvp
 def _half_log_det(gram: Float[Array, "m m"]) -> Float[Array, ""]:
     """`½ log det(I + gram)`."""
-    return jnp.log(jnp.diag(jnp.linalg.cholesky(gram + jnp.eye(len(gram), dtype=gram.dtype)))).sum()
+    return _log_root_and_inverse(gram)[0]
 
 
 @_half_log_det.defjvp
 @precise
 def _half_log_det_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (gram,), (change,) = primals, tangents
+    value, inverse = _log_root_and_inverse(gram)
+    return value, jnp.vdot(inverse, change) / 2
+
+
+@in_turn
+def _log_root_and_inverse(gram: Float[Array, "m m"]) -> tuple[Array, Float[Array, "m m"]]:
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     factor = jnp.linalg.cholesky(gram + identity)
-    inverse = cho_solve((factor, True), identity)
-    return jnp.log(jnp.diag(factor)).sum(), jnp.vdot(inverse, change) / 2
+    return jnp.log(jnp.diag(factor)).sum(), cho_solve((factor, True), identity)
 
 
 def coding_rate(rows: Float[Array, "n d"], gain: ArrayLike) -> Float[Array, ""]:

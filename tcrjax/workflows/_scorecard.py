@@ -17,11 +17,12 @@ from tcrjax.evaluation import (
 )
 from tcrjax.report import plain
 
-from ._dataset import TEST, Dataset
+from ._dataset import TEST, TRAIN, Dataset
 
 TINY_GROUP = 30
 MOST_LISTED = 4
 NEXT_TO_NOTHING = 0.05
+MOST_EPOCHS, FEWEST_EPOCHS, ROWS_SEEN = 60, 5, 1_000_000  # by the MLP probe
 
 
 def scorecard(rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int) -> dict[str, Any]:
@@ -32,13 +33,14 @@ def scorecard(rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int
     key, test = jax.random.key(seed), data.split == TEST
     concepts, within = jax.tree.map(lambda x: x[test], (data.concepts, data.condition()[1]))
     fresh = fresh_leakage(rows[test], concepts, task=within, key=key)
+    epochs = int(np.clip(ROWS_SEEN // (data.split == TRAIN).sum(), FEWEST_EPOCHS, MOST_EPOCHS))
     figures = {
         "wga": evaluation.wga,
         "accuracy": evaluation.accuracy,
         "tpr_gap": evaluation.tpr_gap,
         "leakage": evaluation.leakage,
         "conditional_leakage": conditional,
-        "mlp_leakage": mlp_leakage(rows, data.concepts, split=data.split, key=key),
+        "mlp_leakage": mlp_leakage(rows, data.concepts, split=data.split, key=key, epochs=epochs),
         "fresh_linear": fresh.linear,
         "fresh_nonlinear": fresh.nonlinear,
         "fresh_chance": fresh.chance,

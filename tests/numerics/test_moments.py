@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tcrjax.erasers import _leace
 from tests.oracles import leace_map, r_squared
 from tests.rows import correlated, three_classes
 
@@ -36,3 +37,19 @@ def test_unlike_moments_are_refused():
         first.merge(tcr.moments(features, concept.astype(float)))
     with pytest.raises(ValueError, match="MSE"):
         tcr.describe(first, score=tcr.BCE())
+
+
+def test_many_rows_are_taken_in_runs_that_count_each_row_once(monkeypatch):
+    random = np.random.default_rng(0)
+    concept, weights = random.integers(0, 2, 8195), random.integers(0, 3, 8195)
+    weights[:2100] = 0  # a whole run is masked, and the last overlaps the one before
+    features = np.float32(random.normal(size=(8195, 4)) + concept[:, None] + 1e3)
+    kept = np.repeat(np.arange(8195), weights)
+    masked = np.where(weights[:, None] == 0, np.float32("nan"), features)
+
+    summary = tcr.moments(masked, concept, weights=weights)
+    assert summary.count == weights.sum()
+    assert_allclose(summary.covariance, np.cov(features[kept].T.astype(float), ddof=0), atol=1e-5)
+    monkeypatch.setattr(_leace, "MOST_ENTRIES_COPIED", 0)
+    erased = tcr.erasers.leace(masked, concept, weights=weights)(features)
+    assert_allclose(erased, leace_map(features[kept], concept[kept, None])(features), atol=1e-3)

@@ -1,8 +1,14 @@
+import functools
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
 
-from tcrjax.numerics import inverse_root, whitener
+import tcrjax as tcr
+from tcrjax.numerics import gram, inverse_root, whitener
+from tests.rows import correlated
 
 
 def covariance(rows, seed=0):
@@ -22,3 +28,25 @@ def test_whitener_gives_the_pseudoinverse_at_every_rank():
     for root, matrix in zip(roots, matrices, strict=True):
         expected = np.linalg.pinv(matrix, 1e-10)
         assert np.abs(root @ root.T - expected).max() < 5e-3 * np.abs(expected).max()
+
+
+def test_a_wide_gram_matrix_is_the_plain_product():
+    rows = np.random.default_rng(0).normal(size=(20, 515)).astype(np.float32)
+    assert_allclose(jax.jit(gram)(rows), rows.T @ rows, atol=1e-4)
+
+
+def batched_lapack_calls(function):
+    program = jax.jit(jax.vmap(function)).trace(jax.random.split(jax.random.key(0), 7))
+    text = program.lower(lowering_platforms=("cpu",)).as_text()
+    return re.findall(r"custom_call @lapack.* : \(tensor<7x", text)
+
+
+def test_many_seeds_make_no_batched_lapack_call_since_two_at_once_can_deadlock():
+    features, concept, task, _ = correlated()
+
+    def fit(key, score):
+        return tcr.edit(features, np.c_[concept, task], tcr.erase(0), key=key, score=score).history
+
+    for score in (tcr.MSE(), tcr.RateDistortion()):
+        assert not batched_lapack_calls(functools.partial(fit, score=score))
+    assert batched_lapack_calls(lambda key: jnp.linalg.cholesky(jax.random.normal(key, (3, 3))))
