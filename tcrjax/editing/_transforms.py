@@ -42,7 +42,7 @@ class Transform(eqx.Module):
         *batch, width = self.widths
         if batch:
             raise ValueError(
-                f"This is a batch of {batch} transforms. Call each with "
+                f"This is a batch of {' × '.join(map(str, batch))} transforms. Call each with "
                 "`jax.vmap(lambda one: one(features))(batch)`."
             )
         if features.shape[-1:] != (width,):

@@ -74,7 +74,7 @@ def in_turn(decompose: Callable[..., T]) -> Callable[..., T]:
     A batched call makes one of XLA's threads wait for the others, so as many such calls at once as
     there are cores never end. Use this wherever two may be independent of each other.
     """
-    looped = sequential_vmap(decompose)
+    looped = sequential_vmap(lambda *arrays: decompose(*arrays))  # which would trace its defaults
 
     @jax.custom_jvp
     def call(*arrays: Array) -> T:

@@ -58,7 +58,8 @@ class Moments(eqx.Module):
         if not wanted or not set(wanted) <= set(held):
             raise ValueError(
                 f"With `Moments`, `{argument}` must name concepts that they hold: {list(held)}. "
-                "Give `tcr.moments` a mapping from names to labels."
+                "They have the labels already, so pass none here. To name them, give `tcr.moments` "
+                "a mapping from names to labels."
             )
         chosen = [index for index, name in enumerate(held) if name in wanted]
         return self if len(chosen) == len(held) else self._at(chosen)

@@ -94,6 +94,8 @@ def matching(
 ) -> Int[Array, "k"]:
     """For each row of `a`, its partner in `b` under `wasserstein`, or -1 for the diagonal.
 
+    In traced code, a point that is not finite makes every entry -2.
+
     >>> tcr.topology.matching([(0, 5), (3, 3.1)], [(0, 0.1), (0, 4)]).tolist()
     [1, -1]
     """
@@ -214,4 +216,4 @@ def _partners(problem: _Problem) -> Int[Array, "k"]:
     rows, columns = optimal_pairs(_length_table(a, b, problem.q), problem.q)
     sources, partners = jnp.append(free_a, len(problem.a))[rows], jnp.append(free_b, -1)[columns]
     result = jnp.full(len(problem.a), -1).at[paired_a].set(paired_b)
-    return result.at[sources].set(partners, mode="drop")
+    return jnp.where(problem.poison() == 1, result.at[sources].set(partners, mode="drop"), -2)

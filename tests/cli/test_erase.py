@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tcrjax.workflows import _search
 from tests.oracles import r_squared
 from tests.rows import C, X, correlated
 
@@ -40,6 +41,14 @@ def test_erase_selects_reports_and_applies_in_a_new_process(run):
     assert_allclose(edited, tcr.load("out/eraser.safetensors")(ROWS.features), atol=1e-6)
     again = tcr.evaluation.evaluate(edited, ROWS.concept, task=ROWS.task, split=ROWS.split)
     assert again.wga == metrics["after"]["wga"]
+
+
+def test_a_costly_network_is_kept_at_the_first_setting_that_meets_the_limit(run, monkeypatch):
+    monkeypatch.setattr(_search, "COSTLY", 100)
+    summary = run(f"{ERASE} --task task --split split --set steps=20 --json").json()
+    assert summary["feasible"] and not summary["candidates"]
+    assert summary["settings"]["noise"] == 0.28
+    assert any("first setting" in note for note in summary["notes"])
 
 
 def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run):

@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
-from tests.oracles import r_squared
-from tests.rows import correlated
+from tests.oracles import logistic_gain, r_squared
+from tests.rows import correlated, three_classes
 
 FEATURES, CONCEPT, TASK, _ = correlated()
 UNRELATED = FEATURES[:, 2] + np.random.default_rng(0).normal(size=200) / 2
@@ -46,6 +46,15 @@ def test_a_users_module_with_dropout_and_another_width_saves_and_loads(tmp_path)
         tcr.load(tmp_path / "fit", like=eqx.nn.Linear(4, 2, key=KEY))
     loaded = tcr.load(tmp_path / "fit", like=build(jax.random.key(1)))
     assert (loaded(FEATURES) == fit.transform(FEATURES)).all()
+
+
+def test_rough_softmax_probes_follow_the_exact_score_and_lower_it():
+    kinds, start = three_classes(FEATURES), tcr.linear(4, 1, key=KEY)
+    how = {"key": KEY, "transform": start, "score": tcr.BCE(), "learning_rate": 0.05, "q": 1}
+    fit = tcr.edit(FEATURES, kinds, tcr.erase(0), **how)
+    before, after = (logistic_gain(f(FEATURES), kinds) for f in (start, fit.transform))
+    assert_allclose(fit.history[np.array([0, -1])], [before, after], atol=1e-4)
+    assert after < before / 20
 
 
 def test_an_optimiser_with_a_line_search():

@@ -113,3 +113,10 @@ def test_sinkhorn_tends_to_the_exact_cost_and_has_its_own_gradient():
 def test_bad_settings_are_named(arguments):
     with pytest.raises(ValueError, match=f"`{list(arguments)[-1]}`"):
         wasserstein([(0, 1)], [(0, 2)], **arguments)
+
+
+def test_a_traced_matching_flags_a_point_that_is_not_finite():
+    a, b = np.float32([(0, 5), (3, 3.1)]), np.float32([(0, 0.1), (0, 4)])
+    matching = jax.jit(tcr.topology.matching)
+    assert matching(a, b).tolist() == [1, -1]
+    assert matching(a * np.float32([[1], [np.nan]]), b).tolist() == [-2, -2]
