@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool, Int
 
 P = ParamSpec("P")
@@ -59,13 +59,23 @@ def is_traced(*trees: Any) -> bool:
 
 
 def replace_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if needed, else `otherwise`. It has no reverse-mode derivative.
+    """`compute()` if needed, else `otherwise`.
 
-    Under `vmap`, `lax.cond` runs both branches, while a loop is skipped if no element needs it.
+    Under `vmap`, `lax.cond` runs both branches, while this skips one that no element needs.
     """
-    return jax.lax.while_loop(
-        lambda state: state[0], lambda _: (jnp.array(False), compute()), (needed, otherwise)
-    )[1]
+
+    def replace() -> T:
+        return jax.tree.map(functools.partial(jnp.where, needed), compute(), otherwise)
+
+    return jax.lax.cond(_anywhere(needed), replace, lambda: otherwise)
+
+
+@custom_vmap
+def _anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    return flag
+
+
+_anywhere.def_vmap(lambda size, batched, flags: (_anywhere(flags.any()), False))
 
 
 def in_turn(decompose: Callable[..., T]) -> Callable[..., T]:

@@ -117,6 +117,6 @@ def test_bad_settings_are_named(arguments):
 
 def test_a_traced_matching_flags_a_point_that_is_not_finite():
     a, b = np.float32([(0, 5), (3, 3.1)]), np.float32([(0, 0.1), (0, 4)])
-    matching = jax.jit(tcr.topology.matching)
-    assert matching(a, b).tolist() == [1, -1]
-    assert matching(a * np.float32([[1], [np.nan]]), b).tolist() == [-2, -2]
+    traced = jax.jit(matching)
+    assert traced(a, b).tolist() == [1, -1]
+    assert traced(a * np.float32([[1], [np.nan]]), b).tolist() == [-2, -2]
