@@ -90,6 +90,18 @@ def check_finite(array: Any, name: str, used: Any = True, start: int = 0) -> Non
             )
 
 
+def _peak(features: Any) -> float:
+    """The largest magnitude, or NaN if there is any."""
+    if isinstance(features, np.ndarray):
+        return float(np.maximum(features.max(), -features.min()))
+    return float(_device_peak(features))
+
+
+@jax.jit
+def _device_peak(features: Array) -> Float[Array, ""]:
+    return jnp.abs(features).max() + 0 * features.sum()  # a large `max` skips NaN on a CPU
+
+
 def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> None:
     """Refuse concrete features that are not finite, or whose covariance float32 cannot hold."""
     if is_traced(features, used):
@@ -97,10 +109,8 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
     single = features.dtype == jnp.float32
     with jax.ensure_compile_time_eval():
         # Two quick reductions clear nearly every input, and move no rows between devices.
-        if single and np.all(used):
-            peak = np.maximum(features.max(), -features.min())
-            if SMALLEST <= peak <= LARGEST:
-                return
+        if single and np.all(used) and SMALLEST <= _peak(features) <= LARGEST:
+            return
         check_finite(features, name, used, start)
         if not single:
             return

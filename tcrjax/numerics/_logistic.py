@@ -73,12 +73,10 @@ class _Problem(eqx.Module):
 
     def penalise(self, coefficients: Coefficients) -> Coefficients:
         """The gradient of the penalty, which is linear."""
-        slopes, intercepts = coefficients[:, :-1], coefficients[:, -1:]
+        slopes = coefficients[:, :-1]
         if self.whiten:
             slopes = self.pull_back(self.scores(coefficients.at[:, -1].set(0)))[:, :-1]
-        # A softmax ignores a common intercept, which would leave the Hessian singular.
-        common = intercepts.mean() / len(intercepts) if len(intercepts) > 1 else 0
-        return jnp.concatenate([self.ridge * slopes, jnp.full_like(intercepts, common)], axis=1)
+        return jnp.pad(self.ridge * slopes, ((0, 0), (0, 1)))
 
     def objective(self, coefficients: Coefficients, scores: Float[Array, "m n"]) -> Array:
         penalty = jnp.vdot(coefficients, self.penalise(coefficients)) / 2
@@ -112,7 +110,7 @@ class _Problem(eqx.Module):
         return inverse_root(matrix + jitter * jnp.eye(len(matrix), dtype=matrix.dtype))
 
     def rough_inverse(self, scores: Float[Array, "m n"], root: Float[Array, "d+1 d+1"]) -> Operator:
-        """Apply the preconditioner. A softmax's steps sum to 0 over its classes."""
+        """Apply the preconditioner, without the shift of all classes that a softmax ignores."""
         if len(scores) == 1:
             return lambda right: right @ root @ root.T
         chance = _probabilities(scores)

@@ -89,7 +89,7 @@ def unchecked_persistence(scores: Float[Array, "k"], saddles: Float[Array, "k k"
     """`persistence` without its checks."""
     scores = widen(scores)
     saddles = saddles.astype(scores.dtype)
-    status = status_of((scores, saddles.min(), saddles.max()))
+    status = status_of((scores, (0 * saddles).sum()))
     # The barrier keeps the transposition whole, which is several times faster than fused.
     levels = (saddles + jax.lax.optimization_barrier(saddles.T)) / 2
     ceiling = jnp.minimum(scores[:, None], scores[None])

@@ -1,5 +1,6 @@
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -53,3 +54,10 @@ def test_many_rows_are_taken_in_runs_that_count_each_row_once(monkeypatch):
     monkeypatch.setattr(_leace, "MOST_ENTRIES_COPIED", 0)
     erased = tcr.erasers.leace(masked, concept, weights=weights)(features)
     assert_allclose(erased, leace_map(features[kept], concept[kept, None])(features), atol=1e-3)
+
+
+def test_one_nan_in_a_large_jax_array_is_refused():
+    features = np.ones((64, 64), np.float32)  # enough for XLA's `max` to pass over a NaN
+    features[30, 3] = np.nan
+    with pytest.raises(ValueError, match="row 30"):
+        tcr.moments(jnp.asarray(features))

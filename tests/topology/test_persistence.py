@@ -84,3 +84,10 @@ def test_nan_is_refused_or_flagged_without_spoiling_its_neighbour():
     assert both.status.tolist() == [tcr.Status.NON_FINITE, tcr.Status.OK]
     assert np.isnan(both.diagram[0]).all()
     assert as_set(both.diagram[1]) == gudhi_diagram(scores, saddles)
+
+
+def test_one_nan_among_many_saddles_is_refused():
+    scores, saddles = mesh(0, count=64)  # enough for XLA's `max` to pass over a NaN
+    saddles[30, 3] = np.nan
+    with pytest.raises(ValueError, match=r"`saddles`.*row 30"):
+        persistence(scores, saddles)
