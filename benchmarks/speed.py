@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import peers
 from common import in_new_process, load, machine, parser, peak_gigabytes, seconds
 
@@ -152,15 +153,18 @@ def many_seeds(who, data):
     rows = jax.random.normal(jax.random.key(0), (500, 16))
     concepts, keys = rows[:, :2] > 0, jax.random.split(jax.random.key(1), SEEDS)
 
-    def fit(key):
-        target = tcr.erase(0) + tcr.preserve(1)
-        return tcr.edit(rows, concepts, target, key=key, steps=20).history[:COMPARED_STEPS]
+    def runner(optimizer):
+        def fit(key):
+            target = tcr.erase(0) + tcr.preserve(1)
+            return tcr.edit(rows, concepts, target, key=key, steps=20, optimizer=optimizer).history
 
-    if who == "tcrjax":
-        together = jax.jit(jax.vmap(fit))
-        return Entry(lambda: together(keys))
-    one = jax.jit(fit)
-    return Entry(lambda: jnp.stack([one(key) for key in keys]))
+        one, together = jax.jit(fit), jax.jit(jax.vmap(fit))
+        if who == "tcrjax":
+            return lambda: together(keys)
+        return lambda: jnp.stack([one(key) for key in keys])
+
+    # Adam turns a gradient that is only rounding into a full step, so answers are compared by SGD.
+    return Entry(runner(None), answer=runner(optax.sgd(0.1)))
 
 
 class Job(NamedTuple):
