@@ -98,7 +98,7 @@ def unchecked_persistence(scores: Float[Array, "k"], saddles: Float[Array, "k k"
     seniority = jnp.argsort(jax.lax.stop_gradient(scores), descending=True, stable=True)
     order, edges, heights = _prim(jax.lax.stop_gradient(levels), seniority[0])
     rank = jnp.argsort(seniority)[order]
-    both_ways = (jnp.stack([part[::-1], part]) for part in (heights, rank))
+    both_ways = jnp.stack([heights[::-1], heights]), jnp.stack([rank[::-1], rank])
     ends, eldest = jax.vmap(_reach)(*both_ways, jnp.array([True, False]))  # ties merge left first
     starts, stops, left, right = len(order) - ends[0, ::-1], ends[1], eldest[0, ::-1], eldest[1]
     dying, surviving = seniority[jnp.maximum(left, right)], seniority[jnp.minimum(left, right)]
