@@ -62,8 +62,12 @@ def speed():
 
 def memory():
     keys = jax.random.split(jax.random.key(0), 1250)
-    taken = seconds(lambda: tcr.audit.shear_sweep(np.linspace(0, 2, 8), keys, ROWS))
-    print(f"8 shears × 1,250 seeds: {taken:.0f} s, peak memory {peak_gigabytes():.2f} GB")
+    for title in ("with compiling", "compiled"):
+        taken = seconds(lambda: tcr.audit.shear_sweep(np.linspace(0, 2, 8), keys, ROWS))
+        print(
+            f"8 shears × 1,250 seeds, {title}: {taken:.2f} s, {600_000 / taken:,.0f} runs a "
+            f"minute, peak memory {peak_gigabytes():.2f} GB on the host"
+        )
 
 
 if __name__ == "__main__":

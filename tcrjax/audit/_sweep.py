@@ -20,6 +20,7 @@ from ._sources import source_codes
 NUISANCE_VARIANCE = 0.5
 STRONGEST_SHEAR = WORST_CONDITION**0.5  # a shear's condition number is about its square
 CHUNK_BYTES, CHUNK_RUNS = 2**28, 1024
+ACCELERATOR_FACTOR = 8  # an accelerator takes little longer over a larger chunk
 
 
 class ShearSweep(Stated):
@@ -89,7 +90,8 @@ def shear_sweep(
         procedure: "paper" by default, or "adam-qr" on your own rows. Neither transports anything.
         maps: with "random", `shears` holds condition numbers, and each run draws a `random_map`
             when its chunk is reached.
-        chunk: the most runs that a device holds at once. By default, about 256 MB of them.
+        chunk: the most runs that a device holds at once. By default, about 256 MB of them on a
+            CPU, and 2 GB on an accelerator.
 
     >>> keys = jax.random.split(jax.random.key(0), 2)
     >>> tcr.audit.shear_sweep([0, 1], keys).counts.shape
@@ -156,11 +158,13 @@ def _chunk_shape(
     per_key = 32 * rows * (width + outputs)
     if procedure.probe == "adam":
         per_key += 8 * schedule_size(rows, width, outputs, procedure)
-    runs = min(CHUNK_BYTES // per_run, CHUNK_RUNS) if chunk is None else check_count(chunk, "chunk")
+    factor = 1 if jax.default_backend() == "cpu" else ACCELERATOR_FACTOR
+    room, most = factor * CHUNK_BYTES, factor * CHUNK_RUNS
+    runs = min(room // per_run, most) if chunk is None else check_count(chunk, "chunk")
     together = max(min(shears, runs), 1)
     keys = runs // together
     if chunk is None:
-        keys = min(keys, CHUNK_BYTES // (per_key + together * per_run))
+        keys = min(keys, room // (per_key + together * per_run))
     return together, max(keys, 1)
 
 

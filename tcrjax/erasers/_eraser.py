@@ -57,7 +57,8 @@ class Eraser(Shown, Transform):
         """With `bias`, a linear eraser as `x @ matrix + bias`, for use in any framework.
 
         >>> eraser = tcr.erasers.leace(features, concept)
-        >>> bool(jnp.allclose(features @ eraser.matrix + eraser.bias, eraser(features), atol=1e-5))
+        >>> matrix, bias = np.array(eraser.matrix), np.array(eraser.bias)
+        >>> np.allclose(features @ matrix + bias, eraser(features), atol=1e-5)
         True
         """
         return self._linear().matrix

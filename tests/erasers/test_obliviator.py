@@ -9,7 +9,7 @@ from scipy.linalg import null_space
 import tcrjax as tcr
 from tcrjax.erasers import first_rounds
 from tcrjax.erasers._kernel_stage import eigen_step, encode
-from tcrjax.numerics import fourier_features
+from tcrjax.numerics import fourier_features, precise
 from tests.erasers.methods import (
     CONCEPT,
     FEATURES,
@@ -26,6 +26,7 @@ obliviator = functools.partial(tcr.erasers.obliviator, key=KEY, random_features=
 
 
 @jax.jit
+@precise
 def before_unit(stage, rows):
     return fourier_features(encode(stage.encoder, rows), stage.frequencies) @ stage.directions
 

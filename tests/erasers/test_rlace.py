@@ -6,6 +6,7 @@ from scipy.optimize import brentq
 
 from tcrjax.erasers import rlace
 from tcrjax.erasers._rlace import nearest_relaxed
+from tcrjax.numerics import precise
 from tests.erasers.methods import (
     CONCEPT,
     FEATURES,
@@ -41,7 +42,7 @@ def test_a_low_rank_step_equals_the_dense_one():
     values, vectors = np.linalg.eigh(dense(start) + (change + change.T) / 2)
     shift = brentq(lambda shift: np.clip(values - shift, 0, 1).sum() - 2, -2, 2)
     expected = vectors * np.clip(values - shift, 0, 1) @ vectors.T
-    moved = jax.jit(lambda: start.moved(1.0, left, right, 2))()
+    moved = jax.jit(precise(lambda: start.moved(1.0, left, right, 2)))()
     assert_allclose(dense(moved), expected, atol=1e-5)
     assert np.abs(dense(start) - expected).max() > 1e-3
 

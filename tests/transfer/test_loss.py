@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import subprocess
 import sys
 import warnings
@@ -146,7 +147,8 @@ def test_eight_devices_give_the_loss_bank_and_gradient_of_one(teacher, full, tmp
     tcr.save(tmp_path / "inputs.safetensors", inputs | {"teacher": fields[:-2]})
     # The number of devices is fixed when JAX starts, so this needs a process of its own.
     command = [sys.executable, "-m", "tests.transfer.eight_devices", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
 
     (value, bank), (_, slope) = slopes(full[0], FEATURES, CODES, teacher)
     wanted = {"value": value, "rows": bank.features, "slope": slope, "devices": 8}
