@@ -1,11 +1,11 @@
 """INLP: iterative null-space projection (Ravfogel et al., 2020)."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from tcrjax.numerics import (
     Sample,
@@ -78,6 +78,14 @@ def inlp(
     )
 
 
+class _Round(NamedTuple):
+    basis: Float[Array, "d r"]
+    history: Float[Array, "rounds"]
+    played: Int[Array, ""]
+    removed_any: Bool[Array, ""]
+    remaining: list[Float[Array, "_ d"]]  # of the fitting rows, and of any held-out rows
+
+
 @compiled
 def _fit(sample: Sample, held_out: Sample | None, rounds: int, settings: dict[str, Any]) -> Eraser:
     sample = sample.clean()
@@ -85,17 +93,20 @@ def _fit(sample: Sample, held_out: Sample | None, rounds: int, settings: dict[st
     weights = sample.pooled().weights
     centred, mean = centre(sample.features, weights)
     judged = sample if held_out is None else held_out.clean()
-    judged_rows = centred if held_out is None else judged.features.astype(mean.dtype) - mean[None]
+    rows = (
+        [centred]
+        if held_out is None
+        else [centred, judged.features.astype(mean.dtype) - mean[None]]
+    )
     rounding = 30 * jnp.finfo(mean.dtype).eps * typical_spread(centred, weights)
     independent = np.array(independent_columns(sample.layout))
 
-    def play_round(state: tuple[Array, ...]) -> tuple[Array, Array, Array, Array]:
-        basis, history, index, _ = state
-        left = centred - centred @ basis @ basis.T
+    def play_round(state: _Round) -> _Round:
+        basis, history, index, _, remaining = state
+        left, judged_left = remaining[0], remaining[-1]
         # Rescaling each round keeps a removed column of large units from hiding the rest.
         spread = typical_spread(left, weights)
         factor = safe_divide(1, jnp.where(spread <= rounding, 0, spread))
-        judged_left = left if held_out is None else judged_rows - judged_rows @ basis @ basis.T
         slopes, scores = [], []
         for one, judge in zip(
             each_concept(sample.with_features(left * factor)),
@@ -108,14 +119,16 @@ def _fit(sample: Sample, held_out: Sample | None, rounds: int, settings: dict[st
         found = jnp.concatenate(slopes)[independent, :-1]
         grown = _extend(basis, found, index * len(independent))
         history = history.at[index].set(jnp.stack(scores).max())
+        new = jax.lax.dynamic_slice_in_dim(grown, index * len(found), len(found), axis=1)
+        remaining = [part - part @ new @ new.T for part in remaining]
         # The probes are deterministic, so a round that removes nothing would repeat forever.
-        return grown, history, index + 1, (grown != basis).any()
+        return _Round(grown, history, index + 1, (new != 0).any(), remaining)
 
     empty = jnp.zeros((len(mean), rounds * len(independent)), mean.dtype)
-    basis, history, played, _ = jax.lax.while_loop(
-        lambda state: state[3] & (state[2] < rounds),
+    basis, history, played, *_ = jax.lax.while_loop(
+        lambda state: state.removed_any & (state.played < rounds),
         play_round,
-        (empty, jnp.zeros(rounds, mean.dtype), jnp.array(0), jnp.array(True)),
+        _Round(empty, jnp.zeros(rounds, mean.dtype), jnp.array(0), jnp.array(True), rows),
     )
     history = history[jnp.minimum(jnp.arange(rounds), played - 1)]
     stage = project_out(nan_unless_finite(nan_unless_finite(basis, sample), judged))

@@ -7,7 +7,6 @@ from jaxtyping import Array, ArrayLike, Float
 from tcrjax.numerics import (
     Sample,
     above_rounding,
-    centre,
     fit_logistic,
     gram_rows,
     log_losses,
@@ -21,12 +20,14 @@ Probe = Float[Array, "m d+1"]  # a row per output, with the intercept last
 
 
 def fit_probe(one: Sample, C: ArrayLike) -> Probe:
-    """Logistic regression for one concept's classes, or ridge regression for its values."""
-    features, mean = centre(one.features, one.weights)
-    columns = one.concepts.columns
+    """Logistic regression for one concept's classes, or ridge regression for its values.
+
+    The features should be about centred and of order 1.
+    """
+    features, columns = one.features, one.concepts.columns
     if one.layout[0].classes is not None:
-        probe, _ = fit_logistic(features, columns, one.weights, C)
-        return probe.at[:, -1].add(-probe[:, :-1] @ mean)
+        return fit_logistic(features, columns, one.weights, C)[0]
+    mean = shares(one.weights) @ features
     rows, targets = gram_rows(features, one.weights), gram_rows(columns, one.weights)
     ridge = jnp.eye(len(mean), dtype=mean.dtype) / (C * one.weights.sum())
     cross = rows.T @ targets

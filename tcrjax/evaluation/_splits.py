@@ -96,6 +96,5 @@ def split_sample(sample: Sample, split: Any, rows: tuple[int, ...]) -> Splits:
     for code in (0, 2):
         if not (codes == code).any():
             raise ValueError(f"`split` has no {SPLITS[code]!r} rows. Mark some rows as such.")
-    return Splits(
-        *(jax.tree.map(lambda leaf, c=code: leaf[codes == c], sample) for code in range(3))
-    )
+    parts = (np.flatnonzero(codes == code) for code in range(3))
+    return Splits(*(jax.tree.map(lambda leaf, i=own: leaf.take(i, 0), sample) for own in parts))

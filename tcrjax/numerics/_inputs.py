@@ -92,9 +92,10 @@ def check_finite(array: Any, name: str, used: Any = True, start: int = 0) -> Non
 
 def _peak(features: Any) -> float:
     """The largest magnitude, or NaN if there is any."""
-    if isinstance(features, np.ndarray):
-        return float(np.maximum(features.max(), -features.min()))
-    return float(_device_peak(features))
+    if isinstance(features, jax.Array) and [d.platform for d in features.devices()] != ["cpu"]:
+        return float(_device_peak(features))
+    held = np.asarray(features)  # without a copy
+    return float(np.maximum(held.max(), -held.min()))
 
 
 @jax.jit

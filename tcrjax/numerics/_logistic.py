@@ -5,6 +5,7 @@ never formed. The preconditioner is one (d+1)² matrix, scaled for each class, a
 Hessian for two classes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ CONJUGATE_STEPS = 250
 # many near its optimum even with a new one.
 STALE_AFTER, STALE_AFTER_SOFTMAX = 6, 24
 TRACKING_ERROR = 0.1
+SAFE_MOVE = 0.5  # of any logit
 
 # Coefficients have a row per output, and the intercept in the last column.
 Coefficients = Float[Array, "m d+1"]
@@ -163,6 +165,23 @@ class _Iterate(NamedTuple):
     steps: Int[Array, ""]
 
 
+@precise
+def _step_length(
+    problem: _Problem, now: _Iterate, direction: Coefficients, moved: Float[Array, "m n"]
+) -> Float[Array, ""]:
+    """The longest of 1, 1/2, 1/4, ... that lowers the objective enough."""
+    value = problem.objective(now.coefficients, now.scores)
+    slope = jnp.vdot(now.gradient, direction)
+    rounding = 20 * jnp.finfo(value.dtype).eps * (1 + value)
+
+    def overshoots(length: Array) -> Array:
+        point = now.coefficients + length * direction
+        reached = problem.objective(point, now.scores + length * moved)
+        return (reached > value + 1e-4 * length * slope + rounding) & (length > 1e-9)
+
+    return jax.lax.while_loop(overshoots, lambda length: length / 2, jnp.ones_like(value))
+
+
 def _newton(problem: _Problem, start: Coefficients, root: Array) -> tuple[_Iterate, Array]:
     """The last iterate, and whether it is unfinished."""
     patience = STALE_AFTER if len(start) == 1 or problem.tracking else STALE_AFTER_SOFTMAX
@@ -173,16 +192,9 @@ def _newton(problem: _Problem, start: Coefficients, root: Array) -> tuple[_Itera
         hessian, rough = problem.hessian(now.scores), problem.rough_inverse(now.scores, root)
         direction, effort = _conjugate_gradients(hessian, -now.gradient, rough, tolerance)
         moved = problem.scores(direction)
-        value = problem.objective(now.coefficients, now.scores)
-        slope = jnp.vdot(now.gradient, direction)
-        rounding = 20 * jnp.finfo(value.dtype).eps * (1 + value)
-
-        def overshoots(length: Array) -> Array:
-            point = now.coefficients + length * direction
-            reached = problem.objective(point, now.scores + length * moved)
-            return (reached > value + 1e-4 * length * slope + rounding) & (length > 1e-9)
-
-        length = jax.lax.while_loop(overshoots, lambda length: length / 2, jnp.ones_like(value))
+        # Curvature changes too little over a short step for it to overshoot.
+        search = functools.partial(_step_length, problem, now, direction, moved)
+        length = replace_if(jnp.abs(moved).max() > SAFE_MOVE, search, jnp.ones((), moved.dtype))
         coefficients, scores = now.coefficients + length * direction, now.scores + length * moved
         gradient = problem.gradient(coefficients, scores)
         return _Iterate(coefficients, scores, gradient, root, effort > patience, now.steps + 1)

@@ -7,17 +7,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from ._centre import gram_rows, split_mean
+from ._centre import centre, gram_rows, shares, split_mean
 from ._compile import compiled
 from ._concepts import Concept, Layout, indicated
+from ._inputs import widen
 from ._psd import cross_product, gram, solve_psd
 from ._regression import Regression
-from ._safe import safe_divide
+from ._safe import safe_divide, safe_sqrt
 from ._sample import Sample
 
-ROWS_AT_ONCE = 2048
+ROWS_AT_ONCE, PICKED_ROWS = 2048, 512
 
 
 class Moments(eqx.Module):
@@ -90,35 +91,56 @@ def check_alone(**arguments: Any) -> None:
 
 @compiled
 def sample_moments(sample: Sample) -> Moments:
-    """Many rows are taken in runs: centred copies of them all would cost more than the products."""
-    count = len(sample.weights)
-    runs = count // ROWS_AT_ONCE
-    if runs < 4 or jax.device_count() > 1:  # slicing sharded rows would gather them
-        return _all_at_once(sample)
-    size = -(-count // runs)
+    """The moments of a sample, which need not be clean."""
     labels = sample.with_features(sample.features[:, :0]).clean().pooled()
-    sample = labels.with_features(sample.features)
-
-    def summarise_run(index: Any) -> Moments:
-        start = jnp.minimum(index * size, count - size)
-        run = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), sample)
-        repeated = start + jnp.arange(size) < index * size
-        return _all_at_once(dataclasses.replace(run, weights=jnp.where(repeated, 0, run.weights)))
-
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(summarise_run, 0))
-    return jax.lax.fori_loop(0, runs, lambda i, sofar: sofar.merge(summarise_run(i)), nothing)
-
-
-def _all_at_once(sample: Sample) -> Moments:
-    sample = sample.clean().pooled()
-    count = sample.weights.sum()
+    count, features = labels.weights.sum(), sample.features
     # A batch that is all padding has finite moments, to which `merge` gives no weight.
-    weights = jnp.where(count == 0, 1, sample.weights)
-    parts = sample.features, sample.concepts.columns
-    origin, shift = map(jnp.concatenate, zip(*(split_mean(p, weights) for p in parts), strict=True))
-    features, columns = (gram_rows(part, weights) for part in parts)
-    second = gram(features), cross_product(features, columns), (columns**2).sum(axis=0)
-    return Moments(count, origin, shift, *second, sample.layout)
+    weights, used = jnp.where(count == 0, 1, labels.weights), labels.weights != 0
+    columns = gram_rows(labels.concepts.columns, weights)
+    if len(weights) >= 4 * ROWS_AT_ONCE and jax.device_count() == 1:  # slices would gather shards
+        mean, covariance, cross = _in_runs(features, used, shares(weights), columns)
+    else:
+        features = _masked(features, used)
+        mean, rows = split_mean(features, weights), gram_rows(features, weights)
+        covariance, cross = gram(rows), cross_product(rows, columns)
+    means = zip(mean, split_mean(labels.concepts.columns, weights), strict=True)
+    origin, shift = map(jnp.concatenate, means)
+    return Moments(count, origin, shift, covariance, cross, (columns**2).sum(axis=0), labels.layout)
+
+
+def _masked(rows: Array, used: Bool[Array, "n"]) -> Float[Array, "n d"]:
+    return jnp.where(used[:, None], widen(rows), 0)
+
+
+def _in_runs(
+    features: Array, used: Bool[Array, "n"], share: Float[Array, "n"], columns: Float[Array, "n m"]
+) -> tuple[tuple[Array, Array], Float[Array, "d d"], Float[Array, "d m"]]:
+    """The split mean, covariance and cross-covariance, in one pass and without copying all rows.
+
+    Sums are taken about the mean of rows picked evenly by weight. That is so close to the true
+    mean that correcting for the difference costs no digits.
+    """
+    count, width = features.shape
+    runs = count // ROWS_AT_ONCE
+    size = -(-count // runs)
+    picked = jnp.searchsorted(share.cumsum(), (jnp.arange(PICKED_ROWS) + 0.5) / PICKED_ROWS)
+    _, origin = centre(_masked(features[picked], used[picked]), jnp.sign(share[picked]))
+    origin, roots = jax.lax.stop_gradient(origin), safe_sqrt(share)
+
+    def add_run(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        start = jnp.minimum(index * size, count - size)
+        rows, kept, root, targets = (
+            jax.lax.dynamic_slice_in_dim(part, start, size)
+            for part in (features, used, roots, columns)
+        )
+        root = jnp.where(start + jnp.arange(size) < index * size, 0, root)  # the last run overlaps
+        rows = _masked(rows - origin[None], kept) * root[:, None]
+        return tuple(map(jnp.add, sums, (root @ rows, gram(rows), cross_product(rows, targets))))
+
+    shapes = (width,), (width, width), (width, columns.shape[1])
+    nothing = tuple(jnp.zeros(shape, share.dtype) for shape in shapes)
+    shift, second, cross = jax.lax.fori_loop(0, runs, add_run, nothing)
+    return (origin, shift), second - jnp.outer(shift, shift), cross
 
 
 def _common_layout(first: Layout, second: Layout) -> Layout:

@@ -1,5 +1,6 @@
 """Solve with positive semi-definite matrices, without differentiating a decomposition."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -14,12 +15,14 @@ from ._safe import safe_divide, safe_sqrt
 # solutions of a singular system; otherwise rounding in the null space reaches the predictions.
 WIDEST_UNITS = 100.0
 
-# At these sizes OpenBLAS wakes its threads, which then spin for far longer than the work took,
+# On larger blocks OpenBLAS wakes its threads, which then spin for far longer than the work took,
 # on the cores that XLA needs. In a training loop that was a third of each step.
-TOO_SMALL_FOR_THREADS = range(32, 257)
-BLOCK = 16  # which it factors on the calling thread
+BLOCK = 16
+WIDEST_ELIMINATION = 200  # halving takes fewer operations, but longer to compile
 
 WIDE, STRIPS = 512, 4
+# On a CPU, a product with two columns takes five times as long as two with one.
+FEW_COLUMNS = 3
 
 
 def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
@@ -37,15 +40,24 @@ def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
 
 
 def cross_product(rows: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Float[Array, "d m"]:
-    """`rowsᵀ targets`. For one target, XLA would copy the rows to transpose them."""
-    return (targets.T @ rows).T if targets.shape[1] == 1 else rows.T @ targets
+    """`rowsᵀ targets`."""
+    if not 0 < targets.shape[1] <= FEW_COLUMNS:
+        return rows.T @ targets
+    return jnp.stack([column @ rows for column in targets.T], axis=1)
+
+
+def predictions(rows: Float[Array, "n d"], slopes: Float[Array, "d m"]) -> Float[Array, "n m"]:
+    """`rows @ slopes`."""
+    if not 0 < slopes.shape[1] <= FEW_COLUMNS:
+        return rows @ slopes
+    return jnp.stack([rows @ column for column in slopes.T], axis=1)
 
 
 def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
-    if len(matrix) not in TOO_SMALL_FOR_THREADS:
+    if len(matrix) < 2 * BLOCK:
         return _by_cholesky(matrix)
-    return jax.lax.platform_dependent(matrix, cpu=_by_blocks, default=_by_cholesky)
+    return jax.lax.platform_dependent(matrix, cpu=_by_halves, default=_by_cholesky)
 
 
 @in_turn
@@ -56,21 +68,34 @@ def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     return solve_triangular(lower, identity, lower=True).T
 
 
+@jax.jit
 @precise
+def _by_halves(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """The same result from the roots of one corner and of its Schur complement."""
+    if len(matrix) <= WIDEST_ELIMINATION:
+        return _by_blocks(matrix)
+    half = len(matrix) // 2
+    first = _by_halves(matrix[:half, :half])
+    edge = first.T @ matrix[:half, half:]
+    second = _by_halves(matrix[half:, half:] - gram(edge))
+    return jnp.block([[first, -first @ edge @ second], [jnp.zeros_like(edge.T), second]])
+
+
 def _by_blocks(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """The same result by block elimination, which turns `[matrix | I]` into `[Lᵀ | L⁻¹]`."""
     width = len(matrix)
     size = width + -width % BLOCK
     identity = jnp.eye(size, dtype=matrix.dtype)
-
-    def eliminate(rows: Array, start: Array) -> tuple[Array, Array]:
-        block = jax.lax.dynamic_slice_in_dim(rows, start, BLOCK)
-        block = _by_cholesky(jax.lax.dynamic_slice_in_dim(block, start, BLOCK, axis=1)).T @ block
-        return rows - block[:, :size].T @ block, block[:, size:]
-
     augmented = jnp.hstack([identity.at[:width, :width].set(matrix), identity])
-    _, blocks = jax.lax.scan(eliminate, augmented, jnp.arange(0, size, BLOCK))
-    return blocks.reshape(size, size)[:width, :width].T
+    strip = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=BLOCK)
+
+    def eliminate(done: Array, start: Array) -> tuple[Array, None]:
+        rows = strip(augmented, start) - strip(done, start, axis=1).T @ done
+        rows = _by_cholesky(strip(rows, start, axis=1)).T @ rows
+        return jax.lax.dynamic_update_slice_in_dim(done, rows, start, axis=0), None
+
+    done, _ = jax.lax.scan(eliminate, jnp.zeros_like(augmented), jnp.arange(0, size, BLOCK))
+    return done[:width, size : size + width].T
 
 
 def whitener(covariance: Float[Array, "d d"], least: float = 0.0) -> Float[Array, "d d"]:

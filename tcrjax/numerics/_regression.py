@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ._compile import precise
-from ._psd import cross_product, gram, solve_psd
+from ._psd import cross_product, gram, predictions, solve_psd
 from ._safe import safe_divide, safe_sqrt
 
 
@@ -19,7 +19,7 @@ def least_squares(
     return solve_psd(
         covariance,
         cross_product(features, targets),
-        lambda block: cross_product(features, features @ block),
+        lambda block: cross_product(features, predictions(features, block)),
     )
 
 
@@ -28,7 +28,7 @@ def explained_covariance(
     features: Float[Array, "n d"], targets: Float[Array, "n m"]
 ) -> Float[Array, "m m"]:
     """`Gᵀ Σ⁺ G`, the covariance of the least-squares predictions, from `gram_rows`."""
-    return _explained(features @ least_squares(features, targets), targets)
+    return _explained(predictions(features, least_squares(features, targets)), targets)
 
 
 def _explained(fitted: Float[Array, "n m"], targets: Float[Array, "n m"]) -> Float[Array, "m m"]:
@@ -44,8 +44,8 @@ def _explained_jvp(
 ) -> tuple[Array, Array]:
     (features, targets), (d_features, d_targets) = primals, tangents
     coefficients = least_squares(features, targets)
-    fitted = features @ coefficients
-    half = (targets - fitted).T @ (d_features @ coefficients) + fitted.T @ d_targets
+    fitted = predictions(features, coefficients)
+    half = (targets - fitted).T @ predictions(d_features, coefficients) + fitted.T @ d_targets
     return _explained(fitted, targets), half + half.T
 
 

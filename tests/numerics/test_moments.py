@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import tcrjax as tcr
 from tcrjax.erasers import _leace
+from tcrjax.numerics import _inputs
 from tests.oracles import leace_map, r_squared
 from tests.rows import correlated, three_classes
 
@@ -56,8 +58,23 @@ def test_many_rows_are_taken_in_runs_that_count_each_row_once(monkeypatch):
     assert_allclose(erased, leace_map(features[kept], concept[kept, None])(features), atol=1e-3)
 
 
+def test_runs_lose_no_digits_to_a_drift_an_outlier_or_a_constant_column():
+    random = np.random.default_rng(0)
+    concept, features = random.integers(0, 2, 8195), random.normal(size=(8195, 4))
+    features[:, 0] += np.linspace(0, 1e3, 8195)
+    features[0, 1], features[:, 2] = 1e4, 0.1
+    features = np.float32(features)
+
+    summary = tcr.moments(features, concept, weights=np.ones(8195))
+    assert_allclose(np.diag(summary.covariance), features.astype(float).var(axis=0), rtol=1e-5)
+    assert_allclose(summary.mean, features.mean(axis=0, dtype=float), rtol=1e-5, atol=1e-6)
+    padding = jax.jit(tcr.moments)(features * np.nan, concept == 1, weights=np.zeros(8195))
+    assert_allclose(summary.merge(padding).covariance, summary.covariance)
+
+
 def test_one_nan_in_a_large_jax_array_is_refused():
     features = np.ones((64, 64), np.float32)  # enough for XLA's `max` to pass over a NaN
     features[30, 3] = np.nan
     with pytest.raises(ValueError, match="row 30"):
         tcr.moments(jnp.asarray(features))
+    assert np.isnan(_inputs._device_peak(features))  # which sharded rows and accelerators use

@@ -30,6 +30,16 @@ def test_whitener_gives_the_pseudoinverse_at_every_rank():
         assert np.abs(root @ root.T - expected).max() < 5e-3 * np.abs(expected).max()
 
 
+def test_a_wide_whitener_keeps_weak_directions_and_drops_null_ones():
+    random, whiten = np.random.default_rng(0), jax.jit(whitener)
+    rotation = np.linalg.qr(random.normal(size=(211, 211)))[0]
+    for rank in (211, 210, 100):
+        matrix = rotation[:, :rank] * np.logspace(0, -4, rank) @ rotation[:, :rank].T
+        root = np.asarray(whiten(matrix), float)
+        expected = np.arange(211) >= 211 - rank
+        assert_allclose(np.linalg.eigvalsh(root.T @ matrix @ root), expected, atol=5e-3)
+
+
 def test_a_wide_gram_matrix_is_the_plain_product():
     rows = np.random.default_rng(0).normal(size=(20, 515)).astype(np.float32)
     assert_allclose(jax.jit(gram)(rows), rows.T @ rows, atol=1e-4)
