@@ -53,8 +53,12 @@ def peak_gigabytes():
     return peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
+def new_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with new_process() as process:
         return process.submit(function, *arguments).result()
 
 

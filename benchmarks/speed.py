@@ -1,11 +1,15 @@
 """Each job beside its fastest peers: warm time, compile time, peak memory, and equal answers.
 
 Every contender runs alone in a new process, so that none inherits another's threads, memory or
-compiled code. Inputs are already in each library's own arrays where it has any.
+compiled code. They take turns, so that a busy moment of the machine slows all alike. Inputs are
+already in each library's own arrays where it has any.
 """
 
+import contextlib
 import functools
+import os
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,12 +19,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import peers
-from common import in_new_process, load, machine, parser, peak_gigabytes, seconds
+from common import load, machine, new_process, parser, peak_gigabytes, seconds
 
 import tcrjax as tcr
 
 DIS_STEPS, UNROLLED_STEPS, COMPARED_STEPS = 200, 40, 5
 RLACE_STEPS, INLP_ROUNDS, SEEDS = 5000, 35, 256
+SECONDS_A_TURN = 0.7
 SOLVERS = ("newton-cholesky", "lbfgs", "newton-cg")
 
 
@@ -209,22 +214,48 @@ JOBS = {
 }
 
 
-def measure(job, who, data, patience):
-    """Seconds to compile, warm seconds for a unit of work, peak gigabytes, and the answer."""
+@functools.cache
+def prepared(job, who, data):
     jax.config.update("jax_enable_compilation_cache", False)
-    entry = JOBS[job].prepare(who, data)
-    first, warm = seconds(entry.run), [seconds(entry.run)]
-    while sum(warm) < patience:
-        warm.append(seconds(entry.run))
-    median, peak = np.median(warm), peak_gigabytes()
+    return JOBS[job].prepare(who, data)
+
+
+def take_turn(contender, patience):
+    """The seconds of each call, of as many as fit in `patience` and at least one."""
+    run, times = prepared(*contender).run, []
+    while sum(times) <= patience:
+        times.append(seconds(run))
+    time.sleep(0.2)  # a library's idle threads spin for a while, on the next contender's cores
+    return times
+
+
+def conclude(contender, first, warm):
+    """Seconds to compile, warm seconds for a unit of work, peak gigabytes, and the answer."""
+    entry, median, peak = prepared(*contender), np.median(warm), peak_gigabytes()
     answer = jax.tree.map(np.asarray, (entry.answer or entry.run)())
     return max(first - median, 0), median / entry.units, peak, answer
 
 
+def measure(job, data, turns):
+    """What `conclude` gives for tcrjax and for each peer."""
+    contenders = [(job, who, data) for who in ["tcrjax", *JOBS[job].peers]]
+    with contextlib.ExitStack() as stack:
+        homes = {contender: stack.enter_context(new_process()) for contender in contenders}
+        times = {contender: [] for contender in contenders}
+        for patience in [0] + [SECONDS_A_TURN] * turns:
+            for contender, home in homes.items():
+                times[contender] += home.submit(take_turn, contender, patience).result()
+        return [
+            homes[contender].submit(conclude, contender, first, warm).result()
+            for contender, (first, *warm) in times.items()
+        ]
+
+
 def main():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one card
     arguments = parser(__doc__)
     arguments.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
-    arguments.add_argument("--patience", type=float, default=3, help="seconds of warm calls")
+    arguments.add_argument("--turns", type=int, default=5, help="of warm calls, for each")
     arguments = arguments.parse_args()
     print(machine(), end="\n\n")
     print(
@@ -233,10 +264,11 @@ def main():
     print("|---|---|--:|--:|--:|--:|--:|")
     disagreeing = []
     for name in arguments.jobs:
-        job, results = JOBS[name], []
-        for who in ["tcrjax", *job.peers]:
-            results.append(in_new_process(measure, name, who, arguments.data, arguments.patience))
-            (_, ours, _, expected), (compiling, warm, peak, answer) = results[0], results[-1]
+        job, results = JOBS[name], measure(name, arguments.data, arguments.turns)
+        _, ours, _, expected = results[0]
+        for who, (compiling, warm, peak, answer) in zip(
+            ["tcrjax", *job.peers], results, strict=True
+        ):
             title, ratio, gap = job.title, "", ""
             if who != "tcrjax":
                 title, ratio = "", f"{warm / ours:.2f}"
