@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from tcrjax.editing import Affine, Transform
-from tcrjax.numerics import fourier_features, safe_divide, unit_rows
+from tcrjax.numerics import fourier_features, principal_axes, safe_divide, unit_rows
 
 NEGLIGIBLE = 1e-6  # a singular value or an eigenvalue, whatever the largest is
 POWER_STEPS = 20
@@ -52,9 +52,9 @@ def eigen_step(
     for cross, emphasis in zip(target_crosses, emphases, strict=True):
         free = cross - cross @ taken.T @ taken
         merit = merit + safe_divide(emphasis, _squared_norm(free)) * (free.T @ free)
-    values, vectors = jnp.linalg.eigh(merit / sum(emphases))
-    kept = _significant(values, tolerance)[::-1]
-    vectors = jnp.where(kept[None], vectors[:, ::-1], 0)
+    values, vectors = principal_axes(merit / sum(emphases))
+    kept = _significant(values, tolerance)
+    vectors = jnp.where(kept[None], vectors, 0)
     # Rounding mixes the concept back into the eigenvectors of small eigenvalues.
     return vectors - taken.T @ (taken @ vectors), kept.sum()
 

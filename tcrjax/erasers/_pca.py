@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tcrjax.editing import Affine, Scale
-from tcrjax.numerics import Moments, check_alone, check_count, compiled, moments
+from tcrjax.numerics import Moments, check_alone, check_count, compiled, moments, principal_axes
 
 from ._eraser import Eraser, make_eraser
 
@@ -39,8 +39,6 @@ def pca(features: Any, components: int, *, weights: Any = None) -> Eraser:
 @compiled
 def _fit(summary: Moments, components: int) -> Eraser:
     mean, covariance = jax.lax.stop_gradient((summary.mean, summary.covariance))
-    basis = jnp.linalg.eigh(covariance)[1][:, ::-1][:, :components]
-    # Each direction's largest entry is made positive, so that the signs do not follow rounding.
-    basis = basis * jnp.sign(basis[jnp.abs(basis).argmax(axis=0), jnp.arange(components)])[None]
+    basis = principal_axes(covariance)[1][:, :components]
     stages = Scale(mean, jnp.ones_like(mean)), Affine(basis, jnp.zeros_like(basis[0]))
     return make_eraser("pca", stages, components=components)

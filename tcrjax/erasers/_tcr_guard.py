@@ -19,6 +19,7 @@ from tcrjax.numerics import (
     gram_rows,
     inverse_root,
     pair_bandwidths,
+    principal_axes,
     require_key,
     row_drawer,
     safe_divide,
@@ -111,7 +112,7 @@ def _fit(
     scale = input_scale(sample)
     erased = sample.with_features(scale.apply(linear.apply(sample.features)))
     centred = gram_rows(erased.features, erased.weights)
-    variances, axes = (part[..., ::-1] for part in jnp.linalg.eigh(centred.T @ centred))
+    variances, axes = principal_axes(centred.T @ centred)
     variances = jnp.where(variances > NEGLIGIBLE * variances[0], variances, 0)
     whiten = axes * safe_divide(1, safe_sqrt(variances))[None]
     *concepts, task = each_concept(erased.with_features(erased.features @ whiten))

@@ -42,7 +42,7 @@ from ._logistic import (
     refit_logistic,
 )
 from ._moments import Moments, check_alone, sample_moments
-from ._psd import gram, inverse_root, numerical_rank, solve_psd, whitener
+from ._psd import gram, inverse_root, numerical_rank, principal_axes, solve_psd, whitener
 from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, rate_needs_pairs
 from ._regression import (
     Regression,

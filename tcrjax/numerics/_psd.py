@@ -158,6 +158,13 @@ def solve_psd(
     )
 
 
+def principal_axes(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d"], Float[Array, "d d"]]:
+    """Eigenvalues from the largest down, and eigenvectors with the same signs on any device."""
+    values, vectors = (part[..., ::-1] for part in jnp.linalg.eigh(matrix))
+    largest = jnp.take_along_axis(vectors, jnp.abs(vectors).argmax(axis=0)[None], axis=0)
+    return values, vectors * jnp.sign(largest)
+
+
 def numerical_rank(covariance: Float[Array, "d d"]) -> Float[Array, ""]:
     """The number of directions that `whitener` keeps."""
     root = whitener(covariance)

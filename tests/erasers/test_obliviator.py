@@ -57,13 +57,16 @@ def test_the_eigen_step_matches_a_dense_null_space():
 
 def test_erases_gradually_and_keeps_the_task():
     (train, concept, task), (test, test_concept, test_task) = independent(0), independent(1)
-    eraser = obliviator(train, concept, task=task, rounds=6)
+    # One key's last probe lands anywhere from 0.53 to 0.71, so the bound is on a mean.
+    erasers = [
+        obliviator(train, concept, task=task, rounds=6, key=key) for key in jax.random.split(KEY, 4)
+    ]
     leaks = [
-        held_out_accuracy(transform, train, concept, test, test_concept)
-        for transform in (np.asarray, first_rounds(eraser, 1), eraser)
+        np.mean([held_out_accuracy(one, train, concept, test, test_concept) for one in transforms])
+        for transforms in ([np.asarray], [first_rounds(one, 1) for one in erasers], erasers)
     ]
     assert leaks[0] > 0.9 and leaks[0] > leaks[1] > leaks[2] and leaks[2] < 0.65
-    assert held_out_accuracy(eraser, train, task, test, test_task) > 0.9
+    assert held_out_accuracy(erasers[0], train, task, test, test_task) > 0.9
 
 
 def test_first_rounds_is_the_shorter_fit():

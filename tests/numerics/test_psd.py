@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
+from sklearn.decomposition import PCA
 
 import tcrjax as tcr
-from tcrjax.numerics import gram, inverse_root, whitener
+from tcrjax.numerics import gram, inverse_root, principal_axes, whitener
 from tests.rows import correlated
 
 
@@ -38,6 +39,14 @@ def test_a_wide_whitener_keeps_weak_directions_and_drops_null_ones():
         root = np.asarray(whiten(matrix), float)
         expected = np.arange(211) >= 211 - rank
         assert_allclose(np.linalg.eigvalsh(root.T @ matrix @ root), expected, atol=5e-3)
+
+
+def test_principal_axes_have_scikit_learns_order_and_signs():
+    rows = np.random.default_rng(0).normal(size=(200, 8)) * np.arange(1, 9)
+    expected, (values, axes) = PCA().fit(rows), jax.jit(principal_axes)(np.cov(rows.T))
+    assert_allclose(values, expected.explained_variance_, rtol=1e-4)
+    assert_allclose(axes.T, expected.components_, atol=1e-4)
+    assert not np.allclose(axes, np.linalg.eigh(np.cov(rows.T))[1][:, ::-1], atol=1e-4)
 
 
 def test_a_wide_gram_matrix_is_the_plain_product():
