@@ -18,7 +18,7 @@ def noise_source(
     On a CPU, drawing it anew costs about as much as a pass through the network.
     """
     if spread is None:
-        return lambda rows, *_: rows
+        return _rows_for_each_key
     size = shape[0] * shape[1]
     pool = jax.random.normal(key, (size + OFFSETS,), dtype)
 
@@ -28,3 +28,8 @@ def noise_source(
         return rows + jnp.where(wanted, spread, 0).astype(dtype).reshape(1, -1) * window
 
     return add
+
+
+def _rows_for_each_key(rows: Float[Array, "n d"], key: PRNGKeyArray, _: ArrayLike) -> Array:
+    """The rows unchanged. Under `vmap`, shared rows would make XLA transpose every activation."""
+    return jnp.where(jax.random.key_data(key)[0] > 0, rows, rows)
