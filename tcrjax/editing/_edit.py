@@ -29,6 +29,7 @@ from tcrjax.numerics import (
     cast_like,
     check_count,
     compiled,
+    in_groups,
     require_key,
     status_of,
 )
@@ -37,6 +38,8 @@ from ._noise import noise_source
 from ._scaling import input_scale
 from ._targets import Target, loss
 from ._transforms import Chain, Rowwise, Scale, Transform, mlp
+
+ROWS_IN_CACHE = 4096  # of all the edits that `vmap` trains at once on a CPU
 
 
 class Fit(Shown):
@@ -238,10 +241,14 @@ def _train(
         )
         return (optax.apply_updates(parameters, updates), moments, probes), value
 
-    _, shapes = jax.eval_shape(objective, parameters, ((None, None), None), jnp.array(0))
-    start = parameters, optimizer.init(parameters), jax.tree.map(jnp.zeros_like, shapes)
-    (parameters, *_), history = jax.lax.scan(step, start, jnp.arange(plan.steps))
-    return _combine(parameters, frozen), history
+    def descend() -> tuple[Any, Array]:
+        _, shapes = jax.eval_shape(objective, parameters, ((None, None), None), jnp.array(0))
+        start = parameters, optimizer.init(parameters), jax.tree.map(jnp.zeros_like, shapes)
+        (last, *_), history = jax.lax.scan(step, start, jnp.arange(plan.steps))
+        return last, history
+
+    trained, history = in_groups(descend, ROWS_IN_CACHE // shape[0])
+    return _combine(trained, frozen), history
 
 
 def _combine(parameters: Any, frozen: Any) -> Transform:

@@ -8,6 +8,7 @@ from ._centre import centre, gram_rows, shares, standardise
 from ._compile import Status, compiled, in_turn, is_traced, precise, replace_if, status_of
 from ._concepts import Concept, Concepts, Layout, as_concepts, join
 from ._given import GIVEN, beyond, pools_by_default, separate, with_given
+from ._groups import in_groups
 from ._inputs import (
     as_array,
     as_features,

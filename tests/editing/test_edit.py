@@ -88,6 +88,18 @@ def test_vmap_over_learning_rates_with_masked_rows():
         batch.transform(FEATURES)
 
 
+def test_a_rate_inside_the_users_optimiser_is_mapped_and_differentiated():
+    start = tcr.linear(4, 1, key=KEY)
+
+    def last_loss(rate):
+        how = {"key": KEY, "steps": 3, "transform": start, "optimizer": optax.sgd(rate)}
+        return tcr.edit(FEATURES, CONCEPT, tcr.erase(0), **how).history[-1]
+
+    losses, slopes = jax.vmap(jax.value_and_grad(last_loss))(np.float32([0.09, 0.1, 0.11]))
+    assert slopes[1] < 0
+    assert_allclose(slopes[1], (losses[2] - losses[0]) / 0.02, rtol=0.02)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
