@@ -14,6 +14,7 @@ from tcrjax.numerics import (
     Sample,
     as_setting,
     cold_start,
+    column_means,
     in_basis,
     is_traced,
     log_losses,
@@ -97,7 +98,7 @@ class BCE(JointScore):
                 # Exact softmax probes would take most of each step of an edit.
                 tracking=start is not None and targets.shape[1] > 1,
             )
-            prior = share @ one.concepts.one_hot()
+            prior = column_means(one.concepts.one_hot(), one.weights)
             entropy = entr(jnp.where(prior <= 0, 1, prior)).sum()
             gain = entropy - share @ log_losses(
                 logits(in_basis(probe.coefficients, basis), inputs), targets.T
@@ -125,7 +126,7 @@ class BCE(JointScore):
             left = rows if removal is None else removal(rows)
             whitening = whitener((left * share[:, None]).T @ left)
             return whitening if removal is None else removal(basis) @ whitening
-        variance = share @ rows**2
+        variance = column_means(rows**2, sample.weights)
         if removal is not None:
             basis, taken = removal(basis), rows @ removal.read
             weighted = (taken * share[:, None]).T

@@ -7,12 +7,12 @@ from jaxtyping import Array, ArrayLike, Float
 from tcrjax.numerics import (
     Sample,
     above_rounding,
+    column_means,
     fit_logistic,
     gram_rows,
     log_losses,
     logits,
     safe_divide,
-    shares,
     solve_psd,
 )
 
@@ -27,13 +27,13 @@ def fit_probe(one: Sample, C: ArrayLike) -> Probe:
     features, columns = one.features, one.concepts.columns
     if one.layout[0].classes is not None:
         return fit_logistic(features, columns, one.weights, C)[0]
-    mean = shares(one.weights) @ features
+    mean = column_means(features, one.weights)
     rows, targets = gram_rows(features, one.weights), gram_rows(columns, one.weights)
     ridge = jnp.eye(len(mean), dtype=mean.dtype) / (C * one.weights.sum())
     cross = rows.T @ targets
     encoded = above_rounding((cross**2).sum(axis=0), (targets**2).sum(axis=0))
     slopes = solve_psd(rows.T @ rows + ridge, jnp.where(encoded[None], cross, 0)).T
-    return jnp.column_stack([slopes, shares(one.weights) @ columns - slopes @ mean])
+    return jnp.column_stack([slopes, column_means(columns, one.weights) - slopes @ mean])
 
 
 def probe_loss(probe: Probe, one: Sample) -> Float[Array, ""]:
@@ -50,5 +50,5 @@ def probe_score(probe: Probe, one: Sample) -> Float[Array, ""]:
     if one.layout[0].classes is None:
         constant = (gram_rows(one.concepts.columns, one.weights) ** 2).sum()
     else:
-        constant = entr(jnp.clip(shares(one.weights) @ one.concepts.one_hot(), 0, 1)).sum()
+        constant = entr(jnp.clip(column_means(one.concepts.one_hot(), one.weights), 0, 1)).sum()
     return safe_divide(constant - probe_loss(probe, one), constant)

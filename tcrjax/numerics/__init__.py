@@ -4,7 +4,7 @@ Only the names that `tcrjax` exports at its top level are public.
 """
 
 from ._batches import batch_drawer, descend, row_drawer
-from ._centre import centre, gram_rows, shares, standardise
+from ._centre import centre, column_means, gram_rows, shares, standardise
 from ._compile import Status, compiled, in_turn, is_traced, precise, replace_if, status_of
 from ._concepts import Concept, Concepts, Layout, as_concepts, join
 from ._given import GIVEN, beyond, pools_by_default, separate, with_given

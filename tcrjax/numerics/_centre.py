@@ -6,9 +6,19 @@ from jaxtyping import Array, Float
 
 from ._safe import safe_divide, safe_sqrt
 
+# A product has the cheaper derivative, but adds its rows one by one. By that the mean of 200,000
+# labels would be 1e-3 off.
+LONGEST_PRODUCT = 8192
+
 
 def shares(weights: Float[Array, "n"]) -> Float[Array, "n"]:
     return weights / weights.sum()
+
+
+def column_means(rows: Float[Array, "n d"], weights: Float[Array, "n"]) -> Float[Array, "d"]:
+    if len(rows) <= LONGEST_PRODUCT:
+        return shares(weights) @ rows
+    return (shares(weights)[:, None] * rows).sum(axis=0)
 
 
 def split_mean(
@@ -20,7 +30,7 @@ def split_mean(
     """
     heaviest = jax.nn.one_hot(weights.argmax(), len(weights), dtype=rows.dtype)
     origin = jax.lax.stop_gradient(heaviest @ rows)
-    return origin, shares(weights) @ (rows - origin[None])
+    return origin, column_means(rows - origin[None], weights)
 
 
 def centre(
@@ -41,5 +51,5 @@ def standardise(
 ) -> tuple[Float[Array, "n d"], Float[Array, "d"], Float[Array, "d"]]:
     """`(rows - mean) * factor` with unit variance, then `mean` and `factor` (0 if constant)."""
     centred, mean = centre(rows, weights)
-    factor = safe_divide(1, safe_sqrt(shares(weights) @ centred**2))
+    factor = safe_divide(1, safe_sqrt(column_means(centred**2, weights)))
     return centred * factor[None], mean, factor

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ._centre import shares
+from ._centre import column_means, shares
 from ._compile import precise, replace_if
 from ._psd import gram, inverse_root
 
@@ -252,7 +252,7 @@ def _minimise_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 def constant_probe(targets: Float[Array, "n m"], weights: Float[Array, "n"], width: int) -> Array:
     """The coefficients of the best probe that ignores the features."""
     least = jnp.finfo(targets.dtype).eps / 2
-    prior = jnp.clip(shares(weights) @ targets, least, 1 - least)
+    prior = jnp.clip(column_means(targets, weights), least, 1 - least)
     odds = jnp.log(prior) - (jnp.log1p(-prior) if len(prior) == 1 else jnp.log(prior).mean())
     return jnp.pad(odds[:, None], ((0, 0), (width, 0)))
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import tcrjax as tcr
 from tcrjax.erasers import _leace
 from tcrjax.numerics import _inputs
-from tests.oracles import leace_map, r_squared
+from tests.oracles import leace_map, logistic_gain, r_squared
 from tests.rows import correlated, three_classes
 
 
@@ -70,6 +70,20 @@ def test_runs_lose_no_digits_to_a_drift_an_outlier_or_a_constant_column():
     assert_allclose(summary.mean, features.mean(axis=0, dtype=float), rtol=1e-5, atol=1e-6)
     padding = jax.jit(tcr.moments)(features * np.nan, concept == 1, weights=np.zeros(8195))
     assert_allclose(summary.merge(padding).covariance, summary.covariance)
+
+
+def test_means_and_scores_do_not_drift_over_many_rows():
+    random = np.random.default_rng(0)
+    kinds = random.choice(3, 200_000, p=[0.6, 0.3, 0.1])
+    one_hot = np.eye(3)[kinds]
+    features = np.float32(random.normal(size=(len(kinds), 2)) + one_hot[:, :2])
+
+    cross = np.cov(features.T, one_hot.T, ddof=0)[:2, 2:]
+    summary = tcr.moments(features, kinds)
+    assert_allclose((summary.origin + summary.shift)[2:], one_hot.mean(axis=0), atol=5e-5)
+    assert_allclose(summary.cross, cross, atol=2e-6)
+    score = tcr.describe(features, kinds, score=tcr.BCE()).scores
+    assert_allclose(score, [logistic_gain(features, kinds)], atol=1e-5)
 
 
 def test_one_nan_in_a_large_jax_array_is_refused():
