@@ -18,7 +18,9 @@ def shares(weights: Float[Array, "n"]) -> Float[Array, "n"]:
 def column_means(rows: Float[Array, "n d"], weights: Float[Array, "n"]) -> Float[Array, "d"]:
     if len(rows) <= LONGEST_PRODUCT:
         return shares(weights) @ rows
-    return (shares(weights)[:, None] * rows).sum(axis=0)
+    # Equal weights become a power of two, so that labels add up exactly and nothing overflows.
+    scaled = weights / jax.lax.stop_gradient(weights.max()) / 2.0 ** len(rows).bit_length()
+    return (scaled[:, None] * rows).sum(axis=0) / scaled.sum()
 
 
 def split_mean(

@@ -135,12 +135,14 @@ def _in_runs(
         )
         root = jnp.where(start + jnp.arange(size) < index * size, 0, root)  # the last run overlaps
         rows = _masked(rows - origin[None], kept) * root[:, None]
-        return tuple(map(jnp.add, sums, (root @ rows, gram(rows), cross_product(rows, targets))))
+        parts = root @ rows, root @ targets, gram(rows), cross_product(rows, targets)
+        return tuple(map(jnp.add, sums, parts))
 
-    shapes = (width,), (width, width), (width, columns.shape[1])
+    shapes = (width,), columns.shape[1:], (width, width), (width, columns.shape[1])
     nothing = tuple(jnp.zeros(shape, share.dtype) for shape in shapes)
-    shift, second, cross = jax.lax.fori_loop(0, runs, add_run, nothing)
-    return (origin, shift), second - jnp.outer(shift, shift), cross
+    # `leftover` is what rounding left of the labels' mean. Times `shift`, it would cost two digits.
+    shift, leftover, second, cross = jax.lax.fori_loop(0, runs, add_run, nothing)
+    return (origin, shift), second - jnp.outer(shift, shift), cross - jnp.outer(shift, leftover)
 
 
 def _common_layout(first: Layout, second: Layout) -> Layout:

@@ -80,10 +80,20 @@ def test_means_and_scores_do_not_drift_over_many_rows():
 
     cross = np.cov(features.T, one_hot.T, ddof=0)[:2, 2:]
     summary = tcr.moments(features, kinds)
-    assert_allclose((summary.origin + summary.shift)[2:], one_hot.mean(axis=0), atol=5e-5)
+    assert_allclose((summary.origin + summary.shift)[2:], one_hot.mean(axis=0), atol=1e-6)
     assert_allclose(summary.cross, cross, atol=2e-6)
     score = tcr.describe(features, kinds, score=tcr.BCE()).scores
     assert_allclose(score, [logistic_gain(features, kinds)], atol=1e-5)
+
+
+def test_rounding_in_the_label_mean_does_not_reach_the_cross_covariance():
+    random = np.random.default_rng(0)
+    concept = random.integers(0, 2, 20_000)
+    features = random.standard_normal((len(concept), 64), np.float32)
+    weights = np.where(concept, 0.3, 0.7)  # with equal weights the mean is exact
+
+    cross = np.cov(features.T, concept, aweights=weights, ddof=0)[:-1, -1:]
+    assert_allclose(tcr.moments(features, concept, weights=weights).cross, cross, atol=5e-8)
 
 
 def test_one_nan_in_a_large_jax_array_is_refused():
