@@ -9,6 +9,8 @@ from tests.oracles import directional_slope, leace_map, logistic_gain, r_squared
 from tests.rows import correlated, three_classes
 
 FEATURES, CONCEPT, TASK, _ = correlated()
+# The task classes' gaps are nearly parallel, which multiplies float32's rounding by 240.
+NEARLY_PARALLEL = 1e-3
 
 
 def blocks(concept, task):
@@ -80,7 +82,10 @@ def test_an_edit_on_batches_erases_what_goes_beyond_the_task():
 
 def test_leace_makes_class_means_coincide_within_each_task_class():
     erased = tcr.erasers.leace(FEATURES, CONCEPT, given=TASK)(FEATURES)
-    assert_allclose(erased, leace_map(FEATURES, blocks(CONCEPT, TASK))(FEATURES), atol=1e-4)
+    expected = leace_map(FEATURES, blocks(CONCEPT, TASK))(FEATURES)
+    assert_allclose(erased, expected, atol=NEARLY_PARALLEL)
+    pooled = tcr.erasers.leace(FEATURES, CONCEPT, given=TASK, pooled=True)(FEATURES)
+    assert np.abs(pooled - expected).max() > 1
     plain = tcr.erasers.leace(FEATURES, CONCEPT)(FEATURES)
     assert largest_gap(erased, CONCEPT, TASK) < 1e-4 < 0.5 < largest_gap(plain, CONCEPT, TASK)
 
