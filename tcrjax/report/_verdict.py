@@ -4,6 +4,7 @@ from typing import Any
 
 from ._tables import percent
 
+NOTABLE_LOSS = 0.05  # of accuracy, overall and on the worst group
 NOT_FAIRNESS = (
     "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
     "proxies for it, biased labels and the way decisions are used are all still there. Check the "
@@ -90,4 +91,10 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
             f"The task {summary['task']!r}: accuracy went {change('accuracy')}, and accuracy on "
             f"the worst group {change('wga')}."
         )
+        lost = min((before[name] or 0) - (after[name] or 0) for name in ("accuracy", "wga"))
+        if summary["given"] and not summary["settings"].get("pooled") and lost > NOTABLE_LOSS:
+            lines[-1] += (
+                " Removing a direction for each class can take part of the task from narrow "
+                "features. To remove one for all, try --method leace-given --set pooled=true."
+            )
     return [*lines, NOT_FAIRNESS]

@@ -64,6 +64,14 @@ def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run
     # What the task implies of the concept is meant to stay, so it is no failure.
     assert after["mlp_leakage"] > 0.1 and "Not removed: a small neural network" not in page
 
+    def advises_pooling(loss, **settings):
+        lower = after | {name: before[name] - loss for name in ("accuracy", "wga")}
+        lines = tcr.report.erasure_verdict(summary | {"after": lower, "settings": settings})
+        return "--set pooled=true" in " ".join(lines)
+
+    assert advises_pooling(0.2)
+    assert not advises_pooling(0.01) and not advises_pooling(0.2, pooled=True)
+
 
 def test_test_rows_never_reach_the_eraser_and_leace_is_the_default_without_a_task(run):
     split = ["train"] * 6 + ["test"] * 2
