@@ -10,9 +10,7 @@ from ._printing import print_json, print_lines, print_table, progress_bar
 def sweep(
     file: Annotated[
         Path | None,
-        typer.Argument(
-            metavar="[FILE]", help="Your own rows. By default, the paper's construction."
-        ),
+        typer.Argument(metavar="FILE", help="Your own rows. By default, the paper's construction."),
     ] = None,
     concept: option.Concept = [],  # noqa: B006
     shears: Annotated[

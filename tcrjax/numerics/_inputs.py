@@ -1,8 +1,11 @@
 """Turn what users pass into arrays, and refuse what is wrong with a message that names it."""
 
 import numbers
+from collections.abc import Iterator
+from os import PathLike
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +52,8 @@ def as_numbers(values: Any, name: str) -> Any:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype if floating else float)
     if isinstance(values, str):
         raise ValueError(f"`{name}` must be a number, but is {values!r}.")
+    if isinstance(values, eqx.Module) and not callable(values):
+        raise ValueError(f"`{name}` cannot be {type(values).__name__} here. Pass an array.")
     if callable(values):
         raise ValueError(
             f"`{name}` must be an array, not {type(values).__name__}. Pass its output."
@@ -125,6 +130,12 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
 
 
 def as_features(features: Any, name: str = "features") -> Any:
+    if isinstance(features, str | PathLike):
+        raise ValueError(f'`{name}` is a path. Pass its rows, as `np.load(path, mmap_mode="r")`.')
+    if isinstance(features, Iterator):
+        raise ValueError(
+            f"`{name}` is an iterator. Stack its rows, or `merge` the `moments` of its batches."
+        )
     array = as_numbers(features, name)
     if array.ndim < 2 or 0 in array.shape:
         raise ValueError(

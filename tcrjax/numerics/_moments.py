@@ -85,7 +85,8 @@ def check_alone(**arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(
-                f"`{name}` needs the rows, and cannot be used with `Moments`. Drop it."
+                f"`{name}` needs the rows, and cannot be used with `Moments`. Drop it, or "
+                "pass the rows, which may be memory-mapped."
             )
 
 

@@ -30,6 +30,9 @@ def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) 
     >>> tcr.sweep(score, jax.random.split(jax.random.key(0), 5), chunk=2).shape
     (5, 1)
     """
+    batched_args = jax.tree.map(
+        lambda leaf: np.asarray(leaf) if isinstance(leaf, range) else leaf, batched_args
+    )
     shapes = [np.shape(leaf)[:1] for leaf in jax.tree.leaves(batched_args)]
     if len(set(shapes)) != 1 or shapes[0] in ((), (0,)):
         raise ValueError(

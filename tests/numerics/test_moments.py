@@ -42,6 +42,16 @@ def test_unlike_moments_are_refused():
         tcr.describe(first, score=tcr.BCE())
 
 
+def test_what_is_passed_in_place_of_rows_is_named():
+    features, concept, *_ = correlated()
+    with pytest.raises(ValueError, match="is a path"):
+        tcr.moments("rows.npy", concept)
+    with pytest.raises(ValueError, match="is an iterator"):
+        tcr.moments(iter([features]), concept)
+    with pytest.raises(ValueError, match="cannot be Moments here"):
+        tcr.erasers.inlp(tcr.moments(features, concept), concept)
+
+
 def test_many_rows_are_taken_in_runs_that_count_each_row_once(monkeypatch):
     random = np.random.default_rng(0)
     concept, weights = random.integers(0, 2, 8195), random.integers(0, 3, 8195)

@@ -20,6 +20,10 @@ def test_chunks_equal_vmap_and_trace_once():
     assert (swept == jax.jit(lambda *a: tcr.sweep(draw, *a, chunk=3))(*arguments)["value"]).all()
 
 
+def test_a_range_is_swept_as_an_array():
+    assert tcr.sweep(jnp.negative, range(3)).tolist() == [0, -1, -2]
+
+
 def test_unequal_lengths_are_refused():
     with pytest.raises(ValueError, match="leading length"):
         tcr.sweep(jnp.add, np.ones(2), np.ones(3))
