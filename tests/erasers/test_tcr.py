@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA
 
 from tcrjax.erasers import leace, tcr_dis, tcr_era
-from tests.oracles import logistic_gain, r_squared
+from tests.oracles import leace_map, logistic_gain, r_squared
 from tests.rows import correlated, three_classes
 
 FEATURES, CONCEPT, TASK, _ = correlated()
@@ -85,7 +85,9 @@ def test_direct_erasure_of_several_concepts_keeps_the_task():
     erased = tcr_era(FEATURES, concepts, task=TASK, key=KEY)(FEATURES)
     for classes in concepts.values():
         assert logistic_gain(erased, classes, C=100) < logistic_gain(FEATURES, classes, C=100) / 30
-    assert r_squared(erased, TASK) > r_squared(leace(FEATURES, concepts)(FEATURES), TASK)
+    # In float64, or the probe would read the task from the rounding in the erased directions.
+    by_leace = leace_map(FEATURES, np.c_[CONCEPT, np.eye(3)[concepts["kind"]]])(FEATURES)
+    assert r_squared(erased, TASK) > 0.3 > 0.05 > r_squared(by_leace, TASK)
 
 
 @pytest.mark.parametrize("method", [tcr_dis, tcr_era])
