@@ -239,9 +239,15 @@ def test_obliviators_covariance_of_random_features_estimates_hsic():
 
 @pytest.mark.slow
 def test_obliviator_lowers_the_concepts_hsic_and_raises_the_tasks_share():
-    eraser = tcr.erasers.obliviator(
-        FEATURES, CONCEPT, task=TASK, key=KEY, rounds=2, random_features=64
-    )
-    before, after = (tcr.describe(x, PAIR, tcr.HSIC()).scores for x in (FEATURES, eraser(FEATURES)))
-    assert after[0] < before[0] / 10
-    assert after[1] / after[0] > 5 * before[1] / before[0]
+    def scores(rows):
+        return tcr.describe(rows, PAIR, tcr.HSIC()).scores
+
+    def erased(key):
+        settings = {"task": TASK, "key": key, "rounds": 2, "random_features": 64}
+        return tcr.erasers.obliviator(FEATURES, CONCEPT, **settings)(FEATURES)
+
+    concept, task = scores(FEATURES)
+    concepts, tasks = np.transpose([scores(erased(key)) for key in jax.random.split(KEY, 5)])
+    # Both gains vary fourfold with the key, so one key says little.
+    assert np.median(concepts) < concept / 10
+    assert np.median(tasks / concepts) > 5 * task / concept
