@@ -36,6 +36,8 @@ from .editing import match as match
 from .editing import mlp as mlp
 from .editing import preserve as preserve
 from .editing import set_score as set_score
+from .evaluation import Scorecard as Scorecard
+from .evaluation import scorecard as scorecard
 from .numerics import Labels as Labels
 from .numerics import Moments as Moments
 from .numerics import Status as Status

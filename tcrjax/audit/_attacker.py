@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.numerics import compiled, fit_logistic, logits, standardise
+from tcrjax.evaluation import Labelled, linear_scores
+from tcrjax.numerics import compiled
 
 from ._auroc import bootstrap_auroc
 from ._problem import Part
@@ -25,15 +26,11 @@ class Attacker(NamedTuple):
 
 @compiled
 def _guess(known: Part, features: Float[Array, "n d"], attacker: Attacker) -> Float[Array, "n m"]:
-    inputs, mean, factor = standardise(known.features, known.weights)
-    if not attacker.standardise:
-        inputs, factor = known.features - mean[None], jnp.ones_like(factor)
-
     def against_rest(column: Array) -> Array:
-        return fit_logistic(inputs, column[:, None], known.weights, attacker.C)[0][0]
+        rows = Labelled(known.features, column[:, None], known.weights)
+        return linear_scores(rows, features, attacker.C, rescale=attacker.standardise)[:, 0]
 
-    probes = jax.lax.map(against_rest, known.targets.T)
-    return logits(probes, (features - mean[None]) * factor[None]).T
+    return jax.lax.map(against_rest, known.targets.T).T
 
 
 def attack(

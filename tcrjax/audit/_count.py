@@ -15,6 +15,7 @@ from tcrjax.numerics import (
     check_count,
     compiled,
     require_key,
+    source_codes,
 )
 
 from ._float64 import in_float64
@@ -23,7 +24,6 @@ from ._metrics import EXACT_METRICS, METRICS, as_form
 from ._problem import Problem, as_part, check_rows, population_problem, sample_problem
 from ._procedure import Procedure, Stated, as_procedure
 from ._recurrence import Trajectory
-from ._sources import source_codes
 
 SEQUENTIAL_STEPS = 200  # raw projectors may approach their limit without ever reaching it
 

@@ -15,6 +15,7 @@ from tcrjax.numerics import (
     check_count,
     is_traced,
     require_key,
+    source_codes,
     status_of,
 )
 
@@ -22,7 +23,6 @@ from ._float64 import in_float64
 from ._problem import as_part
 from ._procedure import one_of
 from ._rank_tests import canonical_pairs, largest_root_test, split_test
-from ._sources import source_codes
 
 MOST_TESTED = 32  # the work grows with the fourth power of the ranks tested
 

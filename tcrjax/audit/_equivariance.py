@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.concepts import MSE, describe
-from tcrjax.numerics import Shown, as_setting, check_count, require_key
+from tcrjax.numerics import Shown, as_setting, check_count, require_key, row_identities
 
 from ._attacker import PAPER_C, Attacker, attack, interval
 from ._float64 import NEGLIGIBLE
 from ._maps import WORST_CONDITION, random_map
 from ._procedure import Procedure, as_procedure
-from ._roles import Rows, as_rows, assign_roles, row_identities, shared_between
+from ._roles import Rows, as_rows, assign_roles, shared_between
 from ._stages import Stages, method_stages, procedure_stages
 
 WIDEST_UNITS = 1e3  # mixing columns whose spreads differ by more would drown the small ones
@@ -125,7 +125,7 @@ def equivariance(
     attacker = Attacker(as_setting(C, "C", strict=True))
     rows = as_rows(features, concept, task, groups, weights, "equivariance")
     parts = assign_roles(rows, roles, role_key)
-    members = row_identities(*(rows.features[own] for own in parts))
+    members = [row_identities(rows.features[own]) for own in parts]
     *_, cautions = shared_between(rows, parts, members, groups is not None)
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)

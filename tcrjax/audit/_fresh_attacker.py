@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import Shown, as_features, as_setting, check_count, require_key
+from tcrjax.numerics import Shown, as_features, as_setting, check_count, require_key, row_identities
 
 from ._attacker import PAPER_C, Attacker, attack, interval
 from ._envelope import Envelope
 from ._method import apply, fit, is_method
 from ._null import simulated_envelope
-from ._roles import as_rows, assign_roles, row_identities, shared_between
+from ._roles import as_rows, assign_roles, shared_between
 
 FEWEST_DRAWS = 10
 
@@ -73,8 +73,9 @@ def fresh_attacker(
 ) -> Attack:
     """Measure what a new linear attacker recovers, beside what estimation error would leave.
 
-    The eraser, the attacker and the evaluation each get their own sources. Several classes give
-    the mean AUROC of each against the rest; a continuous concept is cut at its median.
+    The eraser, the attacker and the evaluation each get their own sources, of which copies of a
+    row are one. Several classes give the mean AUROC of each against the rest; a continuous concept
+    is cut at its median. Whether the concept is gone is for `tcr.scorecard` to say.
 
     Args:
         eraser: a method `(features, concept, ...) -> edit` such as `tcr.erasers.leace`, which is
@@ -107,7 +108,7 @@ def fresh_attacker(
         raise ValueError("`fitted_on` describes a fitted edit, but `eraser` is a method. Drop it.")
     counted = isinstance(fitted_on, numbers.Integral)
     earlier = rows.features[:0] if counted or fitted_on is None else _like(fitted_on, rows.features)
-    identities, earlier_identities = row_identities(rows.features, earlier)
+    identities, earlier_identities = map(row_identities, (rows.features, earlier))
     seen = None if refit else np.isin(identities, earlier_identities) & (rows.weights != 0)
     parts = assign_roles(rows, roles, role_key, seen)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.evaluation import draw_split, split_codes
+from tcrjax.evaluation import draw_split, split_codes, split_units
 from tcrjax.numerics import (
     Concepts,
     as_array,
@@ -17,11 +17,11 @@ from tcrjax.numerics import (
     as_features,
     as_sample,
     is_traced,
+    source_codes,
     spread_over,
 )
 
 from ._problem import Part
-from ._sources import source_codes
 
 ROLES = ("eraser", "attacker", "evaluation")
 SHARES = (0.4, 0.3, 0.3)
@@ -76,11 +76,19 @@ def as_rows(features: Any, concept: Any, task: Any, groups: Any, weights: Any, c
 
     known = sample.concepts.known
     labelled = own if known is None else own * np.asarray(known).all(axis=1)
+    flat = np.where(own[:, None] != 0, np.asarray(sample.features), 0).astype(features.dtype)
+    targets, sources = _binary_targets(sample.concepts, labelled != 0), source_codes(groups, shape)
+    used = labelled != 0
+    units = split_units(sources[used], flat[used], [targets[used]])
+    # Each unit keeps the number of its first source, so without copies nothing changes.
+    _, first, unit = np.unique(units, return_index=True, return_inverse=True)  # type: ignore[call-overload]
+    sources = sources.copy()
+    sources[used] = sources[used][first][unit]
     return Rows(
-        np.where(own[:, None] != 0, np.asarray(sample.features), 0).astype(features.dtype),
-        _binary_targets(sample.concepts, labelled != 0),
+        flat,
+        targets,
         labelled,
-        source_codes(groups, shape),
+        sources,
         {name: values for name, values in given.items() if values is not None},
         shape,
     )
@@ -155,14 +163,6 @@ def _listed(roles: Mapping[str, Any], shape: tuple[int, ...]) -> list[Bool[np.nd
 
 def seed_of(key: PRNGKeyArray) -> int:
     return int(jax.random.bits(key, dtype=np.uint32))
-
-
-def row_identities(*tables: Any) -> list[Int[np.ndarray, "..."]]:
-    """A number for each row of each table, which is equal for rows that are equal in float32."""
-    stacked = np.concatenate([np.asarray(table, np.float32) for table in tables])
-    whole = np.ascontiguousarray(stacked).view(f"V{4 * stacked.shape[1]}").ravel()
-    ends = np.cumsum([len(table) for table in tables])
-    return np.split(np.unique(whole, return_inverse=True)[1], ends[:-1])
 
 
 def overlaps(members: list[Int[np.ndarray, "..."]], noun: str) -> tuple[int, list[str]]:

@@ -8,14 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import Sample, as_features, as_sample, as_setting, check_count, sweep
+from tcrjax.numerics import (
+    Sample,
+    as_features,
+    as_sample,
+    as_setting,
+    check_count,
+    source_codes,
+    sweep,
+)
 
 from ._adam import schedule_size
 from ._float64 import in_float64
 from ._maps import WORST_CONDITION, as_exact, as_maps, draw_map, shear
 from ._problem import Part, as_part, check_rows, describe_rows, sample_problem
 from ._procedure import Procedure, Stated, as_procedure, one_of
-from ._sources import source_codes
 
 NUISANCE_VARIANCE = 0.5
 STRONGEST_SHEAR = WORST_CONDITION**0.5  # a shear's condition number is about its square

@@ -13,6 +13,7 @@ import tcrjax
 from ._apply import apply
 from ._audit import audit
 from ._cache import compile_quickly, keep_compiled
+from ._check import check
 from ._compare import compare
 from ._demo import demo
 from ._describe import describe
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, embed, describe, erase, apply, compare, audit, sweep, distill):
+for command in (demo, embed, describe, erase, apply, check, compare, audit, sweep, distill):
     app.command()(command)
 
 

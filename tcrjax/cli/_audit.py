@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._printing import print_json, print_lines, print_table, progress_bar
+from ._printing import print_json, print_lines, print_scorecard, print_table, progress_bar
 
 
 def audit(
@@ -35,6 +35,7 @@ def audit(
     missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     intersect: option.Intersect = False,
+    limit: option.Limit = 0.1,
     settings: option.Set = None,
     seed: option.Seed = 0,
     json: option.Json = False,
@@ -47,7 +48,7 @@ def audit(
         columns = workflows.Columns(
             concept, features, task, split, source, intersect, skip_missing=missing == "skip"
         )
-        options = workflows.Options(seed, settings=option.parse_settings(settings))
+        options = workflows.Options(seed, limit, settings=option.parse_settings(settings))
         summary = workflows.audit(
             data.read_table(file, labels),
             columns,
@@ -62,8 +63,6 @@ def audit(
     if json:
         print_json(summary)
         return
-    print_lines(summary["notes"])
+    print_scorecard(summary)
     print_table(report.attack_table(summary))
-    print_lines(summary["verdict"], "- ")
-    print_lines(summary["warnings"], "Warning: ")
-    print_lines(["", f"Wrote audit.json and report.html in {out}"])
+    print_lines([*summary["notes"], f"Wrote audit.json and report.html in {out}"])

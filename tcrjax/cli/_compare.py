@@ -50,8 +50,10 @@ def compare(
     if json:
         print_json(summary)
     else:
-        print_lines([*summary["notes"], "Test rows, in percent, as mean ± standard deviation:"])
+        print_table(report.verdicts_table(summary))
+        print_lines(["The TCR paper's protocol, which decides no verdict:"])
         print_table(report.comparison_table(summary))
+        print_lines(["Test rows, in percent, as mean ± standard deviation.", *summary["notes"]])
         print_lines(summary["warnings"], "Warning: ")
         print_lines([f"Wrote results.csv, results.json and report.html in {out}"])
     if not any(row["runs"] for row in summary["table"][1:]):

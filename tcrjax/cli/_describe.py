@@ -29,6 +29,12 @@ def describe(
     features: option.Features = "features",
     labels: option.Labels = None,
     missing: option.Missing = option.Gaps.error,
+    source: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Score on held-out values of this column, such as texts."
+        ),
+    ] = None,
     score: Annotated[
         Score,
         typer.Option(case_sensitive=False, help="R², adjusted R², or the logistic score in nats."),
@@ -43,7 +49,9 @@ def describe(
 
     if out is not None:
         workflows.refuse_other_output(out, "describe")
-    columns = workflows.Columns(concepts, features, given=given, skip_missing=missing == "skip")
+    columns = workflows.Columns(
+        concepts, features, source=source, given=given, skip_missing=missing == "skip"
+    )
     summary = workflows.describe(data.read_table(file, labels), columns, score, out)
     if json:
         print_json(summary)

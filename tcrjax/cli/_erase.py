@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from . import _options as option
-from ._printing import print_json, print_lines, print_table, progress_bar
+from ._printing import print_json, print_lines, print_scorecard, progress_bar
 
 
 def erase(
@@ -55,8 +55,6 @@ def print_erasure(summary: dict[str, Any], out: Path, json: bool) -> None:
         print_json(summary)
         return
     method = ", ".join(filter(None, [summary["method"], report.settings_text(summary["settings"])]))
-    print_lines([*summary["notes"], f"Method: {method}."])
-    print_table(report.before_and_after(summary))
-    print_lines(summary["verdict"], "- ")
-    print_lines(summary["warnings"], "Warning: ")
-    print_lines(["", f"Wrote eraser.safetensors, metrics.json and report.html in {out}"])
+    print_scorecard(summary)
+    print_lines(["", *summary["notes"], f"Method: {method}."])
+    print_lines([f"Wrote eraser.safetensors, metrics.json and report.html in {out}"])

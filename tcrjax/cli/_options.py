@@ -58,14 +58,15 @@ Split = Annotated[
     ),
 ]
 Source = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A column whose rows stay in one drawn split.")
+    str | None,
+    typer.Option(metavar="NAME", help="A column whose rows stay on one side of every split."),
 ]
 Intersect = Annotated[
     bool, typer.Option("--intersect", help="Treat each combination of the concepts as a class.")
 ]
 Seed = Annotated[int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="The random seed.")]
 Limit = Annotated[
-    float, typer.Option(metavar="X", help="The most linear leakage allowed, as a fraction.")
+    float, typer.Option(metavar="X", help="The leakage that can be borne, as a fraction.")
 ]
 Pca = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="First reduce to N principal components.")

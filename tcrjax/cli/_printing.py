@@ -48,6 +48,19 @@ def print_lines(lines: Iterable[str], prefix: str = "") -> None:
         console.print(Text(prefix + line), soft_wrap=not console.is_terminal)
 
 
+def print_scorecard(summary: dict[str, Any]) -> None:
+    """One line for each concept, and below them the rest."""
+    from tcrjax import report
+
+    print_lines(summary["headlines"])
+    print_lines(summary["warnings"], "Warning: ")
+    if card := summary["scorecard"]:
+        for table in (report.leakage_table(card), report.utility_table(card)):
+            if table.rows:
+                print_table(table)
+    print_lines([line for line in summary["verdict"] if line not in summary["headlines"]], "- ")
+
+
 def print_rows_written(summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(summary)

@@ -10,15 +10,19 @@ from tcrjax.numerics import (
     Layout,
     Moments,
     Sample,
+    as_features,
+    as_sample,
     check_alone,
     compiled,
     moments,
     on_disk,
+    source_codes,
     status_of,
 )
 
 from ._arguments import check_method, check_score, scored_sample
 from ._conditional import measure_given
+from ._held_out import measure_held_out, source_folds
 from ._interactions import Interaction, Interference, Overlap, overlap
 from ._mse import MSE
 from ._record import TCR
@@ -33,6 +37,8 @@ def describe(
     weights: Any = None,
     *,
     given: Any = None,
+    held_out: bool = False,
+    source: Any = None,
 ) -> TCR:
     """Measure how strongly `features` encode each concept, and how much each pair shares.
 
@@ -46,12 +52,18 @@ def describe(
         weights: one per row. 2 counts a row twice, and 0 masks it even if it holds NaN.
         given: labels, usually the task's. Concepts are then scored by what the features say of
             them beyond those. It may also name one of `concepts`, which itself is scored plainly.
+        held_out: score each row by a ridge probe that was fitted on other sources. Use it for
+            tokens, or whenever rows are not independent. It needs `MSE()` and `Overlap()`.
+        source: each row's text, person or video, which implies `held_out`. By default the first
+            axis, so that the tokens of a sequence are one source.
 
     >>> described = tcr.describe(features, {"concept": concept, "task": task})
     >>> described.scores.shape, described.saddles.shape, described.diagram.shape
     ((2,), (2, 2), (2, 2))
     """
     check_method(score, interaction)
+    if held_out or source is not None:
+        return _describe_held_out(features, concepts, score, interaction, weights, given, source)
     from_moments = (
         isinstance(score, MSE)
         and isinstance(interaction, Overlap | Interference)
@@ -69,6 +81,33 @@ def describe(
     sample, score = scored_sample(features, concepts, weights, score, given)
     check_score(sample, score)
     return describe_rows(sample, score, interaction)
+
+
+def _describe_held_out(
+    features: Any,
+    concepts: Any,
+    score: JointScore,
+    interaction: Interaction,
+    weights: Any,
+    given: Any,
+    source: Any,
+) -> TCR:
+    plain = isinstance(score, MSE) and not score.adjusted and isinstance(interaction, Overlap)
+    if not plain or isinstance(features, Moments) or not given is score.given is None:
+        raise ValueError(
+            "Held-out scores need the rows, the plain R² of `MSE()` with `Overlap()`, and no "
+            "`given`. For other probes, or beyond a task, use the scorecard (`tcrjax check`)."
+        )
+    features = as_features(features)
+    sample = as_sample(features, concepts, weights)
+    folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)
+    return _describe_folds(sample, folds, score, interaction)
+
+
+@compiled
+def _describe_folds(sample: Sample, folds: Any, score: Any, interaction: Interaction) -> TCR:
+    measured = measure_held_out(sample.clean(), folds, score.normalize)
+    return _assemble(*measured, sample.layout, score, interaction)
 
 
 def describe_sample(

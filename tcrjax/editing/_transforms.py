@@ -110,7 +110,11 @@ class Projection(Transform):
         return self.mean.shape
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
-        edited = rows - (rows - self.mean[None]) @ self.read @ self.write
+        # One pass leaves a rounding error in proportion to what it removed, from which a whitening
+        # probe reads the concept. A second corrects that, if it has enough left to remove.
+        edited = rows
+        for share in (1 - 2.0**-10, 1):
+            edited = edited - (share * ((edited - self.mean[None]) @ self.read)) @ self.write
         return jnp.where(self.survives[None] == 0, self.mean[None] + 0 * edited, edited)
 
     def as_affine(self) -> Affine:

@@ -12,8 +12,8 @@ from tcrjax.numerics import (
     gram_rows,
     log_losses,
     logits,
+    ridge_regression,
     safe_divide,
-    solve_psd,
 )
 
 Probe = Float[Array, "m d+1"]  # a row per output, with the intercept last
@@ -29,10 +29,10 @@ def fit_probe(one: Sample, C: ArrayLike) -> Probe:
         return fit_logistic(features, columns, one.weights, C)[0]
     mean = column_means(features, one.weights)
     rows, targets = gram_rows(features, one.weights), gram_rows(columns, one.weights)
-    ridge = jnp.eye(len(mean), dtype=mean.dtype) / (C * one.weights.sum())
-    cross = rows.T @ targets
-    encoded = above_rounding((cross**2).sum(axis=0), (targets**2).sum(axis=0))
-    slopes = solve_psd(rows.T @ rows + ridge, jnp.where(encoded[None], cross, 0)).T
+    encoded = above_rounding(((rows.T @ targets) ** 2).sum(axis=0), (targets**2).sum(axis=0))
+    slopes = ridge_regression(
+        rows, jnp.where(encoded[None], targets, 0), 1 / (C * one.weights.sum())
+    ).T
     return jnp.column_stack([slopes, column_means(columns, one.weights) - slopes @ mean])
 
 

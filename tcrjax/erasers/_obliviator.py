@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.editing import Affine, Scale, linear
-from tcrjax.evaluation import mlp_leakage
+from tcrjax.evaluation import Judge
 from tcrjax.numerics import (
     Concepts,
     Sample,
@@ -111,7 +111,8 @@ def obliviator(
         random_features: the size of each kernel approximation, or the `(least, most)` between
             which it follows the width of its input.
         learning_rate, weight_decay: of the encoders' NAdam, whose decay is decoupled.
-        leakage_limit: stop once an MLP probe's leakage on `validation` is at most this.
+        leakage_limit: stop once the scorecard's attackers, fitted and scored on `validation`,
+            read no more than this: the upper end of their interval, so few rows never stop it.
 
     >>> eraser = tcr.erasers.obliviator(
     ...     features, concept, task=task, key=jax.random.key(0), rounds=2, random_features=64
@@ -192,8 +193,8 @@ def _fit(
         histories.append(history)
         if stop is not None:
             held_out = stage(held_out)
-            leakage = _leakage(sample.with_features(rows), stop[0].with_features(held_out), keys[3])
-            if leakage <= stop[1]:
+            found = Judge(held_out, stop[0].concepts, key=keys[3]).leakage()
+            if all(leakage.high <= stop[1] for leakage in found.values()):
                 break
     settings = settings | sizes._asdict() | {"rounds": len(histories)}
     return compiled(make_eraser)(
@@ -218,17 +219,6 @@ def _trimmed(stage: KernelStage, before: int, after: int) -> KernelStage:
     host = jax.tree.map(np.asarray, stage)
     encoder = host.encoder and Affine(host.encoder.matrix[:before], host.encoder.bias)
     return KernelStage(encoder, host.frequencies, host.directions[:, :after])
-
-
-def _leakage(training: Sample, held_out: Sample, key: PRNGKeyArray) -> Float[Array, ""]:
-    def masked(part: Sample) -> Sample:
-        known: Any = part.concepts.known
-        known = np.ones((len(part.weights), len(part.layout)), bool) if known is None else known
-        return part.with_concepts(Concepts(part.concepts.columns, known, part.layout))
-
-    both = jax.tree.map(lambda *parts: np.concatenate(parts), masked(training), masked(held_out))
-    split = np.repeat(["train", "test"], [len(training.weights), len(held_out.weights)])
-    return mlp_leakage(both.features, both.concepts, split=split, weights=both.weights, key=key)
 
 
 def _frequencies(

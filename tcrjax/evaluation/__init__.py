@@ -1,20 +1,34 @@
-"""The evaluation protocol: what a representation still serves, and what it still leaks."""
+"""What a representation still serves, and what it still leaks."""
 
-from ._counts import Z
-from ._draw import draw_split
+from ._certify import certify
+from ._counts import Estimate, Z
+from ._draw import draw_split, split_units
 from ._evaluate import Evaluation, Metrics, evaluate
-from ._fresh import FreshLeakage, fresh_leakage
+from ._fresh import FreshLeakage, fresh_leakage, linear_scores
 from ._groups import intersect, resample
+from ._judge import Judge, scorecard
+from ._probes import Labelled
+from ._reading import Leakage
+from ._scorecard import Scorecard
 from ._selection import Selection, leakage_utility_curve, select
 from ._similarity import linear_cka, retained
 from ._splits import SPLITS, split_codes
 from ._stronger import conditional_leakage, mlp_leakage
+from ._utility import Fairness, Head, equalised
+from ._verdict import VERDICTS, Finding
 
 __all__ = [
+    "Estimate",
     "Evaluation",
+    "Fairness",
+    "Finding",
     "FreshLeakage",
+    "Head",
+    "Leakage",
     "Metrics",
+    "Scorecard",
     "Selection",
+    "certify",
     "conditional_leakage",
     "evaluate",
     "fresh_leakage",
@@ -24,5 +38,6 @@ __all__ = [
     "mlp_leakage",
     "resample",
     "retained",
+    "scorecard",
     "select",
 ]

@@ -1,12 +1,31 @@
 """Accuracies, leakage and their 95% intervals, from counts of right answers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 Z = 1.959964  # the normal quantile of a 95% interval
+
+
+class Estimate(NamedTuple):
+    """A figure and the ends of its interval.
+
+    >>> tcr.evaluation.Estimate(0.5, 0.4, 0.6).high
+    0.6
+    """
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def wilson(rate: Any, count: Any, z: float = Z) -> tuple[Any, Any]:
+    """The ends of Wilson's interval for a rate among `count` rows, in NumPy or JAX."""
+    middle = (rate * count + z**2 / 2) / (count + z**2)
+    half = z * abs(count * rate * (1 - rate) + z**2 / 4) ** 0.5 / (count + z**2)
+    return middle - half, middle + half
 
 
 class Tally(NamedTuple):
@@ -25,9 +44,7 @@ class Tally(NamedTuple):
 
     def interval(self) -> Float[Array, "... 2"]:
         """Wilson's interval for each rate."""
-        middle = (self.correct + Z**2 / 2) / (self.total + Z**2)
-        half = Z * jnp.sqrt(self.correct * (1 - self.rate) + Z**2 / 4) / (self.total + Z**2)
-        return jnp.stack([middle - half, middle + half], axis=-1)
+        return jnp.stack(wilson(self.rate, self.total), axis=-1)
 
     def leakage(self) -> tuple[Float[Array, ""], Float[Array, "2"]]:
         """Balanced accuracy over the non-empty groups, with chance at 0, and its interval."""

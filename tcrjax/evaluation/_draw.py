@@ -4,7 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tcrjax.numerics import with_copies
+
 SHARES = (0.6, 0.2, 0.2)
+LARGEST_UNIT = 0.1  # of the rows
+
+
+def split_units(
+    source: np.ndarray | None, features: np.ndarray, labels: Sequence[np.ndarray]
+) -> np.ndarray | None:
+    """What a drawn split keeps together: sources and copies, unless those leave nothing to draw."""
+    units = with_copies(source, features, labels)
+    return units if np.bincount(units).max() <= max(LARGEST_UNIT * len(units), 2) else source
 
 
 def draw_split(

@@ -8,12 +8,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.numerics import (
     Layout,
     Sample,
     Shown,
+    as_features,
     compiled,
     require_key,
     status_of,
@@ -128,7 +130,9 @@ def evaluate(
     """Fit fresh probes for the task and the concept, and measure them on every split.
 
     Probes are logistic, on standardised train rows, with C from 0.01 to 100 chosen by validation
-    accuracy. They are not balanced by class or group unless `weights` does it.
+    accuracy. They are not balanced by class or group unless `weights` does it. This is the TCR
+    paper's protocol, for comparing with its tables. Its leakage is 0 for a rare concept, and after
+    LEACE whatever remains, so ask `tcr.scorecard` whether a concept is gone.
 
     Args:
         features: the representation to judge, edited or not, of shape (..., d).
@@ -150,10 +154,14 @@ def evaluate(
             f"The task and concepts make {count} groups, over the limit of {MOST_GROUPS}. "
             "Evaluate fewer concepts at a time."
         )
-    has_task = task is not None
+    has_task, shape = task is not None, as_features(features).shape
+    # A split that parts a sequence's tokens leaves no sequences to keep together.
+    tokens = math.prod(shape[1:-1]) if np.ndim(split) == 1 else 1
     return dataclasses.replace(
         _evaluate(splits, has_task),
-        fresh=None if key is None else attack(splits.test, has_task, require_key(key, "evaluate")),
+        fresh=None
+        if key is None
+        else attack(splits.test, has_task, tokens, require_key(key, "evaluate")),
         retained=None
         if original is None
         else retained(features, original, split=split, weights=weights),

@@ -1,41 +1,30 @@
-"""Leakage within task classes, to attackers that never saw the eraser's rows."""
+"""The linear and network attackers in a form that can be traced, for `jit`, `vmap` and sweeps."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from tcrjax.editing import MLP
 from tcrjax.numerics import (
     Sample,
+    as_features,
+    centre,
     compiled,
-    descend,
     fit_logistic,
     gram_rows,
     logits,
     require_key,
+    ridge_regression,
     row_drawer,
     safe_divide,
-    solve_psd,
+    standardise,
 )
 
-from ._counts import Tally, Z
-from ._probes import (
-    Labelled,
-    class_balanced,
-    labelled,
-    network_loss,
-    probe_network,
-    some_rows,
-    standardised,
-    standardised_targets,
-)
+from ._counts import Tally, Z, tally
+from ._network import SCHEDULE, network_scores, new_network
+from ._probes import Labelled, labelled, some_rows
 from ._splits import labelled_sample
-
-STEPS, BATCH, LEARNING_RATE = 600, 128, 1e-3
 
 
 class FreshLeakage(NamedTuple):
@@ -58,115 +47,127 @@ class FreshLeakage(NamedTuple):
 def fresh_leakage(
     features: Any, concept: Any, *, task: Any = None, key: PRNGKeyArray, weights: Any = None
 ) -> FreshLeakage:
-    """What new attackers learn of the concept from rows that did not fit the eraser.
+    """What a linear probe and a network learn from rows that did not fit the eraser.
 
-    The rows are split in half. Within each task class, class-balanced probes are fitted on each
-    half and scored on the other, and their leakage is averaged by class size. For a continuous
-    concept it is R². With several concepts, each figure is the largest.
+    It can be traced, unlike `tcr.scorecard`, but is weaker and gives no verdict. The rows are
+    halved, with the tokens of a sequence together. Class-balanced attackers are fitted on each half
+    and scored on the other, within task classes. For a continuous concept the leakage is R². With
+    several concepts, each figure is the largest.
 
     >>> key = jax.random.key(0)
     >>> bool(tcr.evaluation.fresh_leakage(features, concept, task=task, key=key).linear > 0.5)
     True
     """
+    features = as_features(features)
     sample = labelled_sample(features, concept, task, weights)
-    return attack(sample, task is not None, require_key(key, "fresh_leakage"))
+    tokens = len(sample.weights) // len(features)
+    return attack(sample, task is not None, tokens, require_key(key, "fresh_leakage"))
 
 
 @compiled
-def attack(sample: Sample, has_task: bool, key: PRNGKeyArray) -> FreshLeakage:
+def attack(sample: Sample, has_task: bool, tokens: int, key: PRNGKeyArray) -> FreshLeakage:
+    """Each run of `tokens` rows is one sequence."""
     sample = jax.lax.stop_gradient(sample.clean())
     count = len(sample.layout) - has_task
     one_class = Labelled(sample.features, jnp.zeros_like(sample.weights)[:, None], sample.weights)
     task = labelled(sample, count) if has_task else one_class
+    shape = task.class_count if has_task else 1, tokens
     found = [
-        _attack_concept(
-            labelled(sample, index),
-            sample.layout[index].classes is None,
-            task,
-            task.class_count if has_task else 1,
-            key,
-        )
-        for index in range(count)
+        _attack_concept(labelled(sample, i), sample.layout[i].classes is None, task, *shape, key)
+        for i in range(count)
     ]
     broken = 0 * (sample.features.sum() + sample.concepts.columns.sum() + sample.weights.sum())
     return FreshLeakage(*(jnp.nanmax(jnp.stack(found), axis=0) + broken))
 
 
-def _attack_concept(
-    rows: Labelled, continuous: bool, task: Labelled, task_count: int, key: PRNGKeyArray
-) -> Float[Array, "3"]:
-    halves_key, probe_key = jax.random.split(key)
-    groups = task.classes if continuous else task.classes * rows.class_count + rows.classes
-    weights = jnp.minimum(rows.weights, task.weights)
-    # A group of one row cannot be both learned from and tested on.
-    sizes = jnp.zeros(task_count * rows.class_count, int).at[groups].add((weights > 0).astype(int))
-    weights = jnp.where(sizes[groups] < 2, 0, weights)
-    half = _halves(jnp.where(weights == 0, len(sizes), groups), halves_key)
-
-    def fold(index: Array) -> tuple[Tally, Tally]:
-        own = jnp.where(task.classes == index // 2, weights, 0)
-        train, test = (
-            some_rows(rows._replace(weights=jnp.where(side, own, 0)), len(own) // 2 + 1)
-            for side in (half == index % 2, half != index % 2)
-        )
-        probes = (_regressions if continuous else _classifiers)(train, test, probe_key)
-        return jax.tree.map(lambda x: jnp.where(own.sum() == 0, 0, x), probes)
-
-    tallies = jax.lax.map(fold, jnp.arange(2 * task_count))
-    tallies = jax.tree.map(lambda x: x.reshape(task_count, 2, -1).sum(axis=1), tallies)
+def linear_scores(
+    known: Labelled,
+    features: Float[Array, "n d"],
+    C: ArrayLike,
+    continuous: bool = False,
+    rescale: bool = True,
+) -> Float[Array, "n m"]:
+    """The logits, or the predicted values less their mean, of a probe fitted on `known`."""
+    inputs, mean, factor = standardise(known.features, known.weights)
+    if not rescale:
+        inputs, factor = centre(known.features, known.weights)[0], jnp.ones_like(factor)
+    features = (features - mean[None]) * factor[None]
     if continuous:
-        linear, network = (jnp.maximum(tally.pooled().rate, 0) for tally in tallies)
-        return jnp.stack([linear, jnp.maximum(linear, network), 0 * linear])
+        rows, targets = (gram_rows(part, known.weights) for part in (inputs, known.columns))
+        return features @ ridge_regression(rows, targets, 1 / (C * known.weights.sum()))
+    return logits(fit_logistic(inputs, known.columns, known.weights, C)[0], features).T
 
-    totals = tallies[0].total
+
+def _attack_concept(
+    rows: Labelled, continuous: bool, task: Labelled, tasks: int, tokens: int, key: PRNGKeyArray
+) -> Float[Array, "3"]:
+    halves_key, start_key, batches_key = jax.random.split(key, 3)
+    classes = 1 if continuous else rows.class_count
+    cells = task.classes * classes + (0 if continuous else rows.classes)
+    weights = jnp.minimum(rows.weights, task.weights)
+    half = _halves(jnp.where(weights == 0, tasks * classes, cells)[::tokens], halves_key)
+    half = jnp.repeat(half, tokens)
+
+    def beyond_task(columns: Array, weights: Array) -> Array:
+        sums = jax.ops.segment_sum(columns * weights[:, None], task.classes, tasks)
+        totals = jax.ops.segment_sum(weights, task.classes, tasks)
+        return columns - safe_divide(sums, totals[:, None])[task.classes]
+
+    if continuous:
+        rows = rows._replace(columns=standardise(beyond_task(rows.columns, weights), weights)[0])
+    C = 1 / rows.features.shape[1] if continuous else 1.0
+
+    def scores(side: Array) -> Float[Array, "3 n m"]:
+        own = jnp.where(half == side, 0, weights)
+        totals = jax.ops.segment_sum(own, cells, tasks * classes).reshape(tasks, classes)
+        inverse = safe_divide(1, totals)
+        varies = (totals > 0).sum(axis=1, keepdims=True) > (not continuous)
+        each = jnp.where(varies, safe_divide(inverse, inverse.sum(axis=1, keepdims=True)), 0)
+        # Where nothing can be learnt the weights must still be usable; no class is scored then.
+        balanced = jnp.where(each.any(), own * classes * each.ravel()[cells], weights)
+        _, mean, factor = standardise(rows.features, balanced)
+        inputs = beyond_task((rows.features - mean[None]) * factor[None], balanced)
+        inputs = inputs * standardise(inputs, balanced)[2][None]
+        known = Labelled(inputs, rows.columns, balanced)
+
+        def add_class(found: Array, index: Array) -> tuple[Array, None]:
+            inside = task.classes == index
+            part = some_rows(known._replace(weights=jnp.where(inside, balanced, 0)))
+            alone = linear_scores(part, inputs, C, continuous)
+            return jnp.where(inside[:, None] & (part.weights > 0).any(), alone, found), None
+
+        shared = within = linear_scores(known, inputs, C, continuous)
+        if tasks > 1:
+            within, _ = jax.lax.scan(add_class, shared, jnp.arange(tasks))
+        keys = jax.random.split(batches_key, SCHEDULE[0] * SCHEDULE[1])
+        batches = jax.vmap(row_drawer(balanced, SCHEDULE[2]))(keys).reshape(*SCHEDULE[:2], -1)
+        start = new_network(known, start_key, heads=tasks)
+        network = network_scores(start, known, continuous, task.classes, batches)[-1]
+        return jnp.stack([shared, within, network])
+
+    first, second = jax.lax.map(scores, jnp.arange(2, dtype=half.dtype))
+    found = jnp.where(half[None, :, None] == 0, first, second)
+    if continuous:
+        errors = ((rows.columns[None] - found) ** 2).sum(axis=2) @ weights
+        leakages = jnp.maximum(1 - errors / (weights @ (rows.columns**2).sum(axis=1)), 0)
+        return jnp.stack([leakages[:2].max(), leakages.max(), 0 * leakages[0]])
+
+    totals = jax.ops.segment_sum(weights, cells, tasks * classes).reshape(tasks, classes)
     present = (totals > 0).sum(axis=1).astype(totals.dtype)
     share = jnp.where(present > 1, totals.sum(axis=1), 0)
     share = share / share.sum()
-    linear, network = (
-        share @ jnp.where(present > 1, jax.vmap(Tally.leakage)(tally)[0], 0) for tally in tallies
-    )
+
+    def leakage(scores: Float[Array, "n m"]) -> Float[Array, ""]:
+        counts = tally(rows.right(scores.T), cells, tasks * classes, weights)
+        counts = Tally(*(part.reshape(tasks, classes) for part in counts))
+        return share @ jnp.where(present > 1, jax.vmap(Tally.leakage)(counts)[0], 0)
+
+    leakages = jax.vmap(leakage)(found)
     variance = safe_divide(safe_divide(1, totals).sum(axis=1), present**2 * (present - 1))
-    return jnp.stack([linear, jnp.maximum(linear, network), Z * jnp.sqrt(share**2 @ variance)])
+    return jnp.stack([leakages[:2].max(), leakages.max(), Z * jnp.sqrt(share**2 @ variance)])
 
 
 def _halves(groups: Int[Array, "n"], key: PRNGKeyArray) -> Int[Array, "n"]:
     """0 or 1 for each row, at random, and as evenly as can be within each group."""
     order = jnp.lexsort((jax.random.uniform(key, groups.shape), groups))
     return jnp.zeros_like(groups).at[order].set(jnp.arange(len(groups), dtype=groups.dtype) % 2)
-
-
-def _classifiers(train: Labelled, test: Labelled, key: PRNGKeyArray) -> tuple[Tally, Tally]:
-    """The recalls of the logistic probe and of the network."""
-    train, test = standardised([train, test])
-    train = train._replace(weights=class_balanced(train))
-    probe, _ = fit_logistic(train.features, train.columns, train.weights, 1.0)
-    scores = logits(probe, test.features), _network(train, False, key)(test.features).T
-    linear, network = (test.recalls(test.right(own)) for own in scores)
-    return linear, network
-
-
-def _regressions(train: Labelled, test: Labelled, key: PRNGKeyArray) -> tuple[Tally, Tally]:
-    """The variation that a ridge probe and the network explain, beside all of it."""
-    train, test = standardised_targets([train, test])
-    rows, targets = (gram_rows(x, train.weights) for x in (train.features, train.columns))
-    width = rows.shape[1]
-    ridge = jnp.eye(width, dtype=rows.dtype) * width / train.weights.sum()
-    fitted = test.features @ solve_psd(rows.T @ rows + ridge, rows.T @ targets)
-    total = test.weights @ test.columns**2
-    linear, network = (
-        Tally(total - test.weights @ (test.columns - guess) ** 2, total)
-        for guess in (fitted, _network(train, True, key)(test.features))
-    )
-    return linear, network
-
-
-def _network(train: Labelled, continuous: bool, key: PRNGKeyArray) -> Callable[[Array], Array]:
-    start_key, steps_key = jax.random.split(key)
-    draw = row_drawer(train.weights, BATCH)
-    unweighted = train._replace(weights=jnp.ones_like(train.weights))
-
-    def loss(network: MLP, key: PRNGKeyArray) -> Array:
-        return network_loss(network, unweighted.take(draw(key)), continuous)
-
-    start = probe_network(train, 1, start_key)
-    return descend(loss, start, optax.adam(LEARNING_RATE), STEPS, steps_key)[0].apply

@@ -5,17 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
-from tcrjax.editing import MLP, mlp
 from tcrjax.numerics import (
     Probe,
     Sample,
-    cast_like,
     cold_start,
     gram_rows,
     least_squares,
-    log_losses,
     logits,
     predicted_class,
     refit_logistic,
@@ -27,7 +24,6 @@ from ._counts import Tally, tally
 from ._splits import Splits
 
 PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)
-PROBE_WIDTH = 128
 MOST_ROWS = 8192  # of one task class, for a probe that is fitted to each of them
 
 
@@ -134,15 +130,3 @@ def least_squares_probe(parts: list[Labelled]) -> list[Float[Array, ""]]:
     train, *_ = parts = standardised_targets(parts)
     slopes = least_squares(*(gram_rows(x, train.weights) for x in (train.features, train.columns)))
     return [explained_share(part, part.features @ slopes) for part in parts]
-
-
-def probe_network(train: Labelled, depth: int, key: PRNGKeyArray) -> MLP:
-    widths = train.features.shape[1], train.columns.shape[1]
-    return cast_like(mlp(*widths, hidden=[PROBE_WIDTH] * depth, key=key), train.features)
-
-
-def network_loss(network: MLP, batch: Labelled, continuous: bool) -> Float[Array, ""]:
-    outputs = network.apply(batch.features)
-    if continuous:
-        return batch.weights @ ((outputs - batch.columns) ** 2).sum(axis=1) / len(outputs)
-    return batch.weights @ log_losses(outputs.T, batch.columns.T) / len(outputs)

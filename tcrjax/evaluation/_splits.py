@@ -52,11 +52,13 @@ class Splits(NamedTuple):
         return Splits(*(part.clean() for part in self))
 
 
-def labelled_sample(features: Any, concept: Any, task: Any, weights: Any) -> Sample:
+def labelled_sample(
+    features: Any, concept: Any, task: Any, weights: Any, name: str = "features"
+) -> Sample:
     """Checked rows, with the task, if there is one, as the last concept."""
-    features = as_features(features)
+    features = as_features(features, name)
     rows = features.shape[:-1]
-    sample = as_sample(features, concept, weights, "concept")
+    sample = as_sample(features, concept, weights, "concept", features_name=name)
     if task is None:
         return sample
     tasks = as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.editing import MLP
 from tcrjax.numerics import (
     as_setting,
     check_count,
@@ -17,14 +16,13 @@ from tcrjax.numerics import (
 )
 
 from ._counts import Tally
+from ._network import Network, new_network, train_network
 from ._probes import (
     Labelled,
     class_balanced,
     explained_share,
     labelled_splits,
     logistic_probe,
-    network_loss,
-    probe_network,
     some_rows,
     standardised,
     standardised_targets,
@@ -149,34 +147,26 @@ def _train_probe(
     """The validation merit of the best epoch, and that epoch's test leakage."""
     train, val, test = parts
     start_key, order_key = jax.random.split(key)
-    count, dtype = len(train.weights), train.features.dtype
-    network = probe_network(train, depth, start_key)
-    optimizer = optax.adam(rate.astype(dtype))
+    count = len(train.weights)
     # Small sets take smaller batches, so that an epoch is always several updates.
     size = min(BATCH, max(count // 8, 1))
 
-    def update(state: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
-        gradient = jax.grad(network_loss)(state[0], train.take(rows), continuous)
-        updates, moments = optimizer.update(gradient, state[1])
-        return (optax.apply_updates(state[0], updates), moments), None
-
-    def judge(network: MLP, part: Labelled) -> tuple[Array, Array]:
-        outputs = network.apply(part.features)
+    def judge(network: Network, part: Labelled) -> tuple[Array, Array]:
+        outputs = network(part.features, None)
         if continuous:
             return explained_share(part, outputs), jnp.maximum(explained_share(part, outputs), 0)
         recalls = part.recalls(part.right(outputs.T))
         return recalls.pooled().rate, recalls.leakage()[0]
 
-    def epoch(state: tuple[Any, ...], key: PRNGKeyArray) -> tuple[tuple[Any, ...], None]:
-        training, best, best_merit = state
-        order = jax.random.permutation(key, count)[: count // size * size].reshape(-1, size)
-        training, _ = jax.lax.scan(update, training, order)
-        merit, _ = judge(training[0], val)
-        # Without validation rows the merit is NaN, and the last epoch is kept.
-        worse = merit < best_merit
-        best = jax.tree.map(lambda old, new: jnp.where(worse, old, new), best, training[0])
-        return (training, best, jnp.where(worse, best_merit, merit)), None
-
-    start = (network, optimizer.init(network)), network, jnp.array(-jnp.inf, dtype)
-    (_, best, merit), _ = jax.lax.scan(epoch, start, jax.random.split(order_key, epochs))
-    return jnp.stack([merit, judge(best, test)[1]])
+    merits, leakages = train_network(
+        new_network(train, start_key, depth),
+        train,
+        continuous,
+        optax.adam(rate.astype(train.features.dtype)),
+        jax.random.split(order_key, epochs),
+        lambda key: jax.random.permutation(key, count)[: count // size * size].reshape(-1, size),
+        lambda network: (judge(network, val)[0], judge(network, test)[1]),
+    )
+    # Of equal epochs the last is kept, as it is without validation rows, where merits are NaN.
+    best = epochs - 1 - merits[::-1].argmax()
+    return jnp.stack([merits[best], leakages[best]])

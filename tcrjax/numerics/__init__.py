@@ -20,6 +20,7 @@ from ._inputs import (
     check_finite,
     first_row,
     require_key,
+    seed_of,
     spread_over,
     widen,
 )
@@ -54,10 +55,12 @@ from ._regression import (
     leace_removal,
     least_squares,
     regress,
+    ridge_regression,
     surviving_columns,
 )
 from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_sample
 from ._shown import Shown
+from ._sources import row_identities, source_codes, with_copies
 from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
 from ._sweep import sweep

@@ -206,3 +206,15 @@ def require_key(key: Any, caller: str) -> PRNGKeyArray:
     if not isinstance(key, jax.Array | np.ndarray):
         raise ValueError(f"`{caller}` is random and needs a `key`. Pass `key=jax.random.key(0)`.")
     return key  # type: ignore[return-value]
+
+
+def seed_of(key: Any, caller: str) -> int:
+    """A seed for the host's random numbers. No key is that of seed 0. It compiles nothing."""
+    if key is None:
+        return 0
+    if is_traced(key):
+        raise ValueError(f"`{caller}` runs on the host. Call it outside `jit` and `vmap`.")
+    seed = 0
+    for word in np.asarray(jax.random.key_data(require_key(key, caller))).ravel().tolist():
+        seed = (seed * 1_000_003 + word) % 2**32
+    return seed

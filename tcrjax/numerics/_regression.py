@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ._compile import precise
 from ._psd import cross_product, gram, predictions, solve_psd
@@ -21,6 +21,14 @@ def least_squares(
         cross_product(features, targets),
         lambda block: cross_product(features, predictions(features, block)),
     )
+
+
+def ridge_regression(
+    features: Float[Array, "n d"], targets: Float[Array, "n m"], penalty: ArrayLike
+) -> Float[Array, "d m"]:
+    """`least_squares` with a cost of `penalty` times the squared coefficients."""
+    identity = jnp.eye(features.shape[1], dtype=features.dtype)
+    return solve_psd(gram(features) + penalty * identity, cross_product(features, targets))
 
 
 @jax.custom_jvp

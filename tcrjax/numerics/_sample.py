@@ -108,13 +108,14 @@ def as_sample(
     weights: Any = None,
     name: str = "concepts",
     like: Layout | None = None,
+    features_name: str = "features",
 ) -> Sample:
     """Check a public call's arguments; `name` is what that call names its labels."""
-    features = as_features(features)
+    features = as_features(features, features_name)
     rows = features.shape[:-1]
     weights = as_weights(weights, rows)
     used = weights != 0
-    check_range(features, "features", used)
+    check_range(features, features_name, used)
     encoded = checked_concepts(concepts, rows, name, used, like)
     if features.ndim > 2:
         features, weights = features.reshape(-1, features.shape[-1]), weights.reshape(-1)

@@ -11,6 +11,7 @@ from tcrjax.audit import Attack, Equivariance
 
 from ._page import AFTER, BEFORE, INK, drawing, new_figure, render
 from ._plain import fields
+from ._scorecard import scorecard_parts
 from ._tables import Grid
 
 SMALLEST_DRAWN = 1e-16
@@ -33,6 +34,7 @@ def audit_page(summary: dict[str, Any]) -> str:
         return render(
             "audit.html",
             summary=summary,
+            card=summary["scorecard"] and scorecard_parts(summary["scorecard"]),
             attack=attack_table(summary),
             attack_figure=attack_figure(summary["attack"]),
             changes=result and changes_table(result),

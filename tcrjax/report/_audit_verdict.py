@@ -2,18 +2,22 @@
 
 from typing import Any
 
-from ._tables import percent
-from ._verdict import NOT_FAIRNESS
+from ._verdict import caveats, summary_headlines
 
-NOTICEABLE_LEAKAGE = 0.1
+
+def audit_headlines(summary: dict[str, Any]) -> list[str]:
+    if summary["scorecard"]:
+        return summary_headlines(summary, summary["eraser"])
+    why = "The eraser saw every row of this file. Next: audit it on rows that it never saw."
+    return [f"{name}: NOT MEASURABLE. {why}" for name in summary["concepts"]]
 
 
 def audit_verdict(summary: dict[str, Any]) -> list[str]:
     concept = " and ".join(repr(name) for name in summary["concepts"])
-    lines = [_linear(summary["attack"], concept), _nonlinear(summary["attack"], concept)]
+    lines = [_linear(summary["attack"], concept), *summary["headlines"]]
     if summary["equivariance"]:
         lines.append(coordinates_verdict(summary["equivariance"], summary["eraser"]))
-    return [*lines, _directions(summary), NOT_FAIRNESS]
+    return [*lines, _directions(summary), *caveats(summary)]
 
 
 def _linear(attack: dict[str, Any], concept: str) -> str:
@@ -34,18 +38,11 @@ def _linear(attack: dict[str, Any], concept: str) -> str:
             "eraser misses part of the concept, or these rows differ from those that fitted it."
         )
     return (
-        f"Erased as far as the rows allow: {measured} A correct linear eraser fitted on as many "
-        f"rows leaves {usual}, so this is no evidence that anything was missed."
+        f"Erased as far as the rows allow, for a linear probe: {measured} A correct linear eraser "
+        f"fitted on as many rows leaves {usual}, so this is no evidence that it missed a direction."
     ) + (
         " What is left can still be used; more rows would lower it." * (attack["interval"][0] > 0.5)
     )
-
-
-def _nonlinear(attack: dict[str, Any], concept: str) -> str:
-    leakage = f"{percent(attack['mlp_leakage'])}, where 0 is guessing"
-    if (attack["mlp_leakage"] or 0) > NOTICEABLE_LEAKAGE:
-        return f"A small neural network still reads {concept}: its leakage is {leakage}."
-    return f"A small neural network found little: its leakage is {leakage}. Others may find more."
 
 
 def coordinates_verdict(result: dict[str, Any], eraser: str) -> str:

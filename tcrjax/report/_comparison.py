@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ._page import BEFORE, INK, drawing, new_figure, render
-from ._tables import Grid, comparison_table, groups_table, percent, settings_text
+from ._tables import Grid, comparison_table, groups_table, percent, settings_text, verdicts_table
 
 MARKERS = "osD^vP*Xh"
 TITLES = {
@@ -16,7 +16,7 @@ TITLES = {
     "retained": "Retained",
     "leakage": "Linear leakage",
     "mlp_leakage": "MLP leakage",
-    "fresh_nonlinear": "Fresh nonlinear leakage",
+    "fresh_nonlinear": "Strongest attacker's leakage",
 }
 
 
@@ -25,6 +25,7 @@ def comparison_page(summary: dict[str, Any]) -> str:
         return render(
             "comparison.html",
             summary=summary,
+            verdicts=verdicts_table(summary),
             results=comparison_table(summary),
             trade_off=_trade_off_figure(summary),
             frontier=_frontier_figure(summary),
@@ -88,7 +89,7 @@ def _trade_off_figure(summary: dict[str, Any]) -> Figure:
 
 
 def _frontier_figure(summary: dict[str, Any]) -> Figure:
-    """Fresh leakage against what is kept, with a line through the methods that none beats."""
+    """Leakage against what is kept, with a line through the methods that none beats."""
     kept = ["wga", "retained"] if summary["task"] else ["retained"]
     figure = _panels(summary, [("fresh_nonlinear", utility) for utility in kept])
     for axes, utility in zip(figure.axes, kept, strict=True):

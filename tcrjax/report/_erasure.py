@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from tcrjax.concepts import BCE, TCR
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
+from ._scorecard import scorecard_parts
 from ._tables import (
     before_and_after,
     candidates_table,
@@ -19,13 +20,6 @@ from ._tables import (
 from ._topology import diagram_figure, merge_tree_figure
 
 MOST_GROUPS_DRAWN = 16
-PROBES = {
-    "leakage": "Linear",
-    "conditional_leakage": "Linear, given the task",
-    "mlp_leakage": "MLP",
-    "fresh_linear": "Fresh linear",
-    "fresh_nonlinear": "Fresh nonlinear",
-}
 
 
 def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: Any) -> str:
@@ -39,7 +33,7 @@ def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: An
             figures=before_and_after(summary),
             groups=groups_table(summary, cards),
             candidates=candidates_table(summary),
-            leakage=_leakage_figure(summary),
+            card=scorecard_parts(summary["scorecard"]),
             group_accuracy=_groups_before_and_after(summary) if summary["task"] else None,
             diagram=diagram_figure(stages, unit),
             merge_tree=merge_tree_figure(stages, unit),
@@ -64,9 +58,7 @@ def _bars(names: list[str], values: Any, intervals: Any, axis_label: str) -> Fig
     figure = new_figure(8, 1.1 + 0.5 * len(names))
     axes = figure.subplots()
     values = 100 * np.array(values, float)
-    ends = (
-        np.stack([values] * 2, axis=-1) if intervals is None else 100 * np.array(intervals, float)
-    )
+    ends = 100 * np.array(intervals, float)
     for side, (title, colour) in enumerate(sides):
         rows = np.arange(len(names)) + 0.38 * (side - (len(sides) - 1) / 2)
         axes.barh(rows, values[side], 0.36, color=colour, label=title)
@@ -80,13 +72,6 @@ def _bars(names: list[str], values: Any, intervals: Any, axis_label: str) -> Fig
     if len(sides) > 1:
         figure.legend(loc="outside upper right", ncols=2)
     return figure
-
-
-def _leakage_figure(summary: dict[str, Any]) -> Figure:
-    shown = [name for name in PROBES if summary["task"] or name != "conditional_leakage"]
-    shown = [name for name in shown if summary["before"][name] is not None] or shown
-    values = [[summary[side][name] for name in shown] for side in ("before", "after")]
-    return _bars([PROBES[name] for name in shown], values, None, "Test leakage (%), 0 is chance")
 
 
 def _groups_before_and_after(summary: dict[str, Any]) -> Figure:

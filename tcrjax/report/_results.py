@@ -12,7 +12,7 @@ from tcrjax.audit import Attack, Count, Equivariance, ShearSweep
 from tcrjax.concepts import TCR, Bands
 from tcrjax.editing import Fit
 from tcrjax.erasers import Eraser
-from tcrjax.evaluation import SPLITS, Evaluation
+from tcrjax.evaluation import SPLITS, Evaluation, Scorecard
 from tcrjax.numerics import Status, is_traced
 
 from ._audit import (
@@ -27,9 +27,11 @@ from ._audit_verdict import coordinates_verdict
 from ._erasure import group_figure, training_figure
 from ._page import AFTER, as_png, drawing, label, new_figure
 from ._plain import plain
+from ._scorecard import leakage_table, scorecard_figure, scorecard_summary, utility_table
 from ._sweep import sweep_figure, sweep_table
 from ._tables import Grid, percent, settings_text
 from ._topology import diagram_figure, overview_figure
+from ._verdict import headlines
 
 MOST_PRINTED = 30
 
@@ -186,6 +188,18 @@ def _(result: Evaluation) -> View:
     )
 
 
+@_view.register
+def _(result: Scorecard) -> View:
+    card = scorecard_summary(result)
+    lines = headlines(card, "the task" if result.conditional else None, None)
+    utility = utility_table(card)
+    # A line for each head is narrower than a column for each.
+    heads, *figures = map(list, zip(utility.header, *utility.rows[:2], strict=True))
+    tables = [leakage_table(card), Grid(heads, figures)]
+    parts = [part for table in tables if table.rows for part in ("", table)]
+    return View([*lines, *parts], lambda: scorecard_figure(card))
+
+
 def _groups_figure(result: Evaluation) -> Figure:
     names = [
         label(" / ".join(map(str, (task, *group))))
@@ -204,6 +218,7 @@ def _(attack: Attack) -> View:
     parts: list[str | Grid] = [attack_table({"attack": summary})]
     if attack.envelope is not None:
         parts.append(f"With the eraser, the AUROC is {attack.verdict} the last range.")
+    parts.append("Whether the concept is gone is for `tcr.scorecard` to say.")
     return View(parts, lambda: attack_figure(summary))
 
 

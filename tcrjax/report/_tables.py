@@ -33,9 +33,6 @@ def before_and_after(summary: dict[str, Any]) -> Grid:
             **{f"Linear leakage of {name}": percent(value) for name, value in each.items()},
             "Linear leakage given the task": percent(card["conditional_leakage"]),
             "MLP leakage": percent(card["mlp_leakage"]),
-            "Fresh linear leakage": percent(card["fresh_linear"]),
-            "Fresh nonlinear leakage": percent(card["fresh_nonlinear"]),
-            "Retained": percent(card["retained"]),
             "Similarity to the input (CKA)": percent(card["cka"]),
         }
 
@@ -86,34 +83,52 @@ def description_table(summary: dict[str, Any]) -> Grid:
     return Grid(["Concept", "Read as", f"Score ({summary['unit']})", "Merges into", "At"], rows)
 
 
-COMPARED = {
+PAPER_FIGURES = {
     "wga": "Worst group",
     "accuracy": "Accuracy",
     "tpr_gap": "TPR gap",
     "leakage": "Linear leak",
     "conditional_leakage": "Given task",
     "mlp_leakage": "MLP leak",
-    "fresh_linear": "Fresh linear",
-    "fresh_nonlinear": "Fresh nonlinear",
-    "retained": "Retained",
     "cka": "CKA",
+}
+CARD_FIGURES = {
+    "fresh_nonlinear": "Leakage",
+    "retained": "Retained",
+    "accuracy": "Accuracy",
+    "wga": "Worst group",
+    "balanced_wga": "With a balanced head",
 }
 
 
-def comparison_table(summary: dict[str, Any]) -> Grid:
+def _means(summary: dict[str, Any], titles: dict[str, str]) -> Grid:
     """Test figures in percent: the mean over seeds, and the standard deviation."""
-    shown = [name for name in COMPARED if summary["table"][0][name] is not None]
 
-    def cells(row: dict[str, Any]) -> list[str]:
+    def cell(row: dict[str, Any], name: str) -> str:
+        spread = row[f"{name}_sd"]
+        return percent(row[name], "") + ("" if spread is None else f" ±{100 * spread:.1f}")
+
+    shown = [name for name in titles if summary["table"][0][name] is not None]
+    rows = [[cell(row, name) for name in shown] for row in summary["table"]]
+    return Grid([titles[name] for name in shown], rows)
+
+
+def verdicts_table(summary: dict[str, Any]) -> Grid:
+    header, figures = _means(summary, CARD_FIGURES)
+    rows = [
+        [row["method"], row["verdict"] or "failed", *own]
+        for row, own in zip(summary["table"], figures, strict=True)
+    ]
+    return Grid(["Method", "Verdict", *header], rows)
+
+
+def comparison_table(summary: dict[str, Any]) -> Grid:
+    def cells(row: dict[str, Any], figures: list[str]) -> list[str]:
         feasible = "–" if row["feasible"] is None else f"{row['feasible']}/{row['runs']}"
         status = [feasible] * bool(row["runs"]) + [f"{row['failed']} failed"] * bool(row["failed"])
-        figures = [
-            percent(row[name], "")
-            + ("" if (sd := row[f"{name}_sd"]) is None else f" ±{100 * sd:.1f}")
-            for name in shown
-        ]
         seconds = "–" if row["seconds"] is None else f"{row['seconds']:.2f}"
         return [row["method"], ", ".join(status), *figures, seconds]
 
-    header = ["Method", "Feasible", *(COMPARED[name] for name in shown), "Fit (s)"]
-    return Grid(header, [cells(row) for row in summary["table"]])
+    header, figures = _means(summary, PAPER_FIGURES)
+    rows = list(map(cells, summary["table"], figures))
+    return Grid(["Method", "Feasible", *header, "Fit (s)"], rows)

@@ -2,99 +2,126 @@
 
 from typing import Any
 
-from ._tables import percent
-
 NOTABLE_LOSS = 0.05  # of accuracy, overall and on the worst group
+MOST_SPOTS = 3
 NOT_FAIRNESS = (
     "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
     "proxies for it, biased labels and the way decisions are used are all still there. Check the "
     "model that you train on these features, group by group."
 )
+ATTACKERS = {
+    "linear": "a linear probe",
+    "quadratic": "a quadratic probe",
+    "kernel": "an RBF kernel",
+    "trees": "boosted trees",
+    "network": "a network",
+    "rounding": "a probe of rounding errors",
+}
+
+
+def headlines(card: dict[str, Any], within: str | None, method: str | None) -> list[str]:
+    """One line for each concept. `method` is the eraser's, or "" in a command that has none."""
+    beyond = f" beyond {within}" if within else ""
+    lines = []
+    for name, found in card["findings"].items():
+        before, after = found["before"], found["after"]
+        line = f"{name}: {found['verdict'].upper()}. "
+        if after["value"] is None:
+            line += f"It does not vary{' within any class of ' + within if within else ''} among "
+            line += f"the {found['rows']:,} labelled held-out rows."
+        else:
+            line += (
+                f"Leakage{beyond} went from {before['value']:.0%} to {_ranged(after)}, against a "
+                f"limit of {100 * card['limit']:g}%; the strongest attacker was "
+                f"{ATTACKERS[after['attacker']]}.{_hotspots(after)}"
+            )
+        lines.append(f"{line}{_cost(card)} {_next_step(card, name, method)}")
+    return lines
+
+
+def _ranged(estimate: dict[str, Any]) -> str:
+    return f"{estimate['value']:.0%} ({100 * estimate['low']:.0f} to {100 * estimate['high']:.0f})"
+
+
+def _hotspots(leakage: dict[str, Any]) -> str:
+    spots = [
+        f"{spot['of']} class {spot['label']!r} at {_ranged(spot['leakage'])}"
+        for spot in leakage["hotspots"]
+    ]
+    more = f" and {len(spots) - MOST_SPOTS} more" * (len(spots) > MOST_SPOTS)
+    return f" Far more than that leaks in {', '.join(spots[:MOST_SPOTS])}{more}." * bool(spots)
+
+
+def _cost(card: dict[str, Any]) -> str:
+    parts = [] if card["retained"] is None else [f"{1 - card['retained']:.0%} of the variance"]
+    for title, name in (("accuracy", "accuracy"), ("worst group", "wga")):
+        pair = [card[side]["plain"][name]["value"] for side in ("before", "after") if card[side]]
+        if pair and None not in pair:
+            parts.append("{} from {:.0%} to {:.0%}".format(title, *pair))
+    return f" Cost: {', '.join(parts)}." * bool(parts)
+
+
+def _next_step(card: dict[str, Any], name: str, method: str | None) -> str:
+    found = card["findings"][name]
+    match found["obstacle"]:
+        case None:
+            return "Next: check the model that you train on these features, group by group."
+        case "rows":
+            return (
+                f"Next: label about {found['more_rows']:,} more held-out rows like these "
+                f"{found['rows']:,}, which are too few to tell."
+            )
+        case "constant":
+            return (
+                f"Next: label about {found['more_rows']:,} held-out rows in which it does vary, in "
+                "even shares."
+            )
+        case "seen":
+            return "Next: measure on rows that the eraser never saw, as it saw these."
+        case "faint":
+            return (
+                "Next: check that the labels belong to these rows, for the unedited features show "
+                "little to remove."
+            )
+    if found["after"]["attacker"] == "rounding":
+        return (
+            "Next: the edit's own rounding carries the concept, so compute it in float64, or add "
+            "noise of 1e-4 of each column's spread."
+        )
+    guards = card["task_classes"] and card["concept_classes"][name]
+    if method is None:
+        guard = "`tcr.erasers.tcr_guard`, or raise its `strength`"
+        return f"Next: try {guard if guards else '`tcr.erasers.kram` or `obliviator`'}."
+    if "tcr-guard" in method.split("+"):
+        return "Next: raise its strength, as with --set strength=4."
+    others = [own for own in ("kram", "obliviator") if own not in method.split("+")]
+    return f"Next: try erase --method {'tcr-guard' if guards else ' or '.join(others)}."
+
+
+def summary_headlines(summary: dict[str, Any], method: str) -> list[str]:
+    within = summary["within"] and repr(summary["within"])
+    return headlines(summary["scorecard"], within, method)
 
 
 def erasure_verdict(summary: dict[str, Any]) -> list[str]:
-    before, after, limit = summary["before"], summary["after"], summary["leakage_limit"]
-    concept = " and ".join(repr(name) for name in summary["concepts"])
-
-    def change(name: str) -> str:
-        return f"from {percent(before[name])} to {percent(after[name])}"
-
-    def leaks(card: dict[str, Any], name: str) -> bool:
-        return (card[name] or 0) > limit
-
-    if summary["given"]:
-        linear = (
-            f"Removed on the train rows: what a linear probe reads of {concept} beyond "
-            f"{summary['given']!r}. What that label itself implies of it stays, so plain linear "
-            f"leakage need not vanish; on test rows it went {change('leakage')}."
-        )
-    elif not summary["feasible"]:
-        linear = (
-            f"Not removed: no setting brought the linear leakage of {concept} under {limit:.0%} on "
-            f"both train and validation rows. The least leaky was kept; on test rows it went "
-            f"{change('leakage')}."
-        )
-    elif after["leakage"] is None:
-        linear = f"Not measured: the test rows hold only one value of {concept}."
-    elif leaks(after, "leakage"):
-        linear = (
-            f"Partly removed: the linear leakage of {concept} is under {limit:.0%} on the rows "
-            f"used to fit and choose, but on test rows it went {change('leakage')}."
-        )
-    else:
-        linear = (
-            f"Removed: a linear probe trained on the eraser's own rows cannot read {concept}. "
-            f"Its leakage on test rows went {change('leakage')}, where 0 is chance."
-        ) + ("" if leaks(before, "leakage") else " It read little to begin with.")
-    lines = [linear]
-
-    if summary["given"]:
+    """The headlines of `erase`, and then what else its reader must know."""
+    before, after = summary["before"], summary["after"]
+    lines = summary_headlines(summary, summary["method"])
+    if summary["feasible"] is False:
         lines.append(
-            "Probes trained on the eraser's own rows cannot judge this method: linear leakage "
-            "given that label is 0 by construction, and a network can read the concept through "
-            "the label. Go by the fresh attacker."
+            f"No setting brought linear leakage under {summary['leakage_limit']:.0%} on both train "
+            "and validation rows, so the least leaky was kept."
         )
-    else:
-        if leaks(after, "mlp_leakage"):
-            lines.append(
-                f"Not removed: a small neural network still reads {concept}. Its leakage went "
-                f"{change('mlp_leakage')}, so a nonlinear model of these features can still use it."
-            )
-        elif after["mlp_leakage"] is not None:
-            lines.append(
-                f"A small neural network found little: its leakage went {change('mlp_leakage')}. "
-                "A stronger probe, or one trained on other rows, may find more."
-            )
-        if leaks(after, "conditional_leakage"):
-            lines.append(
-                f"Not removed: among rows of the same {summary['task']!r}, a linear probe still "
-                f"reads {concept}. That leakage went {change('conditional_leakage')}."
-            )
-    among = f" among rows of the same {summary['within']!r}" if summary["within"] else ""
-    if after["fresh_nonlinear"] is not None:
-        reads = after["fresh_nonlinear"] > max(limit, after["fresh_chance"] or 0)
+    lost = min((before[name] or 0) - (after[name] or 0) for name in ("accuracy", "wga"))
+    if summary["given"] and not summary["settings"].get("pooled") and lost > NOTABLE_LOSS:
         lines.append(
-            ("Not removed: a fresh attacker" if reads else "A fresh attacker")
-            + ", trained on rows that the eraser never saw, "
-            + ("still reads" if reads else "found little of")
-            + f" {concept}{among}. Its linear leakage went {change('fresh_linear')}, and its "
-            f"nonlinear leakage {change('fresh_nonlinear')}; guessing can reach "
-            f"{percent(after['fresh_chance'])} on this many rows."
+            "Removing a direction for each class can take part of the task from narrow features. "
+            "To remove one for all, try --method leace-given --set pooled=true."
         )
-        if not reads:
-            lines[-1] += " It learned from half of the test rows, and more rows may find more."
-        elif summary["task"] and "tcr-guard" not in summary["method"].split("+"):
-            lines[-1] += " To lower this, try --method tcr-guard, which erases within task classes."
-    lines.append(f"Retained: {percent(after['retained'])} of the features' variance.")
-    if summary["task"]:
-        lines.append(
-            f"The task {summary['task']!r}: accuracy went {change('accuracy')}, and accuracy on "
-            f"the worst group {change('wga')}."
-        )
-        lost = min((before[name] or 0) - (after[name] or 0) for name in ("accuracy", "wga"))
-        if summary["given"] and not summary["settings"].get("pooled") and lost > NOTABLE_LOSS:
-            lines[-1] += (
-                " Removing a direction for each class can take part of the task from narrow "
-                "features. To remove one for all, try --method leace-given --set pooled=true."
-            )
-    return [*lines, NOT_FAIRNESS]
+    return lines + caveats(summary)
+
+
+def caveats(summary: dict[str, Any]) -> list[str]:
+    within = summary["within"]
+    implied = f"What {within!r} itself implies of a concept is not counted as leakage, and stays."
+    return [implied] * bool(within) + [NOT_FAIRNESS]

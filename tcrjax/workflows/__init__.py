@@ -2,6 +2,7 @@
 
 from ._apply import apply
 from ._audit import audit
+from ._check import check
 from ._columns import Columns
 from ._compare import DEFAULT_METHODS, compare
 from ._dataset import Dataset, load_dataset

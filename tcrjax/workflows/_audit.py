@@ -16,7 +16,7 @@ from tcrjax import report
 from tcrjax.data import Table, folded, listed, load_eraser, read_notes, write_files
 from tcrjax.editing import Transform
 from tcrjax.erasers import Eraser
-from tcrjax.evaluation import draw_split, mlp_leakage
+from tcrjax.evaluation import draw_split
 from tcrjax.report import plain
 
 from ._columns import Columns, find_concepts
@@ -24,6 +24,7 @@ from ._dataset import TEST, TRAIN, VAL, Dataset, load_dataset
 from ._methods import check_settings, method_name, parse_method
 from ._output import Progress, as_json, prepare_folder, quiet
 from ._provenance import fitting_count, recorded_split
+from ._scorecard import judge_of, verdict_fields
 from ._search import Options
 
 FEWEST_FRESH_ROWS = 20
@@ -43,6 +44,7 @@ class _Subject:
     fitted_on: int | None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    chosen_on_val: bool = True
 
 
 def audit(
@@ -89,8 +91,8 @@ def audit(
             equivariance = audits.equivariance(
                 subject.refit, *rows, maps=maps, roles=own, task=data.task, **shared
             )
-    progress("attacking with a neural network", 4, 5)
-    nonlinear = _nonlinear_leakage(data, subject.edit, roles, key)
+    progress("attacking with the scorecard's panel", 4, 5)
+    verdicts, cautions, nonlinear = _verdicts(data, subject, options)
 
     summary = plain(
         {
@@ -98,6 +100,8 @@ def audit(
             "eraser": subject.name,
             "concepts": list(data.concepts),
             "seed": options.seed,
+            "within": data.condition()[0],
+            **verdicts,
             "rows": {name: len(own) for name, own in roles.items()} | {"eraser": subject.fitted_on},
             "attack": report.attack_summary(attack) | {"mlp_leakage": nonlinear},
             "equivariance": equivariance and report.equivariance_summary(equivariance),
@@ -107,9 +111,14 @@ def audit(
             | report.fields(counted, "count", "rank", "censored", "specification", "departures")
             | report.fields(counted, "across_metrics", "depends_on_metric"),
             "notes": [*data.notes, *subject.notes, *[subject.refit] * (equivariance is None)],
-            "warnings": [*subject.warnings, *(w for w in attack.warnings if "fitted_on" not in w)],
+            "warnings": [
+                *subject.warnings,
+                *(w for w in attack.warnings if "fitted_on" not in w),
+                *cautions,
+            ],
         }
     )
+    summary["headlines"] = report.audit_headlines(summary)
     summary["verdict"] = report.audit_verdict(summary)
     write_files(
         {
@@ -118,6 +127,27 @@ def audit(
         }
     )
     return summary
+
+
+def _verdicts(
+    data: Dataset, subject: _Subject, options: Options
+) -> tuple[dict[str, Any], tuple[str, ...], float | None]:
+    """The scorecard's fields, its warnings, and the most that its network reads."""
+    if not (subject.split == TEST).any():
+        verdicts = dict.fromkeys(data.concepts, "not measurable")
+        return (
+            {"verdicts": verdicts, "strongest_leakage": dict.fromkeys(verdicts), "scorecard": None},
+            (),
+            None,
+        )
+    judge = judge_of(
+        dataclasses.replace(data, split=subject.split), options, not subject.chosen_on_val
+    )
+    card = judge.scorecard(subject.edit(data.features))
+    networks = [
+        own.after.attackers["network"] for own in card.findings.values() if own.after.attacker
+    ]
+    return verdict_fields(card), card.warnings, max(networks, default=None)
 
 
 def _method(name: str, settings: dict[str, Any], data: Dataset) -> Callable[..., Eraser]:
@@ -136,7 +166,7 @@ def _fitted_here(data: Dataset, name: str, settings: Any, key: Any) -> _Subject:
     features, concepts, task = data.rows(TRAIN)
     note = f"No --eraser was given, so {method_name(chain)} was fitted on the train rows."
     edit = method(features, concepts, task=task, key=key)
-    return _Subject(method_name(chain), edit, method, data.split, len(features), (note,))
+    return _Subject(method_name(chain), edit, method, data.split, len(features), (note,), (), False)
 
 
 def _saved(table: Table, columns: Columns, saved: Path, seed: int) -> tuple[Dataset, _Subject]:
@@ -144,6 +174,9 @@ def _saved(table: Table, columns: Columns, saved: Path, seed: int) -> tuple[Data
     task = table.find(notes["task"]) if notes.get("task") else None
     if columns.task is None and task and task not in find_concepts(table, columns.concepts):
         columns = dataclasses.replace(columns, task=f"{task}:classes")
+    given = table.find(notes["given"]) if notes.get("given") else None
+    if given and given not in find_concepts(table, columns.concepts):
+        columns = dataclasses.replace(columns, given=given)
     data = load_dataset(table, columns, seed)
     edit(data.features[:1])  # refuses features of another width before any work is done
 
@@ -156,7 +189,7 @@ def _saved(table: Table, columns: Columns, saved: Path, seed: int) -> tuple[Data
     if conditional:
         cautions += (
             f"The eraser removes only what goes beyond {notes.get('given') or 'a given label'}. "
-            "These attackers may still read the concept through that label.",
+            "The AUROC's linear attacker may still read the concept through that label.",
         )
     else:
         with contextlib.suppress(ValueError):
@@ -166,7 +199,9 @@ def _saved(table: Table, columns: Columns, saved: Path, seed: int) -> tuple[Data
     if split is not None:
         seen = int((split == TRAIN).sum())
         note = f"{seen} rows of this file are among the {count} that fitted the eraser."
-        return data, _Subject(name, edit, refit, split, count, (note,), cautions)
+        return data, _Subject(
+            name, edit, refit, split, count, (note,), cautions, notes.get("chosen_on_val", True)
+        )
     caution = f"{saved} does not record which rows fitted it"
     if columns.split or table.find("split"):
         split, count = data.split, count or data.counts()["train"]
@@ -192,18 +227,9 @@ def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]
         # With too few fresh rows the eraser's own must serve, of which the audit then warns.
         pool = evaluation if len(evaluation) >= FEWEST_FRESH_ROWS else np.arange(len(split))
         strata = [np.asarray(own.values)[pool] for own in data.concepts.values() if own.classes]
-        source = None if data.source is None else data.source[pool]
-        half = draw_split(strata, len(pool), seed, source, (0.5, 0.5))
+        units = data.units()
+        half = draw_split(
+            strata, len(pool), seed, None if units is None else units[pool], (0.5, 0.5)
+        )
         attacker, evaluation = pool[half == 0], pool[half == 1]
     return {"eraser": seen, "attacker": attacker, "evaluation": evaluation}
-
-
-def _nonlinear_leakage(
-    data: Dataset, edit: Transform, roles: dict[str, np.ndarray], key: Any
-) -> Any:
-    rows = np.concatenate([roles["attacker"], roles["evaluation"]])
-    # Every fifth row of the attacker's chooses its epoch.
-    split = np.where(np.arange(len(rows)) % 5, TRAIN, VAL)
-    split[len(roles["attacker"]) :] = TEST
-    concepts = {name: labels[rows] for name, labels in data.concepts.items()}
-    return mlp_leakage(edit(data.features[rows]), concepts, split=split, key=key)

@@ -89,11 +89,11 @@ def select(
     keys = {name: table.keys(name, count, skip) for name in grouping}
     gaps = {label.name: _gaps(own) for label, own in labels.items()}
     gaps |= {name: missing for name, (_, missing) in keys.items()}
-    # A row that has any of the concepts still counts for those.
+    # A row that has any of the concepts still counts for those, and one with none for the task.
     needed = [*grouping, *(label.name for label in (task, given) if label)]
-    dropped = [np.all([gaps[name] for name in wanted], axis=0), *(gaps[name] for name in needed)]
-    kept = ~np.any(dropped, axis=0)
-    if not kept.any():
+    unlabelled = np.all([gaps[name] for name in wanted], axis=0)
+    kept = ~np.any([unlabelled & (task is None), *(gaps[name] for name in needed)], axis=0)
+    if not (kept & ~unlabelled).any():
         raise ValueError(f"{table.origin} has no row with all of {listed(gaps)}. Name fewer.")
     labels = {label: _rows(own, kept) for label, own in labels.items()}
 
@@ -119,6 +119,31 @@ def select(
         source_name=source,
         notes=notes,
     )
+
+
+def edited_features(
+    original: Table, names: list[str], edited: Table, name: str | None, usual: str
+) -> tuple[np.ndarray, str]:
+    """The features of a file that holds an edit of `original`, and a note of what was read."""
+    if name is None and all(map(edited.find, names)):
+        own = [edited.require(column, "--edited-features") for column in names]
+    else:
+        lone = next(iter(edited.columns)) if len(edited.columns) == 1 else None
+        wanted = name or lone or ("features" if edited.find("features") else usual)
+        try:
+            own = edited.feature_names(wanted)
+        except ValueError as error:
+            raise ValueError(str(error).replace("--features", "--edited-features")) from error
+    count, edited_count = original.count(names[0]), edited.count(own[0])
+    if count != edited_count:
+        raise ValueError(
+            f"{edited.origin} has {edited_count} rows, but {original.origin} has {count}. Give "
+            "--edited the edit of every row, in the same order."
+        )
+    _require_room(edited, *edited.shape(own))
+    dataclasses.replace(original, beside=(edited,)).check_order({*names, *own})
+    rows = edited.features(own)
+    return rows, f"Edited f{features_note(rows.shape, own)[1:]}"
 
 
 def features_note(shape: Sequence[int], names: Sequence[str]) -> str:

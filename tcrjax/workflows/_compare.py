@@ -13,14 +13,14 @@ import numpy as np
 import tcrjax
 from tcrjax import report
 from tcrjax.data import write_files
-from tcrjax.evaluation import leakage_utility_curve
+from tcrjax.evaluation import VERDICTS, Judge, leakage_utility_curve
 from tcrjax.report import plain
 
 from ._dataset import Dataset, fingerprint
 from ._methods import Method, check_settings, method_name, parse_method
 from ._output import Progress, as_json, prepare_folder, quiet, read_finished
 from ._pca import reduce_width
-from ._scorecard import group_warnings, scorecard
+from ._scorecard import group_warnings, judge_of, panel_figures, paper_figures, verdict_fields
 from ._search import Options, Search, edited_rows, evaluate_rows
 
 DEFAULT_METHODS = (
@@ -36,6 +36,7 @@ TASKLESS_METHODS = ("leace", "inlp")
 UNEDITED = "unedited"
 FIGURES = (
     "wga",
+    "balanced_wga",
     "accuracy",
     "tpr_gap",
     "leakage",
@@ -83,8 +84,13 @@ def compare(
         else 1
         for name, chain in chains.items()
     }
-    setup = json.dumps([options.limit, options.settings, tcrjax.__version__], sort_keys=True)
-    tag = fingerprint((data.features, data.concepts, data.task, data.given, data.split), setup)[:12]
+    setup = json.dumps(
+        [options.limit, options.settings, tcrjax.__version__, FIGURES], sort_keys=True
+    )
+    rows = data.features, data.concepts, data.task, data.given, data.split, data.source
+    tag = fingerprint(rows, setup)[:12]
+    # Most methods choose on validation rows, and all are to be judged on the same ones.
+    judge = judge_of(data, options, score_val=False)
     runs: list[Run] = []
     reused = 0
     for index in range(max(counts.values())):
@@ -99,7 +105,7 @@ def compare(
             path = out / "runs" / f"{name}-seed{seed}-{tag}.json"
             finished = read_finished(path)
             reused += finished is not None
-            runs.append(finished or _run(name, chains.get(name), search, path))
+            runs.append(finished or _run(name, chains.get(name), search, judge, path))
 
     table = [_row(name, [run for run in runs if run["method"] == name]) for name in counts]
     summary = plain(
@@ -113,7 +119,9 @@ def compare(
             "table": table,
             "runs": runs,
             "notes": [*data.notes, *([f"Reused {reused} finished runs."] if reused else [])],
-            "warnings": group_warnings(runs[0]) + _run_warnings(table, options.limit),
+            "warnings": runs[0]["scorecard"]["warnings"]
+            + group_warnings(runs[0])
+            + _run_warnings(table, options.limit),
         }
     )
     write_files(
@@ -126,32 +134,41 @@ def compare(
     return summary
 
 
-def _run(name: str, chain: Sequence[Method] | None, search: Search, path: Path) -> Run:
+def _run(
+    name: str, chain: Sequence[Method] | None, search: Search, judge: Judge, path: Path
+) -> Run:
     data, seed = search.data, search.options.seed
     run: Run = {"method": name, "seed": seed}
+
+    def figures(rows: np.ndarray, evaluation: Any) -> Run:
+        card = judge.scorecard(rows)
+        paper = paper_figures(rows, data, evaluation, seed)
+        return verdict_fields(card) | paper | panel_figures(card, "after")
+
     if chain is None:
-        run |= scorecard(data.features, data, evaluate_rows(data.features, data), seed)
+        run |= figures(data.features, evaluate_rows(data.features, data))
     else:
         try:
             outcome = search.run(chain)
             chosen = outcome.chosen
-            run |= scorecard(
-                edited_rows(chosen.eraser, data.features), data, chosen.evaluation, seed
-            )
+            run |= figures(edited_rows(chosen.eraser, data.features), chosen.evaluation)
         except Exception as error:  # whatever one method does, the others must still run
             return run | {"error": str(error) if isinstance(error, ValueError) else repr(error)}
         run |= {
             "feasible": outcome.feasible,
             "settings": chosen.settings,
             "seconds": chosen.seconds.running,
-            "curve": leakage_utility_curve([c.evaluation for c in outcome.candidates]),
+            "curve": leakage_utility_curve([c.judged for c in outcome.candidates]),
         }
     write_files({path: as_json(run).encode()})
     return plain(run)
 
 
 def _row(name: str, runs: list[Run]) -> dict[str, Any]:
-    """A method's mean and spread over all of its finished runs, feasible or not."""
+    """A method's mean and spread over all of its finished runs, feasible or not.
+
+    Its verdict is the worst of any run and concept.
+    """
     finished = [run for run in runs if "error" not in run]
     verdicts = [run.get("feasible") for run in finished]
     row: dict[str, Any] = {
@@ -166,6 +183,8 @@ def _row(name: str, runs: list[Run]) -> dict[str, Any]:
         row[f"{figure}_sd"] = np.std(values, ddof=1) if len(values) > 1 else None
     ends = np.array([run["test"]["wga_interval"] for run in finished], float)
     row["wga_low"], row["wga_high"] = ends.mean(axis=0) if finished else (None, None)
+    said = [verdict for run in finished for verdict in run["verdicts"].values()]
+    row["verdict"] = max(said, key=VERDICTS.index, default=None)
     errors = [run["error"] for run in runs if "error" in run]
     # The prefix also keeps a spreadsheet from reading a user's text in the message as a formula.
     return row | {"error": f"failed: {errors[0]}" if errors else None}

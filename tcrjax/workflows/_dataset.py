@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from tcrjax.data import Table
-from tcrjax.evaluation import SPLITS, draw_split, intersect
-from tcrjax.numerics import Labels
+from tcrjax.evaluation import SPLITS, draw_split, intersect, split_units
+from tcrjax.numerics import Labels, row_identities
 
 from ._columns import Columns, Selection, select
 
@@ -18,7 +18,10 @@ TRAIN, VAL, TEST = range(3)
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Rows ready for a workflow. `notes` tells the user what was decided on their behalf."""
+    """Rows ready for a workflow. `notes` tells the user what was decided on their behalf.
+
+    `numbers` are the rows' places in the file.
+    """
 
     origin: str
     features: np.ndarray
@@ -31,6 +34,7 @@ class Dataset:
     notes: tuple[str, ...]
     given: Labels | None = None
     given_name: str | None = None
+    numbers: np.ndarray | None = None
 
     def rows(self, part: int) -> tuple[np.ndarray, dict[str, Labels], Labels | None]:
         """The features, concepts and task of `TRAIN`, `VAL` or `TEST`."""
@@ -43,7 +47,7 @@ class Dataset:
         kept = np.sort(np.concatenate([order[self.split[order] == p][:count] for p in range(3)]))
         if len(kept) == len(order):
             return self
-        names = "features", "concepts", "task", "given", "split", "source"
+        names = "features", "concepts", "task", "given", "split", "source", "numbers"
         columns = {name: getattr(self, name) for name in names}
         return dataclasses.replace(self, **jax.tree.map(lambda column: column[kept], columns))
 
@@ -52,6 +56,10 @@ class Dataset:
         if self.given is not None and self.given.classes:
             return self.given_name, self.given
         return self.task_name, self.task
+
+    def units(self) -> np.ndarray | None:
+        """What a drawn split must keep together."""
+        return _units(self.source, self.features, self.concepts)
 
     def counts(self) -> dict[str, int]:
         return {name: int((self.split == part).sum()) for part, name in enumerate(SPLITS)}
@@ -65,7 +73,8 @@ class Dataset:
             return self
         train = self.split == TRAIN
         split = self.split.copy()
-        source = None if self.source is None else self.source[train]
+        units = self.units()
+        source = None if units is None else units[train]
         strata = [labels[train] for labels in _strata(self.concepts, self.task)]
         split[train] = draw_split(strata, train.sum(), seed, source, shares=(0.8, 0.2))
         if not (split == VAL).any():
@@ -92,12 +101,6 @@ def digest(*arrays: np.ndarray) -> str:
     return result.hexdigest()
 
 
-def row_hashes(features: np.ndarray) -> np.ndarray:
-    rows = np.ascontiguousarray(features, "<f4")
-    digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
-    return np.frombuffer(b"".join(digests), "<u8")
-
-
 def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
     found = select(table, columns, splits=True)
     _check_labels(found)
@@ -109,14 +112,15 @@ def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
     ]
     if columns.intersect:
         concepts = {" & ".join(concepts): intersect(concepts)}
+    features = found.features()
     if found.split is not None:
         split = found.split
         notes.append(f"The split is read from {found.split_name!r}.")
     else:
-        split = draw_split(_strata(concepts, found.task), found.kept.sum(), seed, source)
+        units = _units(source, features, concepts)
+        split = draw_split(_strata(concepts, found.task), len(features), seed, units)
         together = f", keeping each {found.source_name!r} together" * (source is not None)
         notes.append(f"No split column: drew a stratified 60/20/20 one with seed {seed}{together}.")
-    features = found.features()
     data = Dataset(
         table.origin,
         features,
@@ -129,6 +133,7 @@ def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
         (*notes, *_overlap_notes(features, split, found)),
         found.given,
         found.given_name,
+        np.flatnonzero(found.kept),
     )
     _check_split(data)
     return data
@@ -161,7 +166,7 @@ def _is_constant(labels: Labels) -> bool:
 
 def _overlap_notes(features: np.ndarray, split: np.ndarray, found: Selection) -> list[str]:
     """What the train rows share with the others, which makes held-out figures too kind."""
-    notes, hashes, source = [], row_hashes(features), found.source
+    notes, hashes, source = [], row_identities(features), found.source
     if copies := np.isin(hashes[split == TEST], hashes[split == TRAIN]).sum():
         notes.append(
             f"{copies} of {(split == TEST).sum()} test rows have the same features as a train row, "
@@ -174,6 +179,12 @@ def _overlap_notes(features: np.ndarray, split: np.ndarray, found: Selection) ->
             f"{shared} values of {found.source_name!r} have rows both in and out of train."
         )
     return notes
+
+
+def _units(
+    source: np.ndarray | None, features: np.ndarray, concepts: dict[str, Labels]
+) -> np.ndarray | None:
+    return split_units(source, features, [np.nan_to_num(own.values) for own in concepts.values()])
 
 
 def _strata(concepts: dict[str, Labels], task: Labels | None) -> list[np.ndarray]:

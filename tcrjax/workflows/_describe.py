@@ -23,7 +23,7 @@ STREAMED_ABOVE = 2**24  # values
 
 def describe(table: Table, columns: Columns, score: str, out: Path | None) -> dict[str, Any]:
     """The TCR of all rows. With `out`, it is also written as JSON and as a report."""
-    from_moments = score != "bce" and not columns.given
+    from_moments = score != "bce" and not columns.given and not columns.source
     found = select(table, columns, streams=from_moments)
     labels, notes = found.concepts, found.notes
     if score == "bce":
@@ -37,7 +37,11 @@ def describe(table: Table, columns: Columns, score: str, out: Path | None) -> di
     else:
         among = found.given_name in labels and len(labels) > 1
         given = found.given_name if among else found.given
-        described = concepts.describe(found.features(), labels, scorer, interaction, given=given)
+        how: Any = {"given": given, "source": found.source}
+        described = concepts.describe(found.features(), labels, scorer, interaction, **how)
+    if found.source_name:
+        unit = "held-out R²"
+        notes = [*notes, f"Each row is scored by a probe that never saw its {found.source_name!r}."]
     if found.given_name:
         notes = [*notes, f"Scores are of what the features say beyond {found.given_name!r}."]
     summary = plain(

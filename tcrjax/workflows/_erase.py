@@ -15,7 +15,7 @@ from ._methods import NETWORKS, check_settings, method_name, parse_method
 from ._output import Progress, as_json, prepare_folder, quiet
 from ._pca import reduce_width
 from ._provenance import fitting_notes
-from ._scorecard import emptied_warning, group_warnings, scorecard
+from ._scorecard import group_warnings, judge_of, panel_figures, paper_figures, verdict_fields
 from ._search import (
     MOST_JUDGED,
     Candidate,
@@ -44,11 +44,12 @@ def erase(
             f"{chain[-1].name} cannot use --given. Use leace or tcr-guard, or drop it."
         )
     check_settings(options.settings, chain)
-    if any(
+    chooses = any(
         part.rounds or sum(map(len, settings_to_try(part, data, options))) > 1 for part in chain
-    ):
+    )
+    if chooses:
         data = data.with_validation(options.seed)
-    provenance = fitting_notes(data)
+    provenance = fitting_notes(data) | {"chosen_on_val": chooses}
     data, reduction = reduce_width(data, options.pca)
     if chain[0].name in NETWORKS and is_costly(data):
         data = data.noting(
@@ -58,7 +59,7 @@ def erase(
     prepare_folder(out)
 
     def judge_unedited() -> dict[str, Any]:
-        return scorecard(data.features, data, evaluate_rows(data.features, data), options.seed)
+        return paper_figures(data.features, data, evaluate_rows(data.features, data), options.seed)
 
     # Compiling uses one core, so the unedited features are measured on another meanwhile.
     describe_stage = _stage_describer(data, has_network=len(chain) > 1)
@@ -73,8 +74,10 @@ def erase(
             stages["After the network"] = beside.submit(describe_stage, network)
         stages["After erasure"] = beside.submit(describe_stage, eraser)
         edited = edited_rows(eraser, data.features)
-        after = scorecard(edited, data, outcome.chosen.evaluation, options.seed)
-        before = unedited.result()
+        paper = beside.submit(paper_figures, edited, data, outcome.chosen.evaluation, options.seed)
+        card = judge_of(data, options, score_val=not chooses).scorecard(edited)
+        before = unedited.result() | panel_figures(card, "before")
+        after = paper.result() | panel_figures(card, "after")
 
     progress("writing the report", 1, 2)
     summary = plain(
@@ -90,13 +93,15 @@ def erase(
             "rows": data.counts(),
             "leakage_limit": options.limit,
             "feasible": outcome.feasible,
+            **verdict_fields(card),
             "before": before,
             "after": after,
             "candidates": _tried(outcome),
             "notes": data.notes,
-            "warnings": group_warnings(before) + emptied_warning(after),
+            "warnings": [*card.warnings, *group_warnings(before)],
         }
     )
+    summary["headlines"] = report.summary_headlines(summary, summary["method"])
     summary["verdict"] = report.erasure_verdict(summary)
     described = {name: stage.result() for name, stage in stages.items()}
     page = report.erasure_page(summary, described, eraser.history)
@@ -115,7 +120,7 @@ def _tried(outcome: Outcome) -> list[dict[str, Any]]:
     """The candidates of each stage that had a choice, with the figures that decided it."""
 
     def row(candidate: Candidate, stage: Outcome) -> dict[str, Any]:
-        train, val = candidate.evaluation.train, candidate.evaluation.val
+        train, val = candidate.judged.train, candidate.judged.val
         return {
             "method": candidate.eraser.method,
             "settings": candidate.settings,

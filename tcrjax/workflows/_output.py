@@ -45,12 +45,14 @@ def carried_notes(names: Sequence[str]) -> list[str]:
 
 def refuse_other_output(folder: Path, command: str) -> None:
     """Every command writes a `report.html`, so two cannot share a folder."""
-    for other, name in SIGNATURES.items():
-        if other != command and (folder / name).exists():
-            raise ValueError(
-                f"{folder} holds the output of `tcrjax {other}`, whose report would be replaced. "
-                "Give --out another folder."
-            )
+    found = [other for other, name in SIGNATURES.items() if (folder / name).exists()]
+    # `check` writes no file that `erase` does not.
+    found = found or ["check"] * (folder / "metrics.json").exists()
+    if others := [other for other in found if other != command]:
+        raise ValueError(
+            f"{folder} holds the output of `tcrjax {others[0]}`, whose report would be replaced. "
+            "Give --out another folder."
+        )
 
 
 def prepare_folder(folder: Path) -> None:

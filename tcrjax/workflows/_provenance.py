@@ -1,11 +1,12 @@
 """Note the rows that fitted a saved eraser in its header, and recognise them again."""
 
 import base64
+import hashlib
 from typing import Any
 
 import numpy as np
 
-from ._dataset import TEST, TRAIN, VAL, Dataset, digest, row_hashes
+from ._dataset import TEST, TRAIN, VAL, Dataset, digest
 
 MOST_HASHED = 1_000_000  # a safetensors header holds at most 100 MB
 
@@ -24,6 +25,13 @@ def fitting_notes(data: Dataset) -> dict[str, Any]:
         # By these a row is recognised in any other file.
         "train_hashes": _packed(np.sort(row_hashes(train))) if len(train) <= MOST_HASHED else None,
     }
+
+
+def row_hashes(features: np.ndarray) -> np.ndarray:
+    """Saved files hold these, so the method must never change."""
+    rows = np.ascontiguousarray(features, "<f4")
+    digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def _packed(array: np.ndarray) -> str:

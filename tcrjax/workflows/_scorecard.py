@@ -8,31 +8,68 @@ import numpy as np
 from tcrjax.evaluation import (
     SPLITS,
     Evaluation,
+    Judge,
     Metrics,
+    Scorecard,
     conditional_leakage,
-    fresh_leakage,
     linear_cka,
     mlp_leakage,
-    retained,
 )
-from tcrjax.report import plain
+from tcrjax.report import plain, scorecard_summary
 
 from ._dataset import TEST, TRAIN, Dataset
+from ._search import Options
 
 TINY_GROUP = 30
 MOST_LISTED = 4
-NEXT_TO_NOTHING = 0.05
 MOST_EPOCHS, FEWEST_EPOCHS, ROWS_SEEN = 60, 5, 1_000_000  # by the MLP probe
 
 
-def scorecard(rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int) -> dict[str, Any]:
-    """The test figures of `rows`, an edit of `data.features`, and the details of each split."""
+def judge_of(data: Dataset, options: Options, score_val: bool) -> Judge:
+    within = data.condition()[1]
+    return Judge(
+        data.features,
+        data.concepts,
+        task=data.task,
+        given=None if within is data.task else within,
+        split=data.split,
+        key=jax.random.key(options.seed),
+        limit=options.limit,
+        source=data.source,
+        score_val=score_val,
+        numbers=data.numbers,
+    )
+
+
+def verdict_fields(card: Scorecard) -> dict[str, Any]:
+    """What every command that gives a verdict adds to its JSON."""
+    summary = scorecard_summary(card)
+    return {"verdicts": card.verdicts, "strongest_leakage": card.leakage, "scorecard": summary}
+
+
+def panel_figures(card: Scorecard, side: str) -> dict[str, Any]:
+    """The scorecard "before" or "after", as one number each: that of the leakiest concept."""
+    found = [getattr(own, side) for own in card.findings.values() if own.after.attacker]
+    heads = getattr(card, side)
+    return plain(
+        {
+            "balanced_wga": heads["balanced"].wga.value if heads else None,
+            "fresh_linear": max((own.attackers["linear"] for own in found), default=None),
+            "fresh_nonlinear": max((own.value for own in found), default=None),
+            "fresh_chance": max((own.high - own.value for own in found), default=None),
+            "retained": card.retained if side == "after" else 1.0,
+        }
+    )
+
+
+def paper_figures(
+    rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int
+) -> dict[str, Any]:
+    """The TCR paper's test figures of `rows`, an edit of `data.features`, and each split's."""
     conditional = None
     if data.task is not None and all(concept.classes for concept in data.concepts.values()):
         conditional = conditional_leakage(rows, data.concepts, task=data.task, split=data.split)
     key, test = jax.random.key(seed), data.split == TEST
-    concepts, within = jax.tree.map(lambda x: x[test], (data.concepts, data.condition()[1]))
-    fresh = fresh_leakage(rows[test], concepts, task=within, key=key)
     epochs = int(np.clip(ROWS_SEEN // (data.split == TRAIN).sum(), FEWEST_EPOCHS, MOST_EPOCHS))
     figures = {
         "wga": evaluation.wga,
@@ -41,12 +78,6 @@ def scorecard(rows: np.ndarray, data: Dataset, evaluation: Evaluation, seed: int
         "leakage": evaluation.leakage,
         "conditional_leakage": conditional,
         "mlp_leakage": mlp_leakage(rows, data.concepts, split=data.split, key=key, epochs=epochs),
-        "fresh_linear": fresh.linear,
-        "fresh_nonlinear": fresh.nonlinear,
-        "fresh_chance": fresh.chance,
-        "retained": 1.0
-        if rows is data.features
-        else retained(rows, data.features, split=data.split),
         "cka": linear_cka(data.features[test], rows[test]),
         "converged": evaluation.status == 0,
     }
@@ -93,12 +124,6 @@ def group_warnings(card: dict[str, Any]) -> list[str]:
                 f"Under {TINY_GROUP} {split} rows, so figures are rough: {_listed(tiny)}."
             )
     return warnings
-
-
-def emptied_warning(card: dict[str, Any]) -> list[str]:
-    if card["retained"] is None or card["retained"] >= NEXT_TO_NOTHING:
-        return []
-    return ["Almost nothing of the features is retained, so low leakage is no achievement."]
 
 
 def _listed(groups: list[str]) -> str:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from tcrjax.erasers import USUAL_BATCH, Eraser, first_rounds, leace
-from tcrjax.evaluation import Evaluation, Selection, evaluate, select
+from tcrjax.evaluation import Evaluation, Selection, equalised, evaluate, select
 from tcrjax.numerics import Status
 from tcrjax.report import settings_text
 
@@ -19,6 +20,7 @@ from ._output import Progress
 from ._stopwatch import Seconds, timed
 
 MOST_JUDGED = 16_384  # rows of each split that decide between networks
+RARE = 0.4  # of an even share of the rows
 COSTLY = 30_000_000  # rows × width × classes in a step, which then takes about a second
 
 
@@ -37,9 +39,12 @@ class Options:
 
 
 class Candidate(NamedTuple):
+    """`evaluation` follows the TCR paper, and `judged` is the same as selection must see it."""
+
     eraser: Eraser
     settings: Settings
     evaluation: Evaluation
+    judged: Evaluation
     seconds: Seconds
 
 
@@ -67,6 +72,29 @@ def edited_rows(eraser: Eraser, features: np.ndarray) -> np.ndarray:
 
 def evaluate_rows(features: np.ndarray, data: Dataset) -> Evaluation:
     return evaluate(features, data.concepts, task=data.task, split=data.split)
+
+
+def _seeing_rare_classes(evaluation: Evaluation, rows: np.ndarray, data: Dataset) -> Evaluation:
+    """With a class-balanced probe's leakage wherever the paper's would never guess a class."""
+    for index, name in enumerate(evaluation.concepts):
+        labels = data.concepts[name]
+        if not labels.classes:
+            continue
+        codes = np.where(True if labels.known is None else labels.known, labels.values, -1)
+        counts = np.unique(codes[(data.split == TRAIN) & (codes >= 0)], return_counts=True)[1]
+        if counts.min() >= RARE * counts.mean():
+            continue
+        weights = sum(equalised(codes, 1.0 * (data.split == part)) for part in range(3))
+        balanced = evaluate(rows, labels, split=data.split, weights=weights)
+        evaluation = eqx.tree_at(
+            lambda own: (own.train.leakages, own.val.leakages),
+            evaluation,
+            tuple(
+                getattr(evaluation, part).leakages.at[index].set(getattr(balanced, part).leakage)
+                for part in ("train", "val")
+            ),
+        )
+    return evaluation
 
 
 class Search:
@@ -103,6 +131,7 @@ class Search:
                 first.eraser.followed_by(candidate.eraser),
                 first.settings | later,
                 candidate.evaluation,
+                candidate.judged,
                 first.seconds.plus(candidate.seconds),
             )
 
@@ -119,7 +148,7 @@ class Search:
         judged = data.at_most(MOST_JUDGED) if judge_erased else data
 
         def choice() -> Selection:
-            return select([candidate.evaluation for candidate in candidates], self.options.limit)
+            return select([candidate.judged for candidate in candidates], self.options.limit)
 
         def judge(tried: Settings) -> list[Candidate]:
             found = []
@@ -128,7 +157,9 @@ class Search:
                 if judge_erased:
                     finish = leace(*dataclasses.replace(judged, features=rows).rows(TRAIN)[:2])
                     rows = np.asarray(finish(rows))
-                found.append(Candidate(eraser, settings, evaluate_rows(rows, judged), seconds))
+                evaluation = evaluate_rows(rows, judged)
+                seeing = _seeing_rare_classes(evaluation, rows, judged)
+                found.append(Candidate(eraser, settings, evaluation, seeing, seconds))
             return found
 
         with ThreadPoolExecutor(2) as pair:

@@ -19,7 +19,7 @@ def test_audit_gives_a_verdict_and_a_report_in_which_names_stay_text(run):
     assert "Independent of coordinates" in result.out
     page = Path("found/report.html").read_text()
     assert "<script>" not in page
-    assert page.count("<img") == 2
+    assert page.count("<img") == 3 and result.out.startswith(f"{name}: REDUCED.")
 
 
 @pytest.mark.slow
@@ -45,7 +45,7 @@ def test_an_edit_that_erases_nothing_is_found_out(run):
     tcr.save("idle.safetensors", idle)
     found = run(f"{AUDIT} rows.npz --eraser idle.safetensors --json").json()
     assert found["verdict"][0].startswith("Still there")
-    assert found["equivariance"] is None
+    assert found["equivariance"] is None and found["verdicts"] == {"concept": "not removed"}
     assert "does not record which rows" in found["warnings"][0]
 
 
@@ -68,7 +68,7 @@ def test_sweep_resumes_from_its_finished_chunks(run):
     resumed = run(line).json()
     assert resumed.pop("notes") == [*whole.pop("notes"), "Reused 1 finished chunks."]
     assert resumed == whole and first.stat().st_mtime_ns == kept
-    assert "Reused" not in run(line.replace("0,1", "0,2")).out
+    assert "Reused" not in " ".join(run(line.replace("0,1", "0,2")).json()["notes"])
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,10 @@ def test_erase_selects_reports_and_applies_in_a_new_process(run):
         and metrics["candidates"][np.argmax(merits)]["settings"] == metrics["settings"]
     )
 
+    # Validation rows chose the settings, so they are not held out.
+    assert metrics["scorecard"]["findings"]["concept"]["rows"] == 50
+    assert result.out.startswith(f"concept: {metrics['verdicts']['concept'].upper()}. ")
+
     page = Path("out/report.html").read_text("utf-8")
     assert "does not make a model fair" in page and "http" not in page
     assert len(re.findall("<img", page)) == 5
@@ -60,7 +64,7 @@ def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run
     before, after = summary["before"], summary["after"]
     assert after["fresh_linear"] < before["fresh_linear"] and after["retained"] < before["retained"]
     page = Path("out/report.html").read_text("utf-8")
-    assert "Fresh nonlinear leakage" in page and "beyond &#39;task&#39;" in page
+    assert "strongest attacker" in page and "beyond &#39;task&#39;" in page
     # What the task implies of the concept is meant to stay, so it is no failure.
     assert after["mlp_leakage"] > 0.1 and "Not removed: a small neural network" not in page
 
@@ -71,6 +75,20 @@ def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run
 
     assert advises_pooling(0.2)
     assert not advises_pooling(0.01) and not advises_pooling(0.2, pooled=True)
+
+
+@pytest.mark.slow
+def test_a_rare_concept_does_not_end_the_search_for_settings(run):
+    random = np.random.default_rng(0)
+    concept = random.random(6000) < 0.05
+    # Among correlated columns, one orthogonal projection leaves most of it.
+    mixing = random.normal(size=(8, 8))
+    features = (random.normal(size=(6000, 8)) + np.outer(concept, np.eye(8)[0])) @ mixing
+    np.savez("rows.npz", features=features, concept=concept)
+    summary = run(f"{ERASE} --method inlp --set C=1 --json").json()
+    first = summary["candidates"][0]
+    assert summary["before"]["leakage"] < 0.05 and first["train_leakage"] > 0.1
+    assert not first["chosen"] and summary["verdicts"]["concept"] != "removed"
 
 
 def test_test_rows_never_reach_the_eraser_and_leace_is_the_default_without_a_task(run):
@@ -109,6 +127,13 @@ def test_describe_prints_lists_in_one_order(run):
     assert "output of `tcrjax describe`" in run(ERASE).err
     assert "Merge tree" in Path("out/report.html").read_text("utf-8")
     assert f"{found['scores'][0]:.4f}" in run("describe rows.npz --concepts task,concept").out
+
+
+def test_describe_scores_held_out_sources(run):
+    np.savez("rows.npz", **ROWS._asdict(), text=np.arange(200) // 4)
+    found = run("describe rows.npz --concepts concept --source text --json").json()
+    assert_allclose(found["scores"], tcr.describe(*ROWS[:2], source=np.arange(200) // 4).scores)
+    assert found["unit"] == "held-out R²"
 
 
 def test_describe_scores_beyond_a_given_column(run):

@@ -99,8 +99,11 @@ def test_skipping_masks_a_concept_and_leaves_out_rows_that_are_of_no_use():
         "split": np.where(row == 199, " ", ROWS.split),
     }
     found = load(columns, "concept,other", skip_missing=True)
-    assert (found.features == np.delete(ROWS.features, [2, 9, 199], axis=0)).all()
-    assert [np.flatnonzero(~c.known).tolist() for c in found.concepts.values()] == [[0, 1], [2]]
+    assert (found.features == np.delete(ROWS.features, [9, 199], axis=0)).all()
+    assert [np.flatnonzero(~c.known).tolist() for c in found.concepts.values()] == [
+        [0, 1, 2],
+        [2, 3],
+    ]
     assert found.task.known is None and found.task.classes == (0, 1)
     assert "3 of 'concept', 2 of 'other', 1 of 'task', 1 of 'split'" in " ".join(found.notes)
 

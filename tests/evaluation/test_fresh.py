@@ -37,6 +37,23 @@ def test_a_difference_of_spread_leaks_only_to_the_network():
     assert found.linear < 0.25
 
 
+def test_many_small_task_classes_share_one_probe():
+    random = np.random.default_rng(0)
+    concept, task = random.integers(0, 2, 600), random.integers(0, 50, 600)
+    features = random.normal(size=(600, 64)) + 1.6 * np.outer(concept, np.eye(64)[0])
+    assert tcr.evaluation.fresh_leakage(features, concept, task=task, key=KEY).linear > 0.3
+
+
+def test_a_continuous_concept_leaks_r_squared_and_tokens_stay_together():
+    tokens, values = NOISE.reshape(500, 4, 4), RANDOM.normal(size=500)
+    found = tcr.evaluation.fresh_leakage(
+        tokens + np.eye(4)[0] * values[:, None, None], values, key=KEY
+    )
+    assert_allclose(found[:2], 0.5, atol=0.06)
+    alike = tokens[:, :1] + 0.01 * tokens
+    assert tcr.evaluation.fresh_leakage(alike, values, key=KEY).nonlinear < 0.02
+
+
 def test_retained_is_the_held_out_variance_explained():
     features, concept, task, split = correlated()
     edited = np.tanh(features) * np.float32([1, 1, 0, 1])

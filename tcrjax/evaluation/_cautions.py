@@ -1,0 +1,89 @@
+"""What about the rows would make a scorecard mislead, unless it is said."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ._reading import independent_rows
+from ._rows import Rows
+from ._trial import Trial
+from ._views import sum_by
+
+FEW_WILD = 0.1  # of the rows. More are a part of the data, and count for every figure
+MOST_NAMED = 5
+NEXT_TO_NOTHING = 0.05
+COLUMNS_TESTED, FEWEST_TESTED = 16, 3
+EXACT = 0.01  # standard errors. Chance brings a covariance this near 0 once in 125 times
+
+
+def trace_on_new_rows(
+    rows: Rows, edited: Float[np.ndarray, "n d"], name: str, trial: Trial, rank: int
+) -> float:
+    """0, unless the eraser was fitted on the held-out rows. Then, what it may leave on new ones.
+
+    Such an eraser gives itself away by a covariance with the concept that is exactly 0.
+    """
+    concept = rows.concepts[name]
+    values = concept.values[:, 0] if concept.classes is None else concept.values == 0
+    task = np.zeros(len(values), int) if rows.within is None else rows.within.values
+    varied = np.flatnonzero(np.ptp(edited[trial.rows[:1000]].astype(float), axis=0))
+    columns = edited[:, varied[:COLUMNS_TESTED]].astype(float)
+    for used in (concept.known & (task >= 0) & part for part in (rows.held_out, True)):
+        weights, centred = rows.weights[used], columns[used] - columns[used].mean(axis=0)
+        for groups in (0 * task[used], task[used]):
+            totals = np.maximum(np.bincount(groups, weights), 1e-300)
+            left = values[used] - (np.bincount(groups, weights * values[used]) / totals)[groups]
+            terms = sum_by(rows.sources[used], centred * (weights * left)[:, None])
+            exact = np.abs(terms.sum(axis=0)) < EXACT * np.sqrt((terms**2).sum(axis=0))
+            if exact.all() and min(rank, len(exact)) >= FEWEST_TESTED:
+                error = rank / (independent_rows(trial) * used.sum() / len(trial.rows))
+                return min(error if trial.continuous else np.sqrt(2 / np.pi * error), 1)
+    return 0
+
+
+def cautions(
+    rows: Rows, wild: Int[np.ndarray, "..."], retained: float, fitted_here: Sequence[str]
+) -> tuple[str, ...]:
+    found, held_out = [], rows.held_out
+    if (copied := rows.copied[held_out].mean()) > 0:
+        found.append(
+            f"{_share(copied)} of the held-out rows are copies of another row. Copies count as one "
+            "source, and stay on one side of the attackers' splits."
+        )
+    if rows.seen.any():
+        found.append(
+            f"{_share(rows.seen[held_out].mean())} of the held-out rows share a source or a copy "
+            "with a row that the eraser saw. "
+            + (
+                "Too few others are left, so they were used, and nothing can be called removed."
+                if rows.mostly_seen
+                else "The attackers left them out."
+            )
+        )
+    if fitted_here:
+        found.append(
+            "On rows that include the held-out ones, the edited features have no covariance at all "
+            f"with {', '.join(map(repr, fitted_here))}, so the eraser was fitted on those too. "
+            "Expect more leakage on new rows. Fit it on the train rows alone."
+        )
+    if len(wild):
+        places = wild[:MOST_NAMED].tolist()
+        if len(rows.shape) > 1:
+            places = list(map(tuple, np.transpose(np.unravel_index(places, rows.shape)).tolist()))
+        names = ", ".join(map(str, places))
+        more = f" and {len(wild) - MOST_NAMED} more" * (len(wild) > MOST_NAMED)
+        found.append(
+            f"Wild rows, far from all others as a sentinel value would be: {names}{more}, counting "
+            "from 0. They are scored, but fit no head and do not count toward the share retained."
+        )
+    if retained < NEXT_TO_NOTHING:
+        found.append(
+            "Almost nothing of the features is retained, so low leakage is no achievement. If that "
+            "is a surprise, check that the edited rows are in the original order."
+        )
+    return tuple(found)
+
+
+def _share(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.01 else "Under 1%"

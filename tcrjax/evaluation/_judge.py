@@ -1,0 +1,250 @@
+"""Hold one set of unedited rows, and measure any number of edits against it."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from tcrjax.numerics import as_features, as_setting, is_traced, seed_of
+
+from ._cautions import FEW_WILD, cautions, trace_on_new_rows
+from ._panel import start_attack, workers
+from ._probes import PENALTY_GRID
+from ._reading import UNREAD, Leakage, read
+from ._rows import TEST, gather_rows
+from ._scorecard import Scorecard
+from ._similarity import retained
+from ._trial import MOST_ROWS, at_most
+from ._utility import Head, combined, equalised, judge_head, predict
+from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
+from ._views import wild_rows
+
+BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
+
+Table = Float[np.ndarray, "n d"]
+
+
+def scorecard(
+    original: Any,
+    edited: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    split: Any = None,
+    key: PRNGKeyArray | None = None,
+    limit: float = 0.1,
+    source: Any = None,
+    given: Any = None,
+    weights: Any = None,
+    score_val: bool = True,
+    copies: bool = True,
+) -> Scorecard:
+    """Say whether an edit removed each concept, and what it cost. It runs on the host.
+
+    Linear, quadratic, kernel, tree and network attackers are cross-fitted on the held-out rows,
+    before and after the edit. "Removed" needs the strongest one's interval to end under `limit`,
+    the same panel to read the unedited features, and enough rows to have found a leak.
+
+    Args:
+        original, edited: the same rows before and after any eraser, as (..., d) and (..., e).
+        concept: one concept, which is then called "concept", or several as for `describe`.
+        task: the classes to keep. Leakage is then what the features say beyond them.
+        split: "train", "val" or "test" for each row. Only the train rows may have fitted the
+            eraser. Leave it out if none of these rows did.
+        key: the source of randomness. By default, that of seed 0.
+        limit: the leakage that can be borne, where 0 is guessing and 1 is never wrong.
+        source: each row's text, person or video, whose rows stay on one side of every split.
+            By default the first axis, so that the tokens of a sequence do.
+        given: classes within which to measure leakage, in place of the task's.
+        weights: one per row. 0 masks it, as for padding.
+        score_val: whether the validation rows are held out too. They are not if they chose the
+            eraser or its settings.
+        copies: whether equal rows with equal labels are one source. They are not if the features
+            are so coarse that different people share them.
+
+    >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
+    >>> tcr.scorecard(features, erased, concept, split=split).verdicts
+    {'concept': 'reduced'}
+    """
+    rows = {"task": task, "split": split, "source": source, "given": given, "weights": weights}
+    judge = Judge(
+        original, concept, key=key, limit=limit, score_val=score_val, copies=copies, **rows
+    )
+    return judge.scorecard(edited)
+
+
+class Side(NamedTuple):
+    """What is measured of the features before an edit, or after it."""
+
+    leakage: dict[str, Leakage]
+    heads: dict[str, Head]
+    wild: Bool[np.ndarray, "n"]
+
+
+class Judge:
+    """Takes the arguments of `scorecard` but `edited`, and measures the original only once.
+
+    `numbers` are what warnings call the rows, if those are a selection from a file.
+    """
+
+    def __init__(
+        self,
+        original: Any,
+        concept: Any,
+        *,
+        task: Any = None,
+        split: Any = None,
+        key: PRNGKeyArray | None = None,
+        limit: float = 0.1,
+        source: Any = None,
+        given: Any = None,
+        weights: Any = None,
+        score_val: bool = True,
+        copies: bool = True,
+        numbers: Int[np.ndarray, "n"] | None = None,
+    ) -> None:
+        as_setting(limit, "limit", 0, 1)
+        self.limit, self.seed = float(limit), seed_of(key, "scorecard")
+        labels = {"task": task, "given": given, "split": split, "source": source}
+        options: Any = {"weights": weights, "score_val": score_val, "copies": copies}
+        original = as_features(original, "original")
+        self.rows = rows = gather_rows(original, concept, **labels, **options, seed=self.seed)
+        self.trials = {name: rows.trial(name, self.seed) for name in rows.concepts}
+        self.classed = {name: own for name, own in rows.concepts.items() if own.classes}
+        task_codes = 0 * rows.split if rows.task is None else rows.task.values
+        self.groups = combined(task_codes, *(own.values for own in self.classed.values()))
+        # The rows of each split that fit or judge a head, and how many each stands for.
+        self.parts = []
+        for part in (np.flatnonzero(rows.split == code) for code in range(3)):
+            fewer, stands_for = at_most(self.groups[part], MOST_ROWS, self.seed)
+            self.parts.append((part[fewer], rows.weights[part[fewer]] * stands_for))
+        used = [own for own, _ in self.parts] + [t.rows for t in self.trials.values() if t]
+        self.used = np.unique(np.concatenate(used))
+        self.numbers = rows.places if numbers is None else numbers[rows.places]
+        self.before: Side | None = None
+
+    def scorecard(self, edited: Any) -> Scorecard:
+        rows, edited = self.rows, as_features(edited, "edited")
+        if is_traced(edited):
+            raise ValueError("`scorecard` runs on the host. Call it outside `jit` and `vmap`.")
+        edited = rows.like(edited, "edited")
+        same = edited.shape == rows.features.shape and all(
+            np.array_equal(edited[part], rows.features[part]) for part in (self.used[:9], self.used)
+        )
+        with workers() as pool:
+            wild = self._wild(rows.features) if self.before is None else self.before.wild
+            first = None if self.before else self._start(rows.features, wild, pool, unedited=True)
+            own_wild = wild if same else self._wild(edited)
+            few = [own for own in (wild, own_wild) if own.sum() <= self._few()]
+            named = np.any([np.zeros_like(wild), *few], axis=0)
+            second = None if same else self._start(edited, own_wild, pool)
+            share = self._retained(edited, named)
+            before = self.before = first() if first else self.before
+            assert before is not None
+            after = second() if second else before
+
+        traces = {
+            name: trace_on_new_rows(rows, edited, name, trial, after.leakage[name].rank)
+            for name, trial in self.trials.items()
+            if trial is not None and not same
+        }
+        heads = [{n: h for n, h in side.heads.items() if n != "groups"} for side in (before, after)]
+        return Scorecard(
+            {name: self._finding(name, before, after, traces.get(name, 0)) for name in self.trials},
+            self.limit,
+            rows.within is not None,
+            share,
+            heads[0],
+            heads[1],
+            before.heads.get("groups"),
+            () if rows.task is None else rows.task.classes or (),
+            {name: own.classes for name, own in rows.concepts.items()},
+            self.numbers[named],
+            float(rows.copied[rows.held_out].mean()),
+            cautions(
+                rows, self.numbers[named], share, [name for name, trace in traces.items() if trace]
+            ),
+        )
+
+    def leakage(self) -> dict[str, Leakage]:
+        """What the panel reads of the original alone."""
+        with workers() as pool:
+            return self._attack(self.rows.features, self._wild(self.rows.features), pool)()
+
+    def _finding(self, name: str, before: Side, after: Side, trace: float) -> Finding:
+        trial, rows = self.trials[name], self.rows
+        if trial is not None:
+            unseen = 1.0 if rows.mostly_seen else trace
+            return decide(before.leakage[name], after.leakage[name], trial, self.limit, unseen)
+        count, needed = int((rows.held_out & rows.concepts[name].known).sum()), rows_for(self.limit)
+        return Finding(NOT_MEASURABLE, "constant", UNREAD, UNREAD, count, needed)
+
+    def _few(self) -> float:
+        return max(FEW_WILD * len(self.used), 1)
+
+    def _wild(self, features: Table) -> Bool[np.ndarray, "n"]:
+        wild = np.zeros(len(features), bool)
+        wild[self.used] = wild_rows(features[self.used])
+        return wild
+
+    def _start(
+        self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor, unedited: bool = False
+    ) -> Callable[[], Side]:
+        heads = pool.submit(self._heads, features, wild, unedited)
+        leakage = self._attack(features, wild, pool)
+        return lambda: Side(leakage(), heads.result(), wild)
+
+    def _attack(
+        self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor
+    ) -> Callable[[], dict[str, Leakage]]:
+        rows = self.rows
+        tasks = (None,) if rows.within is None else rows.within.classes or ()
+
+        def start(name: str) -> Callable[[], Leakage]:
+            trial, classes = self.trials[name], rows.concepts[name].classes or ()
+            if trial is None:
+                return lambda: UNREAD
+            finish = start_attack(features[trial.rows], wild[trial.rows], trial, self.seed, pool)
+            return lambda: read(trial, *finish(), tasks, classes)
+
+        # Each concept holds several copies of its rows, so the next starts when one has ended.
+        first, *others = self.trials
+        started = start(first)
+        return lambda: {first: started()} | {name: start(name)() for name in others}
+
+    def _heads(
+        self, features: Table, wild: Bool[np.ndarray, "n"], unedited: bool
+    ) -> dict[str, Head]:
+        task, (test, test_weights) = self.rows.task, self.parts[TEST]
+        if task is None or not task.classes or not (len(self.parts[0][0]) and len(test)):
+            return {}
+        learnable = task.known & (~wild | (wild.sum() > self._few()))
+        recipes = {
+            "plain": (0 * task.values, PENALTY_GRID),
+            "balanced": (task.values, [BALANCED_C]),
+        }
+        if unedited and self.classed:
+            recipes["groups"] = self.groups, PENALTY_GRID
+        concepts = {n: (c.values[test], len(c.classes or ())) for n, c in self.classed.items()}
+        rows, labels = ([whole[own] for own, _ in self.parts] for whole in (features, task.values))
+        heads = {}
+        for name, (groups, penalties) in recipes.items():
+            weights = [equalised(groups[own], each * learnable[own]) for own, each in self.parts]
+            if weights[0].any():
+                found = predict(rows, labels, weights, penalties), labels[TEST], len(task.classes)
+                heads[name] = judge_head(*found, concepts, test_weights, self.rows.sources[test])
+        return heads
+
+    def _retained(self, edited: Table, wild: Bool[np.ndarray, "n"]) -> float:
+        (train, train_weights), _, (test, test_weights) = self.parts
+        own = np.concatenate([train, test])
+        weights = np.concatenate([train_weights, test_weights]) * ~wild[own]
+        if not weights[: len(train)].any() or np.count_nonzero(weights[len(train) :]) < 2:
+            return np.nan
+        if np.array_equal(edited[own], self.rows.features[own]):
+            return 1.0
+        pair = edited[own], self.rows.features[own]
+        share = retained(*pair, split=self.rows.split[own], weights=weights)
+        return float(np.clip(np.asarray(share), 0, 1))

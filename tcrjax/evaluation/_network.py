@@ -1,0 +1,88 @@
+"""The ReLU network that attacks a concept."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from tcrjax.editing import MLP, mlp
+from tcrjax.numerics import cast_like, log_losses
+
+from ._probes import Labelled
+
+T = TypeVar("T")
+
+WIDTH = 128
+SCHEDULE = 6, 100, 128  # rounds, steps in each, and rows in each of those
+LEARNING_RATE, WEIGHT_DECAY = 4e-3, 1.0
+
+# From features, and the task class of each row if the network has heads, to its outputs.
+Network = Callable[[Float[Array, "n d"], Int[Array, "n"] | None], Float[Array, "n m"]]
+
+
+def new_network(rows: Labelled, key: PRNGKeyArray, depth: int = 1, heads: int = 0) -> MLP:
+    """Each of `heads` task classes adds an output layer of its own to the one that all share."""
+    widths = rows.features.shape[1], rows.columns.shape[1] * (1 + heads)
+    return cast_like(mlp(*widths, hidden=[WIDTH] * depth, key=key), rows.features)
+
+
+def train_network(
+    start: MLP,
+    rows: Labelled,
+    continuous: bool,
+    optimizer: optax.GradientTransformation,
+    rounds: Array,
+    batches: Callable[[Array], Int[Array, "steps size"]],
+    observe: Callable[[Network], T],
+    task: Int[Array, "n"] | None = None,
+) -> T:
+    """What `observe` finds after each of `rounds`, from which `batches` makes its row numbers."""
+
+    def run(network: MLP, features: Array, task: Array | None) -> Array:
+        found, outputs = network.apply(features), rows.columns.shape[1]
+        found = found.reshape(len(found), found.shape[1] // outputs, outputs)
+        if task is None:
+            return found[:, 0]
+        head = jnp.arange(found.shape[1], dtype=task.dtype)[None, :, None]
+        return jnp.where((head == 0) | (head == task[:, None, None] + 1), found, 0).sum(axis=1)
+
+    def loss(network: MLP, chosen: Array) -> Float[Array, ""]:
+        batch = rows.take(chosen)
+        found = run(network, batch.features, None if task is None else task[chosen])
+        if continuous:
+            return batch.weights @ ((found - batch.columns) ** 2).sum(axis=1) / len(found)
+        return batch.weights @ log_losses(found.T, batch.columns.T) / len(found)
+
+    def update(state: tuple[Any, Any], chosen: Array) -> tuple[tuple[Any, Any], None]:
+        updates, moments = optimizer.update(jax.grad(loss)(state[0], chosen), state[1], state[0])
+        return (optax.apply_updates(state[0], updates), moments), None
+
+    def play(state: tuple[Any, Any], plan: Array) -> tuple[tuple[Any, Any], T]:
+        state, _ = jax.lax.scan(update, state, batches(plan))
+        return state, observe(lambda features, task: run(state[0], features, task))
+
+    return jax.lax.scan(play, (start, optimizer.init(start)), rounds)[1]  # type: ignore[arg-type]
+
+
+def network_scores(
+    start: MLP,
+    rows: Labelled,
+    continuous: bool,
+    task: Int[Array, "n"],
+    batches: Int[Array, "rounds steps size"],
+) -> Float[Array, "rounds n m"]:
+    """The outputs for every row after each round. The batches were drawn by the rows' weights."""
+    rate = optax.cosine_decay_schedule(LEARNING_RATE, batches.shape[0] * batches.shape[1])
+    return train_network(
+        start,
+        rows._replace(weights=jnp.ones_like(rows.weights)),
+        continuous,
+        optax.adamw(rate, weight_decay=WEIGHT_DECAY),
+        batches,
+        lambda drawn: drawn,
+        lambda network: network(rows.features, task),
+        task,
+    )

@@ -1,0 +1,90 @@
+"""Run every attacker on one concept's held-out rows, side by side on the host's cores."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import numpy as np
+import scipy
+from jaxtyping import Bool, Float
+
+from ._blend import Guesses, blend
+from ._trial import Trial
+from ._views import views_of
+
+# A task class has attackers of its own if it has this many rows, and its second class this many.
+LARGE_CLASS, LARGE_CELL = 200, 15
+MOST_APART = 8
+MOST_THREADS = 8
+
+_thread_limits = threading.RLock()
+
+
+@contextlib.contextmanager
+def workers() -> Iterator[Executor]:
+    """Threads that each keep to one core: fits this small gain little from more."""
+    import threadpoolctl
+    from sklearn.exceptions import ConvergenceWarning
+
+    libraries = threadpoolctl.ThreadpoolController()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    openmp = libraries.select(user_api="openmp")  # whose limit is each thread's own
+    pool = ThreadPoolExecutor(
+        min(cores or 1, MOST_THREADS), "panel", lambda: openmp.limit(limits=1)
+    )
+    with _thread_limits, libraries.limit(limits=1, user_api="blas"), warnings.catch_warnings():
+        # A fit that stops early is still scored on other rows.
+        for category in (ConvergenceWarning, scipy.linalg.LinAlgWarning):
+            warnings.simplefilter("ignore", category)
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def start_attack(
+    features: Float[np.ndarray, "n d"],
+    wild: Bool[np.ndarray, "n"],
+    trial: Trial,
+    seed: int,
+    pool: Executor,
+) -> Callable[[], tuple[dict[str, Guesses], int]]:
+    """Set the panel to work. Calling the result gives its guesses, and the rank."""
+    from ._attackers import ALSO_WITHIN, ATTACKERS
+
+    shared = views_of(features, trial.task, wild)
+    apart = [
+        (own, part, views_of(features[own], 0 * part.task, wild[own]))
+        for own, part in _large_classes(trial)
+    ]
+
+    def attack(name: str) -> Guesses:
+        scores = ATTACKERS[name](shared, trial, seed)
+        within = None
+        for own, part, views in apart if name in ALSO_WITHIN else ():
+            found = ATTACKERS[name](views, part, seed)
+            within = np.zeros_like(scores) if within is None else within
+            if len(found) == len(within):
+                within[:, own] = found
+        return blend(scores if within is None else np.concatenate([scores, within]), trial)
+
+    names = [name for name in ATTACKERS if name != "rounding" or shared.residue.size]
+    # The slowest come last in the table, and start first.
+    running = {name: pool.submit(attack, name) for name in reversed(names)}
+    rank = shared.white.shape[1]
+    return lambda: ({name: running[name].result() for name in names}, rank)
+
+
+def _large_classes(trial: Trial) -> list[tuple[Bool[np.ndarray, "n"], Trial]]:
+    counts = trial.totals(np.ones(len(trial.rows)))
+    sizes = counts.sum(axis=1)
+    large = sizes >= LARGE_CLASS
+    if not trial.continuous:
+        large &= np.sort(counts, axis=1)[:, -2] >= LARGE_CELL
+    if np.count_nonzero(sizes) < 2:
+        return []
+    chosen = [index for index in np.argsort(-sizes, kind="stable") if large[index]][:MOST_APART]
+    return [(own, trial.take(own)) for own in (trial.task == index for index in chosen)]

@@ -1,0 +1,72 @@
+"""The record of a scorecard: a verdict for each concept, beside what the edit cost."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from tcrjax.numerics import Shown
+
+from ._utility import Head
+from ._verdict import Finding
+
+
+class Scorecard(Shown):
+    """The result of `scorecard`. Figures are fractions, and NaN where there is none.
+
+    Attributes:
+        findings: for each concept, its verdict and what the panel read before and after.
+        limit: the leakage that "removed" allows.
+        conditional: whether leakage is measured within the classes of a task or given label.
+        retained: the share of the original features' variance that a linear map recovers.
+        before, after: the task's "plain" head, and the one that is "balanced" over its classes.
+            Empty without a task.
+        alternative: a head on the unedited features that is balanced over all groups. It needs
+            the concept's labels, and no eraser.
+        task_classes, concept_classes: the names of the rows and columns of `tpr_gaps`.
+        wild_rows: the flat positions of the rows that lie far from all others.
+        copied: the share of held-out rows that repeat another row.
+        warnings: what a reader must know of the rows.
+
+    >>> card = tcr.scorecard(features, features, concept, task=task, split=split)
+    >>> card.findings["concept"].verdict, round(card.retained, 3)
+    ('not removed', 1.0)
+    """
+
+    findings: dict[str, Finding]
+    limit: float
+    conditional: bool
+    retained: float
+    before: dict[str, Head]
+    after: dict[str, Head]
+    alternative: Head | None
+    task_classes: tuple[Any, ...]
+    concept_classes: dict[str, tuple[Any, ...] | None]
+    wild_rows: Int[np.ndarray, "..."]
+    copied: float
+    warnings: tuple[str, ...]
+    _unstacked = "wild_rows", 1
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """By concept: "removed", "reduced", "not removed" or "not measurable"."""
+        return {name: found.verdict for name, found in self.findings.items()}
+
+    @property
+    def leakage(self) -> dict[str, float]:
+        """By concept, what the strongest attacker reads of the edited features."""
+        return {name: found.after.value for name, found in self.findings.items()}
+
+    @property
+    def accuracy(self) -> float:
+        return self.after["plain"].accuracy.value if self.after else np.nan
+
+    @property
+    def wga(self) -> float:
+        """The worst group's accuracy on the edited features, with the plain head."""
+        return self.after["plain"].wga.value if self.after else np.nan
+
+    @property
+    def balanced_wga(self) -> float:
+        """The same with the head that balances the task's classes."""
+        return self.after["balanced"].wga.value if self.after else np.nan

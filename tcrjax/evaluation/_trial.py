@@ -1,0 +1,123 @@
+"""The held-out rows of one concept, in folds, as every attacker is given them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from ._views import sum_by, tamed
+
+FOLDS = 6
+MOST_ROWS = 20_000  # that are attacked, and that fit a head
+
+
+class Trial(NamedTuple):
+    """Labelled rows of the task classes in which the concept varies.
+
+    Attributes:
+        rows: their positions in the features.
+        targets: a column for each class, or the standardised values less their task class's mean.
+        classes: each row's class, or 0 if the concept is `continuous`.
+        task: each row's task class.
+        weights: how many rows each stands for.
+    """
+
+    rows: Int[np.ndarray, "n"]
+    targets: Float[np.ndarray, "n k"]
+    classes: Int[np.ndarray, "n"]
+    task: Int[np.ndarray, "n"]
+    weights: Float[np.ndarray, "n"]
+    sources: Int[np.ndarray, "n"]
+    folds: Int[np.ndarray, "n"]
+    continuous: bool
+
+    def take(self, rows: np.ndarray) -> "Trial":
+        return Trial(*(part[rows] for part in self[:-1]), self.continuous)  # type: ignore[call-arg, arg-type, index]
+
+    @property
+    def cells(self) -> Int[np.ndarray, "n"]:
+        return self.task * self.targets.shape[1] + self.classes
+
+    def totals(self, values: np.ndarray) -> Float[np.ndarray, "tasks k"]:
+        """The sum of `values` for each task class and concept class."""
+        shape = self.task.max() + 1, self.targets.shape[1]
+        return np.bincount(self.cells, values, shape[0] * shape[1]).reshape(shape)
+
+    def balanced(self, used: Bool[np.ndarray, "n"]) -> Float[np.ndarray, "n"]:
+        """Weights of mean 1 for the `used` rows, under which the task says nothing of the concept.
+
+        A task class counts by its classes' harmonic mean size, which is how much it can teach.
+        """
+        weights = self.weights * used
+        if not self.continuous:
+            totals = self.totals(weights)
+            present = (totals > 0).sum(axis=1, keepdims=True)
+            inverse = np.divide(1, totals, out=np.zeros_like(totals), where=totals > 0)
+            each = (present > 1) * present / np.maximum(inverse.sum(axis=1, keepdims=True), 1e-300)
+            weights = weights * (each * inverse)[self.task, self.classes]
+        return weights / weights[weights > 0].mean() if weights.any() else weights
+
+    def beyond_task(self, values: np.ndarray, weights: Float[np.ndarray, "n"]) -> np.ndarray:
+        """Columns less their weighted mean in each task class."""
+        totals = np.maximum(np.bincount(self.task, weights), 1e-300)[:, None]
+        return values - (sum_by(self.task, values * weights[:, None]) / totals)[self.task]
+
+
+def make_trial(
+    rows: Int[np.ndarray, "n"],
+    labels: np.ndarray,
+    class_count: int | None,
+    task: Int[np.ndarray, "n"],
+    weights: Float[np.ndarray, "n"],
+    sources: Int[np.ndarray, "n"],
+    seed: int,
+) -> Trial | None:
+    """`labels` are classes, or columns if `class_count` is `None`. `None` if they never vary."""
+    continuous, columns = class_count is None, labels.reshape(len(rows), -1)
+    _, first, own = np.unique(task, return_index=True, return_inverse=True)
+    varies = np.bincount(own, (columns != columns[first][own]).any(axis=1)) > 0
+    chosen = np.flatnonzero(varies[own])
+    if not len(chosen):
+        return None
+    classes = np.zeros(len(rows), int) if continuous else labels
+    cells = task * (class_count or 1) + classes
+    fewer, stands_for = at_most(cells[chosen], MOST_ROWS, seed)
+    chosen = chosen[fewer]
+    sources = np.unique(sources[chosen], return_inverse=True)[1]
+    trial = Trial(
+        rows[chosen],
+        tamed(columns[chosen]) if continuous else np.eye(class_count or 1)[labels[chosen]],
+        classes[chosen],
+        task[chosen],
+        weights[chosen] * stands_for,
+        sources,
+        _folds(cells[chosen], sources, seed),
+        continuous,
+    )
+    if not continuous:
+        return trial
+    left = trial.beyond_task(trial.targets, trial.weights)
+    left = left[:, left.std(axis=0) > 1e-9 * np.abs(trial.targets).max(axis=0)]
+    return trial._replace(targets=left / left.std(axis=0)) if left.size else None
+
+
+def at_most(
+    cells: Int[np.ndarray, "n"], most: int, seed: int
+) -> tuple[Int[np.ndarray, "m"], Float[np.ndarray, "m"]]:
+    """A random choice of rows that thins the largest cells first, and how many each stands for."""
+    if len(cells) <= most:
+        return np.arange(len(cells)), np.ones(len(cells))
+    _, own, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    shuffled = np.random.default_rng(seed).permutation(len(cells))
+    order = shuffled[np.argsort(own[shuffled], kind="stable")]
+    places = np.arange(len(cells)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    chosen = np.sort(order[np.argsort(places, kind="stable")[:most]])
+    return chosen, sizes[own[chosen]] / np.bincount(own[chosen])[own[chosen]]
+
+
+def _folds(cells: Int[np.ndarray, "n"], sources: Int[np.ndarray, "n"], seed: int) -> np.ndarray:
+    """Whole sources, dealt in turn within each cell, so that small cells also spread evenly."""
+    _, first = np.unique(sources, return_index=True)
+    shuffled = np.random.default_rng(seed).permutation(len(first))
+    order = shuffled[np.argsort(cells[first][shuffled], kind="stable")]
+    return (np.argsort(order) % FOLDS)[sources]
