@@ -1,5 +1,6 @@
 """The scorecard of LEACE, LEACE given the task and TCR-GUARD on test rows, and their frontier."""
 
+import collections
 from pathlib import Path
 
 import jax
@@ -9,9 +10,9 @@ from matplotlib.figure import Figure
 
 import tcrjax as tcr
 
-SEEDS = 5
-STRENGTHS = np.array([0.25, 0.5, 1.5, 2.5], np.float32)  # beside the default, for the plot
-TITLES = ["Worst group", "Linear leakage", "Fresh linear", "Fresh nonlinear", "Retained"]
+SEEDS = 3
+STRENGTHS = np.array([0.5, 2, 4], np.float32)  # beside the default, for the plot
+TITLES = ["Leakage", "Upper end", "Linear", "Retained", "Worst group", "Worst group, balanced head"]
 
 
 def measure(features, concept, task, split):
@@ -20,10 +21,10 @@ def measure(features, concept, task, split):
     keys = jax.random.split(jax.random.key(0), SEEDS)
 
     def figures(rows, key):
-        found = tcr.evaluation.evaluate(
-            rows, concept, task=task, split=split, key=key, original=features
-        )
-        return 100 * np.array([found.wga, found.leakage, *found.fresh[:2], found.retained])
+        card = tcr.scorecard(features, rows, concept, task=task, split=split, key=key)
+        found = card.findings["concept"]
+        leakage = found.after.value, found.after.high, found.after.attackers["linear"]
+        return 100 * np.array([*leakage, card.retained, card.wga, card.balanced_wga]), card
 
     def guard(key, strength=1.0):
         return tcr.erasers.tcr_guard(x, c, task=y, key=key, strength=strength)(features)
@@ -36,10 +37,17 @@ def measure(features, concept, task, split):
         "LEACE given the task": tcr.erasers.leace(x, c, given=y)(features),
     }
     # For a closed form, the seeds vary only the attacker.
-    table = {name: np.array([figures(rows, key) for key in keys]) for name, rows in fixed.items()}
-    table["TCR-GUARD"] = np.array([figures(guard(key), key) for key in keys])
-    curve = {s: figures(guard(keys[0], s), keys[0]) for s in STRENGTHS}
+    runs = {name: [figures(rows, key) for key in keys] for name, rows in fixed.items()}
+    runs["TCR-GUARD"] = [figures(guard(key), key) for key in keys]
+    table = {name: np.array([numbers for numbers, _ in own]) for name, own in runs.items()}
+    curve = {s: figures(guard(keys[0], s), keys[0])[0] for s in STRENGTHS}
     curve |= {0: table["LEACE given the task"].mean(0), 1: table["TCR-GUARD"].mean(0)}
+    for name, own in runs.items():
+        found = [card.findings["concept"] for _, card in own]
+        print(name, collections.Counter((one.verdict, one.after.attacker) for one in found))
+    print("Group-balanced head:", runs["unedited"][0][1].alternative.wga)
+    for strength, numbers in sorted(curve.items()):
+        print(f"strength {strength:g}:", numbers.round(1))
     return table, dict(sorted(curve.items()))
 
 
@@ -60,11 +68,11 @@ def main():
             )
             print(f"| {method} | {' | '.join(cells).replace(' ±0.0', '')} |", flush=True)
         points = np.array(list(curve.values()))
-        for axes, column in zip(panels, (4, 0), strict=True):
-            axes.plot(points[:, 3], points[:, column], "o-", label=name)
-            axes.set(xlabel="Fresh nonlinear leakage (%)", ylabel=f"{TITLES[column]} (%)")
+        for axes, column in zip(panels, (3, 5), strict=True):
+            axes.plot(points[:, 0], points[:, column], "o-", label=name)
+            axes.set(xlabel="The strongest attacker's leakage (%)", ylabel=f"{TITLES[column]} (%)")
         for strength, point in curve.items():
-            panels[0].annotate(f"{strength:g}", point[[3, 4]], (5, -9), textcoords="offset points")
+            panels[0].annotate(f"{strength:g}", point[[0, 3]], (5, -9), textcoords="offset points")
     panels[0].legend(frameon=False, title="Points are marked by strength")
     figure.savefig(arguments.plot, dpi=110)
 

@@ -1,8 +1,8 @@
 """How often the scorecard says "removed" of a planted leak, and how often of none.
 
 In every run the unedited features hold the concept plainly, so that only the edited ones and the
-number of rows stand between the scorecard and "removed". Each leak is as faint as it can be while
-the best possible attacker reads 30% of it, except where `--bayes` says otherwise.
+number of rows stand between the scorecard and "removed". Each leak is sized so that the best
+possible attacker reads 30% of it, or `--bayes`.
 """
 
 import argparse

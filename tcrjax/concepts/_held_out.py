@@ -44,6 +44,7 @@ def measure_held_out(
     layout, columns, known = sample.layout, sample.concepts.columns, sample.concepts.known
     labelled = jnp.ones(columns.shape, bool) if known is None else known[:, layout.owners]
     weights = jnp.where(labelled, sample.weights[:, None], 0)
+    sample = sample.with_features(standardise(sample.features, sample.weights)[0])
     if known is None:
         guesses = _guesses(sample, folds)
     else:
@@ -65,7 +66,7 @@ def measure_held_out(
 
 
 def _guesses(sample: Sample, folds: Int[Array, "n"]) -> Float[Array, "penalties n m"]:
-    inputs, columns = standardise(sample.features, sample.weights)[0], sample.concepts.columns
+    inputs, columns = sample.features, sample.concepts.columns
     penalties = jnp.array(PENALTIES, inputs.dtype)
 
     def add_fold(guesses: Array, fold: Array) -> tuple[Array, None]:

@@ -152,6 +152,14 @@ def rounding(views: Views, trial: Trial, seed: int) -> Scores:
 
 
 def quadratic(views: Views, trial: Trial, seed: int) -> Scores:
+    """Second moments, and kernel ridge regression with a polynomial kernel of degree 2."""
+    unit = views.plain / np.maximum(np.linalg.norm(views.plain, axis=1, keepdims=True), 1e-30)
+    return np.concatenate(
+        [_moments(views, trial, seed), _kernel_ridge(_squared, unit, trial, seed)]
+    )
+
+
+def _moments(views: Views, trial: Trial, seed: int) -> Scores:
     """Quadratic discriminants, and products of pairs of columns."""
     width = min(int(np.sqrt(QUADRATIC_WORK / trial.targets.shape[1])), 384)
     white = np.ascontiguousarray(views.white[:, :width])
@@ -188,7 +196,23 @@ def _discriminants(white: Table, trial: Trial, fold: Fold) -> list[Table]:
 
 
 def kernel(views: Views, trial: Trial, seed: int) -> Scores:
-    """Kernel ridge regression with Gaussian kernels, for all folds from one matrix each."""
+    """Kernel ridge regression with Gaussian kernels, in two coordinates."""
+    plain = _kernel_ridge(_gaussian, _of_length(views.plain, 1.15), trial, seed)
+    return np.concatenate([plain, _white_kernel(views, trial, seed)])
+
+
+def _white_kernel(views: Views, trial: Trial, seed: int) -> Scores:
+    return _kernel_ridge(_gaussian, _of_length(views.white, 1.0), trial, seed)
+
+
+def _of_length(rows: Table, typical: float) -> Table:
+    return rows * np.float32(typical / max(np.sqrt((rows**2).sum(axis=1).mean()), 1e-15))
+
+
+def _kernel_ridge(
+    similar: Callable[[Table, Table], Table], rows: Table, trial: Trial, seed: int
+) -> Scores:
+    """The scores of all folds, from one matrix of how `similar` the rows are."""
     outputs = outputs_of(trial).shape[1]
     most = min(KERNEL_ROWS, int(np.sqrt(KERNEL_WORK / outputs)))
     basis, stands_for = at_most(trial.cells, most, seed)
@@ -202,19 +226,21 @@ def kernel(views: Views, trial: Trial, seed: int) -> Scores:
     own = (trial.folds[None] == numbers[:, None]).astype(np.float32)
     rest = np.setdiff1d(np.arange(len(trial.rows)), basis)
 
-    variants = []
-    for rows, sharpness in ((views.plain, 1.3), (views.white, 1.0)):
-        rows = rows * np.float32(np.sqrt(sharpness / max((rows**2).sum(axis=1).mean(), 1e-30)))
-        matrix = _gaussian(rows[basis], rows[basis])
-        duals = _conjugate_path(matrix, roots, targets)
-        found = np.empty((len(duals), len(rows)), np.float32)
-        found[:, basis] = duals @ matrix
-        for start in range(0, len(rest), 512):
-            chunk = rest[start : start + 512]
-            found[:, chunk] = duals @ _gaussian(rows[basis], rows[chunk])
-        by_fold = found.reshape(len(KERNEL_STOPS), len(folds), outputs, -1)
-        variants.append(np.einsum("vfmn,fn->vnm", by_fold, own))
-    return np.concatenate(variants)
+    matrix = similar(rows[basis], rows[basis])
+    duals = _conjugate_path(matrix, roots, targets)
+    found = np.empty((len(duals), len(rows)), np.float32)
+    found[:, basis] = duals @ matrix
+    for start in range(0, len(rest), 512):
+        chunk = rest[start : start + 512]
+        found[:, chunk] = duals @ similar(rows[basis], rows[chunk])
+    return np.einsum("vfmn,fn->vnm", found.reshape(len(KERNEL_STOPS), len(folds), outputs, -1), own)
+
+
+def _squared(first: Table, second: Table) -> Table:
+    """`(a · b + 0.1)²`."""
+    matrix = first @ second.T
+    matrix += 0.1
+    return np.square(matrix, out=matrix)
 
 
 def _gaussian(first: Table, second: Table) -> Table:
@@ -244,35 +270,37 @@ def _conjugate_path(matrix: Table, roots: Table, targets: Table) -> Table:
     return np.concatenate(kept)
 
 
-def trees(views: Views, trial: Trial, seed: int) -> Scores:
+def trees(views: Views, trial: Trial, seed: int, effort: int = 1) -> Scores:
     """Gradient-boosted trees on the columns as they came, and on the task class."""
     # Among many classes, a threshold that moves with the class's mean is found only when centred.
     centred = [views.scaled] * (len(np.unique(trial.task)) > 2)
-    features = _binned(np.column_stack([views.raw, *centred, trial.task]))
+    features = _binned(np.column_stack([views.raw, *centred, trial.task]), TREE_BINS * effort)
     rounds = max(min(TREE_ROUNDS, MOST_TREES // outputs_of(trial).shape[1]), 2)
     settings = {
-        "max_iter": rounds,
-        "learning_rate": 0.25,
-        "max_leaf_nodes": 8,
-        "max_bins": TREE_BINS,
-        "l2_regularization": 10.0,
+        "max_iter": rounds * min(effort, 2),
+        "learning_rate": 0.25 / effort**0.5,
+        "max_leaf_nodes": 8 * effort,
+        "max_bins": TREE_BINS * effort,
+        "l2_regularization": 10.0 / effort,
         "min_samples_leaf": 10,
         "early_stopping": False,
         "random_state": seed,
     }
     models = HistGradientBoostingClassifier(**settings), HistGradientBoostingRegressor(**settings)
     return _cross_fitted(
-        trial, lambda fold: [_estimate(*models, features, trial, fold)], FOLDS // 2
+        trial,
+        lambda fold: [_estimate(*models, features, trial, fold)],
+        FOLDS if effort > 1 else FOLDS // 2,
     )
 
 
-def _binned(features: Table) -> Table:
+def _binned(features: Table, count: int) -> Table:
     """Each column's quantile. scikit-learn's own binning of weighted rows outlasts the boosting."""
 
     def bins(column: np.ndarray) -> np.ndarray:
         edges = np.unique(column)
-        if len(edges) > TREE_BINS:
-            edges = np.sort(column)[np.arange(TREE_BINS) * len(column) // TREE_BINS]
+        if len(edges) > count:
+            edges = np.sort(column)[np.arange(count) * len(column) // count]
         return np.searchsorted(edges, column, "right")
 
     return np.array([bins(column) for column in features.T], float).T
@@ -317,4 +345,4 @@ ATTACKERS: dict[str, Attacker] = {
     for attacker in (linear, quadratic, kernel, trees, network, rounding)
 }
 # These are also fitted to each large task class alone. The network has its heads for that.
-ALSO_WITHIN = "linear", "quadratic", "kernel", "trees"
+ALSO_WITHIN = {"linear": linear, "quadratic": _moments, "kernel": _white_kernel, "trees": trees}

@@ -12,6 +12,7 @@ import scipy
 from jaxtyping import Bool, Float
 
 from ._blend import Guesses, blend
+from ._reading import v_information
 from ._trial import Trial
 from ._views import views_of
 
@@ -19,6 +20,7 @@ from ._views import views_of
 LARGE_CLASS, LARGE_CELL = 200, 15
 MOST_APART = 8
 MOST_THREADS = 8
+MORE_EFFORT = 4
 
 _thread_limits = threading.RLock()
 
@@ -53,7 +55,7 @@ def start_attack(
     pool: Executor,
 ) -> Callable[[], tuple[dict[str, Guesses], int]]:
     """Set the panel to work. Calling the result gives its guesses, and the rank."""
-    from ._attackers import ALSO_WITHIN, ATTACKERS
+    from ._attackers import ALSO_WITHIN, ATTACKERS, Scores, trees
 
     shared = views_of(features, trial.task, wild)
     apart = [
@@ -61,21 +63,30 @@ def start_attack(
         for own, part in _large_classes(trial)
     ]
 
-    def attack(name: str) -> Guesses:
+    def attack(name: str) -> tuple[Scores, Guesses]:
         scores = ATTACKERS[name](shared, trial, seed)
-        within = None
-        for own, part, views in apart if name in ALSO_WITHIN else ():
-            found = ATTACKERS[name](views, part, seed)
-            within = np.zeros_like(scores) if within is None else within
-            if len(found) == len(within):
-                within[:, own] = found
-        return blend(scores if within is None else np.concatenate([scores, within]), trial)
+        if name in ALSO_WITHIN and apart:
+            found = [ALSO_WITHIN[name](views, part, seed) for _, part, views in apart]
+            within = np.zeros((max(map(len, found)), *scores.shape[1:]), scores.dtype)
+            for (own, _, _), one in zip(apart, found, strict=True):
+                within[: len(one), own] = one
+            scores = np.concatenate([scores, within])
+        return scores, blend(scores, trial)
 
     names = [name for name in ATTACKERS if name != "rounding" or shared.residue.size]
     # The slowest come last in the table, and start first.
     running = {name: pool.submit(attack, name) for name in reversed(names)}
-    rank = shared.white.shape[1]
-    return lambda: ({name: running[name].result() for name in names}, rank)
+
+    def finish() -> tuple[dict[str, Guesses], int]:
+        guesses = {name: running[name].result()[1] for name in names}
+        # Large trees cost more than all the rest, so are grown only where small ones lead.
+        bits = {name: v_information(trial, own) for name, own in guesses.items()}
+        if bits["trees"].low > 0 and bits["trees"] == max(bits.values()):
+            larger = pool.submit(trees, shared, trial, seed, MORE_EFFORT).result()
+            guesses["trees"] = blend(np.concatenate([running["trees"].result()[0], larger]), trial)
+        return guesses, shared.white.shape[1]
+
+    return finish
 
 
 def _large_classes(trial: Trial) -> list[tuple[Bool[np.ndarray, "n"], Trial]]:

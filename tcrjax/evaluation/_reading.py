@@ -142,7 +142,7 @@ def read(
     task_classes: tuple[object, ...],
     classes: tuple[object, ...],
 ) -> Leakage:
-    bits = max(_bits(trial, own) for own in guesses.values())
+    bits = max(v_information(trial, own) for own in guesses.values())
     answers = list(guesses.values())
     if not trial.continuous:
         absent = np.where(trial.totals(trial.weights) > 0, 0, -np.inf)[trial.task]
@@ -182,7 +182,7 @@ def _against_rest(trial: Trial, inside: Bool[np.ndarray, "n"]) -> Trial:
     return trial._replace(classes=inside.astype(int), targets=np.eye(2)[inside.astype(int)])
 
 
-def _bits(trial: Trial, guesses: Guesses) -> Estimate:
+def v_information(trial: Trial, guesses: Guesses) -> Estimate:
     """The cross-entropy that the guesses save over knowing the task alone."""
     if trial.continuous:
         found = _leakage(trial, guesses, independent_rows(trial), Z, Z)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._reading import Leakage, clustering, independent_rows, margin
-from ._trial import FOLDS, Trial
+from ._trial import FOLDS, MOST_ROWS, Trial
 
 REMOVED, REDUCED, NOT_REMOVED, NOT_MEASURABLE = (
     "removed",
@@ -31,6 +31,7 @@ class Finding(NamedTuple):
             "leak", an attacker reads more than the limit;
             "hotspot", one does in some class;
             "rows", there are too few to tell;
+            "width", the features are too wide to tell, with even the most rows that are used;
             "seen", the eraser saw the held-out rows;
             "faint", the unedited features were within the limit already;
             "constant", the concept never varies within a task class.
@@ -52,16 +53,22 @@ class Finding(NamedTuple):
 
 def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: float) -> Finding:
     """`unseen` is how much may leak on new rows beyond what these show, if the eraser saw them."""
-    power = _shortfall(trial, after.rank, limit)
+    counts = trial.totals(np.ones(len(trial.rows)))
+    power = _shortfall(trial, counts, after.rank, limit)
+    at_best = (counts > 0) * MOST_ROWS / (counts > 0).sum()
     short = max(margin(trial) / (WIDEST_MARGIN * limit + 1e-12), power) > 1
     lower = after.high < before.low
+    # On few rows a fluke is large, so more must be shown.
+    readable = after.low > (limit / 2 if short else 0)
     obstacle = None
-    if after.low > limit or (after.value >= limit and after.low > 0):
+    if readable and after.value >= limit:
         obstacle = "leak"
     elif any(spot.leakage.low > limit for spot in after.hotspots):
         obstacle = "hotspot"
     elif unseen and after.high + unseen >= limit:
         obstacle = "seen"
+    elif min(power, _shortfall(trial, at_best, after.rank, limit)) > 1:
+        obstacle = "width"
     elif short or after.high >= limit:
         obstacle = "rows"
     elif not lower:
@@ -72,11 +79,11 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
     elif lower:
         verdict = REDUCED
     else:
-        verdict = NOT_REMOVED if after.low > 0 or obstacle == "hotspot" else NOT_MEASURABLE
+        verdict = NOT_REMOVED if readable or obstacle == "hotspot" else NOT_MEASURABLE
     rows, more = len(trial.rows), 0
     if obstacle == "rows":
         # What is read now is trusted only if it stands out from chance.
-        room = min(EASY_MARGIN * limit, max(limit - after.value * (after.low > 0), limit / 10))
+        room = min(EASY_MARGIN * limit, max(limit - after.value * readable, limit / 10))
         more = _rounded(rows * (max(_narrowing(trial, room), power, 1.5) - 1))
     return Finding(verdict, obstacle, before, after, rows, more)
 
@@ -93,14 +100,13 @@ def _narrowing(trial: Trial, room: float) -> float:
     return many * (ratio if trial.continuous else ratio**2) / max(independent_rows(trial), 0.5)
 
 
-def _shortfall(trial: Trial, rank: int, limit: float) -> float:
-    """The factor of more rows that it takes to find a planted leak. 1 if these would do.
+def _shortfall(trial: Trial, counts: np.ndarray, rank: int, limit: float) -> float:
+    """The factor of more rows than `counts` that it takes to find a planted leak, and at least 1.
 
     The leak shifts each task class's mean in a direction of its own, which an attacker must pick
     out of `rank` from that class's rows alone. That is the hardest of the linear ones.
     """
     planted = min(PLANTED * limit, MOST_PLANTED)
-    counts = trial.totals(np.ones(len(trial.rows)))
     used = counts.any(axis=1)
     shares = (trial.totals(trial.weights).sum(axis=1) / trial.weights.sum())[used]
     counts = counts[used] * (1 - 1 / FOLDS)

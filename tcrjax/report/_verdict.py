@@ -57,8 +57,8 @@ def _cost(card: dict[str, Any]) -> str:
     for title, name in (("accuracy", "accuracy"), ("worst group", "wga")):
         pair = [card[side]["plain"][name]["value"] for side in ("before", "after") if card[side]]
         if pair and None not in pair:
-            parts.append("{} from {:.0%} to {:.0%}".format(title, *pair))
-    return f" Cost: {', '.join(parts)}." * bool(parts)
+            parts.append("{} {:.0%} to {:.0%}".format(title, *pair))
+    return f" Cost: {'; '.join(parts)}." * bool(parts)
 
 
 def _next_step(card: dict[str, Any], name: str, method: str | None) -> str:
@@ -75,6 +75,11 @@ def _next_step(card: dict[str, Any], name: str, method: str | None) -> str:
             return (
                 f"Next: label about {found['more_rows']:,} held-out rows in which it does vary, in "
                 "even shares."
+            )
+        case "width":
+            return (
+                "Next: narrow the features, as with principal components, or merge task classes. "
+                f"A leak could hide in {found['after']['rank']} directions for each class."
             )
         case "seen":
             return "Next: measure on rows that the eraser never saw, as it saw these."
@@ -93,7 +98,7 @@ def _next_step(card: dict[str, Any], name: str, method: str | None) -> str:
         guard = "`tcr.erasers.tcr_guard`, or raise its `strength`"
         return f"Next: try {guard if guards else '`tcr.erasers.kram` or `obliviator`'}."
     if "tcr-guard" in method.split("+"):
-        return "Next: raise its strength, as with --set strength=4."
+        return "Next: double its strength, with --set strength=N (the default is 1)."
     others = [own for own in ("kram", "obliviator") if own not in method.split("+")]
     return f"Next: try erase --method {'tcr-guard' if guards else ' or '.join(others)}."
 

@@ -12,6 +12,7 @@ from sklearn.model_selection import cross_val_predict
 
 import tcrjax as tcr
 from tcrjax.evaluation import Judge, _judge, _trial
+from tcrjax.evaluation._verdict import decide
 from tests.rows import correlated
 
 
@@ -92,7 +93,7 @@ def test_a_rare_concept_is_not_taken_for_erased(prevalence):
     noise, concept, _ = draw(6000, prevalence=prevalence)
     features, split = shifted(noise, concept), np.arange(6000) % 3
     found = finding(features, features, concept, split=split)
-    assert found.verdict == "not removed" and found.after.low < 0.383 < found.after.high
+    assert found.verdict == "not removed" and 0.1 < found.after.low < 2 * norm.cdf(0.5) - 1
     assert tcr.evaluation.evaluate(features, concept, split=split).leakage < 0.05
 
 
@@ -105,8 +106,9 @@ def test_too_few_rows_are_not_measurable_and_the_rows_asked_for_do():
     noise, concept, _ = draw(400)
     few = finding(shifted(noise, 4 * concept), noise, concept)
     assert few[:2] == ("reduced", "rows") and 1000 < few.more_rows < 4000
-    noise, concept, _ = draw(400 + few.more_rows)
-    assert finding(shifted(noise, 4 * concept), noise, concept).verdict == "removed"
+    # They do about nineteen times in twenty.
+    draws = (draw(400 + few.more_rows, seed=seed) for seed in range(4))
+    assert sum(finding(shifted(x, 4 * c), x, c).verdict == "removed" for x, c, _ in draws) >= 3
 
 
 def test_nothing_is_removed_where_the_panel_reads_nothing_before():
@@ -125,6 +127,8 @@ def test_wide_features_in_small_classes_lack_the_power_to_say_removed():
     original = shifted(noise, 4 * concept)
     found = finding(original, noise, concept, given=task)
     assert found[:2] == ("reduced", "rows") and found.after.high < 0.1
+    trial = Judge(noise, concept, given=task).trials["concept"]
+    assert decide(found.before, found.after._replace(rank=768), trial, 0.1, 0).obstacle == "width"
 
 
 def test_trees_read_a_table_of_binary_columns_as_scikit_learns_do():
@@ -248,7 +252,7 @@ def test_wild_rows_are_named_and_change_no_figure(columns):
     clean = card(original)
     original[wild, columns] = -99999
     found = card(original)
-    assert found.wild_rows.tolist() == wild and "5, 6, 1000" in found.warnings[0]
+    assert found.wild_rows.tolist() == wild and "5, 6, 1000" in found.warnings[-1]
     assert not clean.wild_rows.size
     for name in ("retained", "accuracy"):
         assert abs(getattr(found, name) - getattr(clean, name)) < 0.01
@@ -306,3 +310,19 @@ def test_tracing_is_refused():
     for call in (lambda x: (x, ROWS.features), lambda x: (ROWS.features, x)):
         with pytest.raises(ValueError, match="runs on the host"):
             jax.jit(lambda x, call=call: tcr.scorecard(*call(x), ROWS.concept))(ROWS.features)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_small_and_degenerate_rows_get_a_verdict_and_never_removed(seed):
+    random = np.random.default_rng(seed)
+    count, kinds = random.choice([3, 9, 40]), random.choice([0, 2, 5])
+    original = random.normal(size=(count, 4)).round(random.choice([0, 5])).astype("f4")
+    edited = [0 * original, original[:, :1], random.normal(size=(count, 30))][seed % 3]
+    concept = random.integers(0, kinds, count) if kinds else random.normal(size=count)
+    known = np.r_[True, random.random(count - 1) < 0.8]
+    concept = tcr.labels(np.where(known, concept, -100), ignore=-100)
+    task = random.integers(0, random.choice([1, 3]), count) if seed % 2 else None
+    split = np.r_[2, random.integers(0, 3, count - 1)] if seed % 4 < 2 else None
+    card = tcr.scorecard(original, edited, concept, task=task, split=split)
+    assert card.verdicts["concept"] != "removed" and "nan" not in str(card)

@@ -52,7 +52,7 @@ def head_of(predicted, task, concept, sources=None):
 
 
 def decisions(seed, count=400):
-    """Class 1 is said for 60% and 90% of the true ones, by concept, and for 10% and 20% of others."""
+    """By concept, class 1 is said for 60% and 90% of its rows, and 10% and 20% of the others."""
     random = np.random.default_rng(seed)
     task, concept = random.integers(0, 2, (2, count))
     chances = np.array([[0.1, 0.2], [0.6, 0.9]])[task, concept]
