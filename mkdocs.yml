@@ -19,7 +19,8 @@ nav:
       - Embed texts and images: embed.md
       - Describe: describing.md
       - Edit: editing.md
-      - Evaluate: evaluation.md
+      - Check that it is gone: scorecard.md
+      - Follow the paper's protocol: evaluation.md
       - Audit: audit.md
       - Transfer: transfer.md
       - Train with Flax: flax.md

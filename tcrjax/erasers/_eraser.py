@@ -56,6 +56,8 @@ class Eraser(Shown, Transform):
     def matrix(self) -> Float[Array, "d e"]:
         """With `bias`, a linear eraser as `x @ matrix + bias`, for use in any framework.
 
+        Compute that in float64: in float32, its rounding errors follow the concept.
+
         >>> eraser = tcr.erasers.leace(features, concept)
         >>> matrix, bias = np.array(eraser.matrix), np.array(eraser.bias)
         >>> np.allclose(features @ matrix + bias, eraser(features), atol=1e-5)
