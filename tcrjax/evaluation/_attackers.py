@@ -344,5 +344,12 @@ ATTACKERS: dict[str, Attacker] = {
     attacker.__name__: attacker
     for attacker in (linear, quadratic, kernel, trees, network, rounding)
 }
-# These are also fitted to each large task class alone. The network has its heads for that.
-ALSO_WITHIN = {"linear": linear, "quadratic": _moments, "kernel": _white_kernel, "trees": trees}
+
+
+def within_class(name: str, rows: int) -> Attacker | None:
+    """The attacker's part for each large task class alone. The network has its heads for that."""
+    if name not in ("linear", "quadratic", "kernel", "trees"):
+        return None
+    # On many rows, more kernels cost much and find no more.
+    fewer = {"quadratic": _moments, "kernel": _white_kernel} if rows > KERNEL_ROWS else {}
+    return fewer.get(name, ATTACKERS[name])

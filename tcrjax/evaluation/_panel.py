@@ -55,7 +55,7 @@ def start_attack(
     pool: Executor,
 ) -> Callable[[], tuple[dict[str, Guesses], int]]:
     """Set the panel to work. Calling the result gives its guesses, and the rank."""
-    from ._attackers import ALSO_WITHIN, ATTACKERS, Scores, trees
+    from ._attackers import ATTACKERS, Scores, trees, within_class
 
     shared = views_of(features, trial.task, wild)
     apart = [
@@ -65,8 +65,8 @@ def start_attack(
 
     def attack(name: str) -> tuple[Scores, Guesses]:
         scores = ATTACKERS[name](shared, trial, seed)
-        if name in ALSO_WITHIN and apart:
-            found = [ALSO_WITHIN[name](views, part, seed) for _, part, views in apart]
+        if apart and (alone := within_class(name, len(features))):
+            found = [alone(views, part, seed) for _, part, views in apart]
             within = np.zeros((max(map(len, found)), *scores.shape[1:]), scores.dtype)
             for (own, _, _), one in zip(apart, found, strict=True):
                 within[: len(one), own] = one
