@@ -84,7 +84,9 @@ def strength(folder):
                 tcr.scorecard(x, edited, concept, task=task, split=split).findings["concept"].after
             )
             held_out = edited[~train].astype(float), concept[~train], task[~train]
-            found = {n: outside_leakage(m, *held_out) for n, m in best_known(ours.rank).items()}
+            found = {
+                n: outside_leakage(m, *held_out) for n, m in best_known(ours.directions).items()
+            }
             best = max(found, key=found.get)
             figures = f"{100 * ours.value:.1f} | {100 * found[best]:.1f}"
             print(f"| {name} | {method} | {figures} | {best} |", flush=True)

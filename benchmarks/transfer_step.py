@@ -5,7 +5,10 @@ import numpy as np
 from common import machine, race
 
 import tcrjax as tcr
-from tcrjax import transfer
+from tcrjax import distill, transfer
+from tcrjax.distill._methods import Extras, Objective
+from tcrjax.distill._networks import forward
+from tcrjax.distill._training import initial_state, train_step
 
 BATCH, BANK, WIDTH, CONCEPTS = 64, 2048, 256, 20
 
@@ -14,7 +17,7 @@ def main():
     random, key = np.random.default_rng(0), jax.random.key(0)
     images = random.integers(0, 256, (BATCH, 32, 32, 3), np.uint8)
     labels = random.integers(0, 100, BATCH)
-    student = transfer.network("resnet8x4", key=key)
+    student = distill.network("resnet8x4", key=key)
     # Time does not depend on the values, as long as the bank's covariance has full rank.
     rows = np.maximum(random.normal(size=(BANK, WIDTH)), 0).astype(np.float32)
     codes = rows[:, :CONCEPTS] + random.normal(size=(BANK, CONCEPTS)).astype(np.float32)
@@ -23,10 +26,9 @@ def main():
 
     batch = jax.device_put(images)
     # The teacher's pass is left out of both steps, which makes the term's share larger.
-    lesson = transfer.Lesson(transfer.teach(student, batch), codes[:BATCH], teacher)
-    plain = transfer.start_learner("kd", student, None, batch, None, key)
-    banked = plain._replace(extras=plain.extras._replace(bank=bank))
-    rates = transfer.Rates(0.05, 5e-4, 0.8)
+    inputs = batch, labels, forward(student, batch), 0.05, 5e-4
+    plain, banked = initial_state(student), initial_state(student, Extras(bank=bank))
+    with_term = Objective("tcr", 0.8, teacher, codes[:BATCH])
     term = jax.jit(jax.value_and_grad(transfer.loss, 1, has_aux=True))
 
     def lap():  # which includes the one call in 32 that computes the statistics afresh
@@ -37,8 +39,8 @@ def main():
 
     times = race(
         {
-            "KD step": lambda: transfer.train_step("kd", plain, batch, labels, lesson, rates),
-            "TCR step": lambda: transfer.train_step("tcr", banked, batch, labels, lesson, rates),
+            "KD step": lambda: train_step(plain, Objective("kd"), *inputs),
+            "TCR step": lambda: train_step(banked, with_term, *inputs),
             "a lap of the term": lap,
         },
         rounds=15,

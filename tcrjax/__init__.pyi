@@ -1,5 +1,6 @@
 from . import audit as audit
 from . import data as data
+from . import distill as distill
 from . import erasers as erasers
 from . import evaluation as evaluation
 from . import sklearn as sklearn
@@ -21,6 +22,10 @@ from .concepts import RateDistortion as RateDistortion
 from .concepts import Score as Score
 from .concepts import bootstrap as bootstrap
 from .concepts import describe as describe
+from .core import Labels as Labels
+from .core import Status as Status
+from .core import labels as labels
+from .core import sweep as sweep
 from .data import load as load
 from .data import save as save
 from .editing import Fit as Fit
@@ -36,13 +41,11 @@ from .editing import match as match
 from .editing import mlp as mlp
 from .editing import preserve as preserve
 from .editing import set_score as set_score
+from .erasers import compare as compare
+from .erasers import fit as fit
 from .evaluation import Scorecard as Scorecard
 from .evaluation import scorecard as scorecard
-from .numerics import Labels as Labels
 from .numerics import Moments as Moments
-from .numerics import Status as Status
-from .numerics import labels as labels
 from .numerics import moments as moments
-from .numerics import sweep as sweep
 
 __version__: str

@@ -14,7 +14,6 @@ from tcrjax import erasers
 __all__ = ["ConceptEraser"]
 
 FLOATS = [np.float64, np.float32]
-METHODS = sorted(set(erasers.__all__) - {"Eraser", "first_rounds", "pca"})
 
 
 class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -24,7 +23,7 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     which is the form for a pipeline that goes on to predict `y`.
 
     Args:
-        method: the name of a function in `tcr.erasers`, or a function with their signature.
+        method: a name as for `tcr.fit`, or a function with the erasers' shared signature.
         options: that method's own keyword arguments, such as `{"steps": 400}`.
         random_state: the seed of a random method.
 
@@ -50,12 +49,15 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.method, self.options, self.random_state = method, options, random_state
 
     def fit(self, X: Any, y: Any = None, concept: Any = None, sample_weight: Any = None) -> Self:
-        method = self.method
+        method: Any = self.method
+        options = self.options or {}
         if not callable(method):
-            name = str(method).lower().replace("-", "_")
-            if name not in METHODS:
-                raise ValueError(f"`method` is {method!r}. Use one of {', '.join(METHODS)}.")
-            method = getattr(erasers, name)
+            plan = erasers.plan_of(method)
+            # A single method's function takes more than its options, such as `then` or `given`.
+            method, options = (
+                (plan.function(options), {}) if "+" in method else (plan[0].fit, options)
+            )
+            erasers.check_options({} if options else self.options or {}, plan)
         if y is None and concept is None:
             raise ValueError(
                 "ConceptEraser requires y to be passed, but the target y is None. Pass the labels "
@@ -67,7 +69,7 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         concept, task = (y, None) if concept is None else (concept, y)
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
         with jax.enable_x64(X.dtype == np.float64):
-            options = {"task": task, "weights": sample_weight, "key": key, **(self.options or {})}
+            options = {"task": task, "weights": sample_weight, "key": key, **options}
             # On the host, float64 parameters stay so when they are copied outside this context.
             self.eraser_ = jax.device_get(method(X, concept, **options))
             self._n_features_out = jax.eval_shape(self.eraser_, X).shape[1]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
@@ -14,13 +15,12 @@ from tests.oracles import leace_map, logistic_gain, r_squared
 from tests.rows import correlated
 
 LAYERS = [
-    {"numerics"},
-    {"topology"},
+    {"core"},
+    {"numerics", "topology"},
     {"concepts"},
-    {"editing"},
-    {"evaluation"},
+    {"editing", "evaluation"},
     {"erasers", "transfer"},
-    {"audit"},
+    {"audit", "distill"},
     {"data", "report"},
     {"workflows", "sklearn"},
     {"cli"},
@@ -44,16 +44,49 @@ def test_help_needs_no_jax_and_describe_no_extras():
     assert "jax" in modules and not {"flax", "ott", "sklearn", "pandas", "matplotlib"} & modules
 
 
-def test_packages_import_only_from_earlier_layers():
+def imports_out_of_order(package, source):
+    """The packages that this source imports, in any form and place, from its own row or below."""
     rank = {name: index for index, layer in enumerate(LAYERS) for name in layer}
+    paths = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            paths += [alias.name for alias in node.names]
+        if isinstance(node, ast.ImportFrom):
+            base = [[], ["tcrjax", package], ["tcrjax"]][node.level] + [node.module or ""]
+            paths += [".".join([*filter(None, base), alias.name]) for alias in node.names]
+        # The top level loads any package on demand, so only its version may be read.
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "tcrjax":
+            paths.append(f"tcrjax.{node.attr}")
+    found = {path.split(".")[1] for path in paths if path.startswith("tcrjax.")}
+    return {
+        name for name in found - {package, "__version__"} if rank.get(name, 99) >= rank[package]
+    }
+
+
+def test_packages_import_only_from_earlier_layers():
     root = Path(tcr.__file__).parent
-    display = root / "numerics/_shown.py"  # which loads `report` when a result is shown
-    for path in {*root.glob("*/*.py"), root / "sklearn.py"} - {display}:
-        own = rank[path.relative_to(root).parts[0].removesuffix(".py")]
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tcrjax"):
-                for package in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert rank[package] < own, f"{path} imports {package}"
+    for path in {*root.glob("*/**/*.py"), root / "sklearn.py"}:
+        package, source = (
+            path.relative_to(root).parts[0].removesuffix(".py"),
+            path.read_text("utf-8"),
+        )
+        assert not imports_out_of_order(package, source), path
+        by_name = root / "core/_shown.py", root / "transfer/__init__.py"
+        assert "import_module" not in source or path in by_name, path
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from tcrjax.editing import mlp",
+        "def late():\n    from tcrjax import report",
+        "import tcrjax.erasers",
+        "from ..audit import shear",
+        "import tcrjax\ntcrjax.fit",
+    ],
+)
+def test_an_import_up_or_sideways_is_noticed(source):
+    assert imports_out_of_order("evaluation", source)
 
 
 def test_float64_is_kept_when_x64_is_on():

@@ -4,6 +4,7 @@ from ._count import Count, erasure_count, population_erasure
 from ._dimensions import Dimensions, dimensions
 from ._envelope import Envelope, expected_residual_auroc, residual_envelope
 from ._equivariance import Equivariance, equivariance
+from ._examine import Examination, examine
 from ._fresh_attacker import Attack, fresh_attacker
 from ._maps import random_map, shear
 from ._procedure import Procedure
@@ -15,11 +16,13 @@ __all__ = [
     "Dimensions",
     "Envelope",
     "Equivariance",
+    "Examination",
     "Procedure",
     "ShearSweep",
     "dimensions",
     "equivariance",
     "erasure_count",
+    "examine",
     "expected_residual_auroc",
     "fresh_attacker",
     "population_erasure",

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from tcrjax.core import safe_divide
 from tcrjax.editing import linear
-from tcrjax.numerics import safe_divide
+from tcrjax.evaluation import Labelled
 
 from ._procedure import Procedure
 
@@ -24,14 +25,9 @@ def schedule_size(rows: int, width: int, outputs: int, procedure: Procedure) -> 
     return procedure.epochs * -(-rows // procedure.batch) * per_batch
 
 
-def adam_trainer(
-    features: Float[Array, "n d"],
-    targets: Float[Array, "n q"],
-    weights: Float[Array, "n"],
-    procedure: Procedure,
-    key: PRNGKeyArray,
-) -> Trainer:
+def adam_trainer(fitting: Labelled, procedure: Procedure, key: PRNGKeyArray) -> Trainer:
     """Shuffle the batches once, for every probe and every map of these rows to share."""
+    features, targets, weights = fitting
     (count, width), outputs = features.shape, targets.shape[1]
     size = min(procedure.batch, count)
     shuffle_key, start_key = jax.random.split(key)

@@ -1,5 +1,6 @@
 """Erasure counts, each with the procedure that produced it."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,30 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import (
-    Sample,
-    as_features,
-    as_sample,
-    as_setting,
-    check_count,
-    compiled,
-    require_key,
-    source_codes,
-)
+from tcrjax.core import Grid, Sample, as_setting, check_count, compiled, require_key, worst
 
 from ._float64 import in_float64
 from ._maps import as_exact, as_maps
 from ._metrics import EXACT_METRICS, METRICS, as_form
-from ._problem import Problem, as_part, check_rows, population_problem, sample_problem
+from ._problem import Problem, as_labelled, check_rows, sample_problem, sourced_sample
 from ._procedure import Procedure, Stated, as_procedure
-from ._recurrence import Trajectory
+from ._recurrence import Run, Scores, Trajectory
 
 SEQUENTIAL_STEPS = 200  # raw projectors may approach their limit without ever reaching it
 
 Table = dict[str, dict[str, Array]]
 
 
-class Count(Stated):
+class Count(Run, Stated):
     """How many erasures a procedure made. This is not a dimension of the concept.
 
     Attributes:
@@ -43,23 +35,13 @@ class Count(Stated):
         reads, writes: step k multiplies the edit by `I - reads[k] @ writes[k]`.
         across_metrics: the "count", "rank" and "censored" that each metric gives.
         procedure: the `Procedure`.
-        status: a `Status` code.
+        status: a `Status` code, over all the metrics.
 
     >>> counted = tcr.audit.population_erasure([[2, 1], [1, 1]], [0.8, 0])
     >>> {name: int(row["count"]) for name, row in counted.across_metrics.items()}
     {'covariance': 1, 'euclidean': 2}
     """
 
-    count: Int[Array, ""]
-    rank: Int[Array, ""]
-    retained_rank: Int[Array, ""]
-    censored: Bool[Array, ""]
-    r2: Float[Array, "steps+1"]
-    auroc: Float[Array, "steps+1"]
-    angle_error: Float[Array, "steps+1"]
-    edit: Float[Array, "d d"]
-    reads: Float[Array, "steps d r"]
-    writes: Float[Array, "steps r d"]
     across_metrics: Table
     status: Int[Array, ""]
 
@@ -70,21 +52,20 @@ class Count(Stated):
 
     def edit_after(self, steps: int) -> Float[Array, "d d"]:
         """The edit after that many steps, or the final one if there were fewer."""
-        taken = jnp.asarray(check_count(steps, "steps", 0))
-        return _compose(self.reads, self.writes, taken)
+        return compose(self.reads, self.writes, jnp.asarray(check_count(steps, "steps", 0)))
 
-    def __str__(self) -> str:
+    def _text(self) -> list[str | Grid]:
         def counted(count: Array, rank: Array, censored: Array) -> str:
             return f"count {count}{' (censored)' if censored.any() else ''}, rank {rank}"
 
         others = (
             f"  in the {name} metric: {counted(**row)}" for name, row in self.across_metrics.items()
         )
-        return "\n".join([counted(self.count, self.rank, self.censored), self.statement, *others])
+        return [counted(self.count, self.rank, self.censored), self.statement, *others]
 
 
 @compiled
-def _compose(reads: Array, writes: Array, steps: Array) -> Array:
+def compose(reads: Array, writes: Array, steps: Any) -> Array:
     def step(index: Array, edit: Array) -> Array:
         return edit - edit @ reads[index] @ writes[index]
 
@@ -143,11 +124,8 @@ def population_erasure(
         )
     metric, penalty = ("euclidean" if form is None else form for form in (metric, penalty))
     if tolerance is None:
-        forms = (
-            as_exact(m, name)
-            for name, m in (("metric", metric), ("penalty", penalty))
-            if not isinstance(m, str)
-        )
+        named = {"metric": metric, "penalty": penalty}
+        forms = [as_exact(m, name) for name, m in named.items() if not isinstance(m, str)]
         tolerance = 1e-10 if all(m.dtype == np.float64 for m in (cov, cross, *forms)) else 1e-5
     if max_steps is None:
         max_steps = width if recurrence == "cumulative" else max(width, SEQUENTIAL_STEPS)
@@ -167,8 +145,8 @@ def population_erasure(
     if procedure.metric not in (*EXACT_METRICS, "user"):
         raise ValueError(f"The {metric!r} `metric` is estimated from rows. Use `erasure_count`.")
     mapping = _as_mapping(mapping, width)
-    runs = _on_moments(cov, cross, variance, as_procedure(procedure, width), mapping)
-    return _count(*runs, procedure, "population moments")
+    run, table = _on_moments(cov, cross, variance, as_procedure(procedure, width), mapping)
+    return Count(procedure, "population moments", **vars(run), across_metrics=table)
 
 
 def erasure_count(
@@ -194,14 +172,12 @@ def erasure_count(
     >>> int(counted.count), counted.specification["stopping rule"]
     (1, 'R² below 0.1; at most 8 steps')
     """
-    features = as_features(features)
-    procedure = as_procedure(procedure, features.shape[-1])
-    sample = as_sample(features, concept, weights, "concept")
-    sources = source_codes(groups, features.shape[:-1])
+    sample, sources = sourced_sample(features, concept, weights, groups)
+    procedure = as_procedure(procedure, sample.features.shape[1])
     described = check_rows(sample, sources, procedure)
-    mapping = _as_mapping(mapping, features.shape[-1])
-    runs = _on_rows(sample, sources, procedure, mapping, require_key(key, "erasure_count"))
-    return _count(*runs, procedure, described)
+    mapping, key = _as_mapping(mapping, sample.features.shape[1]), require_key(key, "erasure_count")
+    run, table = on_rows(sample, sources, METRICS, procedure, mapping, key)
+    return Count(procedure, described, **vars(run), across_metrics=table)
 
 
 def _as_mapping(mapping: Any, width: int) -> Any:
@@ -212,16 +188,21 @@ def _as_mapping(mapping: Any, width: int) -> Any:
 def _on_moments(
     cov: Array, cross: Array, variance: Array, procedure: Procedure, mapping: Array
 ) -> tuple[Trajectory, Table]:
-    problem = population_problem((cov + cov.T) / 2, cross, variance)
-    return _across_metrics(problem, EXACT_METRICS, procedure, mapping)
+    cov = (cov + cov.T) / 2
+
+    def judge(slopes: Array, _: Array) -> Scores:
+        return Scores(((slopes * (2 * cross - cov @ slopes)).sum(axis=0) / variance).mean())
+
+    return _across_metrics(Problem(cov, cross, judge), EXACT_METRICS, procedure, mapping)
 
 
 @in_float64
-def _on_rows(
-    sample: Sample, sources: Array, procedure: Procedure, mapping: Array, key: PRNGKeyArray
+def on_rows(
+    sample: Sample, sources: Array, names: Any, procedure: Procedure, mapping: Array, key: Array
 ) -> tuple[Trajectory, Table]:
-    problem = sample_problem(as_part(sample), sources, procedure, key)
-    return _across_metrics(problem, METRICS, procedure, mapping)
+    """The procedure's run, and the counts in its own metric and in those of `names`."""
+    problem = sample_problem(as_labelled(sample), sources, procedure, key)
+    return _across_metrics(problem, names, procedure, mapping)
 
 
 def _across_metrics(
@@ -229,15 +210,10 @@ def _across_metrics(
 ) -> tuple[Trajectory, Table]:
     names = tuple(dict.fromkeys((procedure.metric, *names)))
     metrics = jnp.stack([problem.form("metric", name, procedure, mapping) for name in names])
-    runs = jax.lax.map(lambda metric: problem.run(metric, procedure, mapping), metrics)
+    runs = jax.lax.map(lambda metric: problem.run(procedure, mapping, metric), metrics)
     table = {
         name: {field: getattr(runs, field)[index] for field in ("count", "rank", "censored")}
         for index, name in enumerate(names)
     }
-    return jax.tree.map(lambda leaf: leaf[0], runs), table
-
-
-def _count(run: Trajectory, table: Table, procedure: Procedure, sample: str) -> Count:
-    fields = run._asdict() | run.scores._asdict()
-    del fields["scores"]
-    return Count(**fields, across_metrics=table, procedure=procedure, sample=sample)
+    own = jax.tree.map(lambda leaf: leaf[0], runs)
+    return dataclasses.replace(own, status=worst(runs.status)), table

@@ -7,27 +7,29 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import (
+from tcrjax.core import (
+    Grid,
     Sample,
+    Shown,
+    alias,
     as_features,
-    as_sample,
     as_setting,
     check_count,
     is_traced,
+    renamed,
     require_key,
-    source_codes,
     status_of,
 )
 
 from ._float64 import in_float64
-from ._problem import as_part
+from ._problem import as_labelled, sourced_sample
 from ._procedure import one_of
 from ._rank_tests import canonical_pairs, largest_root_test, split_test
 
 MOST_TESTED = 32  # the work grows with the fourth power of the ranks tested
 
 
-class Dimensions(eqx.Module):
+class Dimensions(Shown):
     """The result of `dimensions`. No erasure count estimates any of these.
 
     Attributes:
@@ -39,7 +41,7 @@ class Dimensions(eqx.Module):
         p_values: entry k tests "the rank is at most k". NaN after the first that is not rejected.
         correlations: the sample's canonical correlations, which are biased upwards.
         censored: whether the tests stopped at their limit of 32.
-        level: the chance that a lower bound is too high.
+        significance: the chance that a lower bound is too high.
         status: a `Status` code.
 
     >>> found = tcr.audit.dimensions(features, concept, key=jax.random.key(0))
@@ -57,6 +59,7 @@ class Dimensions(eqx.Module):
     status: Int[Array, ""]
     test: str = eqx.field(static=True)
     few_rows: bool = eqx.field(static=True)
+    significance = alias("level")
 
     @property
     def guarding_rank(self) -> Int[Array, ""]:
@@ -73,8 +76,8 @@ class Dimensions(eqx.Module):
     def statements(self) -> dict[str, str]:
         """What the sample can and cannot tell about each of the four, in words."""
         bounds = (
-            f"At least {self.cross_covariance_rank} with {1 - float(self.level):.0%} confidence, "
-            f"and at most {self.largest_possible_rank} by construction."
+            f"At least {self.cross_covariance_rank} with {1 - float(self.significance):.0%} "
+            f"confidence, and at most {self.largest_possible_rank} by construction."
         )
         rank = f"{bounds} No sample can rule out a further, weak direction below that limit."
         if self.cross_covariance_rank == self.largest_possible_rank:
@@ -96,17 +99,18 @@ class Dimensions(eqx.Module):
             "LEACE attains it. Nonlinear attackers may need more directions removed.",
         }
 
-    def __repr__(self) -> str:
-        return "\n".join(f"{name}: {text}" for name, text in self.statements.items())
+    def _text(self) -> list[str | Grid]:
+        return [f"{name}: {text}" for name, text in self.statements.items()]
 
 
+@renamed(level="significance")
 def dimensions(
     features: Any,
     concept: Any,
     *,
     key: PRNGKeyArray | None = None,
     test: str = "split",
-    level: Any = 0.05,
+    significance: Any = 0.05,
     generating: int | None = None,
     gaussian: bool = False,
     groups: Any = None,
@@ -121,7 +125,7 @@ def dimensions(
         test: "split" finds directions on half of the rows and tests them on the rest.
             "largest-root" is more powerful, but holds only for independent rows whose classes
             share one covariance.
-        level: the chance of overstating the rank.
+        significance: the chance of overstating the rank.
         generating: the number of latents that the label uses, if you know it.
         gaussian: declares the features Gaussian, overall or in each class with one covariance.
         groups: the source of each row. The split test keeps sources whole.
@@ -132,11 +136,11 @@ def dimensions(
     (1, 1)
     """
     features = as_features(features)
-    sample = as_sample(features, concept, weights, "concept")
-    sources = source_codes(groups, features.shape[:-1])
-    level, draws = as_setting(level, "level", 0, 0.5, strict=True), check_count(draws, "draws")
-    if not is_traced(level) and level * (draws + 1) < 0.999:
-        raise ValueError(f"{draws} `draws` can never reject at a `level` of {level:g}. Use more.")
+    sample, sources = sourced_sample(features, concept, weights, groups)
+    significance = as_setting(significance, "significance", 0, 0.5, strict=True)
+    draws = check_count(draws, "draws")
+    if not is_traced(significance) and significance * (draws + 1) < 0.999:
+        raise ValueError(f"{draws} `draws` can never reject at {significance:g}. Use more.")
     count = len(sources) if is_traced(sample.weights) else int((sample.weights != 0).sum())
     needed = features.shape[-1] + sample.concepts.columns.shape[1] + 1
     if one_of(test, "test", ("split", "largest-root")) == "largest-root":
@@ -149,13 +153,10 @@ def dimensions(
     declared = None if generating is None else jnp.asarray(check_count(generating, "generating", 0))
     key = require_key(key, "dimensions")
     grouped = groups is not None or features.ndim > 2
-    rank, possible, p_values, correlations, status = _bound(
-        sample, sources, grouped, test, level, draws, key
-    )
+    rank, *figures, status = _bound(sample, sources, grouped, test, significance, draws, key)
     sufficient, few_rows = rank if gaussian else None, test == "split" and count <= 2 * needed
-    return Dimensions(
-        declared, sufficient, rank, possible, p_values, correlations, level, status, test, few_rows
-    )
+    arrays: Any = declared, sufficient, rank, *figures, significance, status
+    return Dimensions(*arrays, test, few_rows)  # type: ignore[call-arg]
 
 
 @in_float64
@@ -164,11 +165,11 @@ def _bound(
     sources: Array,
     grouped: bool,
     test: str,
-    level: Array,
+    significance: Array,
     draws: int,
     key: PRNGKeyArray,
 ) -> tuple[Array, ...]:
-    rows = as_part(sample)
+    rows = as_labelled(sample)
     pairs = canonical_pairs(rows)
     tested = min(len(pairs.correlations), MOST_TESTED)
     if test == "split":
@@ -179,7 +180,8 @@ def _bound(
     def try_next(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rank, p_values, _ = state
         chance = p_value(rank)
-        return rank + (chance <= level), p_values.at[rank].set(chance), chance <= level
+        rejected = chance <= significance
+        return rank + rejected, p_values.at[rank].set(chance), rejected
 
     possible = pairs.ranks.min()
     rank, p_values, _ = jax.lax.while_loop(
@@ -187,7 +189,7 @@ def _bound(
         try_next,
         (jnp.array(0), jnp.full(tested, jnp.nan), jnp.array(True)),
     )
-    status = status_of(rows)
+    status = status_of((rows, significance))
     poison = jnp.where(status == 0, 0, jnp.nan)
     rank, possible = jnp.where(status == 0, jnp.array([rank, possible]), -1)
     return rank, possible, p_values + poison, pairs.correlations + poison, status

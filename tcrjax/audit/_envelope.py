@@ -4,24 +4,23 @@ A linear eraser that is fitted on a sample removes a slightly wrong direction, s
 rank-one concept survives. The formulas take the features to be isotropic and fairly wide.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float
 
+from tcrjax.core import Grid, Shown, as_setting, compiled
 from tcrjax.evaluation import Z
-from tcrjax.numerics import as_setting, compiled
 
 from ._attacker import PAPER_C
 
 SIGN_VARIANCE = 2 / np.pi  # the share of sign(x)'s variance that a normal x explains
 
 
-class Envelope(eqx.Module):
+class Envelope(Shown):
     """The AUROC to expect from estimation error alone, and the range that holds 95% of runs.
 
     >>> tcr.audit.residual_envelope(1024, 2000, 2000, 2000).verdict(0.68)
@@ -31,6 +30,7 @@ class Envelope(eqx.Module):
     expected: Float[Array, "..."]
     low: Float[Array, "..."]
     high: Float[Array, "..."]
+    _unstacked: ClassVar[tuple[str, int]] = ("low", 0)
 
     def contains(self, auroc: Any) -> Bool[Array, "..."]:
         return (self.low <= auroc) & (auroc <= self.high)
@@ -39,6 +39,10 @@ class Envelope(eqx.Module):
         """Where one AUROC lies. Only "above" is evidence that the eraser missed something."""
         auroc = as_setting(auroc, "auroc", 0, 1)
         return "inside" if self.contains(auroc) else "above" if auroc > self.high else "below"
+
+    def _text(self) -> list[str | Grid]:
+        usual = f"{self.low:.3f} to {self.high:.3f} in 95% of runs"
+        return [f"Estimation error alone leaves an AUROC of {self.expected:.3f}, or {usual}."]
 
 
 def expected_residual_auroc(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,10 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.concepts import MSE, describe
-from tcrjax.numerics import Shown, as_setting, check_count, require_key, row_identities
+from tcrjax.concepts import describe
+from tcrjax.core import (
+    Grid,
+    Shown,
+    alias,
+    as_setting,
+    check_count,
+    fields,
+    renamed,
+    require_key,
+    row_identities,
+    worst,
+)
 
-from ._attacker import PAPER_C, Attacker, attack, interval
+from ._attacker import PAPER_C, Audit, interval
 from ._float64 import NEGLIGIBLE
 from ._maps import WORST_CONDITION, random_map
 from ._procedure import Procedure, as_procedure
@@ -31,35 +42,37 @@ class Equivariance(Shown):
 
     Attributes:
         discrepancies: how far each map's edit is from the original one, as a share of the larger
-            edit, at the worst rank. 0 is the same edit, and about 1 is an unrelated one.
-        ranks: the directions or rounds removed, from 0. It is -1 for an eraser whose output is in
-            new coordinates.
-        baseline_auroc: of a fresh attacker at each rank, in the original coordinates.
+            edit, at the worst depth. 0 is the same edit, and about 1 is an unrelated one.
+        depths: the rounds run or directions removed, from 0. It is -1 for an eraser whose output
+            is in new coordinates.
+        baseline_auroc: of a fresh attacker at each depth, in the original coordinates.
         auroc: the same after the maps of each condition number, averaged over them.
         auroc_interval: the paired 95% interval of `auroc_change`, which resamples whole sources.
         score_change: the most that any map moved an MSE score of `describe`. It should be 0.
-        standardised: whether the columns' units were so unequal that they were removed first.
+        standardized: whether the columns' units were so unequal that they were removed first.
         departures: those of a `Procedure`; empty for any other eraser.
         warnings: what makes the figures unreliable. They were also issued as warnings.
+        status: a `Status` code, over every eraser, attacker and score that was fitted.
 
     >>> key = jax.random.key(0)
     >>> result = tcr.audit.equivariance(tcr.erasers.leace, features, concept, key=key)
-    >>> result.ranks.tolist(), result.auroc.shape
+    >>> result.depths.tolist(), result.auroc.shape
     ([0, 1], (4, 2))
     """
 
     conditions: Float[Array, "conditions"]
     discrepancies: Float[Array, "conditions maps"]
     tolerance: Float[Array, ""]
-    ranks: Int[Array, "ranks"]
-    baseline_auroc: Float[Array, "ranks"]
-    auroc: Float[Array, "conditions ranks"]
-    auroc_interval: Float[Array, "conditions ranks 2"]
+    ranks: Int[Array, "depths"]
+    baseline_auroc: Float[Array, "depths"]
+    auroc: Float[Array, "conditions depths"]
+    auroc_interval: Float[Array, "conditions depths 2"]
     score_change: Float[Array, ""]
     standardised: bool = eqx.field(static=True)
     departures: tuple[str, ...] = eqx.field(static=True)
     warnings: tuple[str, ...] = eqx.field(static=True)
-    _unstacked: ClassVar[tuple[str, int]] = ("tolerance", 0)
+    status: Any = 0
+    depths, standardized = alias("ranks"), alias("standardised")
 
     @property
     def discrepancy(self) -> Float[Array, ""]:
@@ -76,10 +89,15 @@ class Equivariance(Shown):
         return self.discrepancies[0].max() <= self.tolerance
 
     @property
-    def auroc_change(self) -> Float[Array, "conditions ranks"]:
+    def auroc_change(self) -> Float[Array, "conditions depths"]:
         return self.auroc - self.baseline_auroc[None]
 
+    def _text(self) -> list[str | Grid]:
+        summary = equivariance_summary(self)
+        return [coordinates_verdict(summary, "the eraser"), changes_table(summary)]
 
+
+@renamed(ranks="depths")
 def equivariance(
     eraser: Callable[..., Any] | Procedure | str,
     features: Any,
@@ -88,7 +106,7 @@ def equivariance(
     key: PRNGKeyArray | None = None,
     conditions: Sequence[float] = (10, 100, 1000),
     maps: int = 3,
-    ranks: Sequence[int] | None = None,
+    depths: Sequence[int] | None = None,
     tolerance: float = 1e-3,
     groups: Any = None,
     roles: Any = None,
@@ -106,8 +124,9 @@ def equivariance(
         eraser: a method as for `fresh_attacker`, a `Procedure`, or the name of a preset.
         conditions: the maps' condition numbers. The orthogonal control is always added.
         maps: how many maps to draw for each.
-        ranks: where to measure AUROC: the steps of a procedure, or the values of the method's
-            `rounds` or `rank`. Procedures and `inlp` have a default series; others are fitted once.
+        depths: where to measure AUROC: the steps of a procedure, or the values of the method's
+            `rounds`, `rank` or `keep`. Procedures and `inlp` have a default series; others are
+            fitted once.
         tolerance: the largest discrepancy that counts as none.
         key, groups, roles, task, weights, C, resamples: as for `fresh_attacker`.
 
@@ -118,58 +137,60 @@ def equivariance(
     role_key, fit_key, resample_key, map_key = jax.random.split(require_key(key, "equivariance"), 4)
     keys = jax.random.split(resample_key, check_count(resamples, "resamples"))
     map_keys = jax.random.split(map_key, check_count(maps, "maps"))
-    levels = np.union1d(1, as_setting(conditions, "conditions", 1, WORST_CONDITION))
-    if len(levels) < 2:
+    numbers = np.union1d(1, as_setting(conditions, "conditions", 1, WORST_CONDITION))
+    if len(numbers) < 2:
         raise ValueError("`conditions` needs a number above 1: rotations alone are the control.")
     tolerance = as_setting(tolerance, "tolerance")
-    attacker = Attacker(as_setting(C, "C", strict=True))
     rows = as_rows(features, concept, task, groups, weights, "equivariance")
     parts = assign_roles(rows, roles, role_key)
+    audit = Audit(rows, parts, as_setting(C, "C", strict=True), True, [])
     members = [row_identities(rows.features[own]) for own in parts]
-    *_, cautions = shared_between(rows, parts, members, groups is not None)
+    *_, cautions = shared_between(rows, parts, members)
     for caution in cautions:
-        warnings.warn(caution, stacklevel=2)
+        warnings.warn(caution, stacklevel=3)  # the caller of `renamed`'s wrapper
 
-    intact, standardised = _well_scaled(rows)
+    intact, standardized = _well_scaled(rows)
     departures: tuple[str, ...] = ()
     if isinstance(eraser, Procedure | str):
         procedure = as_procedure(eraser, intact.shape[1])
-        stages = procedure_stages(procedure, rows, parts.eraser, ranks, fit_key)
+        stages = procedure_stages(procedure, audit, depths, fit_key)
         departures = procedure.departures
     else:
         on_device = isinstance(features, jax.Array)
-        stages = method_stages(eraser, rows, parts.eraser, ranks, fit_key, on_device)
+        stages = method_stages(eraser, audit, depths, fit_key, on_device)
 
-    def attacked(versions: list[Table]) -> Float[np.ndarray, "ranks 1+resamples"]:
-        return np.stack([attack(rows, parts, version, attacker, keys) for version in versions])
+    def attacked(versions: list[Table]) -> Float[np.ndarray, "depths 1+resamples"]:
+        return np.stack([audit.attack(version, keys) for version in versions])
 
     comparison = _Comparison(stages, intact, parts.eraser)
-    untouched, scores = attacked([intact]), _scores(intact, rows)
+    untouched, scores = attacked([intact]), _scores(intact, audit)
     baseline = np.vstack([untouched, attacked(comparison.originals)])
-    discrepancies, aurocs, score_change = np.zeros((len(levels), maps)), [], 0.0
-    for level, condition in enumerate(levels):
+    discrepancies, aurocs, score_change = np.zeros((len(numbers), maps)), [], 0.0
+    for row, condition in enumerate(numbers):
         total = np.zeros_like(baseline)
         for index, own_key in enumerate(map_keys):
             with jax.enable_x64(True):
                 mapping = np.asarray(random_map(intact.shape[1], condition, key=own_key))
             versions = comparison.after(mapping)
-            discrepancies[level, index] = comparison.discrepancy(versions)
+            discrepancies[row, index] = comparison.discrepancy(versions)
             total += np.vstack([untouched, attacked(versions)])
-            score_change = max(score_change, np.abs(_scores(intact @ mapping, rows) - scores).max())
+            moved = np.abs(_scores(intact @ mapping, audit) - scores).max()
+            score_change = max(score_change, moved)
         aurocs.append(total / maps)
     auroc = np.stack(aurocs)
     return Equivariance(
-        conditions=jnp.asarray(levels),
+        conditions=jnp.asarray(numbers),
         discrepancies=jnp.asarray(discrepancies),
         tolerance=jnp.asarray(tolerance),
-        ranks=jnp.array([0, *comparison.ranks]),
+        ranks=jnp.array([0, *comparison.depths]),
         baseline_auroc=jnp.asarray(baseline[:, 0]),
         auroc=jnp.asarray(auroc[..., 0]),
         auroc_interval=jnp.asarray(interval((auroc - baseline)[..., 1:])),
         score_change=jnp.asarray(score_change),
-        standardised=standardised,
+        standardised=standardized,
         departures=departures,
         warnings=cautions,
+        status=worst(audit.statuses),
     )
 
 
@@ -181,9 +202,9 @@ class _Comparison:
         fitted = stages(intact, np.eye(intact.shape[1]))
         self.originals = [output for _, output in fitted]
         self.in_place = self._keeps_coordinates(self.originals[0])
-        self.ranks = [
-            rank or (self._rank(output - intact) if self.in_place else -1)
-            for rank, output in fitted
+        self.depths = [
+            depth or (self._rank(output - intact) if self.in_place else -1)
+            for depth, output in fitted
         ]
         self.originals = [self._without_residue(output) for output in self.originals]
 
@@ -255,8 +276,45 @@ def _well_scaled(rows: Rows) -> tuple[Table, bool]:
     return standard * unit + mean, False
 
 
-def _scores(features: Table, rows: Rows) -> Float[np.ndarray, "k"]:
-    # A warning about few rows concerns the scores' level, and only their change is used.
+def _scores(features: Table, audit: Audit) -> Float[np.ndarray, "k"]:
+    # A warning about few rows concerns the scores' size, and only their change is used.
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore", category=UserWarning):
-        weights = rows.given.get("weights")
-        return np.asarray(describe(features, rows.given["concept"], MSE(), weights=weights).scores)
+        concept, weights = map(audit.rows.given.get, ("concept", "weights"))
+        return np.asarray(audit.note(describe(features, concept, weights=weights)).scores)
+
+
+def equivariance_summary(result: Equivariance) -> dict[str, Any]:
+    verdicts = fields(result, "equivariant", "discrepancy", "control_passes", "auroc_change")
+    edits = fields(result, "conditions", "discrepancies", "tolerance", "ranks")
+    attacks = fields(result, "baseline_auroc", "auroc", "auroc_interval")
+    return verdicts | edits | attacks | fields(result, "score_change", "standardised", "departures")
+
+
+def changes_table(result: dict[str, Any]) -> Grid:
+    def cells(index: int, condition: float) -> list[str]:
+        worst = np.max(np.array(result["discrepancies"][index], float))
+        changes = zip(result["auroc_change"][index], result["auroc_interval"][index], strict=True)
+        shown = [
+            "{:+.3f} ({:+.3f} to {:+.3f})".format(*np.round([change, *ends], 3) + 0.0)
+            for change, ends in changes
+        ]
+        return [f"{condition:g}", f"{worst:.1e}", *shown[1:]]
+
+    ranks = ["AUROC change" + f", rank {rank}" * (rank >= 0) for rank in result["ranks"][1:]]
+    rows = [cells(*item) for item in enumerate(result["conditions"])]
+    return Grid(["Condition number", "Discrepancy", *ranks], rows)
+
+
+def coordinates_verdict(result: dict[str, Any], eraser: str) -> str:
+    if result["equivariant"]:
+        return (
+            f"Independent of coordinates: {eraser} made the same edit however the features were "
+            "remixed, so it is equivariant."
+        )
+    size = "" if result["discrepancy"] is None else f" by up to {result['discrepancy']:.0%}"
+    control = "Rotations left it alone" if result["control_passes"] else "Even rotations changed it"
+    return (
+        f"Depends on coordinates: remixing the features, which loses nothing, changed the edit of "
+        f"{eraser}{size}, so it is not equivariant. {control}. What it removes is partly a fact "
+        "about how the features are written down."
+    )

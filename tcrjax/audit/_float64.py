@@ -15,7 +15,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from tcrjax.numerics import compiled, is_traced
+from tcrjax.core import compiled, is_traced
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,13 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import Shown, as_features, as_setting, check_count, require_key, row_identities
+from tcrjax.core import (
+    Grid,
+    Shown,
+    as_features,
+    as_setting,
+    check_count,
+    fields,
+    renamed,
+    require_key,
+    row_identities,
+    worst,
+)
 
-from ._attacker import PAPER_C, Attacker, attack, interval
+from ._attacker import PAPER_C, Audit, interval
 from ._envelope import Envelope
-from ._method import apply, fit, is_method
 from ._null import simulated_envelope
 from ._roles import as_rows, assign_roles, shared_between
+from ._stages import apply, fit, is_method
 
 FEWEST_DRAWS = 10
 
@@ -31,6 +42,7 @@ class Attack(Shown):
         roles: the indices of the eraser's, the attacker's and the evaluation rows.
         shared_rows, shared_sources: how many serve in more than one role.
         warnings: what makes the figures unreliable. They were also issued as warnings.
+        status: a `Status` code, over the eraser, the attackers and the simulated audits.
 
     >>> key = jax.random.key(0)
     >>> attack = tcr.audit.fresh_attacker(tcr.erasers.leace, features, concept, key=key)
@@ -47,14 +59,21 @@ class Attack(Shown):
     shared_rows: Int[Array, ""]
     shared_sources: Int[Array, ""]
     warnings: tuple[str, ...] = eqx.field(static=True)
-    _unstacked: ClassVar[tuple[str, int]] = ("auroc", 0)
+    status: Any = 0
 
     @property
     def verdict(self) -> str:
         """Whether the AUROC is "below", "inside" or "above" the envelope, or that is "unknown"."""
         return "unknown" if self.envelope is None else self.envelope.verdict(self.auroc)
 
+    def _text(self) -> list[str | Grid]:
+        lines: list[str | Grid] = [attack_table({"attack": attack_summary(self)})]
+        if self.envelope is not None:
+            lines.append(f"With the eraser, the AUROC is {self.verdict} the last range.")
+        return [*lines, "Whether the concept is gone is for `tcr.scorecard` to say."]
 
+
+@renamed(standardise="standardize")
 def fresh_attacker(
     eraser: Any,
     features: Any,
@@ -67,7 +86,7 @@ def fresh_attacker(
     task: Any = None,
     weights: Any = None,
     C: Any = PAPER_C,
-    standardise: bool = True,
+    standardize: bool = True,
     resamples: int = 500,
     draws: int = 30,
 ) -> Attack:
@@ -87,7 +106,7 @@ def fresh_attacker(
         fitted_on: for a fitted edit, the features that it was fitted on, or just their number.
             Drawn roles keep those rows and their sources from the attacker and the evaluation.
         C: the inverse penalty of the attacker, a logistic regression.
-        standardise: whether it rescales the edited columns, so that shrinking one hides nothing.
+        standardize: whether it rescales the edited columns, so that shrinking one hides nothing.
         resamples: of the bootstrap.
         draws: the number of simulated audits behind the envelope. 0 leaves it out.
 
@@ -101,7 +120,6 @@ def fresh_attacker(
     role_key, fit_key, resample_key, null_key = jax.random.split(key, 4)
     keys = jax.random.split(resample_key, check_count(resamples, "resamples"))
     draws = draws and check_count(draws, "draws", FEWEST_DRAWS)
-    attacker = Attacker(as_setting(C, "C", strict=True), bool(standardise))
     rows = as_rows(features, concept, task, groups, weights, "fresh_attacker")
     refit = is_method(eraser)
     if refit and fitted_on is not None:
@@ -111,6 +129,7 @@ def fresh_attacker(
     identities, earlier_identities = map(row_identities, (rows.features, earlier))
     seen = None if refit else np.isin(identities, earlier_identities) & (rows.weights != 0)
     parts = assign_roles(rows, roles, role_key, seen)
+    audit = Audit(rows, parts, as_setting(C, "C", strict=True), bool(standardize), [])
 
     given = jnp.asarray(rows.features) if isinstance(features, jax.Array) else rows.features
     if refit:
@@ -121,29 +140,25 @@ def fresh_attacker(
 
     members = [np.append(identities[parts.eraser], earlier_identities)]
     members += [identities[own] for own in parts[1:]]
-    claimed = (
-        parts
-        if seen is None
-        else parts._replace(eraser=np.union1d(parts.eraser, np.flatnonzero(seen)))
-    )
-    *shared, cautions = shared_between(rows, claimed, members, groups is not None)
+    claimed = parts.eraser if seen is None else np.union1d(parts.eraser, np.flatnonzero(seen))
+    *shared, cautions = shared_between(rows, parts._replace(eraser=claimed), members)
     if not eraser_rows:
         cautions += (
             "The rows that fitted the eraser are unknown, so they may be among these, and there is "
             "no envelope. Pass them as `fitted_on`.",
         )
     for caution in cautions:
-        warnings.warn(caution, stacklevel=2)
+        warnings.warn(caution, stacklevel=3)  # the caller of `renamed`'s wrapper
 
     figures = []
-    for version in (apply(eraser, given), rows.features.astype(np.float64)):
-        aurocs = attack(rows, parts, version, attacker, keys)
+    for version in (apply(audit.note(eraser), given), rows.features.astype(np.float64)):
+        aurocs = audit.attack(version, keys)
         figures += [aurocs[0], interval(aurocs[1:])]
     envelope = None
     if eraser_rows and draws:
-        envelope = simulated_envelope(rows, parts, eraser_rows, attacker, draws, null_key)
-    fields = jax.tree.map(jnp.asarray, (*figures, envelope, tuple(parts), *shared))
-    return Attack(*fields, cautions)  # type: ignore[call-arg]
+        envelope = simulated_envelope(audit, eraser_rows, draws, null_key)
+    arrays = jax.tree.map(jnp.asarray, (*figures, envelope, tuple(parts), *shared))
+    return Attack(*arrays, cautions, worst(audit.statuses))  # type: ignore[call-arg]
 
 
 def _like(fitted_on: Any, features: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "m d"]:
@@ -154,3 +169,28 @@ def _like(fitted_on: Any, features: Float[np.ndarray, "n d"]) -> Float[np.ndarra
             "Pass the features that fitted the eraser."
         )
     return earlier.reshape(-1, features.shape[1])
+
+
+def attack_summary(attack: Attack) -> dict[str, Any]:
+    envelope = attack.envelope and fields(attack.envelope, "expected", "low", "high")
+    figures = fields(attack, "auroc", "interval", "intact_auroc", "intact_interval", "verdict")
+    return figures | fields(attack, "shared_rows", "shared_sources") | {"envelope": envelope}
+
+
+def attack_rows(attack: dict[str, Any]) -> dict[str, tuple[float, ...]]:
+    rows = {
+        "Without the eraser": (attack["intact_auroc"], *attack["intact_interval"]),
+        "With the eraser": (attack["auroc"], *attack["interval"]),
+    }
+    if attack["envelope"]:
+        figures = (attack["envelope"][name] for name in ("expected", "low", "high"))
+        rows["From estimation error alone"] = tuple(figures)
+    return rows
+
+
+def attack_table(summary: dict[str, Any]) -> Grid:
+    rows = [
+        [name, f"{value:.3f}", f"{low:.3f} to {high:.3f}"]
+        for name, (value, low, high) in attack_rows(summary["attack"]).items()
+    ]
+    return Grid(["A fresh linear attacker", "AUROC", "95% range"], rows)

@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.numerics import as_array, as_numbers, as_setting, check_count, is_traced, require_key
+from tcrjax.core import (
+    as_array,
+    as_numbers,
+    as_scalar,
+    as_setting,
+    check_count,
+    is_traced,
+    require_key,
+)
 
 from ._float64 import in_float64
 
@@ -41,9 +49,7 @@ def random_map(width: int, condition: Any = 1.0, *, key: PRNGKeyArray) -> Float[
     >>> round(float(jnp.linalg.cond(tcr.audit.random_map(4, 100, key=jax.random.key(0)))))
     100
     """
-    condition = as_setting(condition, "condition", 1, WORST_CONDITION)
-    if np.ndim(condition):
-        raise ValueError("`condition` must be one number. Use `jax.vmap` for several maps.")
+    condition = as_scalar(condition, "condition", 1, WORST_CONDITION)
     return _random_map(check_count(width, "width"), condition, require_key(key, "random_map"))
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import is_traced, safe_divide, shares
+from tcrjax.core import is_traced, safe_divide, shares
 
 from ._maps import as_exact
 

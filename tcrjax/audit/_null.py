@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from tcrjax.core import compiled
 from tcrjax.erasers import leace
 from tcrjax.evaluation import Z
-from tcrjax.numerics import compiled
 
-from ._attacker import Attacker, attack
+from ._attacker import Audit
 from ._envelope import Envelope
 from ._metrics import oas
-from ._roles import Roles, Rows, seed_of
+from ._roles import Rows, seed_of
 
 
 class _Model(NamedTuple):
@@ -78,12 +78,10 @@ def _by_source(values: Float[np.ndarray, "n k"], sources: Int[np.ndarray, "n"]) 
     return sums
 
 
-def simulated_envelope(
-    rows: Rows, roles: Roles, eraser_rows: int, attacker: Attacker, draws: int, key: PRNGKeyArray
-) -> Envelope:
+def simulated_envelope(audit: Audit, eraser_rows: int, draws: int, key: PRNGKeyArray) -> Envelope:
     """Repeat the audit on `draws` simulated sets, with the real labels, sources and roles."""
+    rows, fitting = audit.rows, audit.roles.eraser
     model, random = _fit_model(rows), np.random.default_rng(seed_of(key))
-    fitting = roles.eraser
     sources = rows.sources[fitting]
     if len(fitting) != eraser_rows:
         # The eraser was fitted on other rows, for which copies of the sources here stand in.
@@ -96,9 +94,9 @@ def simulated_envelope(
 
     def repeat() -> float:
         own = model.draw(targets, sources, random)
-        eraser = leace(own, targets.astype(np.float32), weights=rows.weights[fitting])
+        eraser = audit.note(leace(own, targets.astype(np.float32), weights=rows.weights[fitting]))
         edited = np.asarray(eraser(model.draw(rows.targets, rows.sources, random)))
-        return attack(rows, roles, edited, attacker, no_resamples)[0]
+        return audit.attack(edited, no_resamples)[0]
 
     aurocs = np.array([repeat() for _ in range(draws)])
     # A prediction interval, with the first correction from the normal quantile to Student's.

@@ -9,43 +9,38 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import (
+from tcrjax.core import (
     Sample,
+    as_features,
+    as_sample,
     centre,
-    fit_logistic,
     in_turn,
     is_traced,
     safe_divide,
     shares,
-    whitener,
+    source_codes,
 )
+from tcrjax.evaluation import Labelled
+from tcrjax.numerics import fit_logistic, whitener
 
 from ._adam import Trainer, adam_trainer
-from ._auroc import auroc
+from ._attacker import auroc
 from ._float64 import NEGLIGIBLE
 from ._maps import transport
 from ._metrics import ledoit_wolf, oas
 from ._procedure import Procedure
-from ._recurrence import Frame, Scores, Trajectory, erase_repeatedly, make_frame, solve_ridge
+from ._recurrence import Frame, Scores, Trajectory, erase_repeatedly, solve_ridge
 
 FEWEST_HELD_OUT = 2
 
 
-class Part(NamedTuple):
-    """Rows less the means of the fitting rows."""
-
-    features: Float[Array, "n d"]
-    targets: Float[Array, "n q"]
-    weights: Float[Array, "n"]
-
-
 class Problem(NamedTuple):
-    """`judge` scores coefficients and an intercept. A population has no `rows`."""
+    """`judge` scores coefficients and an intercept. `rows` are centred; a population has none."""
 
     covariance: Float[Array, "d d"]
     cross: Float[Array, "d q"]
     judge: Callable[[Float[Array, "d q"], Float[Array, "q"]], Scores]
-    rows: Part | None = None
+    rows: Labelled | None = None
     adam: Trainer | None = None
 
     def form(self, part: str, name: str, procedure: Procedure, mapping: Array) -> Array:
@@ -64,11 +59,15 @@ class Problem(NamedTuple):
             matrix = ledoit_wolf(matrix, self.rows.features @ before, self.rows.weights)
         return transport(matrix, mapping) if follows else matrix
 
-    def run(self, metric: Array, procedure: Procedure, mapping: Array) -> Trajectory:
-        """Erase the features after `mapping`, in whose coordinates `metric` is given."""
+    def run(self, procedure: Procedure, mapping: Array, metric: Array | None = None) -> Trajectory:
+        """Erase the features after `mapping`. `metric` is a `form` in place of the procedure's."""
+        if metric is None:
+            metric = self.form("metric", procedure.metric, procedure, mapping)
         penalty = self.form("penalty", procedure.penalty, procedure, mapping)
-        frame = make_frame(
-            transport(self.covariance, mapping), mapping.T @ self.cross, metric, penalty
+        root = whitener(metric, NEGLIGIBLE)
+        covariance, cross = transport(self.covariance, mapping), root.T @ (mapping.T @ self.cross)
+        frame = Frame(
+            root, root.T @ metric, transport(covariance, root), cross, transport(penalty, root)
         )
 
         def probe(edit: Array, step: Array) -> tuple[Array, Scores, Any]:
@@ -81,38 +80,31 @@ class Problem(NamedTuple):
                 slopes, intercept, converged = _logistic(self.rows, inputs, frame, procedure.ridge)
             else:
                 slopes = solve_ridge(frame, edit, procedure.ridge)
-            return (
-                slopes,
-                self.judge(mapping @ (frame.root @ (edit @ slopes)), intercept),
-                converged,
-            )
+            scores = self.judge(mapping @ (frame.root @ (edit @ slopes)), intercept)
+            return slopes, scores, converged
 
         return erase_repeatedly(frame, probe, procedure)
 
 
-def _logistic(rows: Part, inputs: Array, frame: Frame, ridge: Array) -> tuple[Array, Array, Array]:
+def _logistic(
+    rows: Labelled, inputs: Array, frame: Frame, ridge: Array
+) -> tuple[Array, Array, Array]:
     # In these coordinates the penalty is a multiple of the identity, and the features of order 1.
     root = whitener(frame.penalty, NEGLIGIBLE)
     variance = jnp.diag(transport(frame.covariance, root)).mean()
     variance = jnp.where(variance == 0, 1, variance)
     root = root / jnp.sqrt(variance)
-    labels = (rows.targets > 0).astype(root.dtype)
+    labels = (rows.columns > 0).astype(root.dtype)
     C = variance / (ridge * rows.weights.sum())
     fitted, converged = fit_logistic(rows.features @ (inputs @ root), labels, rows.weights, C)
     return root @ fitted[:, :-1].T, fitted[:, -1], converged
 
 
-def population_problem(
-    covariance: Float[Array, "d d"], cross: Float[Array, "d q"], variance: Float[Array, "..."]
-) -> Problem:
-    def judge(slopes: Array, _: Array) -> Scores:
-        return Scores(((slopes * (2 * cross - covariance @ slopes)).sum(axis=0) / variance).mean())
-
-    return Problem(covariance, cross, judge)
-
-
-def held_out_count(rows: int, procedure: Procedure) -> int:
-    return round(rows * procedure.holdout)
+def sourced_sample(features: Any, concept: Any, weights: Any, groups: Any) -> tuple[Sample, Any]:
+    """The checked rows, and the source of each."""
+    features = as_features(features)
+    sample = as_sample(features, concept, weights, "concept")
+    return sample, source_codes(groups, features.shape[:-1])
 
 
 def check_rows(sample: Sample, sources: Any, procedure: Procedure) -> str:
@@ -134,7 +126,7 @@ def check_rows(sample: Sample, sources: Any, procedure: Procedure) -> str:
 
 
 def describe_rows(count: int, procedure: Procedure) -> str:
-    held = held_out_count(count, procedure)
+    held = round(count * procedure.holdout)
     if procedure.holdout and min(held, count - held) < FEWEST_HELD_OUT:
         raise ValueError(
             f"{count} rows are too few to hold out {procedure.holdout:.0%} of them. Use more rows."
@@ -143,15 +135,15 @@ def describe_rows(count: int, procedure: Procedure) -> str:
 
 
 def sample_problem(
-    rows: Part, sources: Int[Array, "n"], procedure: Procedure, key: PRNGKeyArray
+    rows: Labelled, sources: Int[Array, "n"], procedure: Procedure, key: PRNGKeyArray
 ) -> Problem:
     """Hold out whole sources at random, and take the moments of the other rows."""
     split_key, adam_key = jax.random.split(key)
     fitting = held = rows
     if procedure.holdout:
         order = jnp.argsort(jax.random.bits(split_key, sources.shape)[sources])
-        first, rest = jnp.split(order, [held_out_count(len(order), procedure)])
-        held, fitting = (Part(*(leaf[own] for leaf in rows)) for own in (first, rest))
+        first, rest = jnp.split(order, [round(len(order) * procedure.holdout)])
+        held, fitting = rows.take(first), rows.take(rest)
         # The source that straddles the cut stays on the held-out side alone.
         straddles = sources[rest] == sources[first[-1]]
         fitting = fitting._replace(weights=jnp.where(straddles, 0, fitting.weights))
@@ -159,25 +151,19 @@ def sample_problem(
     (features, mean), (targets, prior) = (centre(leaf, fitting.weights) for leaf in fitting[:2])
     weighted = features.T * shares(fitting.weights)[None]
     held = held._replace(features=held.features - mean[None])
-    adam = None
-    if procedure.probe == "adam":
-        adam = adam_trainer(features, targets, fitting.weights, procedure, adam_key)
-    return Problem(
-        weighted @ features,
-        weighted @ targets,
-        functools.partial(_judge, held, prior, procedure),
-        Part(features, targets, fitting.weights),
-        adam,
-    )
+    fitting = Labelled(features, targets, fitting.weights)
+    adam = adam_trainer(fitting, procedure, adam_key) if procedure.probe == "adam" else None
+    judge = functools.partial(_judge, held, prior, procedure)
+    return Problem(weighted @ features, weighted @ targets, judge, fitting, adam)
 
 
-def as_part(sample: Sample) -> Part:
+def as_labelled(sample: Sample) -> Labelled:
     sample = sample.clean().pooled()
-    return Part(sample.features, sample.concepts.columns, sample.weights)
+    return Labelled(sample.features, sample.concepts.columns, sample.weights)
 
 
 def _judge(
-    held: Part, prior: Float[Array, "q"], procedure: Procedure, slopes: Array, intercept: Array
+    held: Labelled, prior: Float[Array, "q"], procedure: Procedure, slopes: Array, intercept: Array
 ) -> Scores:
     guesses = held.features @ slopes + intercept[None]
     if procedure.probe != "logistic":
@@ -185,13 +171,13 @@ def _judge(
     else:
         guesses = jax.nn.sigmoid(guesses) if len(prior) == 1 else jax.nn.softmax(guesses)
     share = shares(held.weights)
-    variance = share @ centre(held.targets, held.weights)[0] ** 2
-    explained = safe_divide(variance - share @ (guesses - held.targets) ** 2, variance)
+    variance = share @ centre(held.columns, held.weights)[0] ** 2
+    explained = safe_divide(variance - share @ (guesses - held.columns) ** 2, variance)
     scores = Scores(explained.sum() / jnp.maximum((variance != 0).sum(), 1))
     if procedure.stop == "auroc":
-        scores = scores._replace(auroc=auroc(guesses, held.targets, held.weights))
+        scores = scores._replace(auroc=auroc(guesses, held.columns, held.weights))
     if procedure.max_angle is not None:
-        gap = jnp.arctan2(*guesses.T) - jnp.arctan2(*held.targets.T)
+        gap = jnp.arctan2(*guesses.T) - jnp.arctan2(*held.columns.T)
         wrapped = jnp.abs((gap + jnp.pi) % (2 * jnp.pi) - jnp.pi)
         scores = scores._replace(angle_error=jnp.degrees(share @ wrapped))
     return scores

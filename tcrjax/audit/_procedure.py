@@ -1,12 +1,13 @@
 """Everything that must be fixed before an erasure count means anything."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import Shown, as_setting, check_count
+from tcrjax.core import Shown, as_scalar, check_count
 
 from ._metrics import EXACT_METRICS, METRICS, as_form
 
@@ -62,65 +63,57 @@ class Procedure(eqx.Module):
     ('the metric is not transported',)
     """
 
-    ridge: Float[Array, ""]
-    threshold: Float[Array, ""]
-    max_angle: Float[Array, ""] | None
-    tolerance: Float[Array, ""]
-    learning_rate: Float[Array, ""]
-    metric_matrix: Float[Array, "d d"] | None
-    penalty_matrix: Float[Array, "d d"] | None
-    metric: str = eqx.field(static=True)
+    _: dataclasses.KW_ONLY
+    ridge: Any = 0.0
+    threshold: Any = None
+    max_angle: Any = None
+    tolerance: Any = 1e-8
+    learning_rate: Any = 1e-3
+    # A matrix that is passed as `metric` or `penalty` moves here, and that is then named "user".
+    metric_matrix: Float[Array, "d d"] | None = None
+    penalty_matrix: Float[Array, "d d"] | None = None
+    metric: Any = eqx.field(static=True)
     probe: str = eqx.field(static=True)
-    penalty: str = eqx.field(static=True)
-    recurrence: str = eqx.field(static=True)
-    orientation: str = eqx.field(static=True)
-    stop: str = eqx.field(static=True)
-    transport: str = eqx.field(static=True)
-    max_steps: int = eqx.field(static=True)
-    holdout: float = eqx.field(static=True)
-    epochs: int = eqx.field(static=True)
-    batch: int = eqx.field(static=True)
+    penalty: Any = eqx.field(default="euclidean", static=True)
+    recurrence: str = eqx.field(default="cumulative", static=True)
+    orientation: str = eqx.field(default="all", static=True)
+    stop: str = eqx.field(default="r2", static=True)
+    transport: str = eqx.field(default="both", static=True)
+    max_steps: int = eqx.field(default=8, static=True)
+    holdout: float = eqx.field(default=0.2, static=True)
+    epochs: int = eqx.field(default=100, static=True)
+    batch: int = eqx.field(default=128, static=True)
 
-    def __init__(
-        self,
-        *,
-        metric: Any,
-        probe: str,
-        ridge: Any = 0.0,
-        penalty: Any = "euclidean",
-        recurrence: str = "cumulative",
-        orientation: str = "all",
-        stop: str = "r2",
-        threshold: Any = None,
-        max_angle: Any = None,
-        max_steps: int = 8,
-        tolerance: Any = 1e-8,
-        holdout: float = 0.2,
-        transport: str = "both",
-        learning_rate: Any = 1e-3,
-        epochs: int = 100,
-        batch: int = 128,
-    ) -> None:
-        self.metric, self.metric_matrix = _named_form(metric, "metric", METRICS)
-        self.penalty, self.penalty_matrix = _named_form(penalty, "penalty", EXACT_METRICS)
-        self.probe = one_of(probe, "probe", ("ridge", "logistic", "adam"))
-        self.recurrence = one_of(recurrence, "recurrence", ("cumulative", "sequential"))
-        self.orientation = one_of(orientation, "orientation", ORIENTATIONS)
-        self.stop = one_of(stop, "stop", THRESHOLDS)
-        self.transport = one_of(transport, "transport", ("both", "metric", "penalty", "neither"))
-        self.ridge = _scalar(ridge, "ridge", strict=probe == "logistic")
-        threshold = THRESHOLDS[stop] if threshold is None else threshold
-        self.threshold = _scalar(threshold, "threshold", 0, 1)
-        self.max_angle = None if max_angle is None else _scalar(max_angle, "max_angle", 0, 180)
-        self.tolerance = _scalar(tolerance, "tolerance", 0, 1, strict=True)
-        self.learning_rate = _scalar(learning_rate, "learning_rate", strict=True)
-        self.max_steps = check_count(max_steps, "max_steps")
-        self.epochs, self.batch = check_count(epochs, "epochs"), check_count(batch, "batch")
-        self.holdout = float(holdout)
-        if not 0 <= holdout < 1:
-            raise ValueError(f"`holdout` must be at least 0 and below 1, but is {holdout}.")
-        if max_steps > MOST_STEPS:
-            raise ValueError(f"`max_steps` must be at most {MOST_STEPS}, but is {max_steps}.")
+    def __post_init__(self) -> None:
+        self.metric, self.metric_matrix = self._named_form("metric", METRICS)
+        self.penalty, self.penalty_matrix = self._named_form("penalty", EXACT_METRICS)
+        one_of(self.probe, "probe", ("ridge", "logistic", "adam"))
+        one_of(self.recurrence, "recurrence", ("cumulative", "sequential"))
+        one_of(self.orientation, "orientation", ORIENTATIONS)
+        one_of(self.stop, "stop", THRESHOLDS)
+        one_of(self.transport, "transport", ("both", "metric", "penalty", "neither"))
+        self.ridge = as_scalar(self.ridge, "ridge", strict=self.probe == "logistic")
+        threshold = THRESHOLDS[self.stop] if self.threshold is None else self.threshold
+        self.threshold = as_scalar(threshold, "threshold", 0, 1)
+        if self.max_angle is not None:
+            self.max_angle = as_scalar(self.max_angle, "max_angle", 0, 180)
+        self.tolerance = as_scalar(self.tolerance, "tolerance", 0, 1, strict=True)
+        self.learning_rate = as_scalar(self.learning_rate, "learning_rate", strict=True)
+        for name in ("max_steps", "epochs", "batch"):
+            setattr(self, name, check_count(getattr(self, name), name))
+        self.holdout = float(self.holdout)
+        if not 0 <= self.holdout < 1:
+            raise ValueError(f"`holdout` must be at least 0 and below 1, but is {self.holdout}.")
+        if self.max_steps > MOST_STEPS:
+            raise ValueError(f"`max_steps` must be at most {MOST_STEPS}, but is {self.max_steps}.")
+
+    def _named_form(self, name: str, choices: tuple[str, ...]) -> tuple[str, Any]:
+        value, matrix = getattr(self, name), getattr(self, f"{name}_matrix")
+        if not isinstance(value, str):
+            return "user", as_form(value, name)
+        if value == "user" and matrix is not None:
+            return value, as_form(matrix, name)
+        return one_of(value, name, choices), None
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "Procedure":
@@ -231,34 +224,10 @@ def as_procedure(procedure: Any, width: int) -> Procedure:
     return procedure
 
 
-def for_steps(procedure: Procedure, steps: int) -> Procedure:
-    """The same probes and edits for that many steps, on all rows and with no score to reach."""
-    kept = ("probe", "ridge", "recurrence", "orientation", "tolerance", "transport")
-    settings = {
-        name: getattr(procedure, name) for name in (*kept, "learning_rate", "epochs", "batch")
-    }
-    for name in ("metric", "penalty"):
-        matrix = getattr(procedure, f"{name}_matrix")
-        settings[name] = getattr(procedure, name) if matrix is None else matrix
-    return Procedure(**settings, stop="cross-covariance", max_steps=steps, holdout=0)
-
-
 def one_of(value: Any, name: str, choices: Any) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {list(choices)}, but is {value!r}.")
     return value
-
-
-def _named_form(value: Any, name: str, choices: tuple[str, ...]) -> tuple[str, Any]:
-    if isinstance(value, str):
-        return one_of(value, name, choices), None
-    return "user", as_form(value, name)
-
-
-def _scalar(value: Any, name: str, *bounds: float, strict: bool = False) -> Any:
-    if np.ndim(value):
-        raise ValueError(f"`{name}` must be one number. Use `jax.vmap` to try several.")
-    return as_setting(value, name, *bounds, strict=strict)
 
 
 def _text(setting: Any) -> str:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import gram_rows, safe_sqrt, shares, standardise, whitener
+from tcrjax.core import gram_rows, safe_sqrt, shares, standardise
+from tcrjax.evaluation import Labelled
+from tcrjax.numerics import whitener
 
 from ._float64 import NEGLIGIBLE
-from ._problem import Part
 
 DRAWS_AT_ONCE = 37  # divides the default number of draws, so that no remainder is compiled
 Test = Callable[[Int[Array, ""]], Float[Array, ""]]
@@ -25,8 +26,8 @@ class Pairs(NamedTuple):
     ranks: Int[Array, "2"]
 
 
-def canonical_pairs(rows: Part) -> Pairs:
-    sides = [gram_rows(side, rows.weights) for side in (rows.features, rows.targets)]
+def canonical_pairs(rows: Labelled) -> Pairs:
+    sides = [gram_rows(side, rows.weights) for side in (rows.features, rows.columns)]
     roots = [whitener(side.T @ side, NEGLIGIBLE) for side in sides]
     cross = jnp.nan_to_num(roots[0].T @ (sides[0].T @ sides[1]) @ roots[1])
     left, values, right = jnp.linalg.svd(cross, full_matrices=False)
@@ -40,7 +41,12 @@ def _p_value(null: Callable[[PRNGKeyArray], Array], seen: Array, draws: int, key
 
 
 def split_test(
-    rows: Part, sources: Int[Array, "n"], grouped: bool, tested: int, draws: int, key: PRNGKeyArray
+    rows: Labelled,
+    sources: Int[Array, "n"],
+    grouped: bool,
+    tested: int,
+    draws: int,
+    key: PRNGKeyArray,
 ) -> Test:
     """Find k + 1 pairs on half of the sources, and ask if they have full rank on the other half.
 
@@ -56,10 +62,7 @@ def split_test(
     weights = jnp.where(first, 0, rows.weights)
     left, right = (
         standardise(side @ directions[:, :tested], weights)[0]
-        for side, directions in (
-            (rows.features, pairs.of_features),
-            (rows.targets, pairs.of_targets),
-        )
+        for side, directions in zip(rows[:2], (pairs.of_features, pairs.of_targets), strict=True)
     )
     cross = (left.T * shares(weights)[None]) @ right
     # Without sources, a weight of 2 is two independent rows.

@@ -7,11 +7,12 @@ orthogonal projection, and the two recurrences differ only in whether a probe is
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tcrjax.numerics import status_of, whitener
+from tcrjax.core import status_of
 
 from ._float64 import NEGLIGIBLE
 from ._maps import transport
@@ -39,18 +40,6 @@ class Frame(NamedTuple):
         return identity - self.root @ (identity - edit) @ self.unroot
 
 
-def make_frame(
-    covariance: Float[Array, "d d"],
-    cross: Float[Array, "d q"],
-    metric: Float[Array, "d d"],
-    penalty: Float[Array, "d d"],
-) -> Frame:
-    root = whitener(metric, NEGLIGIBLE)
-    return Frame(
-        root, root.T @ metric, transport(covariance, root), root.T @ cross, transport(penalty, root)
-    )
-
-
 class Scores(NamedTuple):
     """How well a probe did. NaN for what the procedure does not measure."""
 
@@ -63,17 +52,22 @@ class Scores(NamedTuple):
 Probe = Callable[[Array, Array], tuple[Float[Array, "d q"], Scores, Bool[Array, ""] | bool]]
 
 
-class Trajectory(NamedTuple):
+class Run(eqx.Module):
     """One run. Step k multiplies the edit by `I - reads[k] @ writes[k]`."""
 
-    count: Int[Array, ""]  # type: ignore[assignment]
+    count: Int[Array, ""]
     rank: Int[Array, ""]
     retained_rank: Int[Array, ""]
     censored: Bool[Array, ""]
-    scores: Scores
+    r2: Float[Array, "steps+1"]
+    auroc: Float[Array, "steps+1"]
+    angle_error: Float[Array, "steps+1"]
     edit: Float[Array, "d d"]
     reads: Float[Array, "steps d r"]
     writes: Float[Array, "steps r d"]
+
+
+class Trajectory(Run):
     status: Int[Array, ""]
 
 
@@ -128,12 +122,12 @@ def erase_repeatedly(frame: Frame, probe: Probe, procedure: Procedure) -> Trajec
     finite = status_of((frame, measured)) == 0
     poison = jnp.where(finite, 0, jnp.nan)
     count, rank, retained = jnp.where(finite, jnp.array([last.successes.clip(0, most), *ranks]), -1)
-    return Trajectory(
+    return Trajectory(  # type: ignore[call-arg]
         count,
         rank,
         retained,
         last.successes > most,
-        Scores(*last.scores.T + poison),
+        *last.scores.T + poison,
         frame.outside(last.edit) + poison,
         frame.root[None] @ last.blocks + poison,
         last.blocks.mT @ frame.unroot[None],

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.evaluation import draw_split, split_codes, split_units
-from tcrjax.numerics import (
+from tcrjax.core import (
     Concepts,
     as_array,
     as_concepts,
@@ -20,8 +19,7 @@ from tcrjax.numerics import (
     source_codes,
     spread_over,
 )
-
-from ._problem import Part
+from tcrjax.evaluation import draw_split, split_codes, split_units
 
 ROLES = ("eraser", "attacker", "evaluation")
 SHARES = (0.4, 0.3, 0.3)
@@ -42,11 +40,7 @@ class Rows(NamedTuple):
     sources: Int[np.ndarray, "n"]
     given: dict[str, Any]
     shape: tuple[int, ...]
-
-    def part(self, features: Any, rows: Indices) -> Part:
-        """Some rows of an edited copy of the features, as the attacker takes them."""
-        parts = features[rows], self.targets[rows], self.weights[rows]
-        return Part(*(np.asarray(part, np.float32) for part in parts))  # type: ignore[arg-type]
+    grouped: bool
 
     def labels_of(self, rows: Indices) -> dict[str, Any]:
         return {name: _take(values, rows) for name, values in self.given.items()}
@@ -84,14 +78,8 @@ def as_rows(features: Any, concept: Any, task: Any, groups: Any, weights: Any, c
     _, first, unit = np.unique(units, return_index=True, return_inverse=True)  # type: ignore[call-overload]
     sources = sources.copy()
     sources[used] = sources[used][first][unit]
-    return Rows(
-        flat,
-        targets,
-        labelled,
-        sources,
-        {name: values for name, values in given.items() if values is not None},
-        shape,
-    )
+    given = {name: values for name, values in given.items() if values is not None}
+    return Rows(flat, targets, labelled, sources, given, shape, groups is not None)
 
 
 def _binary_targets(concepts: Concepts, used: Bool[np.ndarray, "n"]) -> Float[np.ndarray, "n m"]:
@@ -165,30 +153,21 @@ def seed_of(key: PRNGKeyArray) -> int:
     return int(jax.random.bits(key, dtype=np.uint32))
 
 
-def overlaps(members: list[Int[np.ndarray, "..."]], noun: str) -> tuple[int, list[str]]:
+def overlaps(members: list[Indices], noun: str) -> tuple[int, tuple[str, ...]]:
     """How many identities serve in more than one role, and a warning for each such pair."""
-    shared, warnings = [], []
-    for (first, own), (second, theirs) in itertools.combinations(
-        zip(ROLES, members, strict=True), 2
-    ):
-        shared.append(np.intersect1d(own, theirs))
-        if len(shared[-1]):
-            warnings.append(
-                f"The {first} and the {second} share {len(shared[-1])} of their {noun}, so the "
-                "AUROC is not that of a fresh attack, and may be too high or too low. Give each "
-                f"role its own {noun}."
-            )
-    return len(np.unique(np.concatenate(shared))), warnings
+    pairs = itertools.combinations(zip(ROLES, members, strict=True), 2)
+    shared = {(first, second): np.intersect1d(a, b) for (first, a), (second, b) in pairs}
+    return len(np.unique(np.concatenate(list(shared.values())))), tuple(
+        f"The {first} and the {second} share {len(both)} of their {noun}, so the AUROC is not that "
+        f"of a fresh attack, and may be too high or too low. Give each role its own {noun}."
+        for (first, second), both in shared.items()
+        if len(both)
+    )
 
 
-def shared_between(
-    rows: Rows, roles: Roles, identities: list[Int[np.ndarray, "..."]], grouped: bool
-) -> tuple[int, int, tuple[str, ...]]:
+def shared_between(rows: Rows, roles: Roles, identities: list[Indices]) -> tuple[int, int, Any]:
     """The number of rows and of sources that roles share, and the warnings that say so."""
     shared_rows, warnings = overlaps(identities, "rows")
-    shared_sources, more = overlaps([rows.sources[own] for own in roles], "sources")
-    return (
-        (shared_rows, shared_sources, (*warnings, *more))
-        if grouped
-        else (shared_rows, 0, (*warnings,))
-    )
+    sources = [rows.sources[own] for own in roles]
+    shared_sources, more = overlaps(sources, "sources") if rows.grouped else (0, ())
+    return shared_rows, shared_sources, warnings + more

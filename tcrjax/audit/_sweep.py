@@ -8,22 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import (
-    Sample,
-    as_features,
-    as_sample,
-    as_setting,
-    check_count,
-    source_codes,
-    sweep,
-)
+from tcrjax.core import Grid, Sample, as_setting, check_count, percent, plain, source_codes, sweep
+from tcrjax.evaluation import Labelled
 
 from ._adam import schedule_size
 from ._float64 import in_float64
 from ._maps import WORST_CONDITION, as_exact, as_maps, draw_map, shear
-from ._problem import Part, as_part, check_rows, describe_rows, sample_problem
+from ._problem import as_labelled, check_rows, describe_rows, sample_problem, sourced_sample
 from ._procedure import Procedure, Stated, as_procedure, one_of
 
+AXES = {"shear": "Shear", "random": "Condition number", "matrices": "Matrix"}
 NUISANCE_VARIANCE = 0.5
 STRONGEST_SHEAR = WORST_CONDITION**0.5  # a shear's condition number is about its square
 CHUNK_BYTES, CHUNK_RUNS = 2**28, 1024
@@ -57,6 +51,14 @@ class ShearSweep(Stated):
     shears: Float[Array, "shears"] | None
     maps: str = eqx.field(static=True)
     _unstacked: ClassVar[tuple[str, int]] = ("status", 2)
+
+    def _summary(self) -> dict[str, Any]:
+        summary = plain({name: value for name, value in vars(self).items() if name != "procedure"})
+        numbered = {"maps": "matrices", "shears": list(range(len(self.counts)))}
+        return summary | numbered if self.shears is None else summary
+
+    def _text(self) -> list[str | Grid]:
+        return [sweep_table(self._summary()), self.statement]
 
 
 class _Plan(NamedTuple):
@@ -114,11 +116,9 @@ def shear_sweep(
         sources = source_codes(None, (n,))
         described = f"the paper's construction, {describe_rows(n, procedure)}"
     else:
-        features = as_features(features)
-        sample = as_sample(features, concept, weights, "concept")
-        shape = len(sample.weights), features.shape[-1], sample.concepts.columns.shape[1]
+        sample, sources = sourced_sample(features, concept, weights, groups)
+        shape = len(sources), sample.features.shape[1], sample.concepts.columns.shape[1]
         procedure = as_procedure(procedure or "adam-qr", shape[1])
-        sources = source_codes(groups, features.shape[:-1])
         described = check_rows(sample, sources, procedure)
 
     random = one_of(maps, "maps", ("shear", "random")) == "random"
@@ -175,18 +175,22 @@ def _chunk_shape(
     return together, max(keys, 1)
 
 
-def _paper_rows(count: int, key: PRNGKeyArray) -> Part:
+def _paper_rows(count: int, key: PRNGKeyArray) -> Labelled:
     angle_key, noise_key = jax.random.split(key)
     angle = jax.random.uniform(angle_key, (count,), minval=-jnp.pi, maxval=jnp.pi)
     signal = jnp.column_stack([jnp.sin(angle), jnp.cos(angle)])
     nuisance = NUISANCE_VARIANCE**0.5 * jax.random.normal(noise_key, (count, 2))
-    return Part(jnp.hstack([signal, nuisance]), signal, jnp.ones(count))
+    return Labelled(jnp.hstack([signal, nuisance]), signal, jnp.ones(count))
 
 
 @in_float64
 def _run_seed(plan: _Plan, key: PRNGKeyArray) -> tuple[Array, ...]:
     rows_key, map_key = jax.random.split(jax.random.fold_in(key, 0))
-    rows = _paper_rows(len(plan.sources), rows_key) if plan.sample is None else as_part(plan.sample)
+    rows = (
+        _paper_rows(len(plan.sources), rows_key)
+        if plan.sample is None
+        else as_labelled(plan.sample)
+    )
     procedure, width = plan.procedure, rows.features.shape[1]
     problem = sample_problem(rows, jnp.asarray(plan.sources), procedure, key)
 
@@ -195,9 +199,27 @@ def _run_seed(plan: _Plan, key: PRNGKeyArray) -> tuple[Array, ...]:
             mapping = given
         else:
             mapping = draw_map(width, given, map_key) if plan.random else shear(given, width)
-        metric = problem.form("metric", procedure.metric, procedure, mapping)
-        done = problem.run(metric, procedure, mapping)
-        scores = *done.scores.r2[:2], jnp.asarray(done.scores.angle_error)[1]
+        done = problem.run(procedure, mapping)
+        scores = *done.r2[:2], done.angle_error[1]
         return done.count, done.rank, done.retained_rank, done.censored, *scores, done.status
 
     return jax.lax.map(run, plan.shears, batch_size=plan.shears_at_once)
+
+
+def sweep_table(summary: dict[str, Any]) -> Grid:
+    def cells(index: int, shear: float) -> list[str]:
+        counts, ranks, censored, r2 = (
+            np.array(summary[name][index], float)
+            for name in ("counts", "ranks", "censored", "r2_after_first_edit")
+        )
+        return [
+            f"{shear:g}",
+            f"{counts.mean():.2f}",
+            f"{counts.min():.0f} to {counts.max():.0f}",
+            percent(censored.mean()),
+            f"{ranks.mean():.2f}",
+            f"{r2.mean():.3f}",
+        ]
+
+    header = [AXES[summary["maps"]], "Mean count", "Range", "Censored", "Mean rank", "R² after one"]
+    return Grid(header, [cells(*item) for item in enumerate(summary["shears"])])

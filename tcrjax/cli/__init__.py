@@ -20,6 +20,7 @@ from ._describe import describe
 from ._distill import distill
 from ._embed import embed
 from ._erase import erase
+from ._methods import methods
 from ._sweep import sweep
 
 RESUMING = ("compare", "distill", "sweep")
@@ -32,7 +33,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, embed, describe, erase, apply, check, compare, audit, sweep, distill):
+for command in (
+    demo,
+    embed,
+    describe,
+    methods,
+    erase,
+    apply,
+    check,
+    compare,
+    audit,
+    sweep,
+    distill,
+):
     app.command()(command)
 
 

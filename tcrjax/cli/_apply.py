@@ -4,10 +4,13 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._printing import print_rows_written, progress_bar
+from ._job import Summary, job
+from ._printing import print_rows_written
 
 
+@job(print_rows_written)
 def apply(
+    progress: option.Progress,
     eraser: Annotated[
         Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")
     ],
@@ -18,11 +21,8 @@ def apply(
         typer.Option(metavar="NAME", help="The features' column or pattern, if not as in the fit."),
     ] = None,
     labels: option.Labels = None,
-    json: option.Json = False,
-) -> None:
+) -> Summary:
     """Apply a saved eraser to the features in a file."""
-    with progress_bar() as progress:
-        from tcrjax import data, workflows
+    from tcrjax import data, workflows
 
-        summary = workflows.apply(eraser, data.read_table(file, labels), out, features, progress)
-    print_rows_written(summary, json)
+    return workflows.apply(eraser, data.read_table(file, labels), out, features, progress)

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._printing import print_json, print_lines, print_table
+from ._job import Summary, job
+from ._printing import print_lines, print_table
 
 
 class Score(enum.StrEnum):
@@ -14,6 +15,14 @@ class Score(enum.StrEnum):
     bce = enum.auto()
 
 
+def _show(summary: Summary) -> None:
+    from tcrjax import report
+
+    print_lines(summary["notes"])
+    print_table(report.description_table(summary))
+
+
+@job(_show, "description.json")
 def describe(
     file: option.File,
     concepts: Annotated[
@@ -42,20 +51,10 @@ def describe(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write a report here.")
     ] = None,
-    json: option.Json = False,
-) -> None:
+) -> Summary:
     """Score concepts, and show which are entangled."""
-    from tcrjax import data, report, workflows
+    from tcrjax import data, workflows
 
-    if out is not None:
-        workflows.refuse_other_output(out, "describe")
-    columns = workflows.Columns(
-        concepts, features, source=source, given=given, skip_missing=missing == "skip"
-    )
-    summary = workflows.describe(data.read_table(file, labels), columns, score, out)
-    if json:
-        print_json(summary)
-        return
-    print_lines(summary["notes"])
-    print_table(report.description_table(summary))
-    print_lines([f"Wrote description.json and report.html in {out}"] if out else [])
+    skip = missing == "skip"
+    columns = workflows.Columns(concepts, features, source=source, given=given, skip_missing=skip)
+    return workflows.describe(data.read_table(file, labels), columns, score, out)

@@ -4,10 +4,29 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._printing import print_json, print_lines, print_table, progress_bar
+from ._job import Summary, job
+from ._printing import print_lines, print_table
 
 
+def _show(summary: Summary) -> None:
+    from tcrjax import report
+
+    print_lines([*summary["notes"], "Test images, in percent, as mean ± standard deviation:"])
+    print_table(report.distill_table(summary))
+    if (gains := report.gains_table(summary)).rows:
+        print_lines(["TCR's recoverability less the best baseline's, by number of concepts:"])
+        print_table(gains)
+    print_lines(summary["warnings"], "Warning: ")
+
+
+def _failure(summary: Summary) -> str | None:
+    finished = any(row["runs"] for row in summary["table"])
+    return None if finished else "Every student diverged. Lower learning_rate with --set."
+
+
+@job(_show, "results.json, concepts.png", _failure)
 def distill(
+    progress: option.Progress,
     file: Annotated[
         Path,
         typer.Argument(
@@ -52,32 +71,11 @@ def distill(
     ] = None,
     out: option.Out = Path("tcrjax-distill"),
     seed: option.Seed = 0,
-    json: option.Json = False,
-) -> None:
+) -> Summary:
     """Distil an image classifier by TCR and by baselines. Run it again to resume."""
-    with progress_bar() as progress:
-        from tcrjax import data, report, workflows
+    from tcrjax import data, workflows
 
-        workflows.refuse_other_output(out, "distill")
-        summary = workflows.distill(
-            data.read_images(file),
-            preset,
-            option.parse_settings(settings),
-            option.comma_list(methods),
-            range(seed, seed + seeds),
-            teacher,
-            out,
-            progress,
-        )
-    if json:
-        print_json(summary)
-    else:
-        print_lines([*summary["notes"], "Test images, in percent, as mean ± standard deviation:"])
-        print_table(report.distill_table(summary))
-        if (gains := report.gains_table(summary)).rows:
-            print_lines(["TCR's recoverability less the best baseline's, by number of concepts:"])
-            print_table(gains)
-        print_lines(summary["warnings"], "Warning: ")
-        print_lines([f"Wrote results.json, concepts.png and report.html in {out}"])
-    if not any(row["runs"] for row in summary["table"]):
-        raise ValueError("Every student diverged. Lower learning_rate with --set.")
+    how = preset, option.parse_settings(settings), option.comma_list(methods)
+    return workflows.distill(
+        data.read_images(file), *how, range(seed, seed + seeds), teacher, out, progress
+    )

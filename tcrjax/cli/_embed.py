@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._printing import print_rows_written, progress_bar
+from ._job import Summary, job
+from ._printing import print_rows_written
 
 
 class Pooling(enum.StrEnum):
@@ -13,7 +14,9 @@ class Pooling(enum.StrEnum):
     cls = enum.auto()
 
 
+@job(print_rows_written)
 def embed(
+    progress: option.Progress,
     source: Annotated[
         Path, typer.Argument(metavar="INPUT", help="A table, or a folder of images.")
     ],
@@ -48,12 +51,9 @@ def embed(
         int | None, typer.Option(metavar="N", min=3, help="Cut longer texts.")
     ] = None,
     batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Rows at a time.")] = 32,
-    json: option.Json = False,
-) -> None:
+) -> Summary:
     """Turn texts or images into features. Needs the 'embed' extra."""
-    with progress_bar() as progress:
-        from tcrjax import workflows
+    from tcrjax import workflows
 
-        encoding = workflows.Encoding(model, pooling, normalize, max_tokens, batch_size)
-        summary = workflows.embed(source, text, images, encoding, out, progress)
-    print_rows_written(summary, json)
+    encoding = workflows.Encoding(model, pooling, normalize, max_tokens, batch_size)
+    return workflows.embed(source, text, images, encoding, out, progress)

@@ -2,10 +2,13 @@
 
 import ast
 import enum
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+Progress = Callable[[str, int, int], None]
 
 
 class Gaps(enum.StrEnum):

@@ -1,7 +1,6 @@
 """Show progress and results. Names from a user's file are printed as text, never as markup."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -38,10 +37,6 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         )
 
 
-def print_json(summary: dict[str, Any]) -> None:
-    print(json.dumps(summary, indent=2, allow_nan=False))
-
-
 def print_lines(lines: Iterable[str], prefix: str = "") -> None:
     console = Console()
     for line in lines:
@@ -59,12 +54,10 @@ def print_scorecard(summary: dict[str, Any]) -> None:
             if table.rows:
                 print_table(table)
     print_lines([line for line in summary["verdict"] if line not in summary["headlines"]], "- ")
+    print_lines(["", *summary["notes"]])
 
 
-def print_rows_written(summary: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print_json(summary)
-        return
+def print_rows_written(summary: dict[str, Any]) -> None:
     rows, width = summary["shape"]
     print_lines([*summary["notes"], f"Wrote {rows} rows of width {width} to {summary['out']}"])
 

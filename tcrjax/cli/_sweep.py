@@ -4,10 +4,22 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._printing import print_json, print_lines, print_table, progress_bar
+from ._job import Summary, job
+from ._printing import print_lines, print_table
 
 
+def _show(summary: Summary) -> None:
+    from tcrjax import report
+
+    print_lines([*summary["notes"], f"Procedure: {summary['procedure']}."])
+    print_lines((f"{name}: {text}" for name, text in summary["specification"].items()), "  ")
+    print_table(report.sweep_table(summary))
+    print_lines(summary["verdict"], "- ")
+
+
+@job(_show, "sweep.json")
 def sweep(
+    progress: option.Progress,
     file: Annotated[
         Path | None,
         typer.Argument(metavar="FILE", help="Your own rows. By default, the paper's construction."),
@@ -21,8 +33,9 @@ def sweep(
         bool, typer.Option("--random-maps", help="Read --shears as random maps' condition numbers.")
     ] = False,
     seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each shear.")] = 20,
-    rows: Annotated[
-        int | None, typer.Option(metavar="N", min=10, help="Rows to draw without FILE; 4000.")
+    count: Annotated[
+        int | None,
+        typer.Option("--rows", metavar="N", min=10, help="Rows to draw without FILE; 4000."),
     ] = None,
     procedure: Annotated[
         str | None,
@@ -52,40 +65,27 @@ def sweep(
     missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     seed: option.Seed = 0,
-    json: option.Json = False,
-) -> None:
+) -> Summary:
     """Show how an erasure count changes when features are sheared. Run it again to resume."""
     try:
         strengths = [float(text) for text in option.comma_list(shears)]
     except ValueError as error:
         raise ValueError(f"--shears must be numbers, such as 0,0.5,1, but {error}.") from error
-    with progress_bar() as progress:
-        from tcrjax import data, report, workflows
+    from tcrjax import data, workflows
 
-        workflows.refuse_other_output(out, "sweep")
-        table = None if file is None else data.read_table(file, labels)
-        columns = workflows.Columns(
-            concept, features, source=source, skip_missing=missing == "skip"
-        )
-        options = workflows.Options(seed, settings=option.parse_settings(settings))
-        summary = workflows.sweep(
-            table,
-            columns,
-            strengths,
-            random_maps,
-            seeds,
-            rows,
-            procedure,
-            options,
-            out,
-            progress,
-            chunk,
-        )
-    if json:
-        print_json(summary)
-        return
-    print_lines([*summary["notes"], f"Procedure: {summary['procedure']}."])
-    print_lines((f"{name}: {text}" for name, text in summary["specification"].items()), "  ")
-    print_table(report.sweep_table(summary))
-    print_lines(summary["verdict"], "- ")
-    print_lines(["", f"Wrote sweep.json and report.html in {out}"])
+    table = None if file is None else data.read_table(file, labels)
+    columns = workflows.Columns(concept, features, source=source, skip_missing=missing == "skip")
+    options = workflows.Options(seed, settings=option.parse_settings(settings))
+    return workflows.sweep(
+        table,
+        columns,
+        strengths,
+        random_maps,
+        seeds,
+        count,
+        procedure,
+        options,
+        out,
+        progress,
+        chunk,
+    )

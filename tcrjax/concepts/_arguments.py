@@ -7,7 +7,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from tcrjax.numerics import GIVEN, Sample, as_features, as_sample, with_given
+from tcrjax.core import Sample, as_features, as_sample
+from tcrjax.numerics import GIVEN, with_given
 
 from ._interactions import Interaction
 from ._score import JointScore

@@ -8,21 +8,15 @@ import numpy as np
 from jax.scipy.special import entr
 from jaxtyping import Array, ArrayLike, Float
 
+from tcrjax.core import Sample, as_setting, column_means, is_traced, safe_divide, safe_sqrt, shares
 from tcrjax.numerics import (
     Probe,
     Removal,
-    Sample,
-    as_setting,
     cold_start,
-    column_means,
     in_basis,
-    is_traced,
     log_losses,
     logits,
     refit_logistic,
-    safe_divide,
-    safe_sqrt,
-    shares,
     whitener,
 )
 
@@ -82,10 +76,8 @@ class BCE(JointScore):
 
         def measure_one(one: Sample, start: Probe | None) -> tuple[Array, Array, Probe]:
             one = one.with_centred()
-            inputs, basis = (
-                one.centred_features(),
-                self._basis(one, removal) if shared is None else shared,
-            )
+            inputs = one.centred_features()
+            basis = self._basis(one, removal) if shared is None else shared
             targets, share = one.concepts.columns, shares(one.weights)
             probe, converged = refit_logistic(
                 inputs,

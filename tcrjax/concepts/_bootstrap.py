@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import (
+from tcrjax.core import (
+    Grid,
     Sample,
     Shown,
     Status,
@@ -16,6 +17,7 @@ from tcrjax.numerics import (
     compiled,
     require_key,
     status_of,
+    worst,
 )
 from tcrjax.topology import bottleneck
 
@@ -52,6 +54,11 @@ class Bands(Shown):
     radius: Float[Array, ""]
     clear: Bool[Array, "k"]
     status: Int[Array, ""]
+
+    def _text(self) -> list[str | Grid]:
+        columns = {"Score": self.described.scores, "Lower": self.lower, "Upper": self.upper}
+        verdicts = {"Chance": self.chance, "Clear": ["yes" if own else "no" for own in self.clear]}
+        return [self.described._table({**columns, **verdicts}), f"Radius: {self.radius:.4f}"]
 
 
 def bootstrap(
@@ -139,8 +146,10 @@ def _bootstrap(
     distances = jax.lax.map(lambda diagram: bottleneck(diagram, diagrams[0]), diagrams[1:])
     radius = jnp.nanquantile(distances, level, method="higher")
     clear = (diagrams[0, :, 1] - diagrams[0, :, 0] > 2 * radius) & (scores > chance)
-    converged = (variants.status != Status.NOT_CONVERGED.value).all()
-    status = status_of((lower, upper, chance, radius), converged)
+    inner = variants.status
+    if sample.concepts.known is not None:  # for then a variant may have no labels to score
+        inner = jnp.where(inner == Status.NON_FINITE.value, described.status, inner)
+    status = worst(jnp.append(inner, status_of((lower, upper, chance, radius))))
     return Bands(described, lower, upper, chance, radius, clear, status)
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tcrjax.numerics import GIVEN, Concepts, Layout, Sample, beyond, safe_divide, separate, shares
+from tcrjax.core import Concepts, Layout, Sample, safe_divide, shares
+from tcrjax.numerics import GIVEN, beyond, separate
 
 from ._score import JointScore, Measurement
 

@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import gram_rows, safe_sqrt
+from tcrjax.core import gram_rows, safe_sqrt
 
-from ._score import Score
+from ._score import Columns, Rows, Score, Weights
 
 
 class Covariance(Score):
@@ -22,18 +22,8 @@ class Covariance(Score):
 
     linear: ClassVar[bool] = True
 
-    def __call__(
-        self,
-        features: Float[Array, "n d"],
-        concept: Float[Array, "n m"],
-        weights: Float[Array, "n"],
-    ) -> Float[Array, ""]:
+    def __call__(self, features: Rows, concept: Columns, weights: Weights) -> Float[Array, ""]:
         return safe_sqrt((self.signature(features, concept, weights) ** 2).sum())
 
-    def signature(
-        self,
-        features: Float[Array, "n d"],
-        concept: Float[Array, "n m"],
-        weights: Float[Array, "n"],
-    ) -> Float[Array, "m d"]:
+    def signature(self, features: Rows, concept: Columns, weights: Weights) -> Float[Array, "m d"]:
         return gram_rows(concept, weights).T @ gram_rows(features, weights)

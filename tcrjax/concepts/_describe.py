@@ -6,19 +6,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from tcrjax.numerics import (
-    Layout,
-    Moments,
-    Sample,
-    as_features,
-    as_sample,
-    check_alone,
-    compiled,
-    moments,
-    on_disk,
-    source_codes,
-    status_of,
-)
+from tcrjax.core import Layout, Sample, as_features, as_sample, compiled, source_codes, status_of
+from tcrjax.numerics import Moments, check_alone, moments, on_disk
 
 from ._arguments import check_method, check_score, scored_sample
 from ._conditional import measure_given
@@ -63,7 +52,16 @@ def describe(
     """
     check_method(score, interaction)
     if held_out or source is not None:
-        return _describe_held_out(features, concepts, score, interaction, weights, given, source)
+        plain = isinstance(score, MSE) and not score.adjusted and isinstance(interaction, Overlap)
+        if not plain or isinstance(features, Moments) or not given is score.given is None:
+            raise ValueError(
+                "Held-out scores need the rows, the plain R² of `MSE()` with `Overlap()`, and no "
+                "`given`. For other probes, or beyond a task, use the scorecard (`tcrjax check`)."
+            )
+        features = as_features(features)
+        sample = as_sample(features, concepts, weights)
+        folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)
+        return _describe_folds(sample, folds, score, interaction)
     from_moments = (
         isinstance(score, MSE)
         and isinstance(interaction, Overlap | Interference)
@@ -81,27 +79,6 @@ def describe(
     sample, score = scored_sample(features, concepts, weights, score, given)
     check_score(sample, score)
     return describe_rows(sample, score, interaction)
-
-
-def _describe_held_out(
-    features: Any,
-    concepts: Any,
-    score: JointScore,
-    interaction: Interaction,
-    weights: Any,
-    given: Any,
-    source: Any,
-) -> TCR:
-    plain = isinstance(score, MSE) and not score.adjusted and isinstance(interaction, Overlap)
-    if not plain or isinstance(features, Moments) or not given is score.given is None:
-        raise ValueError(
-            "Held-out scores need the rows, the plain R² of `MSE()` with `Overlap()`, and no "
-            "`given`. For other probes, or beyond a task, use the scorecard (`tcrjax check`)."
-        )
-    features = as_features(features)
-    sample = as_sample(features, concepts, weights)
-    folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)
-    return _describe_folds(sample, folds, score, interaction)
 
 
 @compiled

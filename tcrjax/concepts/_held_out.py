@@ -5,16 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tcrjax.numerics import (
-    Sample,
-    centre,
-    column_means,
-    gram_rows,
-    is_traced,
-    ridge_regression,
-    safe_divide,
-    standardise,
-)
+from tcrjax.core import Sample, centre, column_means, gram_rows, is_traced, safe_divide, standardise
+from tcrjax.numerics import ridge_regression
 
 from ._interactions import overlap
 from ._score import Measurement

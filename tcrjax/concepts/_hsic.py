@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from tcrjax.numerics import Sample, as_setting, centre, gaussian_kernel, shares
+from tcrjax.core import Sample, as_setting, centre, shares
+from tcrjax.numerics import gaussian_kernel
 
-from ._pairwise import PairwiseScore
+from ._score import PairwiseScore
 
 
 class HSIC(PairwiseScore):

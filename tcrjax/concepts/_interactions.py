@@ -9,18 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import (
-    Concepts,
-    Layout,
-    Sample,
-    explained_covariance,
-    gram_rows,
-    leace_removal,
-    least_squares,
-    regress,
-    safe_divide,
-    solve_psd,
-)
+from tcrjax.core import Concepts, Layout, Sample, gram_rows, safe_divide
+from tcrjax.numerics import explained_covariance, leace_removal, least_squares, regress, solve_psd
 
 from ._score import JointScore, Measurement
 

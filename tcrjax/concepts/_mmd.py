@@ -3,9 +3,10 @@
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import Sample, centre, is_traced, pair_bandwidths, safe_sqrt, summed_mmd
+from tcrjax.core import Sample, centre, is_traced, safe_sqrt
+from tcrjax.numerics import pair_bandwidths, summed_mmd
 
-from ._pairwise import PairwiseScore
+from ._score import PairwiseScore
 
 
 class MMD(PairwiseScore):

@@ -9,16 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import (
-    Layout,
-    Moments,
-    Sample,
-    above_rounding,
-    explained_covariance,
-    is_traced,
-    numerical_rank,
-    safe_divide,
-)
+from tcrjax.core import Layout, Sample, is_traced, safe_divide
+from tcrjax.numerics import Moments, above_rounding, explained_covariance, numerical_rank
 
 from ._score import JointScore, Measurement
 

@@ -6,19 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from tcrjax.numerics import (
-    Removal,
-    Sample,
-    as_setting,
-    centre,
-    check_normalisable,
-    kernel_rate,
-    layer_norm,
-    rate_needs_pairs,
-)
+from tcrjax.core import Sample, as_setting, centre
+from tcrjax.numerics import Removal, check_normalisable, kernel_rate, layer_norm, rate_needs_pairs
 
-from ._pairwise import PairwiseScore
-from ._score import Measurement
+from ._score import Measurement, PairwiseScore
 
 
 class RateDistortion(PairwiseScore):

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
-from tcrjax.numerics import Shown
+from tcrjax.core import Grid, Shown
 from tcrjax.topology import Persistence, unchecked_persistence
 
 from ._interactions import Interaction
@@ -84,6 +84,21 @@ class TCR(Shown):
                 f"`{name}` has the concepts {list(other.names)}, but is compared with "
                 f"{list(self.names)}. Describe the same concepts in both."
             )
+
+    def _text(self) -> list[str | Grid]:
+        found = self.persistence
+        elders = ["–" if elder < 0 else self.names[elder] for elder in found.elders.tolist()]
+        title = f"TCR by {type(self.score).__name__} and {type(self.interaction).__name__}"
+        columns = {"Score": self.scores, "Merges into": elders, "At": found.diagram[:, 0]}
+        return [title, self._table(columns)]
+
+    def _table(self, columns: dict[str, Any]) -> Grid:
+        """A row for each concept, from columns of numbers or of text."""
+        rows = [
+            [cell if isinstance(cell, str) else f"{cell:.4f}" for cell in row]
+            for row in zip(self.names, *columns.values(), strict=True)
+        ]
+        return Grid(["Concept", *columns], rows)
 
 
 def _same_settings(first: Any, second: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a concept score is."""
+"""What a concept score is, and the bases that scores share."""
 
 import abc
 from typing import Any, ClassVar
@@ -7,7 +7,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tcrjax.numerics import Removal, Sample
+from tcrjax.core import Sample
+from tcrjax.numerics import Removal
+
+MAX_ROWS = 8192  # of a `PairwiseScore`: one matrix of all pairs is then 256 MiB in float32
+
+# What a `Score` is given.
+Rows = Float[Array, "n d"]
+Columns = Float[Array, "n m"]
+Weights = Float[Array, "n"]
 
 
 class Measurement(eqx.Module):
@@ -70,12 +78,7 @@ class Score(JointScore):
     """
 
     @abc.abstractmethod
-    def __call__(
-        self,
-        features: Float[Array, "n d"],
-        concept: Float[Array, "n m"],
-        weights: Float[Array, "n"],
-    ) -> Float[Array, ""]:
+    def __call__(self, features: Rows, concept: Columns, weights: Weights) -> Float[Array, ""]:
         """How strongly `features` encode `concept`, with 0 for not at all.
 
         `concept` is one 0/1 column for two classes, one per class for more, or the continuous
@@ -83,10 +86,7 @@ class Score(JointScore):
         """
 
     def signature(
-        self,
-        features: Float[Array, "n d"],
-        concept: Float[Array, "n m"],
-        weights: Float[Array, "n"],
+        self, features: Rows, concept: Columns, weights: Weights
     ) -> Float[Array, "..."] | None:
         """Optionally, an array that says how the concept is encoded."""
         return None
@@ -104,3 +104,25 @@ class Score(JointScore):
         longest = max(block.shape[1] for block in signatures)
         padded = [jnp.pad(block, ((0, 0), (0, longest - block.shape[1]))) for block in signatures]
         return Measurement(sample.layout.ungroup(scores), sample.layout.ungroup(padded))
+
+
+class PairwiseScore(JointScore):
+    """A score that holds n × n matrices, and so refuses more than `max_rows` rows."""
+
+    max_rows: int = eqx.field(default=MAX_ROWS, static=True, kw_only=True)
+
+    @abc.abstractmethod
+    def measure_one(self, one: Sample) -> Float[Array, ""]:
+        """The score of a clean sample of one concept."""
+
+    def check(self, sample: Sample) -> None:
+        if len(sample.weights) > self.max_rows:
+            raise ValueError(
+                f"`{type(self).__name__}` compares all pairs of rows, and takes at most "
+                f"{self.max_rows:,}, but `features` has {len(sample.weights):,}, masked ones "
+                "included. Pass a subsample, or raise `max_rows` if memory allows."
+            )
+
+    def measure(self, sample: Sample, state: Any) -> Measurement:
+        groups = sample.map_concepts(lambda one, _: self.measure_one(one))
+        return Measurement(sample.layout.ungroup(groups))

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tcrjax.numerics import as_numbers
+from tcrjax.core import as_numbers
 
 Cells = Any  # a NumPy or an Arrow array
 NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"

@@ -4,44 +4,22 @@ import tarfile
 import zipfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt8
+
+from tcrjax.distill import Images, checked_images
 
 CIFAR_FILES = "train.bin", "test.bin"
 CIFAR_RECORD = 2 + 3 * 32 * 32  # a coarse label, a fine label, and the three colour planes
 CIFAR_CLASSES = 100
-MOST_CLASSES = 100_000  # a larger label is an id, and would ask for a vast classifier
-
-
-class Images(NamedTuple):
-    """RGB images, and their classes numbered from 0."""
-
-    origin: str
-    train_images: UInt8[np.ndarray, "n h w 3"]
-    train_labels: Int[np.ndarray, "n"]
-    test_images: UInt8[np.ndarray, "m h w 3"]
-    test_labels: Int[np.ndarray, "m"]
-
-    @property
-    def num_classes(self) -> int:
-        return int(max(self.train_labels.max(), self.test_labels.max())) + 1
 
 
 def read_images(path: Path) -> Images:
     """An `.npz` of train and test images and labels, or `cifar-100-binary`, packed or not."""
     if path.suffix.lower() == ".npz":
-        images = Images(str(path), *_split(path, "train"), *_split(path, "test"))
-    else:
-        train, test = _cifar_files(path)
-        images = Images(str(path), *_records(train, path), *_records(test, path))
-    if images.train_images.shape[1:] != images.test_images.shape[1:]:
-        raise ValueError(
-            f"{path}: train images are {images.train_images.shape[1:]}, but test images are "
-            f"{images.test_images.shape[1:]}. Resize them alike."
-        )
-    return images
+        return checked_images(str(path), *(_array(path, name) for name in Images._fields[1:]))
+    train, test = _cifar_files(path)
+    return checked_images(str(path), *_records(train, path), *_records(test, path))
 
 
 def _array(path: Path, name: str) -> np.ndarray:
@@ -57,28 +35,6 @@ def _array(path: Path, name: str) -> np.ndarray:
         raise ValueError(
             f"{path}: {name} cannot be read ({error}). Save plain arrays with `numpy.savez`."
         ) from error
-
-
-def _split(path: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
-    names = f"{split}_images", f"{split}_labels"
-    images, labels = (_array(path, name) for name in names)
-    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or not images.size:
-        raise ValueError(
-            f"{path}: {names[0]} is {images.dtype} of shape {images.shape}. Save RGB "
-            "images as uint8 of shape (n, height, width, 3)."
-        )
-    if labels.shape not in ((len(images),), (len(images), 1)) or labels.dtype.kind not in "iu":
-        raise ValueError(
-            f"{path}: {names[1]} is {labels.dtype} of shape {labels.shape}. Save one "
-            f"integer for each of the {len(images)} images."
-        )
-    labels = labels.ravel()
-    if (wrong := (labels < 0) | (labels >= MOST_CLASSES)).any():
-        raise ValueError(
-            f"{path}: {names[1]} has {labels[wrong][0]} in row {wrong.argmax()}. Number "
-            "the classes from 0."
-        )
-    return images, labels.astype(np.int32)
 
 
 def _cifar_files(path: Path) -> list[bytes]:
@@ -111,4 +67,4 @@ def _records(content: bytes, path: Path) -> tuple[np.ndarray, np.ndarray]:
     if not values.size or values.size % CIFAR_RECORD or labels.max() >= CIFAR_CLASSES:
         raise ValueError(f"{path} does not hold whole CIFAR-100 records. Download it again.")
     planes = values.reshape(-1, CIFAR_RECORD)[:, 2:].reshape(-1, 3, 32, 32)
-    return np.ascontiguousarray(planes.transpose(0, 2, 3, 1)), labels.astype(np.int32)
+    return np.ascontiguousarray(planes.transpose(0, 2, 3, 1)), labels

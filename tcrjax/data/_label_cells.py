@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.numerics import Labels, encode
-from tcrjax.numerics._labels import MISSING_TEXT, PADDING, Kind
+from tcrjax.core import Labels, encode
+from tcrjax.core._labels import MISSING_TEXT, PADDING, Kind
 
 from ._cells import CellError, as_matrix, is_number, shown
 from ._names import folded

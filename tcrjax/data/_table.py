@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tcrjax.numerics import Labels
-from tcrjax.numerics._labels import Kind
+from tcrjax.core import Labels
+from tcrjax.core._labels import Kind
 
 from ._cells import CellError, as_matrix, as_numpy, as_texts, shown
 from ._label_cells import as_labels, check_gaps, tidy

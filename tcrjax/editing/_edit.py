@@ -21,18 +21,20 @@ from tcrjax.concepts import (
     describe_sample,
     scored_sample,
 )
-from tcrjax.numerics import (
+from tcrjax.core import (
+    Grid,
     Sample,
     Shown,
     as_setting,
-    batch_drawer,
     cast_like,
     check_count,
     compiled,
     in_groups,
     require_key,
     status_of,
+    worst,
 )
+from tcrjax.numerics import batch_drawer
 
 from ._noise import noise_source
 from ._scaling import input_scale
@@ -62,6 +64,13 @@ class Fit(Shown):
     after: TCR
     history: Float[Array, "steps"]
     status: Int[Array, ""]
+
+    def _text(self) -> list[str | Grid]:
+        before, after, history = self.before, self.after, self.history
+        columns = {"Score before": before.scores, "Score after": after.scores}
+        columns |= {"Saddle before": before.diagram[:, 0], "Saddle after": after.diagram[:, 0]}
+        losses = f"a loss from {history[0]:.3g} to {history[-1]:.3g}"
+        return [f"Fit of {len(history)} steps, with {losses}", before._table(columns)]
 
 
 def edit(
@@ -184,7 +193,7 @@ def _edited(transform: Transform, sample: Sample) -> Sample:
 
 @compiled
 def _finish(transform: Transform, before: TCR, after: TCR, history: Array) -> Fit:
-    status = status_of((transform, history, after.scores), (before.status | after.status) == 0)
+    status = worst([status_of((transform, history)), before.status, after.status])
     return Fit(transform, before, after, history, status)
 
 

@@ -4,16 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import (
-    Sample,
-    centre,
-    gram,
-    inverse_root,
-    safe_divide,
-    safe_sqrt,
-    shares,
-    standardise,
-)
+from tcrjax.core import Sample, centre, safe_divide, safe_sqrt, shares, standardise
+from tcrjax.numerics import gram, inverse_root
 
 from ._transforms import Scale
 

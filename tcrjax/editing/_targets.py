@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from tcrjax.concepts import TCR
-from tcrjax.numerics import as_setting, compiled, safe_power
+from tcrjax.core import as_scalar, as_setting, compiled, safe_power
 from tcrjax.topology import transport_cost
 
 Name = int | str
@@ -42,7 +42,7 @@ class Target(eqx.Module):
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __mul__(self, weight: Any) -> "Target":
-        return _Scaled(self, _scalar(weight, "weight", least=0))
+        return _Scaled(self, as_scalar(weight, "weight"))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -97,7 +97,7 @@ def set_score(concept: Names, value: Any) -> Target:
     >>> float(tcr.loss(described, tcr.set_score(0, described.scores[0])))
     0.0
     """
-    return _Scores(_names([concept], "set_score"), _scalar(value, "value", least=0), None)
+    return _Scores(_names([concept], "set_score"), as_scalar(value, "value"), None)
 
 
 def preserve(*concepts: Names, signature_weight: Any = None) -> Target:
@@ -129,7 +129,7 @@ def entangle(first: Names, second: Names, strength: Any = 1.0) -> Target:
     >>> bool(tcr.loss(described, tcr.entangle("a", "b")) < 1e-8)
     True
     """
-    strength = _scalar(strength, "strength", least=0, most=1)
+    strength = as_scalar(strength, "strength", 0, 1)
     return _Merges(_names([first], "entangle"), _names([second], "entangle"), strength)
 
 
@@ -167,15 +167,8 @@ def _names(groups: Iterable[Names], required_by: str | None) -> tuple[Name, ...]
     return names
 
 
-def _scalar(value: Any, name: str, least: float, most: float = np.inf) -> Any:
-    array = as_setting(value, name, least, most)
-    if array.ndim:
-        raise ValueError(f"`{name}` must be one number, but has shape {array.shape}.")
-    return array
-
-
 def _signature_weight(weight: Any) -> Any:
-    return None if weight is None else _scalar(weight, "signature_weight", least=0)
+    return None if weight is None else as_scalar(weight, "signature_weight")
 
 
 def _members(described: TCR, names: tuple[Name, ...]) -> Bool[np.ndarray, "k"]:

@@ -2,7 +2,6 @@
 
 import abc
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.numerics import as_numbers, check_count, check_finite, compiled, require_key, widen
+from tcrjax.core import as_numbers, check_count, check_finite, compiled, require_key, widen
+from tcrjax.numerics import random_layer, random_layers, relu_network
 
 
 class Transform(eqx.Module):
@@ -134,9 +134,7 @@ class MLP(Transform):
         return self.layers[0].widths
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
-        hidden = self.layers[0].apply(rows)
-        for layer in self.layers[1:]:
-            hidden = layer.apply(jax.nn.relu(hidden))
+        hidden = relu_network([(layer.matrix, layer.bias) for layer in self.layers], rows)
         return rows + hidden if self.residual else hidden
 
 
@@ -214,12 +212,7 @@ def linear(width: int, out: int | None = None, *, key: PRNGKeyArray) -> Affine:
     (200, 2)
     """
     out = check_count(width if out is None else out, "out")
-    bound = check_count(width, "width") ** -0.5
-    # PyTorch's initialisation, which the published settings assume.
-    both = jax.random.uniform(
-        require_key(key, "linear"), (width + 1, out), minval=-bound, maxval=bound
-    )
-    return Affine(both[:-1], both[-1])
+    return Affine(*random_layer(check_count(width, "width"), out, require_key(key, "linear")))
 
 
 def mlp(
@@ -244,9 +237,8 @@ def mlp(
     inner = [
         check_count(h, "hidden") for h in (hidden if isinstance(hidden, Sequence) else [hidden])
     ]
-    keys = jax.random.split(require_key(key, "mlp"), len(inner) + 1)
-    shapes = itertools.pairwise([width, *inner, out])
-    layers = [linear(*shape, key=own) for shape, own in zip(shapes, keys, strict=True)]
+    widths = check_count(width, "width"), *inner, check_count(out, "out")
+    layers = [Affine(*layer) for layer in random_layers(widths, require_key(key, "mlp"))]
     if residual:
         layers[-1] = jax.tree.map(jnp.zeros_like, layers[-1])
     return MLP(tuple(layers), residual)

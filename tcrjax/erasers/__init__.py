@@ -1,34 +1,40 @@
-"""Erasers behind one signature. Each returns an `Eraser`, a callable pytree."""
+"""Erasers behind one signature, their catalogue, and `fit`. An eraser enters it by its import."""
 
-from ._eraser import Eraser
-from ._eraser import make_eraser as make_eraser
-from ._inlp import inlp
-from ._kernel_stage import KernelStage as KernelStage
-from ._kram import kram
-from ._leace import leace
-from ._leopard import leopard
-from ._network import USUAL_BATCH as USUAL_BATCH
-from ._obliviator import obliviator
+from ._catalogue import (
+    CATALOGUE,
+    Method,
+    catalogue_table,
+    catalogued,
+    check_options,
+    next_method,
+    plan_of,
+)
+from ._compare import Comparison, compare
+from ._eraser import Eraser, make_eraser
+from ._fit import Erasure, fit
+from ._inlp import inlp as inlp
+from ._kernel_stage import KernelStage
+from ._kram import kram as kram
+from ._leace import leace as leace
+from ._leopard import leopard as leopard
+from ._obliviator import obliviator as obliviator
 from ._pca import pca
-from ._rlace import rlace
+from ._rlace import rlace as rlace
 from ._rounds import first_rounds
-from ._splince import splince
-from ._tcr_dis import tcr_dis
-from ._tcr_era import tcr_era
-from ._tcr_guard import tcr_guard
+from ._search import Progress, plan_for, quiet
+from ._splince import splince as splince
+from ._tcr_dis import tcr_dis as tcr_dis
+from ._tcr_era import tcr_era as tcr_era
+from ._tcr_guard import tcr_guard as tcr_guard
 
 __all__ = [
+    "CATALOGUE",
+    "Comparison",
     "Eraser",
+    "Erasure",
+    "Method",
+    "catalogued",
     "first_rounds",
-    "inlp",
-    "kram",
-    "leace",
-    "leopard",
-    "obliviator",
     "pca",
-    "rlace",
-    "splince",
-    "tcr_dis",
-    "tcr_era",
-    "tcr_guard",
 ]
+__all__ += sorted({method.fit.__name__ for method in CATALOGUE.values()})

@@ -1,6 +1,6 @@
 """The fitted eraser that every method returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -8,20 +8,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.editing import Affine, Chain, Transform
-from tcrjax.numerics import (
+from tcrjax.core import (
     Concepts,
+    Grid,
     Sample,
     Shown,
     as_concepts,
     as_features,
     as_sample,
-    labels_only,
-    lazy_features,
-    on_disk,
     precise,
+    settings_text,
     status_of,
 )
+from tcrjax.editing import Affine, Chain, Transform
+from tcrjax.numerics import labels_only, lazy_features, on_disk
+
+from ._catalogue import CATALOGUE, Plan, plan_of
 
 
 class Eraser(Shown, Transform):
@@ -30,7 +32,8 @@ class Eraser(Shown, Transform):
     Attributes:
         stages: the transforms that it applies in turn.
         settings: the numeric settings that it was fitted with, by name.
-        history: the training loss at each step; `None` for a closed form.
+        history: the training loss at each step; `None` for a closed form. For `inlp` and `rlace`
+            it holds their `probe_scores`.
         status: a `Status` code.
         method: its name, such as "leace" or "tcr-dis+leace".
 
@@ -80,6 +83,56 @@ class Eraser(Shown, Transform):
             raise AttributeError(f"{self.method} is not linear, so it has no matrix. Call it.")
         return affine
 
+    @property
+    def probe_scores(self) -> Float[Array, "checks"] | None:
+        """How well each probe in turn read the concept, for a method that fits a series of them."""
+        first = CATALOGUE.get(self.method.split("+")[0])
+        return self.history if first and first.probed else None
+
+    @property
+    def conditional(self) -> bool:
+        """Whether it erases only what goes beyond a task or a given label."""
+        return any(CATALOGUE[name].conditional for name, _ in self._parts() if name in CATALOGUE)
+
+    @property
+    def options(self) -> dict[str, dict[str, Any]]:
+        """Each of its methods in turn, by its name in `CATALOGUE`, with the options of its fit.
+
+        >>> tcr.erasers.leace(features, concept, given=task).options
+        {'leace-given': {'pooled': False}}
+        """
+        found: dict[str, dict[str, Any]] = {}
+        for name, settings in self._parts():
+            if name not in CATALOGUE or name in found or "customised" in settings:
+                raise ValueError(f"No options describe {self.method}. Fit it again as you did.")
+            values = {option: value.item() for option, value in settings.items()}
+            found[name] = CATALOGUE[name].own_options(values | CATALOGUE[name].recorded(values))
+        return found
+
+    @property
+    def refit(self) -> Callable[..., "Eraser"]:
+        """Its method at its `options`, as a function with the erasers' shared signature.
+
+        >>> first = tcr.erasers.inlp(features, concept, rounds=2, C=0.1)
+        >>> bool((first.refit(features, concept).matrix == first.matrix).all())
+        True
+        """
+        options = self.options
+        # A network that stood alone must not gain the follower that it has by default.
+        plan = plan_of("+".join(options))[: len(options)]
+        return Plan(plan).function({f"{m}.{k}": v for m in options for k, v in options[m].items()})
+
+    def _parts(self) -> Iterator[tuple[str, dict[str, Array]]]:
+        """Each method's name and settings, which bear that name unless it is the first."""
+        for index, name in enumerate(self.method.split("+")):
+            paths = {tuple(key.split(".")): value for key, value in self.settings.items()}
+            own = {
+                path[-1]: value
+                for path, value in paths.items()
+                if (path[-2].split("+")[0] == name if len(path) > 1 else not index)
+            }
+            yield f"{name}-given" if "given" in own else name, own
+
     def followed_by(self, other: "Eraser") -> "Eraser":
         """This eraser and then `other`, which was fitted on its output.
 
@@ -95,6 +148,11 @@ class Eraser(Shown, Transform):
             jnp.where(self.status == 0, other.status, self.status),
             f"{self.method}+{other.method}",
         )
+
+    def _text(self) -> list[str | Grid]:
+        title = f"Eraser {self.method}, for features of width {self.widths[-1]}"
+        settings = settings_text({name: f"{float(v):g}" for name, v in self.settings.items()})
+        return [title, settings] if settings else [title]
 
 
 def make_eraser(

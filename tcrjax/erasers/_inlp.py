@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tcrjax.numerics import (
+from tcrjax.core import (
     Sample,
     as_sample,
     as_setting,
@@ -19,6 +19,7 @@ from tcrjax.numerics import (
     safe_sqrt,
 )
 
+from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
 from ._linear_probe import fit_probe, probe_score
 from ._orthogonal import project_out
@@ -34,6 +35,17 @@ USUAL_ROUNDS = 35
 NEW_DIRECTION = 1e-3  # the share of a probe's length that must lie outside what is removed
 
 
+@catalogued(
+    "inlp",
+    linear=True,
+    # A strong penalty turns the probe toward the class means, which fewer rounds remove.
+    grid=lambda width, rank: [
+        {"C": C, "rounds": max(min(120, (width - 1) // rank), 1)} for C in (1.0, 1e-4)
+    ],
+    rounds=(1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 35, 50, 70, 95),
+    probed=True,
+    compared=3,
+)
 def inlp(
     features: Any,
     concept: Any,

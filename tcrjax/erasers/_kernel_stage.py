@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from tcrjax.core import safe_divide
 from tcrjax.editing import Affine, Transform
-from tcrjax.numerics import fourier_features, principal_axes, safe_divide, unit_rows
+from tcrjax.numerics import fourier_features, principal_axes, unit_rows
 
 NEGLIGIBLE = 1e-6  # a singular value or an eigenvalue, whatever the largest is
 POWER_STEPS = 20

@@ -1,40 +1,44 @@
 """KRaM: kernelised rate-distortion maximisation (Basu Roy Chowdhury et al., 2023)."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tcrjax.core import Sample, as_sample, as_setting, cast_like, check_count, compiled, require_key
 from tcrjax.editing import MLP, Scale, input_scale, mlp
 from tcrjax.numerics import (
-    Sample,
-    as_sample,
-    as_setting,
     batch_drawer,
-    cast_like,
-    check_count,
     check_normalisable,
     coding_rate,
-    compiled,
     descend,
     kernel_rate,
     layer_norm,
-    require_key,
 )
 
+from ._catalogue import Options, catalogued, table
 from ._eraser import Eraser, make_eraser
 from ._rows import each_concept, nan_unless_finite
 
 DISTORTION = 0.5  # ε²
+SEARCHED = "version", "rate_weight", "batch_size"
 DEFAULTS: dict[str, dict[str, Any]] = {
     "authors": {"rate_weight": 1.0, "steps": 500, "batch_size": 200, "layers": 3},
     "published": {"rate_weight": 0.7, "steps": 500, "batch_size": 512, "layers": 4},
 }
 
 
+@catalogued(
+    "kram",
+    needs_key=True,
+    stronger="lower its rate_weight",
+    grid=lambda width, rank: table(SEARCHED, ("authors", 1.0, 200), ("published", 0.7, 256)),
+    fallback=table([*SEARCHED, "steps"], ("published", 0.3, 256, 2000)),
+    recorded=lambda settings: {"version": "published" if settings["published"] else "authors"},
+)
 def kram(
     features: Any,
     concept: Any,
@@ -84,12 +88,12 @@ def kram(
     def chosen(value: Any, name: str) -> Any:
         return DEFAULTS[version][name] if value is None else value
 
-    sizes = _Sizes(
-        version == "published",
-        check_count(chosen(steps, "steps"), "steps"),
-        check_count(chosen(batch_size, "batch_size"), "batch_size", 2),
-        check_count(chosen(layers, "layers"), "layers"),
-    )
+    sizes = {
+        "published": version == "published",
+        "steps": check_count(chosen(steps, "steps"), "steps"),
+        "batch_size": check_count(chosen(batch_size, "batch_size"), "batch_size", 2),
+        "layers": check_count(chosen(layers, "layers"), "layers"),
+    }
     settings = {
         "rate_weight": as_setting(chosen(rate_weight, "rate_weight"), "rate_weight"),
         "learning_rate": as_setting(learning_rate, "learning_rate"),
@@ -99,38 +103,31 @@ def kram(
     return _fit(sample, sizes, settings, require_key(key, "kram"))
 
 
-class _Sizes(NamedTuple):
-    published: bool
-    steps: int
-    batch_size: int
-    layers: int
-
-
 @compiled
-def _fit(sample: Sample, sizes: _Sizes, settings: dict[str, Any], key: PRNGKeyArray) -> Eraser:
+def _fit(sample: Sample, sizes: Options, settings: Options, key: PRNGKeyArray) -> Eraser:
     sample = sample.clean()
     settings = cast_like(settings, sample.features)
     start_key, steps_key = jax.random.split(key)
     scale = input_scale(sample)
     inputs = Sample(scale.apply(sample.features), sample.concepts, sample.pooled().weights)
-    draw = batch_drawer(inputs, sizes.batch_size)
+    draw = batch_drawer(inputs, sizes["batch_size"])
 
     def loss(network: MLP, key: PRNGKeyArray) -> Float[Array, ""]:
         batch = draw(key)
-        return _objective(network.apply(batch.features), batch, sizes.published, settings)
+        return _objective(network.apply(batch.features), batch, sizes["published"], settings)
 
     rate = settings["learning_rate"]
     optimizer = optax.chain(
         optax.add_decayed_weights(settings["weight_decay"]),
-        optax.adam(rate) if sizes.published else optax.sgd(rate, momentum=0.9),
+        optax.adam(rate) if sizes["published"] else optax.sgd(rate, momentum=0.9),
     )
     (width,) = scale.widths
-    start = mlp(width, hidden=[width] * (sizes.layers - 1), key=start_key)
+    start = mlp(width, hidden=[width] * (sizes["layers"] - 1), key=start_key)
     network, history = descend(
-        loss, cast_like(start, sample.features), optimizer, sizes.steps, steps_key
+        loss, cast_like(start, sample.features), optimizer, sizes["steps"], steps_key
     )
     scale = Scale(nan_unless_finite(scale.origin, sample), scale.factor)
-    return make_eraser("kram", [scale, network], history, **sizes._asdict(), **settings)
+    return make_eraser("kram", [scale, network], history, **sizes, **settings)
 
 
 def _objective(

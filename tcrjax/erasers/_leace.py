@@ -1,23 +1,18 @@
 """LEACE: least-squares concept erasure (Belrose et al., 2023)."""
 
+import functools
 import warnings
 from typing import Any
 
 from jaxtyping import Array, Float
 
+from tcrjax.core import Layout, Sample, centre, compiled, is_traced
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
-    Layout,
     Moments,
     Regression,
-    Sample,
-    as_sample,
     beyond,
-    centre,
     check_alone,
-    compiled,
-    is_traced,
-    labels_only,
     lazy_features,
     leace_removal,
     on_disk,
@@ -29,12 +24,20 @@ from tcrjax.numerics import (
     with_given,
 )
 
-from ._eraser import Eraser, make_eraser
+from ._catalogue import catalogued
+from ._eraser import Eraser, concept_and_task, make_eraser
 from ._rows import independent_columns
 
 MOST_ENTRIES_COPIED = 2**22
 
 
+@catalogued(
+    "leace",
+    guarantee="No linear probe with a convex loss beats a constant, and no such affine edit moves "
+    "rows less. It does not depend on coordinates.",
+    linear=True,
+    compared=1,
+)
 def leace(
     features: Any,
     concept: Any = None,
@@ -79,10 +82,7 @@ def leace(
     if concept is None:
         raise ValueError("`concept` is missing. Pass one label per row.")
     features = lazy_features(features)
-    if on_disk(features):
-        sample = labels_only(features, concept, weights)
-    else:
-        sample = as_sample(features, concept, weights, "concept")
+    sample, _ = concept_and_task(features, concept, None, weights, lazy=True)
     if given is not None:
         sample = with_given(sample, given, features.shape[:-1])
         pooled = _check_pooling(sample, features.shape[-1], pooled)
@@ -93,6 +93,21 @@ def leace(
         labels = _erased_labels(sample.with_features(sample.features[:, :0]), pooled)
         return _from_moments(sample_moments(labels.with_features(sample.features)), pooled)
     return _from_rows(sample, pooled)
+
+
+@catalogued(
+    "leace-given",
+    guarantee="LEACE's linear guard within each task class; with `pooled`, on average over them.",
+    linear=True,
+    needs_task=True,
+    conditional=True,
+    compared=6,
+)
+@functools.wraps(leace)
+def _leace_given(*rows: Any, task: Any = None, given: Any = None, **options: Any) -> Eraser:
+    if task is None and given is None:
+        raise ValueError("`leace-given` needs the task that it should keep. Pass `task=`.")
+    return leace(*rows, given=task if given is None else given, **options)
 
 
 def _check_pooling(sample: Sample, width: int, pooled: bool | None) -> bool:

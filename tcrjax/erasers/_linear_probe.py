@@ -4,17 +4,8 @@ import jax.numpy as jnp
 from jax.scipy.special import entr
 from jaxtyping import Array, ArrayLike, Float
 
-from tcrjax.numerics import (
-    Sample,
-    above_rounding,
-    column_means,
-    fit_logistic,
-    gram_rows,
-    log_losses,
-    logits,
-    ridge_regression,
-    safe_divide,
-)
+from tcrjax.core import Sample, column_means, gram_rows, safe_divide
+from tcrjax.numerics import above_rounding, fit_logistic, log_losses, logits, ridge_regression
 
 Probe = Float[Array, "m d+1"]  # a row per output, with the intercept last
 

@@ -5,23 +5,22 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from tcrjax.concepts import Interaction, JointScore, check_method, check_score
-from tcrjax.editing import Rowwise, Target, check_optimizer, edit, input_scale, mlp
-from tcrjax.numerics import (
+from tcrjax.concepts import check_method, check_score
+from tcrjax.core import (
     Concepts,
     Sample,
     as_features,
-    as_setting,
     cast_like,
     centre,
     check_count,
     compiled,
     is_traced,
 )
+from tcrjax.editing import Rowwise, check_optimizer, edit, input_scale, mlp
 
+from ._catalogue import Options
 from ._eraser import Eraser, concept_and_task, make_eraser
 
 Method = Callable[..., Eraser]
@@ -34,10 +33,6 @@ def rows_per_step(sample: Sample, batch_size: int | None) -> int:
     if batch_size is None:
         return count if count <= MOST_AT_ONCE else USUAL_BATCH
     return min(check_count(batch_size, "batch_size", 2), count)
-
-
-def as_settings(**values: Any) -> dict[str, Array]:
-    return {name: as_setting(value, name) for name, value in values.items()}
 
 
 class GivenRows(NamedTuple):
@@ -57,16 +52,11 @@ class GivenRows(NamedTuple):
 
 class Recipe(NamedTuple):
     method: str
-    target: Target
-    score: JointScore
-    interaction: Interaction
-    q: float
-    steps: int
-    batch_size: int
+    options: Options  # for `edit`
     hidden: int
-    optimizer: optax.GradientTransformation | None
-    settings: dict[str, Array]
-    clean_target: Target | None = None
+    settings: Options  # also for `edit`, and recorded in the eraser
+    target_weights: Options  # only recorded
+    own_score: bool
 
 
 def positions(sample: Sample, tasks: Concepts) -> tuple[range, range]:
@@ -86,14 +76,15 @@ def fit_network(
     key: PRNGKeyArray,
     then: Method | None,
 ) -> Eraser:
-    check_method(recipe.score, recipe.interaction)
-    check_optimizer(recipe.optimizer)
-    if recipe.score.given is not None:
+    score, batch_size = recipe.options["score"], recipe.options["batch_size"]
+    check_method(score, recipe.options["interaction"])
+    check_optimizer(recipe.options["optimizer"])
+    if score.given is not None:
         raise ValueError("`score` has a `given`, which this method cannot use. See `tcr_guard`.")
     if then is not None and not callable(then):
         raise ValueError(f"`then` must be a function such as `tcr.erasers.leace`, not {then!r}.")
-    batch_size = recipe.batch_size if recipe.batch_size < len(sample.weights) else None
-    check_score(sample.with_concepts(sample.concepts, tasks), recipe.score, batch_size)
+    batch_size = batch_size if batch_size < len(sample.weights) else None
+    check_score(sample.with_concepts(sample.concepts, tasks), score, batch_size)
     if is_traced(sample, tasks, recipe, key) and rows.validation is None:
         # Under `vmap` this makes the whole method one program. Eagerly, `then` may be host code.
         encoded = GivenRows(sample.features, sample.concepts, tasks, sample.weights, None)
@@ -133,29 +124,18 @@ def _train(
     start_key, edit_key, spare_key = jax.random.split(key, 3)
     scale = input_scale(sample)
     inputs = scale.apply(sample.features)
-    network = mlp(inputs.shape[1], hidden=recipe.hidden, key=start_key)
+    network = cast_like(mlp(inputs.shape[1], hidden=recipe.hidden, key=start_key), inputs)
+    options = recipe.options | recipe.settings
     fit = edit(
-        inputs,
-        sample.concepts,
-        recipe.target,
-        key=edit_key,
-        steps=recipe.steps,
-        batch_size=recipe.batch_size,
-        learning_rate=recipe.settings["learning_rate"],
-        optimizer=recipe.optimizer,
-        transform=cast_like(network, inputs),
-        score=recipe.score,
-        interaction=recipe.interaction,
-        weights=sample.weights,
-        q=recipe.q,
-        noise=recipe.settings["noise"],
-        clean_share=recipe.settings.get("clean_share", 0),
-        clean_target=recipe.clean_target,
+        inputs, sample.concepts, key=edit_key, transform=network, weights=sample.weights, **options
     )
-    settings = recipe.settings | {"steps": recipe.steps, "hidden": recipe.hidden}
-    if recipe.batch_size < len(inputs):
-        settings["batch_size"] = recipe.batch_size
-    if recipe.optimizer is not None:
+    settings = recipe.settings | recipe.target_weights
+    settings |= {"steps": options["steps"], "hidden": recipe.hidden}
+    if recipe.own_score or options["optimizer"] is not None:
+        settings["customised"] = True
+    if options["batch_size"] < len(inputs):
+        settings["batch_size"] = options["batch_size"]
+    if options["optimizer"] is not None:
         del settings["learning_rate"]
     # Scores ignore the output's mean, so Adam moves it by rounding error alone. It is set to 0.
     outputs = fit.transform.apply(inputs)

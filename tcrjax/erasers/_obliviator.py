@@ -11,26 +11,26 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.editing import Affine, Scale, linear
-from tcrjax.evaluation import Judge
-from tcrjax.numerics import (
+from tcrjax.core import (
     Concepts,
     Sample,
     as_setting,
+    as_settings,
     cast_like,
     centre,
     check_count,
     compiled,
-    descend,
-    fourier_features,
     is_traced,
     require_key,
-    row_drawer,
     safe_sqrt,
     shares,
     standardise,
 )
+from tcrjax.editing import Affine, Scale, linear
+from tcrjax.evaluation import Judge
+from tcrjax.numerics import descend, fourier_features, row_drawer
 
+from ._catalogue import catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
 from ._kernel_stage import KernelStage, eigen_step, encode
 from ._rows import each_concept, validation_sample
@@ -75,6 +75,15 @@ class _Sizes(NamedTuple):
         return min(max(kernel.per_column * width, least), self.most_features) // 2
 
 
+@catalogued(
+    "obliviator",
+    guarantee="LEACE's linear guard for each stage, before its rows are scaled to length 1.",
+    needs_key=True,
+    traceable=False,
+    stronger="give it more rounds",
+    rounds=(1, 2, 4),
+    recorded=lambda found: {"random_features": (found["least_features"], found["most_features"])},
+)
 def obliviator(
     features: Any,
     concept: Any,
@@ -128,10 +137,7 @@ def obliviator(
         check_count(hidden, "hidden"),
         *_feature_range(random_features),
     )
-    settings = {
-        "learning_rate": as_setting(learning_rate, "learning_rate"),
-        "weight_decay": as_setting(weight_decay, "weight_decay"),
-    }
+    settings = as_settings(learning_rate=learning_rate, weight_decay=weight_decay)
     if is_traced(sample, tasks, settings, key, jnp.zeros(())):
         raise ValueError(
             "`obliviator` chooses its widths from the data, so it cannot be fitted under `jit` or "
@@ -169,10 +175,8 @@ def _fit(
     histories = []
 
     def lift(rows: Array, width: int, kernel: _Kernel, key: PRNGKeyArray) -> Array:
-        count = sizes.frequencies(kernel, width)
-        return _lift(
-            rows, weights, count, np.float32(kernel.stretch), np.float32(kernel.floor), key
-        )
+        stretch, floor = np.float32(kernel.stretch), np.float32(kernel.floor)
+        return _lift(rows, weights, sizes.frequencies(kernel, width), stretch, floor, key)[0]
 
     for index in range(rounds):
         keys = jax.random.split(jax.random.fold_in(key, index), 4)
@@ -221,26 +225,22 @@ def _trimmed(stage: KernelStage, before: int, after: int) -> KernelStage:
     return KernelStage(encoder, host.frequencies, host.directions[:, :after])
 
 
-def _frequencies(
+@compiled
+def _lift(
     rows: Array, weights: Array, count: int, stretch: Any, floor: Any, key: PRNGKeyArray
-) -> Float[Array, "d count"]:
-    """A draw from the spectrum of a Gaussian kernel about as wide as the median distance."""
+) -> tuple[Float[Array, "n 2*count"], Float[Array, "d count"]]:
+    """Centred random features, which are 0 in masked rows, and their frequencies.
+
+    Those are a draw from the spectrum of a Gaussian kernel about as wide as the median distance.
+    """
     pairs_key, draw_key = jax.random.split(key)
     first, second = jax.lax.stop_gradient(rows)[
         jax.random.choice(pairs_key, len(rows), (2, MEDIAN_PAIRS), p=weights)
     ]
     median = safe_sqrt(jnp.median(((first - second) ** 2).sum(axis=1)))
     bandwidth = jnp.maximum(cast_like(stretch, rows) * median, cast_like(floor, rows))
-    return jax.random.normal(draw_key, (rows.shape[1], count), rows.dtype) / bandwidth
-
-
-@compiled
-def _lift(
-    rows: Array, weights: Array, count: int, stretch: Any, floor: Any, key: PRNGKeyArray
-) -> Float[Array, "n 2*count"]:
-    """Centred random features, which are 0 in masked rows."""
-    frequencies = _frequencies(rows, weights, count, stretch, floor, key)
-    return centre(fourier_features(rows, frequencies), weights)[0]
+    frequencies = jax.random.normal(draw_key, (rows.shape[1], count), rows.dtype) / bandwidth
+    return centre(fourier_features(rows, frequencies), weights)[0], frequencies
 
 
 def _label_features(sample: Sample, is_task: bool, sizes: _Sizes, key: PRNGKeyArray) -> Array:
@@ -255,9 +255,8 @@ def _label_features(sample: Sample, is_task: bool, sizes: _Sizes, key: PRNGKeyAr
         if is_task or continuous:
             kernel = TASK if is_task else CONTINUOUS
             count = sizes.frequencies(kernel, columns.shape[1])
-            columns = _lift(
-                columns, one.weights, count, *kernel[1:], jax.random.fold_in(key, index)
-            )
+            own_key = jax.random.fold_in(key, index)
+            columns, _ = _lift(columns, one.weights, count, *kernel[1:], own_key)
         blocks.append(columns)
     return jnp.concatenate(blocks, axis=1)
 
@@ -277,10 +276,8 @@ def _begin(
     scale = Scale(*standardise(sample.features, weights)[1:])
     rows = jnp.where(weights[:, None] == 0, 0, scale.apply(sample.features))
 
-    inputs = encode(None, rows)
     count = sizes.frequencies(ANCHOR, rows.shape[1])
-    frequencies = _frequencies(inputs, weights, count, *ANCHOR[1:], draw_key)
-    lifted = centre(fourier_features(inputs, frequencies), weights)[0]
+    lifted, frequencies = _lift(encode(None, rows), weights, count, *ANCHOR[1:], draw_key)
     weighted = lifted * shares(weights)[:, None]
     if task:
         crosses = [lifted.T @ weighted, task[0].features.T @ weighted]
@@ -313,8 +310,7 @@ def _round(
     def crosses(encoder: Affine, chosen: Any, weights: Array, key: PRNGKeyArray) -> list[Array]:
         """Fresh frequencies, then their features' covariance with `concept` and `kept`."""
         encoded = encode(encoder, rows[chosen])
-        frequencies = _frequencies(encoded, weights, count, *ENCODED[1:], key)
-        lifted = centre(fourier_features(encoded, frequencies), weights)[0]
+        lifted, frequencies = _lift(encoded, weights, count, *ENCODED[1:], key)
         weighted = lifted * shares(weights)[:, None]
         others = [concept, *(one.features for one in kept)]
         return [frequencies, *(other[chosen].T @ weighted for other in others)]

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tcrjax.core import check_count, compiled
 from tcrjax.editing import Affine, Scale
-from tcrjax.numerics import Moments, check_alone, check_count, compiled, moments, principal_axes
+from tcrjax.numerics import Moments, check_alone, moments, principal_axes
 
 from ._eraser import Eraser, make_eraser
 

@@ -6,18 +6,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.editing import linear
-from tcrjax.numerics import (
+from tcrjax.core import (
     Sample,
     as_sample,
-    as_setting,
-    batch_drawer,
+    as_settings,
     cast_like,
     check_count,
     compiled,
     require_key,
 )
+from tcrjax.editing import linear
+from tcrjax.numerics import batch_drawer
 
+from ._catalogue import Options, catalogued
 from ._eraser import Eraser, make_eraser
 from ._linear_probe import Probe, fit_probe, probe_loss, probe_score
 from ._orthogonal import project_out
@@ -33,6 +34,14 @@ CHECK_EVERY = 500  # steps between fresh probes of the rounded projection
 JUDGE_PENALTY = 1e-4  # of those probes, on the mean loss
 
 
+@catalogued(
+    "rlace",
+    linear=True,
+    needs_key=True,
+    needs_classes=True,
+    fallback=[{"steps": 75_000}],
+    probed=True,
+)
 def rlace(
     features: Any,
     concept: Any,
@@ -78,25 +87,16 @@ def rlace(
     rank = check_count(len(independent_columns(sample.layout)) if rank is None else rank, "rank")
     if rank >= width:
         raise ValueError(f"`rank` is {rank}, which leaves none of the {width} columns. Lower it.")
-    sizes = _Sizes(
-        rank,
-        check_count(steps, "steps"),
-        check_count(batch_size, "batch_size"),
-        check_count(spare_rank, "spare_rank", 0),
-    )
-    settings = {
-        "learning_rate": as_setting(learning_rate, "learning_rate"),
-        "weight_decay": as_setting(weight_decay, "weight_decay"),
-        "tolerance": as_setting(tolerance, "tolerance"),
+    sizes = {
+        "rank": rank,
+        "steps": check_count(steps, "steps"),
+        "batch_size": check_count(batch_size, "batch_size"),
+        "spare_rank": check_count(spare_rank, "spare_rank", 0),
     }
+    settings = as_settings(
+        learning_rate=learning_rate, weight_decay=weight_decay, tolerance=tolerance
+    )
     return _fit(sample, sizes, settings, require_key(key, "rlace"))
-
-
-class _Sizes(NamedTuple):
-    rank: int
-    steps: int
-    batch_size: int
-    spare_rank: int
 
 
 class Relaxed(NamedTuple):
@@ -128,14 +128,14 @@ def nearest_relaxed(matrix: Float[Array, "d d"], rank: int, tracked: int) -> Rel
 
 
 @compiled
-def _fit(sample: Sample, sizes: _Sizes, settings: dict[str, Any], key: PRNGKeyArray) -> Eraser:
+def _fit(sample: Sample, sizes: Options, settings: Options, key: PRNGKeyArray) -> Eraser:
     sample = isotropic(sample.clean())
     rows, layout = sample.features, sample.layout
     width, settings = rows.shape[1], cast_like(settings, rows)
-    rate = settings["learning_rate"]
+    rank, steps, rate = sizes["rank"], sizes["steps"], settings["learning_rate"]
     shrink = 1 - rate * settings["weight_decay"]
     eraser_key, probe_key, steps_key = jax.random.split(key, 3)
-    draw = batch_drawer(sample, sizes.batch_size)
+    draw = batch_drawer(sample, sizes["batch_size"])
 
     def gradient(probe: Probe, relaxed: Relaxed, batch: Sample) -> Probe:
         """Of the loss in the weights that meet the unedited rows, which serves both players."""
@@ -152,7 +152,7 @@ def _fit(sample: Sample, sizes: _Sizes, settings: dict[str, Any], key: PRNGKeyAr
         relaxed, probe = players
         first, second = map(draw, jax.random.split(jax.random.fold_in(steps_key, index)))
         pull = gradient(probe, relaxed, first)[:, :-1]
-        relaxed = relaxed.moved(shrink, -rate * probe[:, :-1], pull, sizes.rank)
+        relaxed = relaxed.moved(shrink, -rate * probe[:, :-1], pull, rank)
         return relaxed, shrink * probe - rate * _through(gradient(probe, relaxed, second), relaxed)
 
     def judge(basis: Float[Array, "d r"]) -> Float[Array, ""]:
@@ -162,30 +162,30 @@ def _fit(sample: Sample, sizes: _Sizes, settings: dict[str, Any], key: PRNGKeyAr
 
     def play(state: tuple[Any, ...]) -> tuple[Any, ...]:
         players, best, history, check = state
-        last = jnp.minimum((check + 1) * CHECK_EVERY, sizes.steps)
+        last = jnp.minimum((check + 1) * CHECK_EVERY, steps)
         players = jax.lax.fori_loop(check * CHECK_EVERY, last, turn, players)
-        basis = players[0].vectors[:, -sizes.rank :]
+        basis = players[0].vectors[:, -rank:]
         score = judge(basis)
         best = jnp.where(score > history.min(), best, basis)
         return players, best, history.at[check].set(score), check + 1
 
     noise = 0.1 * jax.random.normal(eraser_key, (width, width), rows.dtype)
-    relaxed = nearest_relaxed(noise, sizes.rank, min(sizes.rank + sizes.spare_rank, width))
+    relaxed = nearest_relaxed(noise, rank, min(rank + sizes["spare_rank"], width))
     start = cast_like(linear(width, sample.concepts.columns.shape[1], key=probe_key), rows)
-    checks = -(-sizes.steps // CHECK_EVERY)
+    checks = -(-steps // CHECK_EVERY)
     _, best, history, played = jax.lax.while_loop(
         lambda state: (state[3] < checks) & (state[2].min() > settings["tolerance"]),
         play,
         (
             (relaxed, jnp.column_stack([start.matrix.T, start.bias])),
-            relaxed.vectors[:, -sizes.rank :],
+            relaxed.vectors[:, -rank:],
             jnp.full(checks, jnp.inf, rows.dtype),
             jnp.array(0),
         ),
     )
     history = history[jnp.minimum(jnp.arange(checks), played - 1)]
     stage = project_out(nan_unless_finite(best, sample))
-    return make_eraser("rlace", [stage], history, **sizes._asdict(), **settings)
+    return make_eraser("rlace", [stage], history, **sizes, **settings)
 
 
 def _through(probe: Probe, relaxed: Relaxed) -> Probe:

@@ -5,9 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
+from tcrjax.core import check_count, compiled
 from tcrjax.editing import Projection
-from tcrjax.numerics import check_count, compiled
 
+from ._catalogue import CATALOGUE
 from ._eraser import Eraser
 from ._orthogonal import project_out
 
@@ -22,7 +23,7 @@ def first_rounds(eraser: Eraser, rounds: int) -> Eraser:
     3
     """
     method = eraser.method.split("+")[-1]
-    if method not in ("inlp", "obliviator") or eraser.status.ndim:
+    if not (method in CATALOGUE and CATALOGUE[method].rounds) or eraser.status.ndim:
         raise ValueError(
             f"`eraser` must be one fit that ends in `inlp` or `obliviator`, but is "
             f"{eraser.method!r} with the batch shape {eraser.status.shape}."

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import Layout, Sample, as_sample, centre, safe_divide, safe_sqrt, shares
+from tcrjax.core import Layout, Sample, as_sample, centre, safe_divide, safe_sqrt, shares
 
 
 def require_classes(layout: Layout, caller: str) -> None:

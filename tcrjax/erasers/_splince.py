@@ -8,33 +8,44 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tcrjax.editing import Projection
-from tcrjax.numerics import (
+from tcrjax.core import (
     Concepts,
-    Moments,
-    Regression,
     Sample,
-    above_rounding,
     centre,
-    check_alone,
     compiled,
     gram_rows,
     in_turn,
     is_traced,
-    on_disk,
-    regress,
     safe_divide,
     safe_sqrt,
+)
+from tcrjax.editing import Projection
+from tcrjax.numerics import (
+    Moments,
+    Regression,
+    above_rounding,
+    check_alone,
+    on_disk,
+    regress,
     summarise,
     surviving_columns,
 )
 
+from ._catalogue import catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
 
 # Sines of the least angle between the whitened directions of the concept and of the task.
 COINCIDING, NARROW = 2e-3, 0.05
 
 
+@catalogued(
+    "splince",
+    guarantee="LEACE's linear guard, and an unchanged covariance with the task. A refitted linear "
+    "probe for the task still does as it would after LEACE.",
+    linear=True,
+    needs_task=True,
+    compared=2,
+)
 def splince(
     features: Any,
     concept: Any = None,

@@ -6,26 +6,27 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, Interference, JointScore
+from tcrjax.core import as_settings, check_count, require_key
 from tcrjax.editing import disentangle, preserve
-from tcrjax.numerics import (
-    check_count,
-    require_key,
-)
 
+from ._catalogue import catalogued, table
 from ._eraser import Eraser
 from ._leace import leace
-from ._network import (
-    GivenRows,
-    Method,
-    Recipe,
-    all_classes,
-    as_settings,
-    fit_network,
-    positions,
-    rows_per_step,
+from ._network import GivenRows, Method, Recipe, all_classes, fit_network, positions, rows_per_step
+
+
+@catalogued(
+    "tcr-dis",
+    guarantee="That of the eraser which follows, on the network's output. The network itself is "
+    "trained to keep the concept.",
+    needs_task=True,
+    needs_key=True,
+    precedes=True,
+    grid=lambda width, rank: table(
+        ["learning_rate", "noise"], (1e-2, 0.28), (1e-2, 0.35), (3e-3, 0.6), (1e-2, 1.0)
+    ),
+    compared=4,
 )
-
-
 def tcr_dis(
     features: Any,
     concept: Any,
@@ -73,16 +74,15 @@ def tcr_dis(
     rows = GivenRows(features, concept, task, weights, validation)
     sample, tasks = rows.checked("tcr_dis")
     concepts, kept = positions(sample, tasks)
-    recipe = Recipe(
-        "tcr-dis",
-        disentangle(concepts, kept) + preserve(concepts, kept),
-        score or (BCE() if all_classes(sample, tasks) else MSE()),
-        Interference(),
-        2,
-        check_count(steps, "steps"),
-        rows_per_step(sample, batch_size),
-        check_count(hidden, "hidden"),
-        optimizer,
-        as_settings(learning_rate=learning_rate, noise=noise),
-    )
+    options = {
+        "target": disentangle(concepts, kept) + preserve(concepts, kept),
+        "score": score or (BCE() if all_classes(sample, tasks) else MSE()),
+        "interaction": Interference(),
+        "steps": check_count(steps, "steps"),
+        "batch_size": rows_per_step(sample, batch_size),
+        "optimizer": optimizer,
+    }
+    hidden = check_count(hidden, "hidden")
+    settings = as_settings(learning_rate=learning_rate, noise=noise)
+    recipe = Recipe("tcr-dis", options, hidden, settings, {}, own_score=score is not None)
     return fit_network(rows, sample, tasks, recipe, require_key(key, "tcr_dis"), then)

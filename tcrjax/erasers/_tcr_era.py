@@ -6,30 +6,30 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, JointScore, Overlap
+from tcrjax.core import as_setting, as_settings, check_count, require_key, widen
 from tcrjax.editing import erase, preserve
-from tcrjax.numerics import (
-    as_setting,
-    check_count,
-    require_key,
-    widen,
-)
 
+from ._catalogue import catalogued, table
 from ._eraser import Eraser
-from ._network import (
-    GivenRows,
-    Method,
-    Recipe,
-    all_classes,
-    as_settings,
-    fit_network,
-    positions,
-    rows_per_step,
-)
+from ._network import GivenRows, Method, Recipe, all_classes, fit_network, positions, rows_per_step
 
 # TCR-ERA's probes pay this times half their logits' variance, whatever the number of rows.
 LOGIT_PENALTY = 0.07
+SEARCHED = "task_weight", "clean_task_weight", "noise", "clean_share"
 
 
+@catalogued(
+    "tcr-era",
+    needs_task=True,
+    needs_key=True,
+    precedes=True,
+    # A trace of a rare concept escapes an unweighted probe, and of a balanced one does not.
+    grid=lambda width, rank: table(
+        SEARCHED, (1.0, 0.9, 0.28, 0.25), (0.85, 0.85, 0.33, 0.3), (0.3, 0.0, 0.7, 0.25)
+    ),
+    fallback=table(SEARCHED, (0.3, 0.0, 0.7, 0.5), (0.1, 0.0, 0.7, 0.5), (0.03, 0.0, 0.5, 0.6)),
+    compared=5,
+)
 def tcr_era(
     features: Any,
     concept: Any,
@@ -74,26 +74,22 @@ def tcr_era(
     rows = GivenRows(features, concept, task, weights, validation)
     sample, tasks = rows.checked("tcr_era")
     concepts, kept = positions(sample, tasks)
-    settings = as_settings(
-        learning_rate=learning_rate,
-        noise=noise,
-        task_weight=task_weight,
-        clean_task_weight=clean_task_weight,
-    )
+    settings = as_settings(learning_rate=learning_rate, noise=noise)
+    keeping = as_settings(task_weight=task_weight, clean_task_weight=clean_task_weight)
     batch_size = rows_per_step(sample, batch_size)
     count = batch_size if batch_size < len(sample.weights) else widen(sample.weights).sum()
     whitened = BCE(1 / (LOGIT_PENALTY * count), whiten=True)
-    recipe = Recipe(
-        "tcr-era",
-        erase(concepts) + preserve(kept) * settings["task_weight"],
-        score or (whitened if all_classes(sample, tasks) else MSE()),
-        Overlap(),
-        1,  # at q = 2 the push on a small score fades, and training stalls while it still leaks
-        check_count(steps, "steps"),
-        batch_size,
-        check_count(hidden, "hidden"),
-        optimizer,
-        settings | {"clean_share": as_setting(clean_share, "clean_share", 0, 1)},
-        erase(concepts) + preserve(kept) * settings["clean_task_weight"],
-    )
+    options = {
+        "target": erase(concepts) + preserve(kept) * keeping["task_weight"],
+        "clean_target": erase(concepts) + preserve(kept) * keeping["clean_task_weight"],
+        "score": score or (whitened if all_classes(sample, tasks) else MSE()),
+        "interaction": Overlap(),
+        "q": 1,  # at 2 the push on a small score fades, and training stalls while it still leaks
+        "steps": check_count(steps, "steps"),
+        "batch_size": batch_size,
+        "optimizer": optimizer,
+    }
+    hidden = check_count(hidden, "hidden")
+    settings["clean_share"] = as_setting(clean_share, "clean_share", 0, 1)
+    recipe = Recipe("tcr-era", options, hidden, settings, keeping, own_score=score is not None)
     return fit_network(rows, sample, tasks, recipe, require_key(key, "tcr_era"), then)

@@ -8,25 +8,28 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.editing import Affine, input_scale
-from tcrjax.numerics import (
+from tcrjax.core import (
     Concepts,
     Sample,
-    as_setting,
+    as_settings,
     check_count,
     compiled,
-    descend,
     gram_rows,
+    require_key,
+    safe_divide,
+    safe_sqrt,
+)
+from tcrjax.editing import Affine, input_scale
+from tcrjax.numerics import (
+    descend,
     inverse_root,
     pair_bandwidths,
     principal_axes,
-    require_key,
     row_drawer,
-    safe_divide,
-    safe_sqrt,
     summed_mmd,
 )
 
+from ._catalogue import Options, catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
 from ._leace import leace
 from ._rows import each_concept, independent_columns, nan_unless_finite, require_classes
@@ -34,10 +37,24 @@ from ._rows import each_concept, independent_columns, nan_unless_finite, require
 # At strength 1: the share of variance that sets the rank, and the weight of MMD² in the loss.
 RANK_SHARE, MMD_WEIGHT = 0.7, 100.0
 TASK_WEIGHT = 1.0
+BATCH_SIZE, MAX_KEEP = 192, 256
 CLASSES_PER_STEP = 2
 NEGLIGIBLE = 1e-5  # of the largest variance; what LEACE removed is below this
 
 
+@catalogued(
+    "tcr-guard",
+    guarantee="LEACE's linear guard within each task class. Its lower nonlinear leakage is "
+    "measured, not proved.",
+    linear=True,
+    needs_task=True,
+    needs_key=True,
+    needs_classes=True,
+    conditional=True,
+    stronger="double its strength, which is 1 by default",
+    compared=7,
+    old_names={"max_rank": "max_keep"},
+)
 def tcr_guard(
     features: Any,
     concept: Any,
@@ -48,9 +65,9 @@ def tcr_guard(
     validation: Any = None,
     strength: Any = 1.0,
     steps: int = 1000,
-    batch_size: int = 192,
+    batch_size: int = BATCH_SIZE,
     learning_rate: Any = 3e-3,
-    max_rank: int = 256,
+    max_keep: int = MAX_KEEP,
 ) -> Eraser:
     """Hide the concept from nonlinear probes too, within each class of the task.
 
@@ -70,7 +87,7 @@ def tcr_guard(
         steps: the number of updates.
         batch_size: the rows compared at a time, from one task class.
         learning_rate: the peak of Adam's cosine decay.
-        max_rank: the most directions kept at any strength.
+        max_keep: the most directions kept at any strength.
 
     >>> eraser = tcr.erasers.tcr_guard(features, concept, task=task, key=jax.random.key(0))
     >>> float(tcr.describe(eraser(features), concept, given=task).scores[0])
@@ -84,29 +101,21 @@ def tcr_guard(
             "`tcr_guard` compares rows within task classes, so `task` must be one label with "
             "classes. Bin continuous values, or combine labels with `tcr.evaluation.intersect`."
         )
-    return _fit(
-        sample,
-        tasks,
-        require_key(key, "tcr_guard"),
-        as_setting(strength, "strength"),
-        as_setting(learning_rate, "learning_rate"),
-        check_count(steps, "steps"),
-        check_count(batch_size, "batch_size", 4),
-        check_count(max_rank, "max_rank"),
-    )
+    key = require_key(key, "tcr_guard")
+    settings = as_settings(strength=strength, learning_rate=learning_rate)
+    sizes = {
+        "steps": check_count(steps, "steps"),
+        "batch_size": check_count(batch_size, "batch_size", 4),
+        "max_keep": check_count(max_keep, "max_keep"),
+    }
+    return _fit(sample, tasks, sizes, settings, key)
 
 
 @compiled
 def _fit(
-    sample: Sample,
-    tasks: Concepts,
-    key: PRNGKeyArray,
-    strength: Array,
-    learning_rate: Array,
-    steps: int,
-    batch_size: int,
-    max_rank: int,
+    sample: Sample, tasks: Concepts, sizes: Options, settings: Options, key: PRNGKeyArray
 ) -> Eraser:
+    steps, batch_size, max_keep = sizes["steps"], sizes["batch_size"], sizes["max_keep"]
     linear = leace(sample.features, sample.concepts, weights=sample.weights, given=tasks)
     sample = jax.lax.stop_gradient(sample.with_concepts(sample.concepts, tasks).clean())
     scale = input_scale(sample)
@@ -117,11 +126,11 @@ def _fit(
     whiten = axes * safe_divide(1, safe_sqrt(variances))[None]
     *concepts, task = each_concept(erased.with_features(erased.features @ whiten))
 
-    strength = strength.astype(variances.dtype)
+    strength = settings["strength"].astype(variances.dtype)
     share = safe_divide(variances, variances.sum())
     position = jnp.arange(len(share))
     needed = jnp.cumsum(share) - share < RANK_SHARE**strength + NEGLIGIBLE
-    kept = ((needed | (position < len(independent_columns(task.layout)))) & (share > 0))[:max_rank]
+    kept = ((needed | (position < len(independent_columns(task.layout)))) & (share > 0))[:max_keep]
     white, labels = task.gram_pair()
     task_cross = white.T @ labels
     distances = [_class_distance(one, task, batch_size) for one in concepts]
@@ -139,8 +148,8 @@ def _fit(
         return lost + TASK_WEIGHT * (1 - task_kept) + MMD_WEIGHT * strength * apart
 
     start = jnp.eye(len(share), len(kept), dtype=share.dtype)
-    optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate.astype(share.dtype), steps))
-    parameters, history = descend(loss, start, optimizer, steps, key)
+    schedule = optax.cosine_decay_schedule(settings["learning_rate"].astype(share.dtype), steps)
+    parameters, history = descend(loss, start, optax.adam(schedule), steps, key)
     directions = nan_unless_finite(basis(parameters), sample)
     read, write = whiten @ directions, ((axes * safe_sqrt(variances)[None]) @ directions).T
     stages = (
@@ -149,7 +158,10 @@ def _fit(
         Affine(read, jnp.zeros_like(read[0])),
         Affine(write / scale.factor[None], scale.origin),
     )
-    settings = {"strength": strength, "learning_rate": learning_rate, "rank": kept.sum()}
+    settings = settings | {"strength": strength, "rank": kept.sum()}
+    # `like=` relies on the usual fit's arrays, so these are noted only if they were changed.
+    settings |= {"batch_size": batch_size} if batch_size != BATCH_SIZE else {}
+    settings |= {"max_keep": max_keep} if max_keep != MAX_KEEP else {}
     return make_eraser("tcr-guard", stages, history, steps=steps, **settings)
 
 

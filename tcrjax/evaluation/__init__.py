@@ -2,8 +2,27 @@
 
 from ._certify import certify
 from ._counts import Estimate, Z
+from ._dataset import (
+    TEST,
+    TRAIN,
+    VAL,
+    Dataset,
+    Names,
+    as_dataset,
+    as_limit,
+    is_constant,
+    known_rows,
+)
 from ._draw import draw_split, split_units
 from ._evaluate import Evaluation, Metrics, evaluate
+from ._figures import (
+    evaluate_rows,
+    group_warnings,
+    panel_figures,
+    paper_figures,
+    seeing_rare_classes,
+    verdict_fields,
+)
 from ._fresh import FreshLeakage, fresh_leakage, linear_scores
 from ._groups import intersect, resample
 from ._judge import Judge, scorecard
@@ -14,6 +33,7 @@ from ._selection import Selection, leakage_utility_curve, select
 from ._similarity import linear_cka, retained
 from ._splits import SPLITS, split_codes
 from ._stronger import conditional_leakage, mlp_leakage
+from ._text import headlines, leakage_table, ranged, scorecard_summary, utility_table
 from ._utility import Fairness, Head, equalised
 from ._verdict import VERDICTS, Finding
 

@@ -13,8 +13,7 @@ from scipy.linalg import cholesky, solve_triangular
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from tcrjax.editing import MLP, Affine
-from tcrjax.numerics import compiled
+from tcrjax.core import compiled
 
 from ._network import SCHEDULE, WIDTH, network_scores
 from ._probes import Labelled
@@ -324,11 +323,10 @@ def network(views: Views, trial: Trial, seed: int) -> Scores:
     # Random numbers would take longer to compile than the training takes to run.
     random = np.random.default_rng(seed)
     widths = features.shape[1], WIDTH, columns.shape[1] * (1 + heads)
-    layers = [
-        Affine(*(random.uniform(-1, 1, shape).astype("f4") / a**0.5 for shape in ((a, b), b)))
+    start: Any = [
+        tuple(random.uniform(-1, 1, shape).astype("f4") / a**0.5 for shape in ((a, b), b))
         for a, b in itertools.pairwise(widths)
     ]
-    start = MLP(tuple(layers), False)
 
     def scores(fold: Fold) -> list[Table]:
         rows = Labelled(features, columns, padded(fold.weights, count))

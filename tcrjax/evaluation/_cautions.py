@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
+from ._dataset import known_rows
+from ._held_out import HeldOut
 from ._reading import independent_rows
-from ._rows import Rows
-from ._trial import Trial
-from ._views import sum_by
+from ._trial import MOST_ROWS, Trial
+from ._views import sum_by, tamed
 
 FEW_WILD = 0.1  # of the rows. More are a part of the data, and count for every figure
 MOST_NAMED = 5
@@ -18,18 +19,18 @@ EXACT = 0.01  # standard errors. Chance brings a covariance this near 0 once in 
 
 
 def trace_on_new_rows(
-    rows: Rows, edited: Float[np.ndarray, "n d"], name: str, trial: Trial, rank: int
+    rows: HeldOut, edited: Float[np.ndarray, "n d"], name: str, trial: Trial, rank: int
 ) -> float:
     """0, unless the eraser was fitted on the held-out rows. Then, what it may leave on new ones.
 
     Such an eraser gives itself away by a covariance with the concept that is exactly 0.
     """
-    concept = rows.concepts[name]
-    values = concept.values[:, 0] if concept.classes is None else concept.values == 0
-    task = np.zeros(len(values), int) if rows.within is None else rows.within.values
+    concept, task = rows.data.concepts[name], rows.task
+    values = np.reshape(concept.values, (len(task), -1))[:, 0]
+    values = values if concept.classes is None else values == 0
     varied = np.flatnonzero(np.ptp(edited[trial.rows[:1000]].astype(float), axis=0))
     columns = edited[:, varied[:COLUMNS_TESTED]].astype(float)
-    for used in (concept.known & (task >= 0) & part for part in (rows.held_out, True)):
+    for used in (known_rows(concept) & (task >= 0) & part for part in (rows.rows, True)):
         weights, centred = rows.weights[used], columns[used] - columns[used].mean(axis=0)
         for groups in (0 * task[used], task[used]):
             totals = np.maximum(np.bincount(groups, weights), 1e-300)
@@ -43,9 +44,9 @@ def trace_on_new_rows(
 
 
 def cautions(
-    rows: Rows, wild: Int[np.ndarray, "..."], retained: float, fitted_here: Sequence[str]
+    rows: HeldOut, wild: Int[np.ndarray, "..."], retained: float, fitted_here: Sequence[str]
 ) -> tuple[str, ...]:
-    found, held_out = [], rows.held_out
+    found, held_out = [], rows.rows
     if (copied := rows.copied[held_out].mean()) > 0:
         found.append(
             f"{_share(copied)} of the held-out rows are copies of another row. Copies count as one "
@@ -69,14 +70,25 @@ def cautions(
         )
     if len(wild):
         places = wild[:MOST_NAMED].tolist()
-        if len(rows.shape) > 1:
-            places = list(map(tuple, np.transpose(np.unravel_index(places, rows.shape)).tolist()))
+        if len(rows.data.shape) > 1:
+            places = list(
+                map(tuple, np.transpose(np.unravel_index(places, rows.data.shape)).tolist())
+            )
         names = ", ".join(map(str, places))
         more = f" and {len(wild) - MOST_NAMED} more" * (len(wild) > MOST_NAMED)
         found.append(
             f"Wild rows, far from all others as a sentinel value would be: {names}{more}, counting "
             "from 0. They are scored, but fit no head and do not count toward the share retained."
         )
+    for name, concept in rows.data.concepts.items():
+        values = np.asarray(concept.values)[held_out & known_rows(concept)][:MOST_ROWS]
+        values = values.reshape(len(values), -1) if values.size else np.zeros((1, 1))
+        if concept.classes is None and (far := (tamed(values) != values).any(axis=1)).any():
+            found.append(
+                f"{_share(far.mean())} of the values of {name!r} lie far from the others, such as "
+                f"{values[far][0, 0]:g}, and were cut back to their range. If they stand for a "
+                "missing label, mark them as missing: they distort the eraser and this figure."
+            )
     if retained < NEXT_TO_NOTHING:
         found.append(
             "Almost nothing of the features is retained, so low leakage is no achievement. If that "

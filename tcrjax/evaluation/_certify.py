@@ -1,10 +1,11 @@
 """An upper bound on what any attacker reads from a quantised output."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tcrjax.numerics import Labels, as_array, as_setting, encode, is_traced
+from tcrjax.core import Labels, as_array, as_setting, encode, is_traced
 
 
 def certify(cells: Any, concept: Any, task: Any = None, delta: float = 0.05) -> float:
@@ -24,7 +25,8 @@ def certify(cells: Any, concept: Any, task: Any = None, delta: float = 0.05) -> 
 
     Args:
         cells: each held-out row's output: a number or text, or a vector of shape (n, d).
-        concept: one concept's classes. Rows with an ignored label are left out.
+        concept: class labels; rows with an ignored one are left out. For a mapping of several
+            concepts, the bound holds for all.
         task: class labels. A class that lacks rows of one of the concept's classes counts as 1.
         delta: the chance that the bound fails.
 
@@ -35,6 +37,9 @@ def certify(cells: Any, concept: Any, task: Any = None, delta: float = 0.05) -> 
     if is_traced(cells, concept, task):
         raise ValueError("`certify` counts cells on the host. Call it outside `jit` and `vmap`.")
     delta = float(as_setting(delta, "delta", 0, 1, strict=True))
+    if isinstance(concept, Mapping) or hasattr(concept, "columns"):
+        names = list(concept)
+        return max(certify(cells, concept[name], task, delta / len(names)) for name in names)
     outputs = np.atleast_1d(as_array(cells.values if isinstance(cells, Labels) else cells))
     outputs = outputs.astype(str) if outputs.dtype == object else outputs
     classes, count = _classes(concept, "concept", len(outputs))
@@ -61,10 +66,11 @@ def certify(cells: Any, concept: Any, task: Any = None, delta: float = 0.05) -> 
 
 def _classes(values: Any, name: str, count: int) -> tuple[np.ndarray, int]:
     labels = encode(values, name)
-    if labels.classes is None or labels.shape != (count,):
+    if labels.classes is None:
+        raise ValueError(f"`{name}` must be classes, but is floats. Pass integers, or bin it.")
+    if labels.shape != (count,):
         raise ValueError(
-            f"`{name}` must be one class for each of the {count} rows of `cells`. Bin continuous "
-            "values, and certify several concepts one at a time, each with a part of `delta`."
+            f"`{name}` has shape {labels.shape}, but `cells` has {count} rows. Match them."
         )
     known = True if labels.known is None else np.asarray(labels.known)
     return np.where(known, labels.values, -1), len(labels.classes)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcrjax.numerics import with_copies
+from tcrjax.core import with_copies
 
 SHARES = (0.6, 0.2, 0.2)
 LARGEST_UNIT = 0.1  # of the rows

@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import (
+from tcrjax.core import (
+    Grid,
     Layout,
     Sample,
     Shown,
     as_features,
     compiled,
+    percent,
+    plain,
     require_key,
     status_of,
 )
@@ -66,9 +69,8 @@ class Metrics(eqx.Module):
 
     @property
     def leakage_interval(self) -> Float[Array, "2"]:
-        return jnp.take_along_axis(self.leakage_intervals, self._leakiest[..., None], axis=-2)[
-            ..., 0, :
-        ]
+        leakiest = self._leakiest[..., None]
+        return jnp.take_along_axis(self.leakage_intervals, leakiest, axis=-2)[..., 0, :]
 
     @property
     def _leakiest(self) -> Int[Array, "1"]:
@@ -115,6 +117,19 @@ class Evaluation(Shown):
     @property
     def tpr_gap(self) -> Float[Array, ""]:
         return self.test.tpr_gap
+
+    def _text(self) -> list[str | Grid]:
+        splits = self.train, self.val, self.test
+        titles = {"accuracy": "Accuracy", "wga": "Worst-group accuracy", "tpr_gap": "TPR gap"}
+        figures = {title: [getattr(own, name) for own in splits] for name, title in titles.items()}
+        for index, name in enumerate(self.concepts):
+            title = "Linear leakage" + f" of {name}" * (len(self.concepts) > 1)
+            figures[title] = [own.leakages[index] for own in splits]
+        fresh = "Fresh linear leakage", "Fresh nonlinear leakage", "What guessing can reach"
+        on_test = [("Retained", self.retained), *zip(fresh, self.fresh or (), strict=False)]
+        figures = plain(figures | {title: [None, None, value] for title, value in on_test})
+        rows = [[title, *map(percent, own)] for title, own in figures.items() if set(own) != {None}]
+        return [Grid(["", "Train", "Validation", "Test"], rows)]
 
 
 def evaluate(

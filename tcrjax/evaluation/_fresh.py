@@ -6,20 +6,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from tcrjax.numerics import (
+from tcrjax.core import (
     Sample,
     as_features,
     centre,
     compiled,
-    fit_logistic,
     gram_rows,
-    logits,
     require_key,
-    ridge_regression,
-    row_drawer,
     safe_divide,
     standardise,
 )
+from tcrjax.numerics import fit_logistic, logits, ridge_regression, row_drawer
 
 from ._counts import Tally, Z, tally
 from ._network import SCHEDULE, network_scores, new_network
@@ -86,16 +83,17 @@ def linear_scores(
     C: ArrayLike,
     continuous: bool = False,
     rescale: bool = True,
-) -> Float[Array, "n m"]:
-    """The logits, or the predicted values less their mean, of a probe fitted on `known`."""
+) -> tuple[Float[Array, "n m"], Any]:
+    """The logits or centred predictions of a probe of `known`; and if it converged."""
     inputs, mean, factor = standardise(known.features, known.weights)
     if not rescale:
         inputs, factor = centre(known.features, known.weights)[0], jnp.ones_like(factor)
     features = (features - mean[None]) * factor[None]
     if continuous:
         rows, targets = (gram_rows(part, known.weights) for part in (inputs, known.columns))
-        return features @ ridge_regression(rows, targets, 1 / (C * known.weights.sum()))
-    return logits(fit_logistic(inputs, known.columns, known.weights, C)[0], features).T
+        return features @ ridge_regression(rows, targets, 1 / (C * known.weights.sum())), True
+    probe, converged = fit_logistic(inputs, known.columns, known.weights, C)
+    return logits(probe, features).T, converged
 
 
 def _attack_concept(
@@ -133,10 +131,10 @@ def _attack_concept(
         def add_class(found: Array, index: Array) -> tuple[Array, None]:
             inside = task.classes == index
             part = some_rows(known._replace(weights=jnp.where(inside, balanced, 0)))
-            alone = linear_scores(part, inputs, C, continuous)
+            alone, _ = linear_scores(part, inputs, C, continuous)
             return jnp.where(inside[:, None] & (part.weights > 0).any(), alone, found), None
 
-        shared = within = linear_scores(known, inputs, C, continuous)
+        shared = within = linear_scores(known, inputs, C, continuous)[0]
         if tasks > 1:
             within, _ = jax.lax.scan(add_class, shared, jnp.arange(tasks))
         keys = jax.random.split(batches_key, SCHEDULE[0] * SCHEDULE[1])

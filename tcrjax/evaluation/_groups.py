@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.numerics import Labels, as_setting, encode
+from tcrjax.core import Labels, as_setting, encode
 
 
 def intersect(concepts: Mapping[str, Any]) -> Labels:

@@ -5,18 +5,19 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, PRNGKeyArray
 
-from tcrjax.numerics import as_features, as_setting, is_traced, seed_of
+from tcrjax.core import seed_of
 
 from ._cautions import FEW_WILD, cautions, trace_on_new_rows
+from ._dataset import TEST, as_dataset, as_limit, class_codes, known_rows
+from ._held_out import HeldOut
 from ._panel import start_attack, workers
 from ._probes import PENALTY_GRID
 from ._reading import UNREAD, Leakage, read
-from ._rows import TEST, gather_rows
 from ._scorecard import Scorecard
 from ._similarity import retained
-from ._trial import MOST_ROWS, at_most
+from ._trial import MOST_ROWS, RARE, at_most
 from ._utility import Head, combined, equalised, judge_head, predict
 from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
 from ._views import wild_rows
@@ -84,37 +85,28 @@ class Side(NamedTuple):
 
 
 class Judge:
-    """Takes the arguments of `scorecard` but `edited`, and measures the original only once.
-
-    `numbers` are what warnings call the rows, if those are a selection from a file.
-    """
+    """Takes the arguments of `scorecard` but `edited`, and measures the original only once."""
 
     def __init__(
         self,
         original: Any,
-        concept: Any,
+        concept: Any = None,
         *,
-        task: Any = None,
-        split: Any = None,
         key: PRNGKeyArray | None = None,
         limit: float = 0.1,
-        source: Any = None,
-        given: Any = None,
-        weights: Any = None,
         score_val: bool = True,
         copies: bool = True,
-        numbers: Int[np.ndarray, "n"] | None = None,
+        **labels: Any,
     ) -> None:
-        as_setting(limit, "limit", 0, 1)
-        self.limit, self.seed = float(limit), seed_of(key, "scorecard")
-        labels = {"task": task, "given": given, "split": split, "source": source}
-        options: Any = {"weights": weights, "score_val": score_val, "copies": copies}
-        original = as_features(original, "original")
-        self.rows = rows = gather_rows(original, concept, **labels, **options, seed=self.seed)
-        self.trials = {name: rows.trial(name, self.seed) for name in rows.concepts}
-        self.classed = {name: own for name, own in rows.concepts.items() if own.classes}
-        task_codes = 0 * rows.split if rows.task is None else rows.task.values
-        self.groups = combined(task_codes, *(own.values for own in self.classed.values()))
+        self.limit, self.seed = as_limit(limit, "limit"), seed_of(key, "scorecard")
+        self.data = data = as_dataset(original, concept, "original", **labels)
+        if labels.get("given") is not None and data.within is not data.given:
+            raise ValueError("`given` must be one column of classes. Bin continuous values.")
+        self.rows = rows = HeldOut(data, score_val, copies, self.seed)
+        self.trials = {name: rows.trial(name, self.seed) for name in data.concepts}
+        self.classed = {name: own for name, own in data.concepts.items() if own.classes}
+        self.task = class_codes(data.task, len(data.features))
+        self.groups = combined(self.task, *map(class_codes, self.classed.values()))
         # The rows of each split that fit or judge a head, and how many each stands for.
         self.parts = []
         for part in (np.flatnonzero(rows.split == code) for code in range(3)):
@@ -122,20 +114,16 @@ class Judge:
             self.parts.append((part[fewer], rows.weights[part[fewer]] * stands_for))
         used = [own for own, _ in self.parts] + [t.rows for t in self.trials.values() if t]
         self.used = np.unique(np.concatenate(used))
-        self.numbers = rows.places if numbers is None else numbers[rows.places]
         self.before: Side | None = None
 
     def scorecard(self, edited: Any) -> Scorecard:
-        rows, edited = self.rows, as_features(edited, "edited")
-        if is_traced(edited):
-            raise ValueError("`scorecard` runs on the host. Call it outside `jit` and `vmap`.")
-        edited = rows.like(edited, "edited")
-        same = edited.shape == rows.features.shape and all(
-            np.array_equal(edited[part], rows.features[part]) for part in (self.used[:9], self.used)
+        rows, data, edited = self.rows, self.data, self.data.like(edited, "edited")
+        same = edited.shape == data.features.shape and all(
+            np.array_equal(edited[part], data.features[part]) for part in (self.used[:9], self.used)
         )
         with workers() as pool:
-            wild = self._wild(rows.features) if self.before is None else self.before.wild
-            first = None if self.before else self._start(rows.features, wild, pool, unedited=True)
+            wild = self._wild(data.features) if self.before is None else self.before.wild
+            first = None if self.before else self._start(data.features, wild, pool, unedited=True)
             own_wild = wild if same else self._wild(edited)
             few = [own for own in (wild, own_wild) if own.sum() <= self._few()]
             named = np.any([np.zeros_like(wild), *few], axis=0)
@@ -146,7 +134,7 @@ class Judge:
             after = second() if second else before
 
         traces = {
-            name: trace_on_new_rows(rows, edited, name, trial, after.leakage[name].rank)
+            name: trace_on_new_rows(rows, edited, name, trial, after.leakage[name].directions)
             for name, trial in self.trials.items()
             if trial is not None and not same
         }
@@ -154,31 +142,39 @@ class Judge:
         return Scorecard(
             {name: self._finding(name, before, after, traces.get(name, 0)) for name in self.trials},
             self.limit,
-            rows.within is not None,
+            data.within is not None,
             share,
             heads[0],
             heads[1],
             before.heads.get("groups"),
-            () if rows.task is None else rows.task.classes or (),
-            {name: own.classes for name, own in rows.concepts.items()},
-            self.numbers[named],
-            float(rows.copied[rows.held_out].mean()),
+            () if data.task is None else data.task.classes or (),
+            {name: own.classes for name, own in data.concepts.items()},
+            data.places[named],
+            float(rows.copied[rows.rows].mean()),
             cautions(
-                rows, self.numbers[named], share, [name for name, trace in traces.items() if trace]
+                rows, data.places[named], share, [name for name, trace in traces.items() if trace]
             ),
         )
 
     def leakage(self) -> dict[str, Leakage]:
         """What the panel reads of the original alone."""
         with workers() as pool:
-            return self._attack(self.rows.features, self._wild(self.rows.features), pool)()
+            return self._attack(self.data.features, self._wild(self.data.features), pool)()
 
     def _finding(self, name: str, before: Side, after: Side, trace: float) -> Finding:
         trial, rows = self.trials[name], self.rows
         if trial is not None:
             unseen = 1.0 if rows.mostly_seen else trace
-            return decide(before.leakage[name], after.leakage[name], trial, self.limit, unseen)
-        count, needed = int((rows.held_out & rows.concepts[name].known).sum()), rows_for(self.limit)
+            found = decide(before.leakage[name], after.leakage[name], trial, self.limit, unseen)
+            labels, counts = np.unique(trial.classes, return_counts=True)
+            classes = self.data.concepts[name].classes
+            if not classes or counts.min() >= RARE * counts.mean():
+                return found
+            return found._replace(scarcest=(classes[labels[counts.argmin()]], int(counts.min())))
+        count, needed = (
+            int((rows.rows & known_rows(self.data.concepts[name])).sum()),
+            rows_for(self.limit),
+        )
         return Finding(NOT_MEASURABLE, "constant", UNREAD, UNREAD, count, needed)
 
     def _few(self) -> float:
@@ -199,11 +195,10 @@ class Judge:
     def _attack(
         self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor
     ) -> Callable[[], dict[str, Leakage]]:
-        rows = self.rows
-        tasks = (None,) if rows.within is None else rows.within.classes or ()
+        tasks = (None,) if self.data.within is None else self.data.within.classes or ()
 
         def start(name: str) -> Callable[[], Leakage]:
-            trial, classes = self.trials[name], rows.concepts[name].classes or ()
+            trial, classes = self.trials[name], self.data.concepts[name].classes or ()
             if trial is None:
                 return lambda: UNREAD
             finish = start_attack(features[trial.rows], wild[trial.rows], trial, self.seed, pool)
@@ -217,18 +212,20 @@ class Judge:
     def _heads(
         self, features: Table, wild: Bool[np.ndarray, "n"], unedited: bool
     ) -> dict[str, Head]:
-        task, (test, test_weights) = self.rows.task, self.parts[TEST]
+        task, (test, test_weights) = self.data.task, self.parts[TEST]
         if task is None or not task.classes or not (len(self.parts[0][0]) and len(test)):
             return {}
-        learnable = task.known & (~wild | (wild.sum() > self._few()))
+        learnable = (self.task >= 0) & (~wild | (wild.sum() > self._few()))
         recipes = {
-            "plain": (0 * task.values, PENALTY_GRID),
-            "balanced": (task.values, [BALANCED_C]),
+            "plain": (0 * self.task, PENALTY_GRID),
+            "balanced": (self.task, [BALANCED_C]),
         }
         if unedited and self.classed:
             recipes["groups"] = self.groups, PENALTY_GRID
-        concepts = {n: (c.values[test], len(c.classes or ())) for n, c in self.classed.items()}
-        rows, labels = ([whole[own] for own, _ in self.parts] for whole in (features, task.values))
+        concepts = {
+            n: (class_codes(c)[test], len(c.classes or ())) for n, c in self.classed.items()
+        }
+        rows, labels = ([whole[own] for own, _ in self.parts] for whole in (features, self.task))
         heads = {}
         for name, (groups, penalties) in recipes.items():
             weights = [equalised(groups[own], each * learnable[own]) for own, each in self.parts]
@@ -243,8 +240,8 @@ class Judge:
         weights = np.concatenate([train_weights, test_weights]) * ~wild[own]
         if not weights[: len(train)].any() or np.count_nonzero(weights[len(train) :]) < 2:
             return np.nan
-        if np.array_equal(edited[own], self.rows.features[own]):
+        if np.array_equal(edited[own], self.data.features[own]):
             return 1.0
-        pair = edited[own], self.rows.features[own]
+        pair = edited[own], self.data.features[own]
         share = retained(*pair, split=self.rows.split[own], weights=weights)
         return float(np.clip(np.asarray(share), 0, 1))

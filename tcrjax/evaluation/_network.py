@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.editing import MLP, mlp
-from tcrjax.numerics import cast_like, log_losses
+from tcrjax.core import cast_like
+from tcrjax.numerics import Layer, log_losses, random_layers, relu_network
 
 from ._probes import Labelled
 
@@ -23,14 +23,14 @@ LEARNING_RATE, WEIGHT_DECAY = 4e-3, 1.0
 Network = Callable[[Float[Array, "n d"], Int[Array, "n"] | None], Float[Array, "n m"]]
 
 
-def new_network(rows: Labelled, key: PRNGKeyArray, depth: int = 1, heads: int = 0) -> MLP:
+def new_network(rows: Labelled, key: PRNGKeyArray, depth: int = 1, heads: int = 0) -> list[Layer]:
     """Each of `heads` task classes adds an output layer of its own to the one that all share."""
-    widths = rows.features.shape[1], rows.columns.shape[1] * (1 + heads)
-    return cast_like(mlp(*widths, hidden=[WIDTH] * depth, key=key), rows.features)
+    widths = rows.features.shape[1], *[WIDTH] * depth, rows.columns.shape[1] * (1 + heads)
+    return cast_like(random_layers(widths, key), rows.features)
 
 
 def train_network(
-    start: MLP,
+    start: list[Layer],
     rows: Labelled,
     continuous: bool,
     optimizer: optax.GradientTransformation,
@@ -41,15 +41,15 @@ def train_network(
 ) -> T:
     """What `observe` finds after each of `rounds`, from which `batches` makes its row numbers."""
 
-    def run(network: MLP, features: Array, task: Array | None) -> Array:
-        found, outputs = network.apply(features), rows.columns.shape[1]
+    def run(network: list[Layer], features: Array, task: Array | None) -> Array:
+        found, outputs = relu_network(network, features), rows.columns.shape[1]
         found = found.reshape(len(found), found.shape[1] // outputs, outputs)
         if task is None:
             return found[:, 0]
         head = jnp.arange(found.shape[1], dtype=task.dtype)[None, :, None]
         return jnp.where((head == 0) | (head == task[:, None, None] + 1), found, 0).sum(axis=1)
 
-    def loss(network: MLP, chosen: Array) -> Float[Array, ""]:
+    def loss(network: list[Layer], chosen: Array) -> Float[Array, ""]:
         batch = rows.take(chosen)
         found = run(network, batch.features, None if task is None else task[chosen])
         if continuous:
@@ -68,7 +68,7 @@ def train_network(
 
 
 def network_scores(
-    start: MLP,
+    start: list[Layer],
     rows: Labelled,
     continuous: bool,
     task: Int[Array, "n"],

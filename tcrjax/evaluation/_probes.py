@@ -7,17 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from tcrjax.core import Sample, gram_rows, safe_divide, standardise
 from tcrjax.numerics import (
     Probe,
-    Sample,
     cold_start,
-    gram_rows,
     least_squares,
     logits,
     predicted_class,
     refit_logistic,
-    safe_divide,
-    standardise,
 )
 
 from ._counts import Tally, tally

@@ -37,7 +37,7 @@ class Leakage(NamedTuple):
         attackers: each one's leakage, by name.
         bits: the largest V-information, given the task, with a 95% interval.
         hotspots: the classes that leak far more than `value`, the leakiest first.
-        rank: the number of directions in which the features vary.
+        directions: the number in which the features vary.
 
     >>> card = tcr.scorecard(features, features, concept, split=split)
     >>> sorted(card.findings["concept"].after.attackers)
@@ -51,7 +51,7 @@ class Leakage(NamedTuple):
     attackers: dict[str, float]
     bits: Estimate
     hotspots: tuple[Hotspot, ...]
-    rank: int
+    directions: int
 
 
 UNKNOWN = Estimate(np.nan, np.nan, np.nan)

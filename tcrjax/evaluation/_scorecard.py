@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from tcrjax.numerics import Shown
+from tcrjax.core import Grid, Shown
 
+from ._text import headlines, leakage_table, scorecard_summary, utility_table
 from ._utility import Head
 from ._verdict import Finding
 
@@ -45,7 +46,6 @@ class Scorecard(Shown):
     wild_rows: Int[np.ndarray, "..."]
     copied: float
     warnings: tuple[str, ...]
-    _unstacked = "wild_rows", 1
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -70,3 +70,12 @@ class Scorecard(Shown):
     def balanced_wga(self) -> float:
         """The same with the head that balances the task's classes."""
         return self.after["balanced"].wga.value if self.after else np.nan
+
+    def _text(self) -> list[str | Grid]:
+        card = scorecard_summary(self)
+        utility = utility_table(card)
+        # A line for each head is narrower than a column for each.
+        heads, *figures = map(list, zip(utility.header, *utility.rows[:2], strict=True))
+        tables = [leakage_table(card), Grid(heads, figures)]
+        lines = headlines(card, "the task" if self.conditional else None)
+        return [*lines, *(part for table in tables if table.rows for part in ("", table))]

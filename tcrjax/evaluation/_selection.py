@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcrjax.numerics import as_setting
+from tcrjax.core import as_setting
 
 from ._evaluate import Evaluation
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import (
+from tcrjax.core import (
     Concept,
     Concepts,
     Layout,
@@ -16,12 +16,12 @@ from tcrjax.numerics import (
     check_finite,
     compiled,
     gram_rows,
-    least_squares,
     safe_divide,
     safe_sqrt,
     shares,
     widen,
 )
+from tcrjax.numerics import least_squares
 
 from ._splits import Splits, split_sample
 

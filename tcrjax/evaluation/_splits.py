@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from tcrjax.numerics import (
+from tcrjax.core import (
     Sample,
     as_array,
     as_concepts,
@@ -67,7 +67,6 @@ def labelled_sample(
             "`task` must be one column of classes to have an accuracy. Bin continuous values, "
             "or encode class numbers saved as floats with `tcr.labels(task, kind='classes')`."
         )
-    _warn_of_float_classes(sample)
     return sample.with_concepts(sample.concepts, tasks)
 
 
@@ -78,15 +77,16 @@ def _warn_of_float_classes(sample: Sample) -> None:
             warnings.warn(
                 f"Concept {concept.name!r} holds only 0.0 and 1.0, but floats are continuous "
                 "and form no groups. Pass integers to measure the worst group.",
-                stacklevel=5,
+                stacklevel=4,
             )
 
 
 def as_splits(features: Any, concept: Any, task: Any, split: Any, weights: Any) -> Splits:
     features = as_features(features)
-    return split_sample(
-        labelled_sample(features, concept, task, weights), split, features.shape[:-1]
-    )
+    sample = labelled_sample(features, concept, task, weights)
+    if task is not None:
+        _warn_of_float_classes(sample)
+    return split_sample(sample, split, features.shape[:-1])
 
 
 def split_sample(sample: Sample, split: Any, rows: tuple[int, ...]) -> Splits:

@@ -8,12 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.numerics import (
-    as_setting,
-    check_count,
-    compiled,
-    require_key,
-)
+from tcrjax.core import as_setting, check_count, compiled, require_key
 
 from ._counts import Tally
 from ._network import Network, new_network, train_network

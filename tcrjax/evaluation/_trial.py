@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from ._views import sum_by, tamed
 
 FOLDS = 6
+RARE = 0.4  # of an even share of the rows
 MOST_ROWS = 20_000  # that are attacked, and that fit a head
 
 

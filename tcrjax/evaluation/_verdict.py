@@ -38,6 +38,7 @@ class Finding(NamedTuple):
         before, after: what the panel reads of the unedited and of the edited features.
         rows: the labelled held-out rows that were scored.
         more_rows: about how many more such rows would settle it, if they are the obstacle.
+        scarcest: the concept's class with the fewest of them, and their number, if it is rare.
 
     >>> tcr.scorecard(features, features, concept, split=split).findings["concept"].obstacle
     'leak'
@@ -49,12 +50,13 @@ class Finding(NamedTuple):
     after: Leakage
     rows: int
     more_rows: int
+    scarcest: tuple[object, int] | None = None
 
 
 def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: float) -> Finding:
     """`unseen` is how much may leak on new rows beyond what these show, if the eraser saw them."""
     counts = trial.totals(np.ones(len(trial.rows)))
-    power = _shortfall(trial, counts, after.rank, limit)
+    power = _shortfall(trial, counts, after.directions, limit)
     at_best = (counts > 0) * MOST_ROWS / (counts > 0).sum()
     short = max(margin(trial) / (WIDEST_MARGIN * limit + 1e-12), power) > 1
     lower = after.high < before.low
@@ -67,7 +69,7 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
         obstacle = "hotspot"
     elif unseen and after.high + unseen >= limit:
         obstacle = "seen"
-    elif min(power, _shortfall(trial, at_best, after.rank, limit)) > 1:
+    elif min(power, _shortfall(trial, at_best, after.directions, limit)) > 1:
         obstacle = "width"
     elif short or after.high >= limit:
         obstacle = "rows"

@@ -53,10 +53,11 @@ def wild_rows(rows: Table) -> Bool[np.ndarray, "n"]:
     return wild if wild.mean() < 0.5 else np.zeros_like(wild)
 
 
-def tamed(rows: Table) -> Table:
-    """Rows in float64, with the far entries of wild rows cut back to the edge of the others."""
-    rows = np.array(rows, np.float64)
-    return _cut(rows, wild_rows(rows))
+def tamed(labels: Table) -> Table:
+    """Continuous labels in float64, with wild ones cut back to the range of the others."""
+    labels, calm = np.array(labels, np.float64), labels[~wild_rows(labels)]
+    varies = np.ptp(calm, axis=0) > 0
+    return np.where(varies, np.clip(labels, calm.min(axis=0), calm.max(axis=0)), labels)
 
 
 def _cut(rows: Table, wild: Bool[np.ndarray, "n"]) -> Table:

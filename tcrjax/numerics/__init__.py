@@ -1,29 +1,7 @@
-"""Numerical building blocks that the other packages share.
-
-Only the names that `tcrjax` exports at its top level are public.
-"""
+"""Arrays in, arrays out: moments, solves, probes and kernels."""
 
 from ._batches import batch_drawer, descend, row_drawer
-from ._centre import centre, column_means, gram_rows, shares, standardise
-from ._compile import Status, compiled, in_turn, is_traced, precise, replace_if, status_of
-from ._concepts import Concept, Concepts, Layout, as_concepts, join
 from ._given import GIVEN, beyond, pools_by_default, separate, with_given
-from ._groups import in_groups
-from ._inputs import (
-    as_array,
-    as_features,
-    as_numbers,
-    as_setting,
-    as_weights,
-    cast_like,
-    check_count,
-    check_finite,
-    first_row,
-    require_key,
-    seed_of,
-    spread_over,
-    widen,
-)
 from ._kernels import (
     fourier_features,
     gaussian_kernel,
@@ -32,7 +10,7 @@ from ._kernels import (
     summed_mmd,
     unit_rows,
 )
-from ._labels import Labels, MissingLabelError, encode, labels
+from ._layers import Layer, random_layer, random_layers, relu_network
 from ._logistic import (
     Probe,
     cold_start,
@@ -51,16 +29,10 @@ from ._regression import (
     Removal,
     above_rounding,
     explained_covariance,
-    leace_factors,
     leace_removal,
     least_squares,
     regress,
     ridge_regression,
     surviving_columns,
 )
-from ._safe import safe_divide, safe_power, safe_sqrt
-from ._sample import Sample, as_sample
-from ._shown import Shown
-from ._sources import row_identities, source_codes, with_copies
 from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
-from ._sweep import sweep

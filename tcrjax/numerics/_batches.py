@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ._centre import shares
-from ._sample import Sample
+from tcrjax.core import Sample, shares
 
 T = TypeVar("T")
 

@@ -6,11 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ._centre import centre, gram_rows
-from ._concepts import Concept, Concepts, Layout, as_concepts
+from tcrjax.core import (
+    Concept,
+    Concepts,
+    Layout,
+    Sample,
+    as_concepts,
+    centre,
+    gram_rows,
+    safe_divide,
+)
+
 from ._regression import least_squares
-from ._safe import safe_divide
-from ._sample import Sample
 
 GIVEN = "(given)"  # the name of a label that is in a sample only to be conditioned on
 # With more classes than this, of fewer rows on average than this, a block each would fit noise.

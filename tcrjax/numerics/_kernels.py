@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ._centre import centre, shares
-from ._safe import safe_divide, safe_sqrt
+from tcrjax.core import centre, safe_divide, safe_sqrt, shares
 
 BANDWIDTHS = 5  # in LEOPARD's kernel: from 4 times the mean squared distance, halving each time
 

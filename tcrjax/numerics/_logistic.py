@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ._centre import column_means, shares
-from ._compile import precise, replace_if
+from tcrjax.core import column_means, precise, replace_if, shares
+
 from ._psd import gram, inverse_root
 
 NEWTON_STEPS = 100

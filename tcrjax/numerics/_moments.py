@@ -9,14 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ._centre import centre, gram_rows, shares, split_mean
-from ._compile import compiled
-from ._concepts import Concept, Layout, indicated
-from ._inputs import widen
+from tcrjax.core import (
+    Concept,
+    Layout,
+    Sample,
+    centre,
+    compiled,
+    gram_rows,
+    indicated,
+    safe_divide,
+    safe_sqrt,
+    shares,
+    split_mean,
+    widen,
+)
+
 from ._psd import cross_product, gram, solve_psd
 from ._regression import Regression
-from ._safe import safe_divide, safe_sqrt
-from ._sample import Sample
 
 ROWS_AT_ONCE, PICKED_ROWS = 2048, 512
 

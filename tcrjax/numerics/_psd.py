@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
-from ._compile import in_turn, precise, replace_if
-from ._safe import safe_divide, safe_sqrt
+from tcrjax.core import in_turn, precise, replace_if, safe_divide, safe_sqrt
 
 # Column spreads further apart than this are treated as this far apart when choosing among the
 # solutions of a singular system; otherwise rounding in the null space reaches the predictions.

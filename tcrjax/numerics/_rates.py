@@ -5,11 +5,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, ArrayLike, Float
 
-from ._centre import centre, shares
-from ._compile import in_turn, precise
-from ._concepts import Concept, Concepts
+from tcrjax.core import Concept, Concepts, centre, in_turn, precise, safe_divide, safe_sqrt, shares
+
 from ._kernels import squared_distances, unit_rows
-from ._safe import safe_divide, safe_sqrt
 
 
 def check_normalisable(width: int, caller: str) -> None:

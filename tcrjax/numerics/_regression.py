@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from ._compile import precise
+from tcrjax.core import precise, safe_divide, safe_sqrt
+
 from ._psd import cross_product, gram, predictions, solve_psd
-from ._safe import safe_divide, safe_sqrt
 
 
 def least_squares(
@@ -89,16 +89,6 @@ def regress(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Regr
     )
 
 
-def leace_factors(fit: Regression) -> tuple[Float[Array, "d m"], Float[Array, "m d"]]:
-    """`read` and `write` such that `x - (x - mean) @ read @ write` is LEACE."""
-    explained = (fit.cross * fit.coefficients).sum(axis=0)
-    encoded = above_rounding(explained, fit.concept_variance)
-    # The map does not depend on the columns' lengths, so they are normalised without a gradient.
-    unit = jax.lax.stop_gradient(safe_divide(1, safe_sqrt(jnp.where(encoded, explained, 0))))
-    cross, read = fit.cross * unit[None], fit.coefficients * unit[None]
-    return read, solve_psd(cross.T @ read, cross.T)
-
-
 def surviving_columns(
     read: Float[Array, "d m"], write: Float[Array, "m d"], variance: Float[Array, "d"]
 ) -> Bool[Array, "d"]:
@@ -125,5 +115,11 @@ class Removal(NamedTuple):
 
 
 def leace_removal(fit: Regression) -> Removal:
-    read, write = leace_factors(fit)
+    """LEACE, for centred rows."""
+    explained = (fit.cross * fit.coefficients).sum(axis=0)
+    encoded = above_rounding(explained, fit.concept_variance)
+    # The map does not depend on the columns' lengths, so they are normalised without a gradient.
+    unit = jax.lax.stop_gradient(safe_divide(1, safe_sqrt(jnp.where(encoded, explained, 0))))
+    cross, read = fit.cross * unit[None], fit.coefficients * unit[None]
+    write = solve_psd(cross.T @ read, cross.T)
     return Removal(read, write, surviving_columns(read, write, fit.feature_variance))

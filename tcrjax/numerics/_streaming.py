@@ -8,11 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._compile import compiled
-from ._concepts import Concepts, Layout
-from ._inputs import as_features, as_weights, check_range
+from tcrjax.core import (
+    Concepts,
+    Layout,
+    Sample,
+    as_features,
+    as_weights,
+    check_range,
+    checked_concepts,
+    compiled,
+)
+
 from ._moments import Moments, sample_moments
-from ._sample import Sample, checked_concepts
 
 CHUNK_ENTRIES = 2**23  # 32 MiB in float32
 

@@ -1,20 +1,16 @@
 """Plots and self-contained HTML reports, drawn from the plain results of a workflow."""
 
-from ._audit import attack_summary, attack_table, audit_page, equivariance_summary
-from ._audit_verdict import audit_headlines, audit_verdict
+from tcrjax.audit._equivariance import equivariance_summary
+from tcrjax.audit._fresh_attacker import attack_summary, attack_table
+from tcrjax.audit._sweep import sweep_table
+from tcrjax.core import Grid, fields, percent, plain, result_text, settings_text
+from tcrjax.evaluation import leakage_table, scorecard_summary, utility_table
+
+from ._audit import audit_page, sweep_page
 from ._comparison import comparison_page
 from ._distill import distill_page, distill_table, gains_table, top_crops_png
 from ._erasure import description_page, erasure_page
-from ._plain import fields, plain
-from ._results import result_figure, result_png, result_text
-from ._scorecard import check_page, leakage_table, scorecard_summary, utility_table
-from ._sweep import sweep_page, sweep_table, sweep_verdict
-from ._tables import (
-    Grid,
-    comparison_table,
-    description_table,
-    percent,
-    settings_text,
-    verdicts_table,
-)
-from ._verdict import caveats, erasure_verdict, summary_headlines
+from ._results import result_figure, result_png
+from ._scorecard import check_page
+from ._tables import comparison_table, description_table, verdicts_table
+from ._verdict import audit_verdict, caveats, erasure_verdict, sweep_verdict

@@ -1,80 +1,34 @@
-"""The tables, plots and report of `audit`."""
+"""The tables, plots and reports of `audit` and `sweep`."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from tcrjax.audit import Attack, Equivariance
+from tcrjax.audit._equivariance import changes_table
+from tcrjax.audit._fresh_attacker import attack_rows, attack_table
+from tcrjax.audit._sweep import AXES, sweep_table
+from tcrjax.core import Grid
 
 from ._page import AFTER, BEFORE, INK, drawing, new_figure, render
-from ._plain import fields
 from ._scorecard import scorecard_parts
-from ._tables import Grid
 
 SMALLEST_DRAWN = 1e-16
 
 
-def attack_summary(attack: Attack) -> dict[str, Any]:
-    envelope = attack.envelope and fields(attack.envelope, "expected", "low", "high")
-    figures = fields(attack, "auroc", "interval", "intact_auroc", "intact_interval", "verdict")
-    return figures | fields(attack, "shared_rows", "shared_sources") | {"envelope": envelope}
-
-
-def equivariance_summary(result: Equivariance) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(result) if field.name != "warnings"]
-    return fields(result, "equivariant", "discrepancy", "control_passes", "auroc_change", *names)
-
-
+@drawing()
 def audit_page(summary: dict[str, Any]) -> str:
     result = summary["equivariance"]
-    with drawing():
-        return render(
-            "audit.html",
-            summary=summary,
-            card=summary["scorecard"] and scorecard_parts(summary["scorecard"]),
-            attack=attack_table(summary),
-            attack_figure=attack_figure(summary["attack"]),
-            changes=result and changes_table(result),
-            coordinates_figure=result and coordinates_figure(result),
-            metrics=_metrics_table(summary["count"]),
-        )
-
-
-def _attack_rows(attack: dict[str, Any]) -> dict[str, tuple[float, ...]]:
-    rows = {
-        "Without the eraser": (attack["intact_auroc"], *attack["intact_interval"]),
-        "With the eraser": (attack["auroc"], *attack["interval"]),
-    }
-    if attack["envelope"]:
-        figures = (attack["envelope"][name] for name in ("expected", "low", "high"))
-        rows["From estimation error alone"] = tuple(figures)
-    return rows
-
-
-def attack_table(summary: dict[str, Any]) -> Grid:
-    rows = [
-        [name, f"{value:.3f}", f"{low:.3f} to {high:.3f}"]
-        for name, (value, low, high) in _attack_rows(summary["attack"]).items()
-    ]
-    return Grid(["A fresh linear attacker", "AUROC", "95% range"], rows)
-
-
-def changes_table(result: dict[str, Any]) -> Grid:
-    def cells(index: int, condition: float) -> list[str]:
-        worst = np.max(np.array(result["discrepancies"][index], float))
-        changes = zip(result["auroc_change"][index], result["auroc_interval"][index], strict=True)
-        shown = [
-            "{:+.3f} ({:+.3f} to {:+.3f})".format(*np.round([change, *ends], 3) + 0.0)
-            for change, ends in changes
-        ]
-        return [f"{condition:g}", f"{worst:.1e}", *shown[1:]]
-
-    ranks = ["AUROC change" + f", rank {rank}" * (rank >= 0) for rank in result["ranks"][1:]]
-    rows = [cells(*item) for item in enumerate(result["conditions"])]
-    return Grid(["Condition number", "Discrepancy", *ranks], rows)
+    return render(
+        "audit.html",
+        summary=summary,
+        card=summary["scorecard"] and scorecard_parts(summary["scorecard"]),
+        attack=attack_table(summary),
+        attack_figure=auroc_figure(attack_rows(summary["attack"])),
+        changes=result and changes_table(result),
+        coordinates_figure=result and coordinates_figure(result),
+        metrics=_metrics_table(summary["count"]),
+    )
 
 
 def _metrics_table(count: dict[str, Any]) -> Grid:
@@ -85,12 +39,12 @@ def _metrics_table(count: dict[str, Any]) -> Grid:
     return Grid(["Metric", "Count", "Directions changed", "Stopped at the limit"], rows)
 
 
-def attack_figure(attack: dict[str, Any]) -> Figure:
-    rows = _attack_rows(attack)
+def auroc_figure(rows: dict[str, Any], panel: Any = None) -> Figure:
+    """Each AUROC with its range. A third is an envelope, which is drawn behind the others."""
     values, lows, highs = np.array(list(rows.values())).T
-    figure = new_figure(8, 2.1)
+    figure = new_figure(8, 2.1, panel)
     axes = figure.subplots()
-    if attack["envelope"]:
+    if len(rows) > 2:
         axes.axvspan(lows[-1], highs[-1], color=BEFORE, alpha=0.25, linewidth=0)
     axes.axvline(0.5, color=INK, linewidth=1, linestyle=":")
     colours = [INK, AFTER, BEFORE][: len(rows)]
@@ -102,8 +56,8 @@ def attack_figure(attack: dict[str, Any]) -> Figure:
     return figure
 
 
-def coordinates_figure(result: dict[str, Any]) -> Figure:
-    figure = new_figure(9.5, 3.6)
+def coordinates_figure(result: dict[str, Any], panel: Any = None) -> Figure:
+    figure = new_figure(9.5, 3.6, panel)
     edits, attacks = figure.subplots(1, 2)
     conditions = np.array(result["conditions"])
     discrepancies = np.maximum(np.array(result["discrepancies"], float), SMALLEST_DRAWN)
@@ -123,9 +77,37 @@ def coordinates_figure(result: dict[str, Any]) -> Figure:
         band = baseline[None] + np.array(ends).T
         attacks.fill_between(ranks, *band, color=line.get_color(), alpha=0.15, linewidth=0)
     attacks.set(xlabel="Rank erased", title="AUROC of a fresh attacker")
-    attacks.xaxis.set_major_locator(MaxNLocator(integer=True))
+    attacks.locator_params("x", integer=True)
     if min(result["ranks"]) < 0:
         attacks.set_xticks([0, 1], ["Unedited", "Erased"])
         attacks.set_xlabel("")
     figure.legend(loc="outside right center")
+    return figure
+
+
+@drawing()
+def sweep_page(summary: dict[str, Any]) -> str:
+    return render(
+        "sweep.html", summary=summary, counts=sweep_table(summary), figure=sweep_figure(summary)
+    )
+
+
+def sweep_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
+    order = np.argsort(summary["shears"])
+    shears = np.array(summary["shears"], float)[order]
+    figure = new_figure(9.5, 3.6, panel)
+    panels = {"counts": "Erasure count", "r2_after_first_edit": "Held-out R² after the first edit"}
+    for axes, (name, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        values = np.array(summary[name], float)[order]
+        ends = values.min(axis=1), values.max(axis=1)
+        axes.fill_between(shears, *ends, color=BEFORE, alpha=0.35, linewidth=0, label="Range")
+        axes.plot(shears, values.mean(axis=1), ".-", color=AFTER, label="Mean over seeds")
+        axes.set(xlabel=AXES[summary["maps"]], title=title)
+        axes.set_xscale("log" if summary["maps"] == "random" else "linear")
+        if summary["maps"] == "random":
+            axes.xaxis.set_major_formatter("{x:g}")
+    counts = figure.axes[0]
+    counts.set_ylim(0, np.max(summary["counts"]) + 0.5)
+    counts.locator_params("y", integer=True)
+    figure.legend(*counts.get_legend_handles_labels(), loc="outside upper right", ncols=2)
     return figure

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from tcrjax.core import Grid, percent, settings_text
+
 from ._page import BEFORE, INK, drawing, new_figure, render
-from ._tables import Grid, comparison_table, groups_table, percent, settings_text, verdicts_table
+from ._tables import comparison_table, groups_table, verdicts_table
 
 MARKERS = "osD^vP*Xh"
 TITLES = {
@@ -20,18 +22,18 @@ TITLES = {
 }
 
 
+@drawing()
 def comparison_page(summary: dict[str, Any]) -> str:
-    with drawing():
-        return render(
-            "comparison.html",
-            summary=summary,
-            verdicts=verdicts_table(summary),
-            results=comparison_table(summary),
-            trade_off=_trade_off_figure(summary),
-            frontier=_frontier_figure(summary),
-            groups=groups_table(summary, {"Unedited accuracy": summary["runs"][0]}),
-            runs=_runs_table(summary),
-        )
+    return render(
+        "comparison.html",
+        summary=summary,
+        verdicts=verdicts_table(summary),
+        results=comparison_table(summary),
+        trade_off=_trade_off_figure(summary),
+        frontier=_frontier_figure(summary),
+        groups=groups_table(summary, {"Unedited accuracy": summary["runs"][0]}),
+        runs=_runs_table(summary),
+    )
 
 
 def _runs_table(summary: dict[str, Any]) -> Grid:

@@ -12,6 +12,7 @@ from ._tables import Grid, percent
 from ._topology import merge_tree_figure
 
 TITLES = {
+    "teacher": "Teacher",
     "student": "Student alone",
     "kd": "KD",
     "fitnet": "FitNet",
@@ -24,6 +25,7 @@ GAP = 2
 
 
 def distill_page(summary: dict[str, Any], crops: np.ndarray, teacher: TCR) -> str:
+    settings = [[n, ", ".join(map(str, np.atleast_1d(v)))] for n, v in summary["settings"].items()]
     with drawing():
         return render(
             "distill.html",
@@ -31,12 +33,10 @@ def distill_page(summary: dict[str, Any], crops: np.ndarray, teacher: TCR) -> st
             results=distill_table(summary),
             trade_off=_trade_off_figure(summary),
             gains=gains_table(summary),
-            validation=_validation_table(summary),
+            validation=_table(summary, summary["validation"]),
             crops=_crops_figure(crops),
             merge_tree=merge_tree_figure({"Teacher": teacher}, "R²"),
-            settings=Grid(
-                ["Setting", "Value"], [[n, _text(v)] for n, v in summary["settings"].items()]
-            ),
+            settings=Grid(["Setting", "Value"], settings),
         )
 
 
@@ -45,39 +45,27 @@ def top_crops_png(crops: np.ndarray) -> bytes:
         return as_png(_crops_figure(crops))
 
 
-def _text(value: Any) -> str:
-    return ", ".join(map(_text, value)) if isinstance(value, list) else str(value)
-
-
 def _title(row: dict[str, Any]) -> str:
-    return TITLES[row["method"]] + (f", {row['concepts']} concepts" if row["concepts"] else "")
-
-
-def _header(summary: dict[str, Any]) -> list[str]:
-    counts = summary["settings"]["concepts"]
-    return ["Method", "β", "Top-1", *(f"Recoverability of {count}" for count in counts)]
+    return TITLES[row["method"]] + (f", {row['concepts']} concepts" if row.get("concepts") else "")
 
 
 def _figures(row: dict[str, Any]) -> list[str]:
     means = [row["top1"], *row["recoverability"].values()]
-    spreads = [
-        row.get("top1_sd"),
-        *map(row.get("recoverability_sd", {}).get, row["recoverability"]),
-    ]
+    spreads = row.get("top1_sd"), *map(row.get("recoverability_sd", {}).get, row["recoverability"])
     return [f"{row['beta']:g}" if row.get("beta") else "–"] + [
         percent(mean, "") + ("" if spread is None else f" ± {percent(spread, '')}")
         for mean, spread in zip(means, spreads, strict=True)
     ]
 
 
+def _table(summary: dict[str, Any], rows: list[dict[str, Any]]) -> Grid:
+    recovered = (f"Recoverability of {count}" for count in summary["settings"]["concepts"])
+    cells = [[_title(row) + " (chosen)" * row.get("chosen", 0), *_figures(row)] for row in rows]
+    return Grid(["Method", "β", "Top-1", *recovered], cells)
+
+
 def distill_table(summary: dict[str, Any]) -> Grid:
-    rows = [[_title(row), *_figures(row)] for row in summary["table"]]
-    return Grid(_header(summary), [["Teacher", *_figures(summary["teacher"])], *rows])
-
-
-def _validation_table(summary: dict[str, Any]) -> Grid:
-    rows = [[_title(r) + " (chosen)" * r["chosen"], *_figures(r)] for r in summary["validation"]]
-    return Grid(_header(summary), rows)
+    return _table(summary, [summary["teacher"] | {"method": "teacher"}, *summary["table"]])
 
 
 def gains_table(summary: dict[str, Any]) -> Grid:
@@ -85,14 +73,11 @@ def gains_table(summary: dict[str, Any]) -> Grid:
     counts = list(map(str, summary["settings"]["concepts"]))
     scored = [r for r in summary["table"] if None not in r["recoverability"].values()]
     baselines = [row["recoverability"] for row in scored if row["method"] != "tcr"]
+    best = {k: max((own[k] for own in baselines), default=0) for k in counts}
     rows = [
-        [str(row["concepts"])]
-        + [
-            f"{100 * (row['recoverability'][k] - max(b[k] for b in baselines)):+.1f}"
-            for k in counts
-        ]
-        for row in scored
-        if row["method"] == "tcr" and baselines and len(counts) > 1
+        [str(r["concepts"]), *(f"{100 * (r['recoverability'][k] - best[k]):+.1f}" for k in counts)]
+        for r in scored
+        if r["method"] == "tcr" and baselines and len(counts) > 1
     ]
     return Grid(["Trained on", *(f"Scored on {count}" for count in counts)], rows)
 

@@ -7,58 +7,55 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tcrjax.concepts import BCE, TCR
+from tcrjax.core import settings_text
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 from ._scorecard import scorecard_parts
-from ._tables import (
-    before_and_after,
-    candidates_table,
-    description_table,
-    groups_table,
-    settings_text,
-)
+from ._tables import before_and_after, candidates_table, description_table, groups_table
 from ._topology import diagram_figure, merge_tree_figure
 
 MOST_GROUPS_DRAWN = 16
 
 
+@drawing()
 def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: Any) -> str:
     cards = {"Before": summary["before"], "After": summary["after"]}
     unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "adjusted R²"
-    with drawing():
-        return render(
-            "erasure.html",
-            summary=summary,
-            settings=settings_text(summary["settings"]),
-            figures=before_and_after(summary),
-            groups=groups_table(summary, cards),
-            candidates=candidates_table(summary),
-            card=scorecard_parts(summary["scorecard"]),
-            group_accuracy=_groups_before_and_after(summary) if summary["task"] else None,
-            diagram=diagram_figure(stages, unit),
-            merge_tree=merge_tree_figure(stages, unit),
-            training=None if history is None else training_figure(np.asarray(history)),
-        )
+    return render(
+        "erasure.html",
+        summary=summary,
+        settings=settings_text(summary["settings"]),
+        figures=before_and_after(summary),
+        groups=groups_table(summary, cards),
+        candidates=candidates_table(summary),
+        card=scorecard_parts(summary["scorecard"]),
+        group_accuracy=_groups_before_and_after(summary) if summary["task"] else None,
+        diagram=diagram_figure(stages, unit),
+        merge_tree=merge_tree_figure(stages, unit),
+        training=None if history is None else series_figure(history, "Step", "Objective"),
+    )
 
 
+@drawing()
 def description_page(summary: dict[str, Any], described: TCR) -> str:
-    with drawing():
-        return render(
-            "description.html",
-            summary=summary,
-            scores=description_table(summary),
-            diagram=diagram_figure({"": described}, summary["unit"]),
-            merge_tree=merge_tree_figure({"": described}, summary["unit"]),
-        )
+    return render(
+        "description.html",
+        summary=summary,
+        scores=description_table(summary),
+        diagram=diagram_figure({"": described}, summary["unit"]),
+        merge_tree=merge_tree_figure({"": described}, summary["unit"]),
+    )
 
 
-def _bars(names: list[str], values: Any, intervals: Any, axis_label: str) -> Figure:
-    """`values` holds fractions by name, in one row, or in a row before and a row after."""
+def group_figure(names: list[str], accuracy: Any, intervals: Any, panel: Any = None) -> Figure:
+    """Bars for the worst groups, from one row of test accuracy, or a row before and one after."""
+    values, ends = 100 * np.array(accuracy, float), 100 * np.array(intervals, float)
+    drawn = np.sort(np.argsort(values[-1])[:MOST_GROUPS_DRAWN])
+    which = f" of the {len(drawn)} worst groups" if len(drawn) < len(names) else ""
+    names, values, ends = [names[index] for index in drawn], values[:, drawn], ends[:, drawn]
     sides = [("Before", BEFORE), ("After", AFTER)][-len(values) :]
-    figure = new_figure(8, 1.1 + 0.5 * len(names))
+    figure = new_figure(8, 1.1 + 0.5 * len(names), panel)
     axes = figure.subplots()
-    values = 100 * np.array(values, float)
-    ends = 100 * np.array(intervals, float)
     for side, (title, colour) in enumerate(sides):
         rows = np.arange(len(names)) + 0.38 * (side - (len(sides) - 1) / 2)
         axes.barh(rows, values[side], 0.36, color=colour, label=title)
@@ -67,8 +64,8 @@ def _bars(names: list[str], values: Any, intervals: Any, axis_label: str) -> Fig
             text = "no rows" if np.isnan(value) else str(round(value))
             axes.text(np.fmax(high, 0) + 1, row, text, va="center")
     axes.set_yticks(range(len(names)), names)
-    least = np.nanmin(ends, initial=0)
-    axes.set(xlim=(least, 106), ylim=(len(names) - 0.5, -0.5), xlabel=axis_label)
+    axes.set(xlim=(np.nanmin(ends, initial=0), 106), ylim=(len(names) - 0.5, -0.5))
+    axes.set_xlabel(f"Test accuracy{which} (%), with 95% intervals")
     if len(sides) > 1:
         figure.legend(loc="outside upper right", ncols=2)
     return figure
@@ -83,22 +80,11 @@ def _groups_before_and_after(summary: dict[str, Any]) -> Figure:
     )
 
 
-def group_figure(names: list[str], accuracy: Any, intervals: Any) -> Figure:
-    """Bars of test accuracy, for the groups that are worst in its last row."""
-    accuracy, intervals = np.array(accuracy, float), np.array(intervals, float)
-    drawn = np.sort(np.argsort(accuracy[-1])[:MOST_GROUPS_DRAWN])
-    which = f" of the {len(drawn)} worst groups" if len(drawn) < len(names) else ""
-    return _bars(
-        [names[index] for index in drawn],
-        accuracy[:, drawn],
-        intervals[:, drawn],
-        f"Test accuracy{which} (%), with 95% intervals",
-    )
-
-
-def training_figure(history: np.ndarray) -> Figure:
-    figure = new_figure(8, 2.6)
+def series_figure(values: Any, step: str, title: str, panel: Any = None, first: int = 1) -> Figure:
+    """One value for each step, with markers if the steps are few enough to tell apart."""
+    figure = new_figure(8, 2.6, panel)
     axes = figure.subplots()
-    axes.plot(np.arange(1, len(history) + 1), history, color=AFTER)
-    axes.set(xlabel="Step", ylabel="Objective")
+    axes.plot(first + np.arange(len(values)), values, "o-" if len(values) < 20 else "-", c=AFTER)
+    axes.set(xlabel=step, ylabel=title)
+    axes.locator_params("x", integer=True, min_n_ticks=1)
     return figure

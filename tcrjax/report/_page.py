@@ -12,8 +12,7 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 import tcrjax
-
-from ._tables import percent
+from tcrjax.core import percent
 
 BEFORE, AFTER, INK = "#9aa5b1", "#1f6fb2", "#1f2933"
 LONGEST_LABEL = 28
@@ -38,8 +37,12 @@ def drawing() -> Iterator[None]:
         yield
 
 
-def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")
+def new_figure(width: float, height: float, panel: Any = None) -> Figure:
+    """A figure of that size, or else the `panel` of a stack's figure, which grows to hold it."""
+    if panel is None:
+        return Figure(figsize=(width, height), layout="constrained")
+    panel.figure.set_size_inches(width, (height + 0.4) * len(panel.figure.subfigs))
+    return panel
 
 
 def label(text: Any) -> str:

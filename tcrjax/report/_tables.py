@@ -1,22 +1,15 @@
 """Tables as rows of text, which the terminal and the HTML reports both show."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Grid(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-
-
-def percent(fraction: float | None, sign: str = "%") -> str:
-    # Adding 0.0 turns a rounded -0.0 into 0.0.
-    return "–" if fraction is None else f"{round(100 * fraction, 1) + 0.0:.1f}{sign}"
+from tcrjax.core import Grid, percent, settings_text
+from tcrjax.evaluation import ranged
 
 
 def _with_interval(metrics: dict[str, Any], name: str) -> str:
     low, high = metrics[f"{name}_interval"]
-    interval = "" if low is None else f" ({round(100 * low)} to {round(100 * high)})"
-    return percent(metrics[name]) + interval
+    estimate = {"value": metrics[name], "low": low, "high": high}
+    return percent(metrics[name]) if low is None else ranged(estimate)
 
 
 def before_and_after(summary: dict[str, Any]) -> Grid:
@@ -67,10 +60,6 @@ def candidates_table(summary: dict[str, Any]) -> Grid:
     return Grid(
         ["Settings", "Train leakage", "Val. leakage", "Val. accuracy", "Val. worst group"], rows
     )
-
-
-def settings_text(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def description_table(summary: dict[str, Any]) -> Grid:

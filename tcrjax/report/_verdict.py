@@ -1,117 +1,24 @@
-"""Say in plain words what an erasure did and did not do."""
+"""Say in plain words what an erasure did and did not do, and what an audit or a sweep found."""
 
 from typing import Any
 
+import numpy as np
+
+from tcrjax.audit._equivariance import coordinates_verdict
+from tcrjax.audit._sweep import AXES
+
 NOTABLE_LOSS = 0.05  # of accuracy, overall and on the worst group
-MOST_SPOTS = 3
 NOT_FAIRNESS = (
     "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
     "proxies for it, biased labels and the way decisions are used are all still there. Check the "
     "model that you train on these features, group by group."
 )
-ATTACKERS = {
-    "linear": "a linear probe",
-    "quadratic": "a quadratic probe",
-    "kernel": "an RBF kernel",
-    "trees": "boosted trees",
-    "network": "a network",
-    "rounding": "a probe of rounding errors",
-}
-
-
-def headlines(card: dict[str, Any], within: str | None, method: str | None) -> list[str]:
-    """One line for each concept. `method` is the eraser's, or "" in a command that has none."""
-    beyond = f" beyond {within}" if within else ""
-    lines = []
-    for name, found in card["findings"].items():
-        before, after = found["before"], found["after"]
-        line = f"{name}: {found['verdict'].upper()}. "
-        if after["value"] is None:
-            line += f"It does not vary{' within any class of ' + within if within else ''} among "
-            line += f"the {found['rows']:,} labelled held-out rows."
-        else:
-            line += (
-                f"Leakage{beyond} went from {before['value']:.0%} to {_ranged(after)}, against a "
-                f"limit of {100 * card['limit']:g}%; the strongest attacker was "
-                f"{ATTACKERS[after['attacker']]}.{_hotspots(after)}"
-            )
-        lines.append(f"{line}{_cost(card)} {_next_step(card, name, method)}")
-    return lines
-
-
-def _ranged(estimate: dict[str, Any]) -> str:
-    return f"{estimate['value']:.0%} ({100 * estimate['low']:.0f} to {100 * estimate['high']:.0f})"
-
-
-def _hotspots(leakage: dict[str, Any]) -> str:
-    spots = [
-        f"{spot['of']} class {spot['label']!r} at {_ranged(spot['leakage'])}"
-        for spot in leakage["hotspots"]
-    ]
-    more = f" and {len(spots) - MOST_SPOTS} more" * (len(spots) > MOST_SPOTS)
-    return f" Far more than that leaks in {', '.join(spots[:MOST_SPOTS])}{more}." * bool(spots)
-
-
-def _cost(card: dict[str, Any]) -> str:
-    parts = [] if card["retained"] is None else [f"{1 - card['retained']:.0%} of the variance"]
-    for title, name in (("accuracy", "accuracy"), ("worst group", "wga")):
-        pair = [card[side]["plain"][name]["value"] for side in ("before", "after") if card[side]]
-        if pair and None not in pair:
-            parts.append("{} {:.0%} to {:.0%}".format(title, *pair))
-    return f" Cost: {'; '.join(parts)}." * bool(parts)
-
-
-def _next_step(card: dict[str, Any], name: str, method: str | None) -> str:
-    found = card["findings"][name]
-    match found["obstacle"]:
-        case None:
-            return "Next: check the model that you train on these features, group by group."
-        case "rows":
-            return (
-                f"Next: label about {found['more_rows']:,} more held-out rows like these "
-                f"{found['rows']:,}, which are too few to tell."
-            )
-        case "constant":
-            return (
-                f"Next: label about {found['more_rows']:,} held-out rows in which it does vary, in "
-                "even shares."
-            )
-        case "width":
-            return (
-                "Next: narrow the features, as with principal components, or merge task classes. "
-                f"A leak could hide in {found['after']['rank']} directions for each class."
-            )
-        case "seen":
-            return "Next: measure on rows that the eraser never saw, as it saw these."
-        case "faint":
-            return (
-                "Next: check that the labels belong to these rows, for the unedited features show "
-                "little to remove."
-            )
-    if found["after"]["attacker"] == "rounding":
-        return (
-            "Next: the edit's own rounding carries the concept, so compute it in float64, or add "
-            "noise of 1e-4 of each column's spread."
-        )
-    guards = card["task_classes"] and card["concept_classes"][name]
-    if method is None:
-        guard = "`tcr.erasers.tcr_guard`, or raise its `strength`"
-        return f"Next: try {guard if guards else '`tcr.erasers.kram` or `obliviator`'}."
-    if "tcr-guard" in method.split("+"):
-        return "Next: double its strength, with --set strength=N (the default is 1)."
-    others = [own for own in ("kram", "obliviator") if own not in method.split("+")]
-    return f"Next: try erase --method {'tcr-guard' if guards else ' or '.join(others)}."
-
-
-def summary_headlines(summary: dict[str, Any], method: str) -> list[str]:
-    within = summary["within"] and repr(summary["within"])
-    return headlines(summary["scorecard"], within, method)
 
 
 def erasure_verdict(summary: dict[str, Any]) -> list[str]:
     """The headlines of `erase`, and then what else its reader must know."""
     before, after = summary["before"], summary["after"]
-    lines = summary_headlines(summary, summary["method"])
+    lines = list(summary["headlines"])
     if summary["feasible"] is False:
         lines.append(
             f"No setting brought linear leakage under {summary['leakage_limit']:.0%} on both train "
@@ -130,3 +37,90 @@ def caveats(summary: dict[str, Any]) -> list[str]:
     within = summary["within"]
     implied = f"What {within!r} itself implies of a concept is not counted as leakage, and stays."
     return [implied] * bool(within) + [NOT_FAIRNESS]
+
+
+def audit_verdict(summary: dict[str, Any]) -> list[str]:
+    concept = " and ".join(repr(name) for name in summary["concepts"])
+    lines = [_linear(summary["attack"], concept), *summary["headlines"]]
+    if summary["equivariance"]:
+        lines.append(coordinates_verdict(summary["equivariance"], summary["eraser"]))
+    return [*lines, _directions(summary), *caveats(summary)]
+
+
+def _linear(attack: dict[str, Any], concept: str) -> str:
+    measured = (
+        f"a new linear probe scores {attack['auroc']:.2f} on {concept}, against "
+        f"{attack['intact_auroc']:.2f} without the eraser (AUROC: 0.5 is guessing, 1 is perfect)."
+    )
+    if attack["shared_rows"] or attack["shared_sources"]:
+        measured += " Treat this with care, since the rows are not all fresh: see the warnings."
+    if attack["intact_interval"][0] <= 0.5:
+        return f"Little to erase: {measured} Even the unedited score may be chance."
+    if attack["envelope"] is None:
+        return f"Not judged: {measured} That means little until the eraser's rows are known."
+    usual = "{low:.2f} to {high:.2f}".format(**attack["envelope"])
+    if attack["verdict"] == "above":
+        return (
+            f"Still there: {measured} Having few rows to fit on would explain only {usual}, so the "
+            "eraser misses part of the concept, or these rows differ from those that fitted it."
+        )
+    return (
+        f"Erased as far as the rows allow, for a linear probe: {measured} A correct linear eraser "
+        f"fitted on as many rows leaves {usual}, so this is no evidence that it missed a direction."
+    ) + (
+        " What is left can still be used; more rows would lower it." * (attack["interval"][0] > 0.5)
+    )
+
+
+def _directions(summary: dict[str, Any]) -> str:
+    count, rank = summary["count"], summary["dimensions"]["cross_covariance_rank"]
+
+    def steps(row: dict[str, Any]) -> str:
+        return f"{row['count']}{' or more' * row['censored']}"
+
+    rows = sorted(count["across_metrics"].values(), key=lambda row: (row["count"], row["censored"]))
+    others = (
+        f"from {steps(rows[0])} to {steps(rows[-1])}" if count["depends_on_metric"] else "the same"
+    )
+    found = f"at least {rank} linear direction{'s' * (rank > 1)}" if rank else "no linear direction"
+    return (
+        f"The rows show {found} of the concept. Repeated erasure with the {count['procedure']!r} "
+        f"procedure counts {steps(count)}, and other ways of measuring distance give {others}. "
+        "Such a count describes a procedure; do not report it as the concept's dimension."
+    )
+
+
+def sweep_verdict(summary: dict[str, Any]) -> list[str]:
+    counts, censored = np.array(summary["counts"]), np.array(summary["censored"])
+    means, noun = counts.mean(axis=1), AXES[summary["maps"]].lower()
+    changed = int((counts != counts[:1]).any(axis=0).sum())
+    if len(counts) == 1:
+        lines = [f"The mean count is {means[0]:.2f}. Give several --shears to see if it changes."]
+    elif censored.all():
+        lines = ["No run stopped by itself, so nothing can be compared. Try --set max_steps=100."]
+    elif changed:
+        low, high = (summary["shears"][index] for index in (means.argmin(), means.argmax()))
+        lines = [
+            f"The count depends on the coordinates: it changed with the {noun} for {changed} of "
+            f"{summary['seeds']} seeds, and its mean runs from {means.min():.2f} at {low:g} to "
+            f"{means.max():.2f} at {high:g}. These maps lose no information, so the count "
+            "describes the procedure and is not a dimension of the concept."
+        ]
+    else:
+        lines = [
+            f"No {noun} changed the count for any seed; its mean is {means[0]:.2f}. It still "
+            "depends on the procedure, and is not a dimension of the concept."
+        ]
+    if (counts == 0).any():
+        lines.append(
+            f"In {(counts == 0).sum()} runs even the first probe failed. The concept may be weak, "
+            "or the probe unsuited to these features: try --procedure covariance."
+        )
+    if censored.any():
+        lines.append(
+            f"{censored.sum()} of {censored.size} runs reached the limit of {counts.max()} steps, "
+            "so their counts are lower bounds."
+        )
+    if summary["departures"]:
+        lines.append(f"Why this count can change: {'; '.join(summary['departures'])}.")
+    return lines

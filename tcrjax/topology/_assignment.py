@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from optax.assignment import hungarian_algorithm
 
-from tcrjax.numerics import safe_divide, safe_power
+from tcrjax.core import safe_divide, safe_power
 
 
 def optimal_pairs(lengths: Float[Array, "k+1 l+1"], q: float) -> tuple[Array, Array]:

@@ -9,14 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tcrjax.numerics import (
-    as_numbers,
-    as_setting,
-    check_finite,
-    compiled,
-    safe_power,
-    widen,
-)
+from tcrjax.core import as_numbers, as_setting, check_finite, compiled, safe_power, widen
 
 from ._assignment import norm, optimal_pairs
 

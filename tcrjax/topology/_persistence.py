@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tcrjax.numerics import as_numbers, check_finite, compiled, is_traced, status_of, widen
+from tcrjax.core import as_numbers, check_finite, compiled, is_traced, status_of, widen
 
 
 class MergeTree(eqx.Module):

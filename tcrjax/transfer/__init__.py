@@ -1,19 +1,12 @@
 """Transfer a teacher's concepts to a student. Flax loads only with `.nnx` or `.linen`."""
 
-import lazy_loader
+import importlib
+from typing import Any
 
 from ._bank import Bank, init_bank
-from ._crops import crops, top_crops
 from ._dictionary import Dictionary, discover
 from ._loss import loss
-from ._methods import METHODS, Lesson, kd_loss
-from ._networks import ARCHITECTURES, Activations, Network, network, predict
 from ._recoverability import recoverability
-from ._topkd import RipsNet, fit_rips_net, rips_net
-from ._torch import OtherNetworkError, load_torch
-from ._training import Learner, Rates, augmented_batches, start_learner, teach, train_step
-
-__getattr__ = lazy_loader.attach(__name__, submodules=["linen", "nnx"])[0]
 
 __all__ = [
     "Activations",
@@ -31,3 +24,15 @@ __all__ = [
     "recoverability",
     "top_crops",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("linen", "nnx"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:  # The image tools are `distill`'s, which lies below: load it by name.
+        return getattr(importlib.import_module("tcrjax.distill"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

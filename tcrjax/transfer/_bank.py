@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tcrjax.concepts import MSE, TCR, describe
-from tcrjax.numerics import Concept, Layout, Moments, check_count, moments, replace_if
+from tcrjax.core import Concept, Layout, check_count, replace_if
+from tcrjax.numerics import Moments, moments
 
 # Subtracting rows cancels digits. Once a column's sum of squares has fallen by this factor, as
 # when an outlier leaves or a unit dies, the moments are computed from the rows again.

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.editing import Transform
-from tcrjax.numerics import (
+from tcrjax.core import (
     as_features,
     as_numbers,
     as_setting,
@@ -24,9 +23,10 @@ from tcrjax.numerics import (
     safe_sqrt,
     shares,
     status_of,
-    unit_rows,
     widen,
 )
+from tcrjax.editing import Transform
+from tcrjax.numerics import unit_rows
 
 RELATIVE_ALPHA = 0.1
 SWEEPS_PER_ROUND = 3

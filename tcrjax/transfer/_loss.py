@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from tcrjax import editing
 from tcrjax.concepts import MSE, TCR, Interference, Overlap, describe
-from tcrjax.numerics import (
+from tcrjax.core import (
     Concepts,
     Layout,
     Sample,

@@ -4,7 +4,8 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from tcrjax.numerics import Sample, as_sample, centre, compiled, least_squares, safe_divide
+from tcrjax.core import Sample, as_sample, centre, compiled, safe_divide
+from tcrjax.numerics import least_squares
 
 
 def recoverability(

@@ -3,22 +3,29 @@
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from tcrjax import report
-from tcrjax.data import Table, write_files
-from tcrjax.report import plain
+from tcrjax.core import plain, row_identities
+from tcrjax.data import Table
+from tcrjax.evaluation import scorecard
 
 from ._columns import Columns, edited_features
-from ._dataset import load_dataset
-from ._output import Progress, as_json, prepare_folder, quiet
-from ._scorecard import judge_of, verdict_fields
-from ._search import Options
+from ._dataset import about, load_dataset, verdicts
+from ._output import Options, Progress, prepare_folder, quiet, write_outputs
+
+UNSPLIT = (
+    "There is no split column, so the eraser may have seen the rows that are taken as held out, "
+    "which would flatter it. Mark its rows 'train' and the others 'test'."
+)
 
 
 def check(
     table: Table,
-    edited: Table,
     columns: Columns,
     options: Options,
+    edited: Table,
     out: Path,
     edited_name: str | None = None,
     test_only: bool = False,
@@ -26,37 +33,19 @@ def check(
 ) -> dict[str, Any]:
     """Write `metrics.json` and `report.html`, and return the metrics."""
     data = load_dataset(table, columns, options.seed)
-    rows, note = edited_features(table, data.feature_names, edited, edited_name, columns.features)
-    data = data.noting(note)
+    rows, note = edited_features(table, data.names.columns, edited, edited_name, columns.features)
+    own, theirs = row_identities(data.features), row_identities(rows[data.places])
+    if np.array_equal(np.sort(own), np.sort(theirs)) and (own != theirs).any():
+        raise ValueError(
+            f"{edited.origin} holds the rows of {table.origin} in another order, and unedited. "
+            "Give --edited the edit of every row, in the same order."
+        )
     prepare_folder(out)
-    progress("attacking the features", 0, 2)
-    card = judge_of(data, options, score_val=not test_only).scorecard(rows[data.numbers])
-    progress("writing the report", 1, 2)
-    unsplit = (
-        "There is no split column, so the eraser may have seen the rows that are taken as held "
-        "out, which would flatter it. Mark its rows 'train' and the others 'test'."
-    )
-    summary = plain(
-        {
-            "file": data.origin,
-            "edited": edited.origin,
-            "seed": options.seed,
-            "concepts": list(data.concepts),
-            "task": data.task_name,
-            "within": data.condition()[0],
-            "rows": data.counts(),
-            "leakage_limit": options.limit,
-            **verdict_fields(card),
-            "notes": data.notes,
-            "warnings": [*card.warnings, *[unsplit] * (not (columns.split or table.find("split")))],
-        }
-    )
-    summary["headlines"] = report.summary_headlines(summary, "")
+    progress("attacking the features", 0, 1)
+    key = jax.random.key(options.seed)
+    card = scorecard(data, rows, None, key=key, limit=options.limit, score_val=not test_only)
+    warnings = [*card.warnings, *[UNSPLIT] * (not data.names.split)]
+    summary = about(data.noting(note), options) | verdicts(card, data, "")
+    summary = plain(summary | {"edited": edited.origin, "warnings": warnings})
     summary["verdict"] = summary["headlines"] + report.caveats(summary)
-    write_files(
-        {
-            out / "metrics.json": as_json(summary).encode(),
-            out / "report.html": report.check_page(summary).encode(),
-        }
-    )
-    return summary
+    return write_outputs(out, "metrics.json", summary, report.check_page(summary))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tcrjax.core import Labels, source_codes
 from tcrjax.data import Table, listed, require_memory
-from tcrjax.evaluation import split_codes
-from tcrjax.numerics import Labels
+from tcrjax.evaluation import Dataset, Names, known_rows, split_codes
 
 KINDS = "classes", "continuous"
 # The least that a job holds at once, in copies of the features and of their covariance.
@@ -37,35 +37,14 @@ class Label(NamedTuple):
     kind: Any = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    """The labels of the rows that are `kept`. The features are read only when asked for."""
-
-    table: Table
-    feature_names: list[str]
-    width: int
-    kept: np.ndarray
-    concepts: dict[str, Labels]
-    task: Labels | None
-    task_name: str | None
-    given: Labels | None
-    given_name: str | None
-    split: np.ndarray | None
-    split_name: str | None
-    source: np.ndarray | None
-    source_name: str | None
-    notes: list[str]
-
-    def features(self) -> np.ndarray:
-        _require_room(self.table, len(self.kept), self.width)
-        rows = self.table.features(self.feature_names)
-        return rows if self.kept.all() else rows[self.kept]
+def read_features(table: Table, data: Dataset) -> np.ndarray:
+    _require_room(table, data.shape[0], table.shape(data.names.columns)[1])
+    rows = table.features(data.names.columns)
+    return rows if len(rows) == len(data.places) else rows[data.places]
 
 
-def select(
-    table: Table, columns: Columns, streams: bool = False, splits: bool = False
-) -> Selection:
-    """Find and check the columns. The split is read only if the job `splits`.
+def select(table: Table, columns: Columns, streams: bool = False, splits: bool = False) -> Dataset:
+    """The checked labels, as yet without features. The split is read only if the job `splits`.
 
     Features that will not fit in memory are refused first, unless the job `streams` them.
     """
@@ -87,7 +66,7 @@ def select(
     table.check_order(set(feature_names))
     labels = {label: table.labels(label.name, count, label.kind, skip) for label in labelled}
     keys = {name: table.keys(name, count, skip) for name in grouping}
-    gaps = {label.name: _gaps(own) for label, own in labels.items()}
+    gaps = {label.name: ~known_rows(own) for label, own in labels.items()}
     gaps |= {name: missing for name, (_, missing) in keys.items()}
     # A row that has any of the concepts still counts for those, and one with none for the task.
     needed = [*grouping, *(label.name for label in (task, given) if label)]
@@ -97,32 +76,27 @@ def select(
         raise ValueError(f"{table.origin} has no row with all of {listed(gaps)}. Name fewer.")
     labels = {label: _rows(own, kept) for label, own in labels.items()}
 
-    notes = [
-        features_note((count, width), feature_names),
-        *_label_notes(labels),
-    ]
+    notes = [features_note((count, width), feature_names), *_label_notes(labels)]
     if counts := [f"{own.sum()} of {name!r}" for name, own in gaps.items() if own.any()]:
         notes.append(f"Missing labels skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
-    return Selection(
-        table,
-        feature_names,
-        width,
-        kept,
+    task_name, given_name = (label.name if label else None for label in (task, given))
+    return Dataset(
+        np.empty((kept.sum(), 0)),
         {name: labels[label] for name, label in wanted.items()},
         task=labels[task] if task else None,
-        task_name=task.name if task else None,
         given=labels[given] if given else None,
-        given_name=given.name if given else None,
         split=_split(table, keys[split][0], split)[kept] if split and splits else None,
-        split_name=split,
-        source=keys[source][0][kept] if source else None,
-        source_name=source,
-        notes=notes,
+        source=source_codes(keys[source][0], (count,))[kept] if source else None,
+        weights=None,
+        places=np.flatnonzero(kept),
+        shape=(count,),
+        names=Names(table.origin, task_name, given_name, feature_names, split, source),
+        notes=tuple(notes),
     )
 
 
 def edited_features(
-    original: Table, names: list[str], edited: Table, name: str | None, usual: str
+    original: Table, names: Sequence[str], edited: Table, name: str | None, usual: str
 ) -> tuple[np.ndarray, str]:
     """The features of a file that holds an edit of `original`, and a note of what was read."""
     if name is None and all(map(edited.find, names)):
@@ -186,15 +160,9 @@ def _require_room(table: Table, count: int, width: int) -> None:
     require_memory(needed, f"{table.origin}: {rows} of width {width:,}")
 
 
-def _gaps(labels: Labels) -> Any:
-    count = labels.shape[0]
-    known = np.ones(count, bool) if labels.known is None else np.asarray(labels.known)
-    return ~known.reshape(count, -1).all(axis=1)
-
-
 def _rows(labels: Labels, kept: np.ndarray) -> Labels:
     labels = labels[kept]
-    return labels if _gaps(labels).any() else dataclasses.replace(labels, known=None)
+    return dataclasses.replace(labels, known=None) if known_rows(labels).all() else labels
 
 
 def _split(table: Table, values: np.ndarray, name: str) -> np.ndarray:

@@ -1,90 +1,57 @@
-"""Checked, split rows, ready for an eraser."""
+"""From a file's columns to the rows of a job, and from those to the head of its summary."""
 
-import dataclasses
+import functools
 import hashlib
 from typing import Any
 
 import jax
 import numpy as np
 
+from tcrjax.core import row_identities
 from tcrjax.data import Table
-from tcrjax.evaluation import SPLITS, draw_split, intersect, split_units
-from tcrjax.numerics import Labels, row_identities
+from tcrjax.erasers import next_method
+from tcrjax.evaluation import (
+    TEST,
+    TRAIN,
+    Dataset,
+    Scorecard,
+    headlines,
+    intersect,
+    is_constant,
+    verdict_fields,
+)
 
-from ._columns import Columns, Selection, select
+from ._columns import Columns, read_features, select
+from ._output import Options
 
-TRAIN, VAL, TEST = range(3)
+
+def about(data: Dataset, options: Options) -> dict[str, Any]:
+    """What every summary says of its rows."""
+    return {
+        "file": data.names.origin,
+        "seed": options.seed,
+        "concepts": list(data.concepts),
+        "task": data.names.task,
+        "within": data.within_name,
+        "rows": data.counts(),
+        "leakage_limit": options.limit,
+        "notes": data.notes,
+    }
 
 
-@dataclasses.dataclass(frozen=True)
-class Dataset:
-    """Rows ready for a workflow. `notes` tells the user what was decided on their behalf.
-
-    `numbers` are the rows' places in the file.
-    """
-
-    origin: str
-    features: np.ndarray
-    feature_names: list[str]
-    concepts: dict[str, Labels]
-    task: Labels | None
-    task_name: str | None
-    split: np.ndarray
-    source: np.ndarray | None
-    notes: tuple[str, ...]
-    given: Labels | None = None
-    given_name: str | None = None
-    numbers: np.ndarray | None = None
-
-    def rows(self, part: int) -> tuple[np.ndarray, dict[str, Labels], Labels | None]:
-        """The features, concepts and task of `TRAIN`, `VAL` or `TEST`."""
-        whole = self.features, self.concepts, self.task
-        return jax.tree.map(lambda column: column[self.split == part], whole)
-
-    def at_most(self, count: int) -> "Dataset":
-        """A fixed random choice of up to `count` rows of each split."""
-        order = np.random.default_rng(0).permutation(len(self.split))
-        kept = np.sort(np.concatenate([order[self.split[order] == p][:count] for p in range(3)]))
-        if len(kept) == len(order):
-            return self
-        names = "features", "concepts", "task", "given", "split", "source", "numbers"
-        columns = {name: getattr(self, name) for name in names}
-        return dataclasses.replace(self, **jax.tree.map(lambda column: column[kept], columns))
-
-    def condition(self) -> tuple[str | None, Labels | None]:
-        """The name and labels of the classes within which fresh leakage is measured."""
-        if self.given is not None and self.given.classes:
-            return self.given_name, self.given
-        return self.task_name, self.task
-
-    def units(self) -> np.ndarray | None:
-        """What a drawn split must keep together."""
-        return _units(self.source, self.features, self.concepts)
-
-    def counts(self) -> dict[str, int]:
-        return {name: int((self.split == part).sum()) for part, name in enumerate(SPLITS)}
-
-    def noting(self, note: str, **changes: Any) -> "Dataset":
-        return dataclasses.replace(self, notes=(*self.notes, note), **changes)
-
-    def with_validation(self, seed: int) -> "Dataset":
-        """The same rows, with a fifth of the train rows set aside if none are for validation."""
-        if (self.split == VAL).any():
-            return self
-        train = self.split == TRAIN
-        split = self.split.copy()
-        units = self.units()
-        source = None if units is None else units[train]
-        strata = [labels[train] for labels in _strata(self.concepts, self.task)]
-        split[train] = draw_split(strata, train.sum(), seed, source, shares=(0.8, 0.2))
-        if not (split == VAL).any():
-            raise ValueError(
-                f"{self.origin} has too few train rows to choose settings on. Add rows."
-            )
-        note = (
-            f"The split has no validation rows, so {(split == VAL).sum()} train rows serve as such."
-        )
-        return self.noting(note, split=split)
+def verdicts(card: Scorecard | None, data: Dataset, method: str) -> dict[str, Any]:
+    """A summary's verdicts and their lines. There is no scorecard if the eraser saw every row."""
+    if card is None:
+        why = "NOT MEASURABLE. The eraser saw every row. Next: audit it on rows that it never saw."
+        return {
+            "verdicts": dict.fromkeys(data.concepts, "not measurable"),
+            "strongest_leakage": dict.fromkeys(data.concepts),
+            "scorecard": None,
+            "headlines": [f"{name}: {why}" for name in data.concepts],
+        }
+    found, within = verdict_fields(card), data.within_name and repr(data.within_name)
+    advice = functools.partial(next_method, method)
+    return found | {"headlines": headlines(found["scorecard"], within, advice)}
 
 
 def fingerprint(arrays: Any, setup: str) -> str:
@@ -102,71 +69,40 @@ def digest(*arrays: np.ndarray) -> str:
 
 
 def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
-    found = select(table, columns, splits=True)
-    _check_labels(found)
-    concepts, source, notes = found.concepts, found.source, list(found.notes)
-    notes += [
-        f"The leakage of {name!r} is R², and it forms no groups."
-        for name, labels in concepts.items()
-        if labels.classes is None
-    ]
+    data = select(table, columns, splits=True)
+    _check_labels(data)
+    for name in (name for name, labels in data.concepts.items() if labels.classes is None):
+        data = data.noting(f"The leakage of {name!r} is R², and it forms no groups.")
     if columns.intersect:
-        concepts = {" & ".join(concepts): intersect(concepts)}
-    features = found.features()
-    if found.split is not None:
-        split = found.split
-        notes.append(f"The split is read from {found.split_name!r}.")
-    else:
-        units = _units(source, features, concepts)
-        split = draw_split(_strata(concepts, found.task), len(features), seed, units)
-        together = f", keeping each {found.source_name!r} together" * (source is not None)
-        notes.append(f"No split column: drew a stratified 60/20/20 one with seed {seed}{together}.")
-    data = Dataset(
-        table.origin,
-        features,
-        found.feature_names,
-        concepts,
-        found.task,
-        found.task_name,
-        split,
-        source,
-        (*notes, *_overlap_notes(features, split, found)),
-        found.given,
-        found.given_name,
-        np.flatnonzero(found.kept),
-    )
-    _check_split(data)
-    return data
+        data = data.noting(concepts={" & ".join(data.concepts): intersect(data.concepts)})
+    notes = [f"The split is read from {data.names.split!r}."] * (data.split is not None)
+    data = data.noting(*notes, features=read_features(table, data)).for_fitting(seed)
+    return data.noting(*_overlap_notes(data))
 
 
-def _check_labels(found: Selection) -> None:
-    origin, task_name = found.table.origin, found.task_name
-    if task_name in found.concepts:
+def _check_labels(data: Dataset) -> None:
+    origin, task_name = data.names.origin, data.names.task
+    if task_name in data.concepts:
         raise ValueError(
             f"{task_name!r} is both the task and a concept. It cannot be kept and erased."
         )
-    if found.given_name in found.concepts:
+    if data.names.given in data.concepts:
         raise ValueError(
-            f"{found.given_name!r} is both given and a concept. Nothing goes beyond itself."
+            f"{data.names.given!r} is both given and a concept. Nothing goes beyond itself."
         )
-    for name, labels in found.concepts.items():
-        if _is_constant(labels):
+    for name, labels in data.concepts.items():
+        if is_constant(labels):
             raise ValueError(f"{origin}: column {name!r} has only one value. Name another.")
-    if found.task is not None and found.task.classes is None:
+    if data.task is not None and data.task.classes is None:
         raise ValueError(
             f"{origin}: the task {task_name!r} is continuous, and accuracy needs classes. Bin it, "
             f"or if its values are classes, write {task_name}:classes."
         )
 
 
-def _is_constant(labels: Labels) -> bool:
-    known = labels if labels.known is None else labels[np.unique(np.nonzero(labels.known)[0])]
-    return bool((known.values == known.values[:1]).all())
-
-
-def _overlap_notes(features: np.ndarray, split: np.ndarray, found: Selection) -> list[str]:
+def _overlap_notes(data: Dataset) -> list[str]:
     """What the train rows share with the others, which makes held-out figures too kind."""
-    notes, hashes, source = [], row_identities(features), found.source
+    notes, hashes, source, split = [], row_identities(data.features), data.source, data.split
     if copies := np.isin(hashes[split == TEST], hashes[split == TRAIN]).sum():
         notes.append(
             f"{copies} of {(split == TEST).sum()} test rows have the same features as a train row, "
@@ -176,31 +112,6 @@ def _overlap_notes(features: np.ndarray, split: np.ndarray, found: Selection) ->
         shared := np.intersect1d(source[split == TRAIN], source[split != TRAIN]).size
     ):
         notes.append(
-            f"{shared} values of {found.source_name!r} have rows both in and out of train."
+            f"{shared} values of {data.names.source!r} have rows both in and out of train."
         )
     return notes
-
-
-def _units(
-    source: np.ndarray | None, features: np.ndarray, concepts: dict[str, Labels]
-) -> np.ndarray | None:
-    return split_units(source, features, [np.nan_to_num(own.values) for own in concepts.values()])
-
-
-def _strata(concepts: dict[str, Labels], task: Labels | None) -> list[np.ndarray]:
-    return [np.asarray(c.values) for c in [*concepts.values(), task] if c is not None and c.classes]
-
-
-def _check_split(data: Dataset) -> None:
-    for part in (TRAIN, TEST):
-        if not (data.split == part).any():
-            raise ValueError(
-                f"{data.origin} has no {SPLITS[part]} rows. Mark some as {SPLITS[part]!r} in a "
-                "split column, or add rows."
-            )
-    for name, labels in (data.concepts | {str(data.task_name): data.task}).items():
-        if labels is not None and _is_constant(labels[data.split == TRAIN]):
-            raise ValueError(
-                f"{data.origin}: {name!r} has only one value in the train rows, so nothing can be "
-                "learned of it. Mend the split."
-            )

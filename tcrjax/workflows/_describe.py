@@ -6,12 +6,13 @@ from typing import Any
 import jax
 
 from tcrjax import concepts, report
-from tcrjax.data import Table, write_files
+from tcrjax.data import Table
+from tcrjax.evaluation import Dataset
 from tcrjax.numerics import Moments, moments
 from tcrjax.report import plain
 
-from ._columns import Columns, Selection, select
-from ._output import as_json, prepare_folder
+from ._columns import Columns, read_features, select
+from ._output import prepare_folder, write_outputs
 
 SCORES = {
     "mse": (concepts.MSE(), concepts.Overlap(), "R²"),
@@ -25,30 +26,38 @@ def describe(table: Table, columns: Columns, score: str, out: Path | None) -> di
     """The TCR of all rows. With `out`, it is also written as JSON and as a report."""
     from_moments = score != "bce" and not columns.given and not columns.source
     found = select(table, columns, streams=from_moments)
-    labels, notes = found.concepts, found.notes
+    labels, notes = found.concepts, list(found.notes)
     if score == "bce":
         _require_classes(found)
     if out is not None:
         prepare_folder(out)
     scorer, interaction, unit = SCORES[score]
-    whole = found.kept.all() and all(own.known is None for own in labels.values())
-    if from_moments and whole and len(found.kept) * found.width > STREAMED_ABOVE:
-        described = concepts.describe(_streamed(found), None, scorer, interaction)
+    whole = len(found.places) == found.shape[0] and all(
+        own.known is None for own in labels.values()
+    )
+    size = found.shape[0] * table.shape(found.names.columns)[1]
+    if from_moments and whole and size > STREAMED_ABOVE:
+        described = concepts.describe(_streamed(table, found), None, scorer, interaction)
     else:
-        among = found.given_name in labels and len(labels) > 1
-        given = found.given_name if among else found.given
+        among = found.names.given in labels and len(labels) > 1
+        given = found.names.given if among else found.given
         how: Any = {"given": given, "source": found.source}
-        described = concepts.describe(found.features(), labels, scorer, interaction, **how)
-    if found.source_name:
+        described = concepts.describe(
+            read_features(table, found), labels, scorer, interaction, **how
+        )
+    if found.names.source:
         unit = "held-out R²"
-        notes = [*notes, f"Each row is scored by a probe that never saw its {found.source_name!r}."]
-    if found.given_name:
-        notes = [*notes, f"Scores are of what the features say beyond {found.given_name!r}."]
+        notes = [
+            *notes,
+            f"Each row is scored by a probe that never saw its {found.names.source!r}.",
+        ]
+    if found.names.given:
+        notes = [*notes, f"Scores are of what the features say beyond {found.names.given!r}."]
     summary = plain(
         {
             "file": table.origin,
             "concepts": described.names,
-            "given": found.given_name,
+            "given": found.names.given,
             "unit": unit,
             "classes": [labels[name].classes for name in described.names],
             "scores": described.scores,
@@ -63,18 +72,12 @@ def describe(table: Table, columns: Columns, score: str, out: Path | None) -> di
         }
     )
     if out is not None:
-        page = report.description_page(summary, described)
-        write_files(
-            {
-                out / "description.json": as_json(summary).encode(),
-                out / "report.html": page.encode(),
-            }
-        )
+        write_outputs(out, "description.json", summary, report.description_page(summary, described))
     return summary
 
 
-def _require_classes(found: Selection) -> None:
-    for name, labels in (found.concepts | {str(found.given_name): found.given}).items():
+def _require_classes(found: Dataset) -> None:
+    for name, labels in (found.concepts | {str(found.names.given): found.given}).items():
         if labels is not None and labels.classes is None:
             raise ValueError(
                 f"--score bce needs classes, but {name!r} is continuous. Use --score mse, or if "
@@ -82,10 +85,10 @@ def _require_classes(found: Selection) -> None:
             )
 
 
-def _streamed(found: Selection) -> Moments:
+def _streamed(table: Table, found: Dataset) -> Moments:
     total: Any = None
     start = 0
-    for rows, _ in found.table.feature_batches(found.feature_names):
+    for rows, _ in table.feature_batches(found.names.columns):
         span = slice(start, start + len(rows))
         part = moments(rows, {name: labels[span] for name, labels in found.concepts.items()})
         # Waiting keeps the chunks that have been read from piling up.

@@ -1,22 +1,22 @@
-"""Distil a teacher into students by several methods, and tabulate what each one recovers."""
+"""Run the distillation experiment in a folder, from which it can resume, and write its report."""
 
-import dataclasses
+import json
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from tcrjax import report, transfer
-from tcrjax.data import Images, write_files
-from tcrjax.report import plain
+from tcrjax import report
+from tcrjax.data import Images, load, read_notes, save, write_files
+from tcrjax.distill import Network, OtherNetworkError, Store, load_torch, network, run
 
-from ._distill_checks import check_fit, warn_if_long
-from ._distill_protocol import Protocol, protocol_of
-from ._distill_students import Score, Students, Variant
-from ._distill_teacher import Teacher
-from ._distill_train import FORMAT
+from ._dataset import digest
 from ._output import Progress, as_json, prepare_folder, quiet
+
+FORMAT = 1
 
 
 def distill(
@@ -33,85 +33,109 @@ def distill(
 
     Networks and checkpoints are kept in `out/runs`, and reused while what made them is the same.
     """
-    protocol = protocol_of(preset, settings)
-    groups = _variants(methods or list(transfer.METHODS), protocol)
-    check_fit(data, protocol, {group[0].method for group in groups})
-    prepare_folder(out / "runs")
-    trials = sum(len(group) for group in groups if len(group) > 1)
-    warn_if_long(data, protocol, len(groups) * len(seeds) + trials, teacher_file is None)
-
-    teacher = Teacher(teacher_file, data, protocol, out / "runs", progress)
-    students = Students(teacher, {k: teacher.concept_set(k) for k in protocol.concepts})
-    chosen, validation = students.choose(groups, seeds[0])
-    runs = [students.run(chosen, seed) for seed in seeds]
-    table = [_row(variant, own) for variant, *own in zip(chosen, *runs, strict=True)]
-    own_scores = students.score(teacher.network)
-    summary = plain(
-        {
-            "format": FORMAT,
-            "file": data.origin,
-            "rows": {"train": len(data.train_labels), "test": len(data.test_labels)},
-            "preset": preset,
-            "settings": dataclasses.asdict(protocol),
-            "seeds": list(seeds),
-            "teacher": {"file": str(teacher.path)} | own_scores,
-            "table": table,
-            "runs": [run for of_seed in runs for run in of_seed],
-            "validation": validation,
-            "notes": [f"Reused {students.reused} finished runs."] if students.reused else [],
-            "warnings": _warnings(table, own_scores, preset),
-        }
+    found = run(
+        *data[1:],
+        preset=preset,
+        settings=settings,
+        methods=methods,
+        seeds=seeds,
+        teacher=teacher_file,
+        store=Folder(out / "runs", data.origin),
+        progress=progress,
     )
-    concepts = students.concept_sets[protocol.concepts[0]]
-    codes = concepts.dictionary.encode(teacher.crop_features)
-    crops = transfer.top_crops(data.train_images[teacher.cropped], codes)
+    _, crops, described = map(found.pop, ("networks", "top_crops", "teacher_tcr"))
+    summary = report.plain({"format": FORMAT, "file": data.origin} | found)
+    for student in summary["runs"] + summary["validation"]:
+        student["file"] = Path(student["file"]).relative_to(out).as_posix()
     write_files(
         {
             out / "results.json": as_json(summary).encode(),
             out / "concepts.png": report.top_crops_png(crops),
-            out / "report.html": report.distill_page(summary, crops, concepts.described).encode(),
+            out / "report.html": report.distill_page(summary, crops, described).encode(),
         }
     )
     return summary
 
 
-def _variants(methods: Sequence[str], protocol: Protocol) -> list[list[Variant]]:
-    """For each row of the table, its candidates."""
-    names = list(dict.fromkeys(name.lower() for name in methods))
-    if unknown := [name for name in names if name not in transfer.METHODS]:
-        raise ValueError(
-            f"There is no method {unknown[0]!r}. Use any of: {', '.join(transfer.METHODS)}."
-        )
-    return [
-        [Variant(name, beta, concepts) for beta in protocol.betas(name)]
-        for name in names
-        for concepts in (protocol.concepts if name == "tcr" else [None])
-    ]
+class Folder(Store):
+    """Results as safetensors, and checkpoints by Orbax, which is imported only when needed."""
+
+    digest, load = staticmethod(digest), staticmethod(load)
+
+    def __init__(self, folder: Path, origin: str) -> None:
+        self.folder, self.origin = folder, origin
+
+    def open(self) -> None:
+        prepare_folder(self.folder)
+
+    def path(self, name: str, *causes: Any) -> Path:
+        tag = digest(np.array(json.dumps([FORMAT, *causes], sort_keys=True)))[:12]
+        return self.folder / f"{name}-{tag}.safetensors"
+
+    def __contains__(self, path: Path) -> bool:
+        return path.exists()
+
+    def save(self, path: Path, value: Any, **notes: Any) -> None:
+        save(path, value, notes=notes)
+        shutil.rmtree(path.with_suffix(".checkpoints"), ignore_errors=True)
+
+    def load_network(self, path: Path, architecture: str, num_classes: int) -> Network:
+        like = network(architecture, num_classes, key=jax.random.key(0))
+        if path.suffix != ".safetensors":
+            try:
+                return load_torch(path, like)
+            except OtherNetworkError as error:
+                raise ValueError(
+                    f"{error.args[0]} It is no {architecture} for {num_classes} classes: name its "
+                    "network with --set teacher=, or use --preset paper for a resnet32x4."
+                ) from error
+        notes = read_notes(path)
+        saved = notes.get("network", architecture), notes.get("num_classes", num_classes)
+        if saved != (architecture, num_classes):
+            raise ValueError(
+                f"{path} holds a {saved[0]} for {saved[1]} classes, but a {architecture} for "
+                f"{num_classes} is needed. Name its network with --set teacher=, on its own data."
+            )
+        return load(path, like)
+
+    def save_checkpoint(self, path: Path, epochs_done: int, state: Any) -> None:
+        """The earlier checkpoint is deleted only once this one is whole."""
+        import orbax.checkpoint as ocp
+
+        with _manager(path.with_suffix(".checkpoints")) as manager:
+            manager.save(epochs_done, args=ocp.args.StandardSave(_by_name(state)))
+
+    def restore_checkpoint(self, path: Path, fresh: Any) -> tuple[int, Any]:
+        folder, wanted = path.with_suffix(".checkpoints"), _by_name(fresh)
+        if not folder.exists():
+            return 0, fresh
+        import orbax.checkpoint as ocp
+
+        with _manager(folder) as manager:
+            if (epochs_done := manager.latest_step()) is None:
+                return 0, fresh
+            try:
+                found = manager.restore(epochs_done, args=ocp.args.StandardRestore(wanted))
+            except Exception as error:  # Orbax's type depends on which of its files is damaged
+                raise ValueError(
+                    f"The checkpoint {folder} cannot be read. Delete it to start that run again."
+                ) from error
+        # Through the host, or the restored arrays' placement would compile the step a second time.
+        leaves = jax.device_put(jax.device_get([found[name] for name in wanted]))
+        return epochs_done, jax.tree.unflatten(jax.tree.structure(fresh), leaves)
 
 
-def _row(variant: Variant, runs: Sequence[Score]) -> dict[str, Any]:
-    """A variant's mean and standard deviation over the seeds that did not diverge."""
-    finished = [run for run in runs if run["top1"] is not None]
-    row = variant._asdict() | {"runs": len(finished), "diverged": len(runs) - len(finished)}
-    for suffix, least, summarise in (("", 1, np.mean), ("_sd", 2, lambda v: np.std(v, ddof=1))):
-        enough = len(finished) >= least
-        row[f"top1{suffix}"] = summarise([run["top1"] for run in finished]) if enough else None
-        row[f"recoverability{suffix}"] = {
-            k: summarise([run["recoverability"][k] for run in finished]) if enough else None
-            for k in runs[0]["recoverability"]
-        }
-    return row
+def _manager(folder: Path) -> Any:
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+    )
+    return ocp.CheckpointManager(folder.resolve(), options=options)
 
 
-def _warnings(table: list[dict[str, Any]], teacher: Score, preset: str) -> list[str]:
-    found = [
-        f"{row['method']} diverged in {row['diverged']} runs. Lower its β or learning_rate."
-        for row in table
-        if row["diverged"]
-    ]
-    alone = [row["top1"] for row in table if row["method"] == "student" and row["runs"]]
-    if alone and teacher["top1"] <= alone[0]:
-        found.append("The teacher is no more accurate than a student trained alone.")
-    if preset == "small":
-        found.append("The small preset is not the paper's scale: do not compare their figures.")
-    return found
+def _by_name(state: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-"): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }

@@ -1,13 +1,19 @@
 """What workflows hand back: progress, JSON and a folder of files."""
 
+import dataclasses
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tcrjax.data import ERASER_FILE, listed
-from tcrjax.report import plain
+import jax
+
+from tcrjax.core import plain
+from tcrjax.data import ERASER_FILE, listed, write_files
+from tcrjax.erasers import Progress as Progress
+from tcrjax.erasers import quiet as quiet
+from tcrjax.evaluation import as_limit
 
 # For each command, a file that no other writes.
 SIGNATURES = {
@@ -19,12 +25,32 @@ SIGNATURES = {
     "sweep": "sweep.json",
 }
 
-# Called with what is being done, the steps finished and the steps in all.
-Progress = Callable[[str, int, int], None]
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags that say how to fit. `settings` are fixed by the user, and so not searched."""
+
+    seed: int = 0
+    limit: float = 0.1
+    pca: int | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        as_limit(self.limit, "--limit")
+
+    def arguments(self) -> dict[str, Any]:
+        """The same for `tcr.fit` and `tcr.compare`."""
+        key = jax.random.key(self.seed)
+        return {"key": key, "max_leakage": self.limit, "pca": self.pca, "options": self.settings}
 
 
-def quiet(doing: str, done: int, total: int) -> None:
-    """The `Progress` that shows nothing."""
+def write_outputs(
+    out: Path, name: str, summary: Any, page: str, others: Mapping[str, bytes] | None = None
+) -> Any:
+    """Write a summary as JSON under `name`, its report and any other files, and return it."""
+    files = {name: as_json(summary).encode(), "report.html": page.encode(), **(others or {})}
+    write_files({out / own: content for own, content in files.items()})
+    return summary
 
 
 def as_json(value: Any) -> str:
@@ -45,6 +71,7 @@ def carried_notes(names: Sequence[str]) -> list[str]:
 
 def refuse_other_output(folder: Path, command: str) -> None:
     """Every command writes a `report.html`, so two cannot share a folder."""
+    command = command.replace("demo", "erase")
     found = [other for other, name in SIGNATURES.items() if (folder / name).exists()]
     # `check` writes no file that `erase` does not.
     found = found or ["check"] * (folder / "metrics.json").exists()

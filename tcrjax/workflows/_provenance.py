@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ._dataset import TEST, TRAIN, VAL, Dataset, digest
+from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset
+
+from ._dataset import digest
 
 MOST_HASHED = 1_000_000  # a safetensors header holds at most 100 MB
 
@@ -15,10 +17,10 @@ def fitting_notes(data: Dataset) -> dict[str, Any]:
     """What `apply` and `audit` need to know of the rows behind a saved eraser."""
     train = data.features[data.split == TRAIN]
     return {
-        "feature_columns": data.feature_names,
+        "feature_columns": data.names.columns,
         "concepts": list(data.concepts),
-        "task": data.task_name,
-        "given": data.given_name,
+        "task": data.names.task,
+        "given": data.names.given,
         "features_digest": digest(data.features),
         "train_rows": _packed(np.packbits(data.split == TRAIN)),
         "val_rows": _packed(np.packbits(data.split == VAL)),

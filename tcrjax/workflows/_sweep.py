@@ -14,10 +14,9 @@ from tcrjax.audit import Procedure, shear_sweep
 from tcrjax.data import Table, write_files
 from tcrjax.report import plain
 
-from ._columns import Columns, select
+from ._columns import Columns, read_features, select
 from ._dataset import fingerprint
-from ._output import Progress, as_json, prepare_folder, quiet, read_finished
-from ._search import Options
+from ._output import Options, Progress, as_json, prepare_folder, quiet, read_finished, write_outputs
 
 PAPER_SHEARS = (0, 0.25, 0.5, 0.75, 1, 1.25, 2)
 USUAL_CONDITIONS = (1, 3, 10, 100, 1000)
@@ -94,13 +93,7 @@ def sweep(
         }
     )
     summary["verdict"] = report.sweep_verdict(summary)
-    write_files(
-        {
-            out / "sweep.json": as_json(summary).encode(),
-            out / "report.html": report.sweep_page(summary).encode(),
-        }
-    )
-    return summary
+    return write_outputs(out, "sweep.json", summary, report.sweep_page(summary))
 
 
 def _paper(columns: Columns, rows: int | None) -> tuple[dict[str, Any], list[str]]:
@@ -116,5 +109,9 @@ def _own(table: Table, columns: Columns, rows: int | None) -> tuple[dict[str, An
     if rows is not None:
         raise ValueError("--rows sets the size of the paper's construction. With a FILE, drop it.")
     found = select(table, columns)
-    given = {"features": found.features(), "concept": found.concepts, "groups": found.source}
-    return given, found.notes
+    given = {
+        "features": read_features(table, found),
+        "concept": found.concepts,
+        "groups": found.source,
+    }
+    return given, list(found.notes)

@@ -8,7 +8,8 @@ from sklearn.metrics import roc_auc_score
 import tcrjax as tcr
 from tcrjax.audit import Procedure, erasure_count
 from tcrjax.audit._metrics import ledoit_wolf, oas
-from tcrjax.audit._problem import Part, sample_problem
+from tcrjax.audit._problem import sample_problem
+from tcrjax.evaluation import Labelled
 from tests.rows import correlated
 
 KEY = jax.random.key(0)
@@ -80,7 +81,7 @@ def test_shrunk_metrics_are_scikit_learns():
 
 def test_held_out_rows_are_whole_sources():
     sources = np.arange(70) // 7  # holding out 25% cuts through a source
-    rows = Part(np.eye(10, dtype=np.float32)[sources], np.ones((70, 1)), np.ones(70))
+    rows = Labelled(np.eye(10, dtype=np.float32)[sources], np.ones((70, 1)), np.ones(70))
     procedure = Procedure.preset("euclidean", holdout=0.25)
     weights = jax.jit(
         lambda: (

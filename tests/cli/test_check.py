@@ -72,6 +72,7 @@ def test_a_drawn_split_keeps_copies_together(run):
     ("arrays", "message"),
     [
         ({"features": ROWS.features[1:]}, "has 199 rows, but rows.npz has 200"),
+        ({"features": ROWS.features[::-1]}, "in another order, and unedited"),
         ({"features": ROWS.features * np.nan}, "edited.npz.*row 0"),
         ({"a": ROWS.features, "b": ROWS.features}, "Give --edited-features one of: a, b"),
     ],

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tcrjax.workflows._methods import METHODS
+from tcrjax.erasers import CATALOGUE
 from tests.rows import correlated
 
 COMPARE = "compare rows.npz --concept concept --task task --out out"
@@ -17,14 +17,14 @@ def replace_fit(monkeypatch):
     """Run `before()` ahead of each fit of a method."""
 
     def replace(name, before):
-        method = METHODS[name]
+        method = CATALOGUE[name]
 
         @functools.wraps(method.fit)
         def fit(*args, **kwargs):
             before()
             return method.fit(*args, **kwargs)
 
-        monkeypatch.setitem(METHODS, name, dataclasses.replace(method, fit=fit))
+        monkeypatch.setitem(CATALOGUE, name, dataclasses.replace(method, fit=fit))
 
     return replace
 

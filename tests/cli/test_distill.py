@@ -5,43 +5,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
-from tcrjax import report, transfer, workflows
+import tcrjax as tcr
+from tcrjax import report, workflows
 from tcrjax.data import Images
-from tcrjax.transfer._blocks import ResidualBlock
-from tcrjax.transfer._networks import Architecture
-from tcrjax.workflows._distill_protocol import rate_factor
-from tcrjax.workflows._distill_students import best_of
+from tcrjax.distill._networks import ARCHITECTURES
+from tests.distill.tiny import DATA, SETTINGS, TINY
 
-# Two stages and no shortcut layers: as little to compile as all six methods can run on.
-TINY = Architecture(ResidualBlock, (1, 1), (8, 8, 8), (2, 1, 1))
-SETTINGS = {
-    "teacher": "tiny",
-    "student": "tiny",
-    "teacher_epochs": 8,
-    "epochs": 4,
-    "batch": 16,
-    "shift": 1,
-    "concepts": 3,
-    "grid": 2,
-    "bank": 40,
-    "tcr_beta": 4,
-    "rips_clouds": 1,
-    "rips_epochs": 1,
-}
 OPTIONS = " ".join(f"--set {name}={value}" for name, value in SETTINGS.items())
-
-
-def coloured_images():
-    """Three classes, each of which brightens one colour."""
-    random, labels = np.random.default_rng(0), np.arange(200, dtype=np.int32) % 3
-    tints = 80 * np.eye(3)[labels] + random.uniform(0, 70, (200, 3))
-    images = np.uint8(tints[:, None, None] + random.uniform(0, 100, (200, 6, 6, 3)))
-    return Images("images.npz", images[:100], labels[:100], images[100:], labels[100:])
-
-
-DATA = coloured_images()
 
 
 def distill(out, methods, progress=workflows.quiet, data=DATA, **changes):
@@ -51,7 +22,7 @@ def distill(out, methods, progress=workflows.quiet, data=DATA, **changes):
 @pytest.fixture(scope="module", autouse=True)
 def tiny_network():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(transfer.ARCHITECTURES, "tiny", TINY)
+        patch.setitem(ARCHITECTURES, "tiny", TINY)
         yield
 
 
@@ -85,6 +56,12 @@ def test_all_six_methods_learn_and_are_reported(finished):
     assert "TCR, 3 concepts" in page and "not the paper&#39;s scale" in page
     assert (out / "concepts.png").read_bytes().startswith(b"\x89PNG")
     assert not list(out.glob("runs/*.checkpoints"))
+
+
+@pytest.mark.slow
+def test_the_call_on_arrays_gives_the_commands_figures(finished):
+    found = tcr.distill.run(*DATA[1:], settings=SETTINGS)
+    assert found["table"] == finished[1]["table"]
 
 
 @pytest.mark.slow
@@ -138,15 +115,6 @@ def test_beta_is_chosen_without_the_test_rows(finished, tmp_path, without_figure
     assert other["validation"] == summary["validation"] and other["table"][0]["top1"] < 0.1
 
 
-def test_the_choice_is_the_most_recoverable_that_keeps_accuracy():
-    scores = [
-        {"top1": top1, "recoverability": {"3": recovered}}
-        for top1, recovered in [(0.52, 0.6), (0.49, 0.7), (0.48, 0.9)]
-    ]
-    assert best_of(scores, {"top1": 0.5}, 3) == 1
-    assert best_of(scores, {"top1": 0.6}, 3) == 0
-
-
 def test_students_are_compared_across_sets_of_concepts():
     def row(method, concepts, *recovered):
         return {
@@ -158,11 +126,6 @@ def test_students_are_compared_across_sets_of_concepts():
     table = [row("kd", None, 0.5, 0.4), row("spkd", None, 0.4, 0.45), row("tcr", 5, 0.48, 0.6)]
     gains = report.gains_table({"settings": {"concepts": [2, 5]}, "table": table})
     assert gains.rows == [["5", "-2.0", "+15.0"]]
-
-
-def test_the_papers_rate_drops_after_epochs_150_180_and_210():
-    factors = [rate_factor("steps", epoch, 0.5, 240) for epoch in range(240)]
-    assert_allclose(factors, np.repeat([1, 0.1, 0.01, 0.001], [150, 30, 30, 30]))
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU is warned of")

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
-from tcrjax.workflows import _search
+from tcrjax.erasers import _search
 from tests.oracles import r_squared
 from tests.rows import C, X, correlated
 

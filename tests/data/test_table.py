@@ -83,7 +83,7 @@ def test_a_label_can_say_its_kind_and_several_can_share_one_option():
     found = load(columns, "AGE:continuous, concept:continuous", "half:classes", given="half")
     assert (found.concepts["age"].values == age).all() and found.concepts["age"].classes is None
     assert (found.concepts["concept"].values == ROWS.concept).all()
-    assert (found.task.classes, found.given.classes, found.given_name) == ((0, 0.5), None, "half")
+    assert (found.task.classes, found.given.classes, found.names.given) == ((0, 0.5), None, "half")
     for name in ("a,b:c", "a,b:c:classes"):
         assert list(load(columns, name).concepts) == ["a,b:c"]
     with pytest.raises(ValueError, match="age:classes or age:continuous"):

@@ -1,8 +1,8 @@
 import numpy as np
 from numpy.testing import assert_allclose
 
+from tcrjax.core import as_sample, compiled
 from tcrjax.editing import input_scale
-from tcrjax.numerics import as_sample, compiled
 from tests.rows import correlated
 
 FEATURES, CONCEPT, _, _ = correlated()

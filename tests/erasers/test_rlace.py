@@ -4,9 +4,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import brentq
 
+from tcrjax.core import precise
 from tcrjax.erasers import rlace
 from tcrjax.erasers._rlace import nearest_relaxed
-from tcrjax.numerics import precise
 from tests.erasers.methods import (
     CONCEPT,
     FEATURES,

@@ -36,6 +36,7 @@ def test_what_the_task_implies_is_not_counted_and_an_unseen_class_is_not_vouched
     assert certify(task, concept, task) < 0.05 < 0.6 < certify(task, concept)
     assert certify(task, concept * task, task) > 0.5
     assert certify(random.normal(size=(8000, 2)), concept) == 1
+    assert certify(task, {"a": concept, "b": 1 - concept}) == certify(task, concept, delta=0.025)
     half = tcr.labels(np.where(np.arange(8000) < 4000, concept, -100), ignore=-100)
     assert certify(task, half) == certify(task[:4000], concept[:4000])
 
@@ -43,8 +44,8 @@ def test_what_the_task_implies_is_not_counted_and_an_unseen_class_is_not_vouched
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (([0, 1], [0.5, 1.5]), "`concept` must be one class for each"),
-        (([0, 1, 1], [0, 1]), "each of the 3 rows"),
+        (([0, 1], [0.5, 1.5]), "must be classes, but is floats"),
+        (([0, 1, 1], [0, 1]), "shape .2,., but `cells` has 3 rows"),
         (([0, 1], [1, 1]), "two classes or more"),
         (([0, 1], [0, 1], None, 0), "`delta` must be finite and above 0"),
     ],

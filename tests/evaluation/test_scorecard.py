@@ -128,7 +128,10 @@ def test_wide_features_in_small_classes_lack_the_power_to_say_removed():
     found = finding(original, noise, concept, given=task)
     assert found[:2] == ("reduced", "rows") and found.after.high < 0.1
     trial = Judge(noise, concept, given=task).trials["concept"]
-    assert decide(found.before, found.after._replace(rank=768), trial, 0.1, 0).obstacle == "width"
+    assert (
+        decide(found.before, found.after._replace(directions=768), trial, 0.1, 0).obstacle
+        == "width"
+    )
 
 
 def test_trees_read_a_table_of_binary_columns_as_scikit_learns_do():
@@ -259,6 +262,22 @@ def test_wild_rows_are_named_and_change_no_figure(columns):
     assert abs(found.leakage["concept"] - clean.leakage["concept"]) < 0.03
 
 
+def test_a_sentinel_among_continuous_labels_is_named_and_hides_no_leak():
+    noise, missing, _ = draw(2000, prevalence=0.12)
+    age = 40 + 10 * np.random.default_rng(1).normal(size=2000)
+    features = shifted(noise, age / 10)
+    card = tcr.scorecard(shifted(features, 9 * missing, 1), features, np.where(missing, -999, age))
+    assert card.findings["concept"].after.low > 0.1 and "such as -999" in card.warnings[0]
+
+
+def test_two_floats_are_two_classes_and_the_scarcest_is_named():
+    noise, concept, task = draw(2000, tasks=2, prevalence=0.02)
+    original = shifted(noise, 4 * concept)
+    cards = [tcr.scorecard(original, noise, c, task=task) for c in (concept, 1.0 * concept)]
+    assert cards[0].leakage == cards[1].leakage and cards[1].verdicts["concept"] == "reduced"
+    assert "The scarcest class, 1, has 40." in str(cards[0])
+
+
 def test_masked_rows_may_hold_anything_and_a_key_gives_one_result():
     features, concept, task, split = correlated()
     how = {"task": task[:180], "split": split[:180], "key": jax.random.key(3)}
@@ -293,7 +312,7 @@ ROWS = correlated()
         ({"edited": ROWS.features * np.nan}, "`edited` has NaN or infinity in row 0"),
         ({"original": ROWS.features * np.nan}, "`original` has NaN"),
         ({"edited": np.tanh}, "Pass its output"),
-        ({"limit": 10}, "`limit` must be finite and at least 0 and at most 1"),
+        ({"limit": 10}, "`limit` is 10. Give a fraction"),
         ({"split": np.zeros(200, int)}, "no 'test' rows"),
         ({"given": ROWS.features[:, 0]}, "`given` must be one column of classes"),
         ({"source": [None] * 200}, "`source` is missing in row 0"),

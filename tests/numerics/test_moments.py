@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tcrjax.core import _inputs
 from tcrjax.erasers import _leace
-from tcrjax.numerics import _inputs
 from tests.oracles import leace_map, logistic_gain, r_squared
 from tests.rows import correlated, three_classes
 

@@ -1,15 +1,14 @@
-"""Discovery, crops and recoverability."""
+"""Discovery and recoverability."""
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import ndimage
 from sklearn.decomposition import DictionaryLearning
 from sklearn.linear_model import Lasso, LinearRegression
 
 import tcrjax as tcr
-from tcrjax.transfer import crops, discover, recoverability, top_crops
+from tcrjax.transfer import discover, recoverability
 from tests.oracles import directional_slope
 
 KEY = jax.random.key(0)
@@ -72,30 +71,6 @@ def test_a_dictionary_is_saved_and_loaded(dictionary, tmp_path):
     tcr.save(tmp_path / "concepts.safetensors", dictionary)
     loaded = tcr.load(tmp_path / "concepts.safetensors")
     assert_array_equal(loaded.encode(ROWS), dictionary.encode(ROWS))
-
-
-@pytest.mark.parametrize(
-    ("grid", "side", "stride"), [(1, 32, 0), (2, 18, 14), (3, 12, 9), (4, 9, 7)]
-)
-def test_crops_are_the_papers(grid, side, stride):
-    images = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
-    found = np.asarray(crops(images, grid))
-    for place, (down, across) in enumerate(np.ndindex(grid, grid)):
-        cut = images[1, down * stride :, across * stride :][:side, :side].astype(float)
-        wanted = ndimage.zoom(
-            cut, (32 / side, 32 / side, 1), order=1, mode="nearest", grid_mode=True
-        )
-        assert_allclose(found[1, place], wanted, atol=0.01)
-
-
-def test_top_crops_are_the_strongest_of_each_image():
-    images = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
-    codes = np.zeros((5, 9, 1))
-    codes[[3, 3, 1], [7, 2, 4], 0] = 9, 8, 7
-    wanted = np.asarray(crops(images, 3))[[3, 1], [7, 4]]
-    assert_array_equal(top_crops(images, codes, 5)[0, :2], wanted)
-    with pytest.raises(ValueError, match="a row for each crop"):
-        top_crops(images, codes[:, :8])
 
 
 def test_recoverability_is_r_squared_against_the_train_mean():

@@ -1,0 +1,141 @@
+"""Every audit of one eraser, in one call."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int, PRNGKeyArray
+
+from tcrjax.core import seed_of
+from tcrjax.erasers import Eraser, Progress, check_options, plan_for, quiet
+from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Scorecard, as_dataset, scorecard
+
+from ._count import Count, erasure_count
+from ._dimensions import Dimensions, dimensions
+from ._equivariance import Equivariance, equivariance
+from ._fresh_attacker import Attack, fresh_attacker
+from ._procedure import Procedure
+
+FEWEST_FRESH_ROWS = 20
+
+
+class Examination(NamedTuple):
+    """The result of `examine`.
+
+    Attributes:
+        method: the eraser's name.
+        scorecard: `None` if the eraser saw every row.
+        equivariance: `None` if the eraser cannot be fitted again.
+
+    >>> found = tcr.audit.examine("leace", features, concept, split=split, procedure="covariance")
+    >>> found.attack.verdict, bool(found.equivariance.equivariant)
+    ('inside', True)
+    """
+
+    method: str
+    scorecard: Scorecard | None
+    attack: Attack
+    equivariance: Equivariance | None
+    dimensions: Dimensions
+    count: Count  # type: ignore[assignment]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def examine(
+    eraser: Any,
+    features: Any,
+    concept: Any = None,
+    *,
+    key: PRNGKeyArray | None = None,
+    limit: float = 0.1,
+    options: Mapping[str, Any] | None = None,
+    procedure: str = "euclidean",
+    maps: int = 2,
+    seen: Int[np.ndarray, "n"] | None = None,
+    fitted_on: int | None = None,
+    score_val: bool = True,
+    progress: Progress = quiet,
+    **labels: Any,
+) -> Examination:
+    """The scorecard, a fresh attack, equivariance and the counts, as `tcrjax audit` gives them.
+
+    Args:
+        eraser: a fitted edit, or the name of a method to fit on the train rows at its `options`.
+        procedure: the preset that counts erasures.
+        maps: as for `equivariance`.
+        seen: 0, 1 or 2 as each row fitted the edit, chose it or did neither, if not as in `split`.
+        fitted_on: the number of rows that fitted it, if not all are here.
+        labels: `task`, `given`, `split`, `source` and `weights`. They and the rest are as for
+            `tcr.fit` and `tcr.scorecard`.
+
+    >>> eraser = tcr.erasers.leace(features[:100], concept[:100])
+    >>> tcr.audit.examine(eraser, features, concept, split=split, procedure="covariance").method
+    'leace'
+    """
+    counting, seed = Procedure.preset(procedure), seed_of(key, "examine")
+    data = as_dataset(features, concept, **labels).for_fitting(seed)
+    key, seen = jax.random.key(seed), data.split if seen is None else seen
+    plan = plan_for(eraser, data) if isinstance(eraser, str) else None
+    conditional = getattr(plan or eraser, "conditional", False)
+    # A conditional method takes the label that it erases beyond as its task.
+    task = data.given if conditional and data.given else data.task
+    if plan:
+        check_options(options or {}, plan)
+        train = data.noting(task=task).part(TRAIN)
+        method = functools.partial(plan.function(options or {}), weights=train.weights, key=key)
+        eraser = method(train.features, train.concepts, task=train.task)
+        data = data.noting(f"No fitted eraser was given, so {plan.name} was fitted on train rows.")
+    edited = eraser(data.features)  # refuses features of another width before any work is done
+    name, refit = getattr(eraser, "method", "a saved transform"), _refit(eraser, data)
+    if refit is None:
+        data = data.noting(
+            f"Equivariance was not tested: {name} cannot be refitted from these rows."
+        )
+
+    rows = data.features, data.concepts
+    shared: dict[str, Any] = {"key": key, "groups": data.source, "weights": data.weights}
+    progress("counting directions", 1, 5)
+    counted, ranks = erasure_count(*rows, counting, **shared), dimensions(*rows, **shared)
+    # The results carry their warnings, and each is given once.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        progress("attacking with fresh rows", 2, 5)
+        roles = _roles(data, seen, seed)
+        attack = fresh_attacker(eraser, *rows, roles=roles, fitted_on=fitted_on, **shared)
+        progress("refitting in other coordinates", 3, 5)
+        roles = _roles(data, data.split, seed)
+        mapped = refit and equivariance(refit, *rows, maps=maps, roles=roles, task=task, **shared)
+    progress("attacking with the scorecard's panel", 4, 5)
+    card, cautions = None, [text for text in attack.warnings if "fitted_on" not in text]
+    if TEST in seen:
+        how: Any = {"key": key, "limit": limit, "score_val": score_val}
+        card = scorecard(data.noting(split=seen), edited, None, **how)
+        cautions += card.warnings
+    if conditional:
+        cautions.append(
+            f"The eraser removes only what goes beyond {data.within_name or 'a given label'}. "
+            "The AUROC's linear attacker may still read the concept through that label."
+        )
+    return Examination(name, card, attack, mapped or None, ranks, counted, data.notes, (*cautions,))
+
+
+def _refit(eraser: Any, data: Dataset) -> Callable[..., Eraser] | None:
+    try:
+        refit = eraser.refit if isinstance(eraser, Eraser) else None
+        return refit if refit and plan_for("+".join(eraser.options), data) else None
+    except ValueError:  # it is no method of the catalogue, or needs a label that these rows lack
+        return None
+
+
+def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """Validation rows attack and test rows judge. Without the former, the latter are halved."""
+    seen, attacker, evaluation = (np.flatnonzero(split == part) for part in (TRAIN, VAL, TEST))
+    if not len(attacker):
+        # With too few fresh rows the eraser's own must serve, of which the audit then warns.
+        pool = evaluation if len(evaluation) >= FEWEST_FRESH_ROWS else np.arange(len(split))
+        half = data.take(pool).noting(task=None).draw(seed, (0.5, 0.5))
+        attacker, evaluation = pool[half == 0], pool[half == 1]
+    return {"eraser": seen, "attacker": attacker, "evaluation": evaluation}

@@ -1,0 +1,35 @@
+"""What every public call does first and last: checked rows and labels, compiling, and display.
+
+Only the names that `tcrjax` exports at its top level are public.
+"""
+
+from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
+from ._compile import Status, compiled, in_turn, is_traced, precise, replace_if, status_of, worst
+from ._concepts import Concept, Concepts, Layout, as_concepts, indicated, join
+from ._groups import in_groups
+from ._inputs import (
+    as_array,
+    as_features,
+    as_numbers,
+    as_scalar,
+    as_setting,
+    as_settings,
+    as_weights,
+    cast_like,
+    check_count,
+    check_finite,
+    check_range,
+    first_row,
+    require_key,
+    seed_of,
+    spread_over,
+    widen,
+)
+from ._labels import Labels, MissingLabelError, encode, labels
+from ._renamed import alias, renamed
+from ._safe import safe_divide, safe_power, safe_sqrt
+from ._sample import Sample, as_sample, checked_concepts
+from ._shown import Shown, result_text
+from ._sources import row_identities, source_codes, with_copies
+from ._sweep import sweep
+from ._text import Grid, fields, percent, plain, settings_text

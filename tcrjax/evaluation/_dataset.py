@@ -1,0 +1,235 @@
+"""The rows of a whole job: checked, flat and on the host, with their labels and split."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from tcrjax.core import (
+    Concepts,
+    Labels,
+    as_concepts,
+    as_features,
+    check_finite,
+    is_traced,
+    source_codes,
+    spread_over,
+)
+
+from ._draw import SHARES, draw_split, split_units
+from ._splits import SPLITS, labelled_sample, split_codes
+
+TRAIN, VAL, TEST = range(3)
+ON_THE_HOST = "This call runs on the host. Make it outside `jit` and `vmap`."
+
+
+class Names(NamedTuple):
+    """What messages and reports call the rows, and the columns that play each part."""
+
+    origin: str = "`features`"
+    task: str | None = "task"
+    given: str | None = "given"
+    columns: Sequence[str] = ()
+    split: str | None = None
+    source: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Rows of weight 0 are left out, and `places` are those of the others among rows of `shape`.
+
+    `notes` tells the user what was decided on their behalf.
+    """
+
+    features: Float[np.ndarray, "n d"]
+    concepts: dict[str, Labels]
+    task: Labels | None
+    given: Labels | None
+    split: Any
+    source: Int[np.ndarray, "n"] | None
+    weights: Float[np.ndarray, "n"] | None
+    places: Int[np.ndarray, "n"]
+    shape: tuple[int, ...]
+    names: Names
+    notes: tuple[str, ...] = ()
+
+    def take(self, rows: np.ndarray) -> "Dataset":
+        fields = "features", "concepts", "task", "given", "split", "source", "weights", "places"
+        columns = {name: getattr(self, name) for name in fields}
+        return dataclasses.replace(self, **jax.tree.map(lambda column: column[rows], columns))
+
+    def part(self, code: int) -> "Dataset":
+        return self.take(self.split == code)
+
+    def at_most(self, count: int) -> "Dataset":
+        """A fixed random choice of up to `count` rows of each split."""
+        order = np.random.default_rng(0).permutation(len(self.split))
+        kept = np.sort(np.concatenate([order[self.split[order] == p][:count] for p in range(3)]))
+        return self if len(kept) == len(order) else self.take(kept)
+
+    def noting(self, *notes: str, **changes: Any) -> "Dataset":
+        return dataclasses.replace(self, notes=(*self.notes, *notes), **changes)
+
+    def counts(self) -> dict[str, int]:
+        return {name: int((self.split == code).sum()) for code, name in enumerate(SPLITS)}
+
+    @property
+    def within(self) -> Labels | None:
+        """The classes within which leakage is measured."""
+        return self.given if self.given is not None and self.given.classes else self.task
+
+    @property
+    def within_name(self) -> str | None:
+        return self.names.task if self.within is self.task else self.names.given
+
+    def like(self, features: Any, name: str) -> Float[np.ndarray, "n e"]:
+        """The same rows of other features, which may already be only these."""
+        features = as_features(features, name)
+        if is_traced(features):
+            raise ValueError(ON_THE_HOST)
+        if features.shape[:-1] not in (self.shape, self.places.shape):
+            raise ValueError(
+                f"`{name}` has rows of shape {features.shape[:-1]}, but `original` has "
+                f"{self.shape}. Pass the edit of every row, in the same order."
+            )
+        rows = np.asarray(features).reshape(-1, features.shape[-1])
+        whole = len(rows) == len(self.places)
+        check_finite(rows, name, whole or np.isin(np.arange(len(rows)), self.places))
+        return rows if whole else rows[self.places]
+
+    def draw(self, seed: int, shares: tuple[float, ...] = SHARES) -> Int[np.ndarray, "n"]:
+        """Parts that are stratified by all classes, and keep sources and copies together."""
+        labels = [np.nan_to_num(own.values) for own in self.concepts.values()]
+        strata: Any = [
+            own.values for own in (*self.concepts.values(), self.task) if own and own.classes
+        ]
+        units = split_units(self.source, self.features, labels)
+        return draw_split(strata, len(self.features), seed, units, shares)
+
+    def for_fitting(self, seed: int) -> "Dataset":
+        """The same rows with a split, checked to allow a fit and its test."""
+        data, origin = self, self.names.origin
+        if self.split is None:
+            note = f"No split was given: drew a stratified 60/20/20 one with seed {seed}"
+            together = ", keeping each source together" * (self.source is not None)
+            data = self.noting(f"{note}{together}.", split=self.draw(seed))
+        for part in (SPLITS[code] for code in (TRAIN, TEST) if code not in data.split):
+            raise ValueError(
+                f"{origin} has no {part} rows. Mark some as {part!r} in the split, or add rows."
+            )
+        for name, labels in [*data.concepts.items(), (self.names.task, data.task)]:
+            if labels is not None and is_constant(labels[data.split == TRAIN]):
+                raise ValueError(
+                    f"{origin}: {name!r} has only one value in the train rows, so nothing can be "
+                    "learned of it. Mend the split."
+                )
+        return data
+
+    def with_validation(self, seed: int) -> "Dataset":
+        """The same rows, with a fifth of the train rows set aside if none are for validation."""
+        if VAL in self.split:
+            return self
+        split = self.split.copy()
+        split[split == TRAIN] = self.part(TRAIN).draw(seed, (0.8, 0.2))
+        if not (count := (split == VAL).sum()):
+            raise ValueError(
+                f"{self.names.origin} has too few train rows to choose settings on. Add rows."
+            )
+        note = f"The split has no validation rows, so {count} train rows serve as such."
+        return self.noting(note, split=split)
+
+
+def as_dataset(
+    features: Any,
+    concept: Any,
+    name: str = "features",
+    *,
+    task: Any = None,
+    given: Any = None,
+    split: Any = None,
+    source: Any = None,
+    weights: Any = None,
+) -> Dataset:
+    """Check a whole job's arguments. A `Dataset` in place of the features stands for them all."""
+    if isinstance(features, Dataset):
+        return features
+    if is_traced(features, concept, task, given, split, source, weights):
+        raise ValueError(ON_THE_HOST)
+    features = as_features(features, name)
+    shape = features.shape[:-1]
+    sample = labelled_sample(features, concept, task, weights, name)
+    used = np.asarray(sample.weights) != 0
+    labels = _as_labels(sample.concepts)
+    tasks = None if task is None else labels.pop()[1]
+    if len(labels) == 1 and not (isinstance(concept, Mapping) or hasattr(concept, "columns")):
+        labels = [("concept", labels[0][1])]
+    givens = tasks if given is task else None
+    if given is not None and given is not task:
+        (_, givens), *more = _as_labels(as_concepts(given, shape, "given", used.reshape(shape)))
+        if more:
+            raise ValueError("`given` must be one column. Combine several with `intersect`.")
+    given_name = "task" if given is task else "given"
+    data = Dataset(
+        np.asarray(sample.features),
+        dict(labels),
+        tasks,
+        givens,
+        None if split is None else spread_over(split_codes(split), shape, "split").ravel(),
+        None if source is None and len(shape) == 1 else source_codes(source, shape, "source"),
+        None if weights is None else np.asarray(sample.weights),
+        np.arange(len(used)),
+        shape,
+        Names(f"`{name}`", "task" if tasks else None, given_name if givens else None),
+    )
+    return data if used.all() else data.take(used)
+
+
+def _as_labels(concepts: Concepts) -> list[tuple[str, Labels]]:
+    found = []
+    for index, (name, width, classes) in enumerate(concepts.layout):
+        one = concepts.select([index])
+        values: Any = np.asarray(one.columns)
+        known: Any = None if one.known is None or one.known.all() else np.asarray(one.known)[:, 0]
+        # As a number, a rare 0.0 or 1.0 would have a low R² however well it is read.
+        if (
+            classes is None
+            and width == 1
+            and len(two := np.unique(values[... if known is None else known])) == 2
+        ):
+            classes, values = tuple(two.tolist()), values == two[1]
+        if classes is not None:
+            codes = values.argmax(axis=1) if width > 1 else (values[:, 0] == 1) * (len(classes) - 1)
+            values = np.where(True if known is None else known, codes, -1).astype(np.int32)
+        elif width == 1:
+            values = values[:, 0]
+        else:
+            known = None if known is None else np.broadcast_to(known[:, None], values.shape)
+        found.append((name, Labels(values, known, classes)))
+    return found
+
+
+def known_rows(labels: Labels) -> Bool[np.ndarray, "n"]:
+    count = labels.shape[0]
+    known = np.ones(count, bool) if labels.known is None else np.asarray(labels.known)
+    return np.asarray(known.reshape(count, -1).all(axis=1))
+
+
+def class_codes(labels: Labels | None, count: int = 0) -> Int[np.ndarray, "n"]:
+    """Each row's class, or -1 where it has none. No labels are one class of `count` rows."""
+    if labels is None:
+        return np.zeros(count, int)
+    return np.where(known_rows(labels), labels.values, -1).astype(int)
+
+
+def is_constant(labels: Labels) -> bool:
+    values = labels.values[known_rows(labels)]
+    return bool((values == values[:1]).all())
+
+
+def as_limit(limit: float, name: str) -> float:
+    if not 0 <= limit <= 1:
+        raise ValueError(f"`{name}` is {limit:g}. Give a fraction, such as 0.1 for 10%.")
+    return float(limit)
