@@ -16,6 +16,12 @@ from tcrjax.cli._cache import compile_quickly
 from tests.rows import correlated
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimised", action="store_true", help="compile as users do, with XLA's optimisations"
+    )
+
+
 def pytest_configure(config):
     # Compiling dominates the suite, so workers and subprocesses share what is compiled.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -25,6 +31,8 @@ def pytest_configure(config):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if config.getoption("optimised"):
+        return
     # The problems are tiny, so optimising the machine code costs more than it saves.
     compile_quickly()
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
