@@ -21,6 +21,7 @@ from ._obliviator import obliviator as obliviator
 from ._pca import pca
 from ._rlace import rlace as rlace
 from ._rounds import first_rounds
+from ._sal import sal as sal
 from ._search import Progress, plan_for, quiet
 from ._splince import splince as splince
 from ._tcr_dis import tcr_dis as tcr_dis
