@@ -1,4 +1,4 @@
-"""A MkDocs hook that fills api.md with every public signature and docstring."""
+"""A MkDocs hook that fills in the public signatures and docstrings, and the erasers' catalogue."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ def public() -> dict[str, dict[str, Any]]:
     modules = {"tcr": {name: value for name, value in top.items() if callable(value)}}
     for module in (tcr.erasers, tcr.evaluation, tcr.audit, tcr.transfer, tcr.topology, tcr.data):
         modules[module.__name__] = {name: getattr(module, name) for name in module.__all__}
+    modules["tcrjax.distill"] = {name: getattr(tcr.distill, name) for name in tcr.distill.__all__}
     for module in (tcr.transfer.nnx, tcr.transfer.linen):
         modules[module.__name__] = {"TransferLoss": module.TransferLoss}
     return modules | {"tcrjax.sklearn": {"ConceptEraser": tcr.sklearn.ConceptEraser}}
@@ -35,10 +36,12 @@ def entry(name: str, value: Any) -> Iterator[str]:
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     if page.file.src_uri != "api.md":
-        return markdown
+        header, *rows = tcr.erasers.catalogue_table()
+        lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+        return markdown.replace("<!-- catalogue -->", "\n".join(lines))
     parts = [markdown]
     for module, values in public().items():
         parts.append(f"## {module.replace('tcrjax', 'tcr')}")
         for name, value in values.items():
-            parts += [f"### {name}", *entry(name, value)]
+            parts += [f"### {name}", *entry(name, value)] if callable(value) else []
     return "\n\n".join(parts)
