@@ -53,11 +53,10 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         options = self.options or {}
         if not callable(method):
             plan = erasers.plan_of(method)
-            # A single method's function takes more than its options, such as `then` or `given`.
-            method, options = (
-                (plan.function(options), {}) if "+" in method else (plan[0].fit, options)
-            )
-            erasers.check_options({} if options else self.options or {}, plan)
+            # Arguments such as `then` or `given` are no options, and go to the first method.
+            passed = {name: options[name] for name in options if name in plan[0].defaults}
+            erasers.check_options(dict.fromkeys(options.keys() - passed.keys()), plan)
+            method, options = plan.function(options), passed
         if y is None and concept is None:
             raise ValueError(
                 "ConceptEraser requires y to be passed, but the target y is None. Pass the labels "

@@ -44,3 +44,7 @@ def test_a_method_gets_the_task_its_options_and_a_seed():
     assert calls[0]["key"] == calls[1]["key"] != calls[2]["key"]
     with pytest.raises(ValueError, match="one of inlp"):
         ConceptEraser("magic").fit(FEATURES, CONCEPT)
+    with pytest.raises(ValueError, match="'round': no chosen method has it"):
+        ConceptEraser("inlp", {"round": 2}).fit(FEATURES, CONCEPT)
+    step = ConceptEraser("inlp", {"inlp.rounds": 2}).fit(FEATURES, CONCEPT)
+    assert step.eraser_.settings["rounds"] == 2

@@ -3,13 +3,13 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
-from tcrjax.core import seed_of
+from tcrjax.core import Grid, Shown, seed_of
 from tcrjax.erasers import Eraser, Progress, check_options, plan_for, quiet
 from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Scorecard, as_dataset, scorecard
 
@@ -18,11 +18,12 @@ from ._dimensions import Dimensions, dimensions
 from ._equivariance import Equivariance, equivariance
 from ._fresh_attacker import Attack, fresh_attacker
 from ._procedure import Procedure
+from ._stages import is_method
 
 FEWEST_FRESH_ROWS = 20
 
 
-class Examination(NamedTuple):
+class Examination(Shown):
     """The result of `examine`.
 
     Attributes:
@@ -40,9 +41,16 @@ class Examination(NamedTuple):
     attack: Attack
     equivariance: Equivariance | None
     dimensions: Dimensions
-    count: Count  # type: ignore[assignment]
+    count: Count
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def _text(self) -> list[str | Grid]:
+        parts = filter(None, [self.scorecard, self.attack, self.equivariance, self.count])
+        return [*(line for part in parts for line in (*part._text(), "")), *self.notes]
+
+    def _drawn(self) -> Shown:
+        return self.scorecard or self.attack
 
 
 def examine(
@@ -77,6 +85,9 @@ def examine(
     'leace'
     """
     counting, seed = Procedure.preset(procedure), seed_of(key, "examine")
+    unknown = seen is None and labels.get("split") is None
+    if not isinstance(eraser, str) and is_method(eraser):
+        raise ValueError("`eraser` must be fitted already, or a method's name, such as 'leace'.")
     data = as_dataset(features, concept, **labels).for_fitting(seed)
     key, seen = jax.random.key(seed), data.split if seen is None else seen
     plan = plan_for(eraser, data) if isinstance(eraser, str) else None
@@ -114,9 +125,13 @@ def examine(
         how: Any = {"key": key, "limit": limit, "score_val": score_val}
         card = scorecard(data.noting(split=seen), edited, None, **how)
         cautions += card.warnings
+    if not (plan or isinstance(features, Dataset)) and unknown:
+        cautions.append(
+            "The rows that fitted the eraser may be among the held-out ones. Pass `split`."
+        )
     if conditional:
         cautions.append(
-            f"The eraser removes only what goes beyond {data.within_name or 'a given label'}. "
+            "The eraser removes only what goes beyond the task or label that it was given. "
             "The AUROC's linear attacker may still read the concept through that label."
         )
     return Examination(name, card, attack, mapped or None, ranks, counted, data.notes, (*cautions,))

@@ -9,7 +9,8 @@ from ._catalogue import (
     next_method,
     plan_of,
 )
-from ._compare import Comparison, compare
+from ._compare import compare
+from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
 from ._fit import Erasure, fit
 from ._inlp import inlp as inlp

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -22,7 +22,8 @@ from tcrjax.evaluation import (
     verdict_fields,
 )
 
-from ._catalogue import CATALOGUE, Plan, check_options
+from ._catalogue import CATALOGUE, Plan, check_options, plan_of
+from ._comparison import Comparison
 from ._search import Progress, Search, edited_rows, plan_for, quiet, reduce_width
 
 UNEDITED = "unedited"
@@ -32,27 +33,6 @@ FIGURES = (
 )
 
 Run = dict[str, Any]
-
-
-class Comparison(NamedTuple):
-    """The result of `compare`, in plain values: `pandas.DataFrame(found.table)` shows it.
-
-    Attributes:
-        table: for the unedited features and each method, its worst verdict, and the mean and
-            deviation of each figure over seeds. "fresh_nonlinear" is the scorecard's leakage.
-        runs: each method and seed, with its settings and its whole scorecard, or its "error".
-        rows: the number in each split.
-
-    >>> found = tcr.compare(["leace"], features, concept, split=split)
-    >>> [(row["method"], row["verdict"]) for row in found.table]  # from 50 test rows
-    [('unedited', 'not removed'), ('leace', 'not measurable')]
-    """
-
-    table: list[dict[str, Any]]
-    runs: list[Run]
-    rows: dict[str, int]
-    notes: list[str]
-    warnings: list[str]
 
 
 def compare(
@@ -95,6 +75,8 @@ def compare(
     unable = [name for name, plan in plans.items() if not plan.conditional]
     if data.given is not None and unable:
         data = data.noting(f"These methods do not use the given label: {', '.join(unable)}.")
+    for name in (name for name in names if plan_of(name).name not in plans):
+        data = data.noting(f"With a given label, {name} is run in its conditional form.")
     data, _ = reduce_width(data.with_validation(first), pca)
     counts = dict.fromkeys([UNEDITED, *plans], 1)
     for name in (name for name, plan in plans.items() if any(own.needs_key for own in plan)):

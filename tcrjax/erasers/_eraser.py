@@ -23,7 +23,7 @@ from tcrjax.core import (
 from tcrjax.editing import Affine, Chain, Transform
 from tcrjax.numerics import labels_only, lazy_features, on_disk
 
-from ._catalogue import CATALOGUE, Plan, plan_of
+from ._catalogue import CATALOGUE, Plan
 
 
 class Eraser(Shown, Transform):
@@ -103,6 +103,8 @@ class Eraser(Shown, Transform):
         """
         found: dict[str, dict[str, Any]] = {}
         for name, settings in self._parts():
+            if self.status.ndim:
+                raise ValueError("A stack of erasers has no one set of options. Take one of them.")
             if name not in CATALOGUE or name in found or "customised" in settings:
                 raise ValueError(f"No options describe {self.method}. Fit it again as you did.")
             values = {option: value.item() for option, value in settings.items()}
@@ -118,9 +120,10 @@ class Eraser(Shown, Transform):
         True
         """
         options = self.options
-        # A network that stood alone must not gain the follower that it has by default.
-        plan = plan_of("+".join(options))[: len(options)]
-        return Plan(plan).function({f"{m}.{k}": v for m in options for k, v in options[m].items()})
+        plan = Plan(map(CATALOGUE.__getitem__, options))
+        if len(plan) > 1 + plan[0].precedes:
+            raise ValueError(f"No one method makes {self.method}. Fit its parts again as you did.")
+        return plan.function({f"{m}.{k}": v for m in options for k, v in options[m].items()})
 
     def _parts(self) -> Iterator[tuple[str, dict[str, Array]]]:
         """Each method's name and settings, which bear that name unless it is the first."""

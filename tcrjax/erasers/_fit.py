@@ -120,6 +120,10 @@ def fit(
     >>> found.settings["C"], found.feasible, found.scorecard.verdicts  # from 50 test rows
     (1.0, True, {'concept': 'not measurable'})
     """
+    if not isinstance(method, str | None):
+        raise ValueError(
+            "A method's name comes first, as in `tcr.fit('leace', features, concept)`."
+        )
     seed, limit, options = seed_of(key, "fit"), as_limit(max_leakage, "max_leakage"), options or {}
     labels = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
     data = as_dataset(features, concept, **labels).for_fitting(seed)

@@ -142,7 +142,7 @@ class Judge:
         return Scorecard(
             {name: self._finding(name, before, after, traces.get(name, 0)) for name in self.trials},
             self.limit,
-            data.within is not None,
+            None if data.within is None else "task" if data.within is data.task else "given",
             share,
             heads[0],
             heads[1],

@@ -18,7 +18,7 @@ class Scorecard(Shown):
     Attributes:
         findings: for each concept, its verdict and what the panel read before and after.
         limit: the leakage that "removed" allows.
-        conditional: whether leakage is measured within the classes of a task or given label.
+        within: "task" or "given", if leakage is measured within the classes of that label.
         retained: the share of the original features' variance that a linear map recovers.
         before, after: the task's "plain" head, and the one that is "balanced" over its classes.
             Empty without a task.
@@ -36,7 +36,7 @@ class Scorecard(Shown):
 
     findings: dict[str, Finding]
     limit: float
-    conditional: bool
+    within: str | None
     retained: float
     before: dict[str, Head]
     after: dict[str, Head]
@@ -77,5 +77,7 @@ class Scorecard(Shown):
         # A line for each head is narrower than a column for each.
         heads, *figures = map(list, zip(utility.header, *utility.rows[:2], strict=True))
         tables = [leakage_table(card), Grid(heads, figures)]
-        lines = headlines(card, "the task" if self.conditional else None)
+        lines = headlines(
+            card, {"task": "the task", "given": "the given label"}.get(self.within or "")
+        )
         return [*lines, *(part for table in tables if table.rows for part in ("", table))]

@@ -4,6 +4,7 @@ from tcrjax.audit._equivariance import equivariance_summary
 from tcrjax.audit._fresh_attacker import attack_summary, attack_table
 from tcrjax.audit._sweep import sweep_table
 from tcrjax.core import Grid, fields, percent, plain, result_text, settings_text
+from tcrjax.erasers import comparison_table, verdicts_table
 from tcrjax.evaluation import leakage_table, scorecard_summary, utility_table
 
 from ._audit import audit_page, sweep_page
@@ -12,5 +13,5 @@ from ._distill import distill_page, distill_table, gains_table, top_crops_png
 from ._erasure import description_page, erasure_page
 from ._results import result_figure, result_png
 from ._scorecard import check_page
-from ._tables import comparison_table, description_table, verdicts_table
+from ._tables import description_table
 from ._verdict import audit_verdict, caveats, erasure_verdict, sweep_verdict

@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tcrjax.core import Grid, percent, settings_text
+from tcrjax.erasers import comparison_table, verdicts_table
 
 from ._page import BEFORE, INK, drawing, new_figure, render
-from ._tables import comparison_table, groups_table, verdicts_table
+from ._tables import groups_table
 
 MARKERS = "osD^vP*Xh"
 TITLES = {
@@ -30,7 +31,7 @@ def comparison_page(summary: dict[str, Any]) -> str:
         verdicts=verdicts_table(summary),
         results=comparison_table(summary),
         trade_off=_trade_off_figure(summary),
-        frontier=_frontier_figure(summary),
+        frontier=frontier_figure(summary),
         groups=groups_table(summary, {"Unedited accuracy": summary["runs"][0]}),
         runs=_runs_table(summary),
     )
@@ -90,9 +91,9 @@ def _trade_off_figure(summary: dict[str, Any]) -> Figure:
     return figure
 
 
-def _frontier_figure(summary: dict[str, Any]) -> Figure:
+def frontier_figure(summary: dict[str, Any]) -> Figure:
     """Leakage against what is kept, with a line through the methods that none beats."""
-    kept = ["wga", "retained"] if summary["task"] else ["retained"]
+    kept = [name for name in ("wga", "retained") if summary["table"][0][name] is not None]
     figure = _panels(summary, [("fresh_nonlinear", utility) for utility in kept])
     for axes, utility in zip(figure.axes, kept, strict=True):
         points = [(row["fresh_nonlinear"], row[utility]) for row in summary["table"]]

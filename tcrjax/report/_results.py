@@ -13,10 +13,11 @@ from tcrjax.audit._fresh_attacker import attack_rows, attack_summary
 from tcrjax.concepts import TCR, Bands
 from tcrjax.core import Shown, Status
 from tcrjax.editing import Fit
-from tcrjax.erasers import Eraser
+from tcrjax.erasers import Comparison, Eraser
 from tcrjax.evaluation import Evaluation, Scorecard, scorecard_summary
 
 from ._audit import auroc_figure, coordinates_figure, sweep_figure
+from ._comparison import frontier_figure
 from ._erasure import group_figure, series_figure
 from ._page import as_png, drawing, label, new_figure
 from ._scorecard import scorecard_figure
@@ -66,6 +67,8 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
             return partial(_groups_figure, one)
         case Scorecard():
             return partial(scorecard_figure, scorecard_summary(one))
+        case Comparison():
+            return lambda _: frontier_figure(vars(one))
         case Attack():
             return partial(auroc_figure, attack_rows(attack_summary(one)))
         case Envelope():

@@ -45,7 +45,7 @@ def compare(
 
     how = options.arguments()
     found = erasers.compare(methods, data, seeds=seeds, progress=progress, remember=remember, **how)
-    summary = about(data, options) | found._asdict()
+    summary = about(data, options) | vars(found)
     summary["notes"] += [f"Reused {len(reused)} finished runs."] * bool(reused)
     text = io.StringIO()
     writer = csv.DictWriter(text, list(found.table[0]))

@@ -8,8 +8,9 @@ import pytest
 
 import tcrjax as tcr
 from tcrjax import Status
-from tcrjax.audit import _attacker, _problem
+from tcrjax.audit import _problem
 from tcrjax.core import worst
+from tcrjax.evaluation import _fresh
 from tests.rows import correlated
 
 FEATURES, CONCEPT, TASK, _ = correlated()
@@ -45,12 +46,14 @@ def unfinished(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_an_audit_has_its_attackers_status(unfinished):
-    unfinished(_attacker)
+    unfinished(_fresh)
     for audit in AUDITS:
         assert audit(tcr.erasers.leace, FEATURES, CONCEPT, key=KEY).status == Status.NOT_CONVERGED
 
 
+@pytest.mark.slow
 def test_equivariance_has_its_procedures_status(unfinished):
     unfinished(_problem)
     result = tcr.audit.equivariance("logistic", FEATURES, CONCEPT, key=KEY, depths=[1], maps=1)

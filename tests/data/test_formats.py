@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from tcrjax.data import _table, read_table
 from tcrjax.workflows import Columns
-from tcrjax.workflows._columns import select
+from tcrjax.workflows._columns import read_features, select
 
 CLASSES = np.array(["a b", 'say "x"', "Über; u,\nv", "猫"])
 SPLITS = np.array(["train", "val", "test"])
@@ -64,8 +64,9 @@ def several_batches(monkeypatch):
 
 
 def read(path, *labels, features="features", concept="label"):
-    found = select(read_table(path, labels), Columns([concept], features), splits=True)
-    return found.features(), found.concepts[found.table.find(concept)].values, found.split
+    table = read_table(path, labels)
+    found = select(table, Columns([concept], features), splits=True)
+    return read_features(table, found), found.concepts[table.find(concept)].values, found.split
 
 
 def assert_same(found, rows):
@@ -159,9 +160,10 @@ def test_a_hugging_face_folder_gives_its_splits_and_class_names(tmp_path):
         table = pa.table({"features": [[x, 2.0] for x in labels], "label": labels})
         table = table.replace_schema_metadata({"huggingface": json.dumps(described)})
         write_stream(tmp_path / part / "0.arrow", table)
-    found = select(read_table(tmp_path), Columns(["label"], skip_missing=True), splits=True)
+    table = read_table(tmp_path)
+    found = select(table, Columns(["label"], skip_missing=True), splits=True)
     assert found.concepts["label"].classes == ("neg", "pos")
-    assert found.features()[:, 0].tolist() == found.concepts["label"].values.tolist()
+    assert read_features(table, found)[:, 0].tolist() == found.concepts["label"].values.tolist()
     assert found.split.tolist() == [0, 0, 0, 2]
 
 
@@ -224,6 +226,7 @@ def test_only_what_cannot_fit_in_memory_is_refused(tmp_path, monkeypatch):
         np.save(tmp_path / "label.npy", np.arange(count) % 2 == 0)
         return read_table(tmp_path / "x.npy", [tmp_path / "label.npy"]), Columns(["label"])
 
-    assert select(*sparse(200_000)).width == select(*sparse(500_000), streams=True).width == 768
+    assert select(*sparse(200_000)).shape == (200_000,)
+    assert select(*sparse(500_000), streams=True).shape == (500_000,)
     with pytest.raises(ValueError, match=r"500,000 rows of width 768 .* 9.2 GB .*7.5 GB.*chunks"):
         select(*sparse(500_000))

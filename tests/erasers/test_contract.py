@@ -175,7 +175,7 @@ def test_the_commands_agree_with_fit(name, tmp_path, monkeypatch, capsys):
     assert (compared["failed"], compared["wga"]) == (0, erased["after"]["wga"])
     audited = run("audit --eraser erased --procedure covariance --maps 1")
     assert audited["verdicts"] == erased["verdicts"] and audited["equivariance"]
-    assert ("goes beyond task" in " ".join(audited["warnings"])) == CATALOGUE[name].conditional
+    assert ("goes beyond the task" in " ".join(audited["warnings"])) == CATALOGUE[name].conditional
     assert Path("tcrjax-audit/report.html").exists()
 
 

@@ -42,6 +42,18 @@ def test_a_drawn_split_keeps_sequences_whole_and_skips_padding():
     assert_allclose(found.eraser(rows), leace_map(rows, labels)(rows), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_comparison_and_an_examination_print_and_plot():
+    found = tcr.compare(["leace"], FEATURES, CONCEPT, task=TASK, given=1 - TASK, split=SPLIT)
+    assert str(found).startswith("Method ") and "its conditional form" in str(found)
+    assert len(found.plot().axes) == 2
+    eraser = tcr.erasers.leace(FEATURES[TRAIN], CONCEPT[TRAIN])
+    found = tcr.audit.examine(eraser, FEATURES, CONCEPT, given=TASK, procedure="covariance", maps=1)
+    assert "beyond the given label" in str(found) and "Pass `split`" in str(found)
+    assert found.plot().axes
+
+
+@pytest.mark.slow
 def test_a_clean_erasure_meets_the_limit():
     features, concept, task, split = correlated(count=8000)
     assert tcr.fit("leace", features, concept, task=task, given=task, split=split).met
@@ -51,6 +63,7 @@ def test_a_clean_erasure_meets_the_limit():
     ("method", "change", "message"),
     [
         ("magic", {}, "no method 'magic'. Use one of inlp, kram"),
+        (FEATURES, {}, "name comes first"),
         ("leace+tcr-dis", {}, "no method"),
         ("splince", {"task": None}, "`task=`"),
         ("leace", {"options": {"steps": 1}}, "'steps': no chosen method has it"),
