@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from os import PathLike
@@ -22,7 +23,7 @@ from tcrjax.transfer import Dictionary
 
 from ._atomic import write_files
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "tcrjax"
 ERASER_FILE = "eraser.safetensors"
 DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError
@@ -64,8 +65,18 @@ def serialise(value: Any, notes: Mapping[str, Any] | None = None) -> bytes:
         "notes": dict(notes or {}),
         "structure": _outline(value),
     }
-    text = json.dumps(header, default=lambda array: np.asarray(array).tolist())
-    return safetensors.numpy.save(tensors, {HEADER: text})
+    header = json.loads(json.dumps(header, default=lambda array: np.asarray(array).tolist()))
+    header["checksum"] = _checksum(header, tensors)
+    return safetensors.numpy.save(tensors, {HEADER: json.dumps(header)})
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> str:
+    """Saved files hold this, so the method must never change."""
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+        digest.update(tensor.tobytes())
+    return digest.hexdigest()
 
 
 def load(path: str | PathLike[str], like: Any = None) -> Any:
@@ -80,8 +91,8 @@ def load(path: str | PathLike[str], like: Any = None) -> Any:
     >>> tcr.load(tmp_path / "eraser.safetensors").method
     'leace'
     """
-    with _opened(path) as (file, header):
-        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+    with _opened(path) as (saved, header):
+        tensors = {name: jnp.asarray(tensor) for name, tensor in saved.items()}
         if like is not None:
             return _fill(like, tensors, header["structure"], path)
         return _rebuild(header["structure"], "", tensors, path)
@@ -101,18 +112,27 @@ def read_notes(path: str | PathLike[str]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _opened(path: str | PathLike[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _opened(path: str | PathLike[str]) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any]]]:
+    """A file's tensors and header, once its checksum holds."""
     path = Path(path, ERASER_FILE) if Path(path).is_dir() else Path(path)
     path.open("rb").close()  # names the path and the cause, which safetensors does not
     try:
-        with safetensors.safe_open(path, "flax") as file:
+        with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})[HEADER])
             if header["format"] > FORMAT:
                 raise ValueError(
                     f"{path} has format {header['format']}, and this tcrjax reads up to {FORMAT}. "
                     "Upgrade tcrjax."
                 )
-            yield file, header
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        # Format 1 has no checksum. One that is there is checked, whatever the number has become.
+        checksum = header.pop("checksum", None)
+        if (checksum or header["format"] != 1) and checksum != _checksum(header, tensors):
+            raise ValueError(
+                f"{path} is damaged: it has changed since it was saved, and fails its checksum. "
+                "Restore it from a copy, or delete it and make it again."
+            )
+        yield tensors, header
     except DAMAGE as error:
         raise ValueError(
             f"{path} is cut short, damaged or not saved by tcrjax ({error}). "

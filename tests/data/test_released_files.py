@@ -1,4 +1,7 @@
-"""Files that a release wrote must always load. Never rewrite them: a new format adds a folder."""
+"""Files that a release wrote must always load. Never rewrite them: a new format adds a folder.
+
+A new kind needs a file in the newest folder, saved with `notes={"rows": x, "outputs": value(x)}`.
+"""
 
 import json
 import re
@@ -6,18 +9,38 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import tcrjax as tcr
-from tcrjax.data._saved import KINDS
+from tcrjax.data._saved import KINDS, read_notes
 
 FILES = sorted(Path(__file__).parent.glob("format-*/*.safetensors"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_gives_the_output_that_it_gave_when_saved(path):
-    recorded, loaded = json.loads((path.parent / "outputs.json").read_bytes()), tcr.load(path)
+    recorded, loaded = read_notes(path), tcr.load(path)
+    if "outputs" not in recorded:
+        recorded = json.loads((path.parent / "outputs.json").read_bytes())
     found = getattr(loaded, "encode", loaded)(np.float32(recorded["rows"]))
-    np.testing.assert_allclose(found, recorded[path.stem], atol=2e-4, rtol=1e-3)
+    expected = recorded.get("outputs", recorded.get(path.stem))
+    np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_opens_whole(path, tmp_path):
+    """Saved again in the newest format, it holds all that the released file did."""
+    tcr.save(tmp_path / path.name, tcr.load(path), notes=read_notes(path))
+    (old, old_tensors), (new, new_tensors) = contents(path), contents(tmp_path / path.name)
+    for part in ("method", "settings", "notes"):
+        assert new[part] == old[part]
+    for name, tensor in old_tensors.items():
+        np.testing.assert_array_equal(new_tensors[name], tensor, strict=True)
+
+
+def contents(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["tcrjax"]), safetensors.numpy.load_file(path)
 
 
 def test_every_kind_has_a_file():

@@ -2,11 +2,13 @@ import json
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import tcrjax as tcr
+from tcrjax.data import read_notes
 from tests.rows import correlated
 
 FEATURES, CONCEPT, TASK, _ = correlated()
@@ -32,7 +34,7 @@ def test_a_trained_eraser_comes_back_whole(saved):
     assert (loaded(FEATURES) == eraser(FEATURES)).all()
     written = header(saved)
     assert (written["format"], written["method"], written["settings"]["steps"]) == (
-        1,
+        2,
         "tcr-dis+leace",
         20,
     )
@@ -41,13 +43,13 @@ def test_a_trained_eraser_comes_back_whole(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"structure": {"kind": "os.system", "fields": {}}}, "lacks"),
-        ({"structure": {"kind": "eraser", "fields": {}}}, "damaged"),
+        ({"structure": {"kind": "eraser", "fields": {}}}, "cut short, damaged"),
     ],
 )
 def test_newer_and_altered_headers_are_refused(saved, change, message):
-    text = json.dumps(header(saved) | change)
+    text = json.dumps(header(saved) | {"format": 1, "checksum": None} | change)
     safetensors.numpy.save_file(safetensors.numpy.load(saved.read_bytes()), saved, {"tcrjax": text})
     with pytest.raises(ValueError, match=message):
         tcr.load(saved)
@@ -76,21 +78,28 @@ def test_a_folder_stands_for_its_eraser(saved):
     assert tcr.load(saved.parent).method == "leace"
 
 
-def test_any_damage_to_the_header_is_refused_or_changes_no_output(saved):
-    whole, expected = saved.read_bytes(), tcr.load(saved)(FEATURES)
-    header_end = 8 + int.from_bytes(whole[:8], "little")
-    random, refused = np.random.default_rng(0), 0
-    for _ in range(300):
+def test_a_flipped_bit_in_any_byte_is_refused_and_so_is_a_cut(saved):
+    whole = saved.read_bytes()
+    for bit in range(0, 8 * len(whole), 3):
         damaged = bytearray(whole)
-        damaged[random.integers(header_end)] = random.choice(list(b'0129"{}[],:ax \xff'))
-        saved.write_bytes(
-            damaged if random.random() < 0.8 else whole[: random.integers(len(whole))]
-        )
-        try:
-            loaded = tcr.load(saved)
-        except ValueError as error:
-            refused += 1
-            assert str(saved) in str(error)
-        else:
-            assert (loaded(FEATURES) == expected).all()
-    assert refused > 200
+        damaged[bit // 8] ^= 1 << bit % 8
+        saved.write_bytes(damaged)
+        with pytest.raises(ValueError, match=saved.name):
+            tcr.load(saved)
+    for length in range(0, len(whole), 7):
+        saved.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=saved.name):
+            read_notes(saved)
+
+
+def test_the_checksum_holds_for_any_type_and_notes_and_survives_repacking(saved):
+    value = {"half": jnp.ones(3, jnp.bfloat16), "wide": np.float64([0.1]), "flag": np.array(True)}
+    tcr.save(saved, value, notes={1: float("nan"), "é": np.arange(2)})
+    with safetensors.safe_open(saved, "numpy") as file:
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        metadata = file.metadata() | {"added by": "another tool"}
+    safetensors.numpy.save_file(tensors, saved, metadata)
+    assert tcr.load(saved)["half"].dtype == jnp.bfloat16 and read_notes(saved)["é"] == [0, 1]
+    safetensors.numpy.save_file(tensors | {"wide": np.float64([0.1 + 1e-16])}, saved, metadata)
+    with pytest.raises(ValueError, match="fails its checksum"):
+        tcr.load(saved)
