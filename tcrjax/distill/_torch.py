@@ -75,7 +75,8 @@ def _read(path: Path) -> Mapping[str, Any]:
         try:
             import torch
 
-            saved = torch.load(file, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_numpy_scalars()):
+                saved = torch.load(file, map_location="cpu", weights_only=True)
         except ImportError as error:
             raise ValueError(f"Reading {path} needs PyTorch. Run `pip install torch`.") from error
         except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
@@ -86,3 +87,10 @@ def _read(path: Path) -> Mapping[str, Any]:
     if not isinstance(saved, Mapping) or not isinstance(saved.get("model", saved), Mapping):
         raise ValueError(f"{path} holds no state dict. Save `model.state_dict()` in it.")
     return saved
+
+
+def _numpy_scalars() -> list[Any]:
+    """What rebuilds a NumPy number, such as the learning rate that RepDistiller saves."""
+    rebuild = np.float64().__reduce__()[0]
+    types = [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efd"]
+    return [rebuild, (rebuild, "numpy.core.multiarray.scalar"), np.dtype, *types]  # and NumPy 1's

@@ -1,5 +1,6 @@
 import copy
 import functools
+import pickle
 import re
 
 import jax
@@ -101,6 +102,27 @@ def test_checkpoints_that_do_not_fit_are_refused(build, tmp_path):
             distill.load_torch(path, like)
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(ValueError, match="is damaged"):
+        distill.load_torch(path, like)
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("numpy_core", [b"numpy._core", b"numpy.core"])
+def test_repdistillers_own_checkpoint_loads(build, tmp_path, numpy_core):
+    """In PyTorch's old layout, with a learning rate that NumPy 2 or NumPy 1 pickled."""
+    import torch
+
+    model, like, path = build("resnet8x4"), shapes("resnet8x4"), tmp_path / "ckpt_epoch_240.pth"
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05 * 0.1 ** np.int64(3), momentum=0.9)
+    saved = {"epoch": np.int64(240), "model": model.state_dict(), "accuracy": torch.tensor(79.4)}
+    saved["optimizer"] = optimizer.state_dict()
+    torch.save(saved, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes().replace(b"numpy._core", numpy_core))
+    loaded = distill.load_torch(path, like)
+    assert_allclose(loaded.classifier.matrix.T, model.state_dict()["fc.weight"])
+    with pytest.raises(pickle.UnpicklingError):  # the allowance has ended
+        torch.load(path, weights_only=True)
+    torch.save(saved | {"epoch": np.array([None])}, path)
+    with pytest.raises(ValueError, match="pickled objects are never loaded"):
         distill.load_torch(path, like)
 
 
