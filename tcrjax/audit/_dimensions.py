@@ -15,6 +15,7 @@ from tcrjax.core import (
     as_features,
     as_setting,
     check_count,
+    check_width,
     is_traced,
     renamed,
     require_key,
@@ -136,6 +137,7 @@ def dimensions(
     (1, 1)
     """
     features = as_features(features)
+    check_width(features.shape[-1])
     sample, sources = sourced_sample(features, concept, weights, groups)
     significance = as_setting(significance, "significance", 0, 0.5, strict=True)
     draws = check_count(draws, "draws")

@@ -14,6 +14,7 @@ from tcrjax.core import (
     as_features,
     as_sample,
     centre,
+    check_width,
     in_turn,
     is_traced,
     safe_divide,
@@ -103,6 +104,7 @@ def _logistic(
 def sourced_sample(features: Any, concept: Any, weights: Any, groups: Any) -> tuple[Sample, Any]:
     """The checked rows, and the source of each."""
     features = as_features(features)
+    check_width(features.shape[-1])
     sample = as_sample(features, concept, weights, "concept")
     return sample, source_codes(groups, features.shape[:-1])
 

@@ -15,6 +15,7 @@ from tcrjax.core import (
     as_concepts,
     as_features,
     as_sample,
+    check_width,
     is_traced,
     source_codes,
     spread_over,
@@ -58,6 +59,7 @@ def as_rows(features: Any, concept: Any, task: Any, groups: Any, weights: Any, c
             f"`{caller}` runs any eraser on the host. Call it outside `jit` and `vmap`."
         )
     features = as_features(features)
+    check_width(features.shape[-1])
     shape = features.shape[:-1]
     sample = as_sample(features, concept, weights, "concept")
     own = np.asarray(sample.weights, np.float64)

@@ -4,12 +4,13 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tcrjax
 
+from ._advice import explained, without_flags
 from ._apply import apply
 from ._audit import audit
 from ._cache import compile_quickly, keep_compiled
@@ -20,10 +21,11 @@ from ._describe import describe
 from ._distill import distill
 from ._embed import embed
 from ._erase import erase
+from ._interrupt import interruptible
 from ._methods import methods
 from ._sweep import sweep
 
-RESUMING = ("compare", "distill", "sweep")
+OWN_PROCESS = "own process"
 MOSTLY_COMPILING = ("demo", "erase")
 
 app = typer.Typer(
@@ -66,33 +68,33 @@ def _overview(
     keep_compiled()
     if context.invoked_subcommand in MOSTLY_COMPILING:
         compile_quickly()
-    context.with_resource(_explaining_interruption(context.invoked_subcommand))
+    context.with_resource(_explaining_failure(context))
+    context.with_resource(interruptible(context.invoked_subcommand, context.obj == OWN_PROCESS))
 
 
 @contextlib.contextmanager
-def _explaining_interruption(command: str | None) -> Iterator[None]:
+def _explaining_failure(context: Any) -> Iterator[None]:
+    """A user's mistake ends in one message and exit status 2."""
+    flags = {
+        name: {flag for parameter in command.params for flag in parameter.opts}
+        for name, command in context.command.commands.items()
+    }
+    absent = set().union(*flags.values()) - flags[context.invoked_subcommand]
+
+    def say(kind: str, message: object) -> None:
+        print(f"{kind}: {without_flags(str(message), absent)}", file=sys.stderr)
+
     try:
-        yield
-    except KeyboardInterrupt:
-        resume = " Finished runs are kept: run the same command again to resume."
-        _say("Interrupted. Earlier output is whole." + resume * (command in RESUMING))
-        raise
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say("Warning", message)
+            yield
+    except Exception as error:
+        if (message := explained(error)) is None:
+            raise
+        say("Error", message)
+        sys.exit(2)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run a command. A user's mistake ends in one message and exit status 2."""
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
-            app(arguments, prog_name="tcrjax")
-    except (ValueError, OSError) as error:
-        located = isinstance(error, OSError) and error.filename
-        _say(f"Error: {error.filename}: {error.strerror}." if located else f"Error: {error}")  # type: ignore[union-attr]
-        sys.exit(2)
-    except MemoryError as error:
-        _say(f"Error: out of memory. {error}".rstrip(". ") + ". Use fewer rows, or --pca.")
-        sys.exit(2)
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)
+    """Run a command, by default the one that started this process."""
+    app(arguments, prog_name="tcrjax", obj=OWN_PROCESS if arguments is None else None)

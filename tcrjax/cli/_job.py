@@ -1,5 +1,6 @@
 """What every command does around its workflow: shared flags, progress, and printing the result."""
 
+import contextlib
 import functools
 import inspect
 import json
@@ -59,7 +60,8 @@ def job(
     """Make a command of a function that returns its summary, which is shown or printed as JSON.
 
     The function is passed `progress`. If it takes `rows`, the command has the flags of `_read`.
-    `writes` are the files in its `--out`, and `failure` may turn a summary into an error.
+    Its `--out` is locked while it runs. `writes` are the files in that folder, and `failure` may
+    turn a summary into an error.
     """
 
     def decorate(run: Callable[..., Summary]) -> Callable[..., None]:
@@ -69,11 +71,11 @@ def job(
         @functools.wraps(run)
         def command(**flags: Any) -> None:
             as_json, out = flags.pop("json"), flags.get("out")
-            with progress_bar() as progress:
+            with progress_bar() as progress, contextlib.ExitStack() as held:
                 from tcrjax import workflows
 
-                if writes and out:
-                    workflows.refuse_other_output(out, run.__name__)
+                if out:
+                    held.enter_context(workflows.claim(out, run.__name__, bool(writes)))
                 flags |= {"progress": progress} | ({"rows": _read(**flags)} if shared else {})
                 summary = run(**{name: flags[name] for name in own})
             if as_json:

@@ -26,6 +26,7 @@ from ._inputs import (
     widen,
 )
 from ._labels import Labels, MissingLabelError, encode, labels
+from ._limits import MOST_CLASSES, check_width
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_sample, checked_concepts
@@ -33,3 +34,4 @@ from ._shown import Shown, result_text
 from ._sources import row_identities, source_codes, with_copies
 from ._sweep import sweep
 from ._text import Grid, fields, percent, plain, settings_text
+from ._threads import threads

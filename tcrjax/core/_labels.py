@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Shaped
 
 from ._compile import is_traced
 from ._inputs import as_array, as_numbers, check_count, first_row
+from ._limits import check_classes
 
 Kind = Literal["classes", "continuous"]
 Classes = tuple[Any, ...]
@@ -184,6 +185,7 @@ def _encode_classes(
         classes = (0, 1) if array.dtype == bool else tuple(names)
     if not classes:
         raise ValueError(f"`{name}` has no labelled rows. Give at least one.")
+    check_classes(len(classes), name)
     lookup = {label: code for code, label in enumerate(classes)}
     codes: Any = np.full(array.shape, -1, np.int32)
     codes[wanted] = np.array([lookup.get(label, -1) for label in names], np.int32)[positions]
@@ -207,5 +209,6 @@ def _encode_traced(
             f"`tcr.labels({name}, num_classes=K)`, or encode them before `jit` or `vmap`."
         )
     classes = classes or (0, 1)
+    check_classes(len(classes), name)
     matches = array[..., None] == jnp.expand_dims(np.array(classes), range(array.ndim))
     return Labels(jnp.where(matches.any(-1), matches.argmax(-1), -1), known, classes)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import Labels, encode
+from tcrjax.core import MOST_CLASSES, Labels, encode
 from tcrjax.core._labels import MISSING_TEXT, PADDING, Kind
 
 from ._cells import CellError, as_matrix, is_number, shown
@@ -99,9 +99,11 @@ def as_labels(raw: np.ndarray, name: str, kind: Kind | None, skip: bool) -> Labe
         labels = encode(values, name, kind, used=known)
     except ValueError as error:
         mend = f"If it is a quantity, write {name}:continuous."
+        count = len(np.unique(values))
+        why = f"over the limit of {MOST_CLASSES}" if count > MOST_CLASSES else "like an identifier"
         raise CellError(
             -1,
-            f"{len(np.unique(values))} classes in {len(values)} rows, like an identifier",
+            f"{count} classes in {len(values)} rows, {why}",
             "Name another column." if values.dtype.kind == "U" else mend,
         ) from error
     if values.dtype.kind == "U":

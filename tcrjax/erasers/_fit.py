@@ -1,7 +1,6 @@
 """Fit a method by name, choose its settings, and judge the result."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
-from tcrjax.core import Shown, plain, seed_of, settings_text
+from tcrjax.core import Shown, plain, seed_of, settings_text, threads
 from tcrjax.evaluation import (
     TRAIN,
     Dataset,
@@ -150,7 +149,7 @@ def fit(
         return paper_figures(rows, data, evaluation or evaluate_rows(rows, data), seed)
 
     # Compiling uses one core, so the details are measured on another meanwhile.
-    with ThreadPoolExecutor(1) as beside:
+    with threads(1) as beside:
         paper, stages = {}, {}
         if details:
             paper["before"] = beside.submit(figures, data.features)

@@ -13,6 +13,7 @@ from tcrjax.core import (
     as_settings,
     cast_like,
     check_count,
+    check_width,
     compiled,
     gram_rows,
     require_key,
@@ -80,6 +81,7 @@ def leopard(
     2
     """
     sample = as_sample(features, concept, weights, "concept")
+    check_width(sample.features.shape[1])
     require_classes(sample.layout, "leopard")
     width = sample.features.shape[1]
     available = width - (len(independent_columns(sample.layout)) if cascade else 0)

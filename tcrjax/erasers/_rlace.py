@@ -12,6 +12,7 @@ from tcrjax.core import (
     as_settings,
     cast_like,
     check_count,
+    check_width,
     compiled,
     require_key,
 )
@@ -82,6 +83,7 @@ def rlace(
     True
     """
     sample = as_sample(features, concept, weights, "concept")
+    check_width(sample.features.shape[1])
     require_classes(sample.layout, "rlace")
     width = sample.features.shape[1]
     rank = check_count(len(independent_columns(sample.layout)) if rank is None else rank, "rank")

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tcrjax.core import Status, settings_text
+from tcrjax.core import Status, settings_text, threads
 from tcrjax.evaluation import (
     TRAIN,
     VAL,
@@ -187,7 +186,7 @@ class Search:
                 found.append(Candidate(eraser, settings, evaluation, seeing, seconds))
             return found
 
-        with ThreadPoolExecutor(2) as pair:
+        with threads(2) as pair:
             small = self.in_pairs and (data.split == TRAIN).sum() <= MOST_JUDGED
             paired = small and method.precedes and len(grid) > 1
             planned = pair.map(judge, grid) if paired else map(judge, grid)

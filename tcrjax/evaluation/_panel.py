@@ -5,11 +5,13 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 
 import numpy as np
 import scipy
 from jaxtyping import Bool, Float
+
+from tcrjax.core import threads
 
 from ._blend import Guesses, blend
 from ._reading import v_information
@@ -34,17 +36,12 @@ def workers() -> Iterator[Executor]:
     libraries = threadpoolctl.ThreadpoolController()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     openmp = libraries.select(user_api="openmp")  # whose limit is each thread's own
-    pool = ThreadPoolExecutor(
-        min(cores or 1, MOST_THREADS), "panel", lambda: openmp.limit(limits=1)
-    )
     with _thread_limits, libraries.limit(limits=1, user_api="blas"), warnings.catch_warnings():
         # A fit that stops early is still scored on other rows.
         for category in (ConvergenceWarning, scipy.linalg.LinAlgWarning):
             warnings.simplefilter("ignore", category)
-        try:
+        with threads(min(cores or 1, MOST_THREADS), lambda: openmp.limit(limits=1)) as pool:
             yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 def start_attack(

@@ -6,6 +6,8 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
+from tcrjax.core import check_width
+
 WILD = 10.0  # times the median row's distance from the centre
 FARTHEST = 8.0  # standard deviations, beyond which a whitened or wild value is cut
 ROUNDING = 1e-4  # a direction with less spread, among standardised columns, holds only rounding
@@ -71,6 +73,7 @@ def _cut(rows: Table, wild: Bool[np.ndarray, "n"]) -> Table:
 
 
 def views_of(features: Table, task: Int[np.ndarray, "n"], wild: Bool[np.ndarray, "n"]) -> Views:
+    check_width(features.shape[1])
     rows = _cut(np.array(features, np.float64), wild)
     rows = rows[:, np.ptp(rows, axis=0) > 0]
     if not rows.size:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
-from tcrjax.core import in_turn, precise, replace_if, safe_divide, safe_sqrt
+from tcrjax.core import check_width, in_turn, precise, replace_if, safe_divide, safe_sqrt
 
 # Column spreads further apart than this are treated as this far apart when choosing among the
 # solutions of a singular system; otherwise rounding in the null space reaches the predictions.
@@ -33,6 +33,7 @@ def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
         lower = [[upper[j][i - j].T for j in range(i)] for i in range(STRIPS)]
         return jnp.block([left + right for left, right in zip(lower, upper, strict=True)])
 
+    check_width(rows.shape[1])
     if rows.shape[1] < WIDE:
         return rows.T @ rows
     return jax.lax.platform_dependent(rows, cpu=by_blocks, default=lambda rows: rows.T @ rows)

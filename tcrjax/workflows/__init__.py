@@ -3,6 +3,7 @@
 from ._apply import apply
 from ._audit import audit
 from ._check import check
+from ._claim import claim
 from ._columns import Columns
 from ._compare import compare
 from ._dataset import load_dataset
@@ -10,5 +11,5 @@ from ._describe import describe
 from ._distill import distill
 from ._embed import Encoding, embed
 from ._erase import erase
-from ._output import Options, quiet, refuse_other_output
+from ._output import Options, quiet
 from ._sweep import sweep

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcrjax.core import Labels, source_codes
+from tcrjax.core import Labels, check_width, source_codes
 from tcrjax.data import Table, listed, require_memory
 from tcrjax.evaluation import Dataset, Names, known_rows, split_codes
 
 KINDS = "classes", "continuous"
-# The least that a job holds at once, in copies of the features and of their covariance.
-COPIES, COVARIANCES = 6, 8
+# The least that a job holds at once, in copies of the features, their covariance and the classes.
+COPIES, COVARIANCES, COPIES_OF_CLASSES = 6, 8, 2
 MOST_SHOWN = 10
 
 
@@ -38,7 +38,8 @@ class Label(NamedTuple):
 
 
 def read_features(table: Table, data: Dataset) -> np.ndarray:
-    _require_room(table, data.shape[0], table.shape(data.names.columns)[1])
+    classes = sum(len(own.classes or ()) for own in data.concepts.values())
+    _require_room(table, data.shape[0], table.shape(data.names.columns)[1], classes)
     rows = table.features(data.names.columns)
     return rows if len(rows) == len(data.places) else rows[data.places]
 
@@ -154,10 +155,13 @@ def find_concepts(table: Table, texts: Sequence[str]) -> dict[str, Label]:
     return found
 
 
-def _require_room(table: Table, count: int, width: int) -> None:
+def _require_room(table: Table, count: int, width: int, classes: int = 0) -> None:
+    check_width(width, f"{table.origin}: the features")
     needed = 4 * width * (COPIES * count + COVARIANCES * width)
+    needed += 4 * COPIES_OF_CLASSES * count * classes
     rows = f"{count:,} rows" if count else "Features"
-    require_memory(needed, f"{table.origin}: {rows} of width {width:,}")
+    labelled = f", with {classes:,} classes," if classes > width else ""
+    require_memory(needed, f"{table.origin}: {rows} of width {width:,}{labelled}")
 
 
 def _rows(labels: Labels, kept: np.ndarray) -> Labels:

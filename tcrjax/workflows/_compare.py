@@ -9,11 +9,18 @@ from typing import Any
 
 import tcrjax
 from tcrjax import erasers, report
-from tcrjax.data import write_files
 from tcrjax.evaluation import Dataset
 
 from ._dataset import about, fingerprint
-from ._output import Options, Progress, as_json, prepare_folder, quiet, read_finished, write_outputs
+from ._output import (
+    Options,
+    Progress,
+    prepare_folder,
+    quiet,
+    read_finished,
+    write_finished,
+    write_outputs,
+)
 
 RUN_FORMAT = 2  # a kept run of another is done again
 
@@ -40,7 +47,7 @@ def compare(
         if run := read_finished(path):
             reused.append(path)
         elif "error" not in (run := make()):
-            write_files({path: as_json(run).encode()})
+            write_finished(path, run)
         return run
 
     how = options.arguments()

@@ -1,6 +1,7 @@
 """What workflows hand back: progress, JSON and a folder of files."""
 
 import dataclasses
+import hashlib
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,20 +11,10 @@ from typing import Any
 import jax
 
 from tcrjax.core import plain
-from tcrjax.data import ERASER_FILE, listed, write_files
+from tcrjax.data import listed, write_files
 from tcrjax.erasers import Progress as Progress
 from tcrjax.erasers import quiet as quiet
 from tcrjax.evaluation import as_limit
-
-# For each command, a file that no other writes.
-SIGNATURES = {
-    "audit": "audit.json",
-    "compare": "results.csv",
-    "describe": "description.json",
-    "distill": "concepts.png",
-    "erase": ERASER_FILE,
-    "sweep": "sweep.json",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,29 +48,27 @@ def as_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, allow_nan=False) + "\n"
 
 
+def write_finished(path: Path, piece: Mapping[str, Any]) -> None:
+    """Keep a piece of work for `read_finished`."""
+    write_files({path: as_json({**piece, "checksum": _checksum(piece)}).encode()})
+
+
 def read_finished(path: Path) -> Any:
-    """A piece of work that an earlier run saved as JSON, or `None` if it is to be done."""
+    """A piece of work that an earlier run kept, or `None` if it is absent or damaged."""
     try:
-        return json.loads(path.read_bytes())
+        piece = json.loads(path.read_bytes())
+        checksum = piece.pop("checksum", None)  # earlier releases wrote none
+        return piece if checksum in (None, _checksum(piece)) else None
     except (FileNotFoundError, ValueError):
         return None
 
 
+def _checksum(piece: Mapping[str, Any]) -> str:
+    return hashlib.sha256(as_json(piece).encode()).hexdigest()
+
+
 def carried_notes(names: Sequence[str]) -> list[str]:
     return [f"Kept beside them: {listed(names)}."] if names else []
-
-
-def refuse_other_output(folder: Path, command: str) -> None:
-    """Every command writes a `report.html`, so two cannot share a folder."""
-    command = command.replace("demo", "erase")
-    found = [other for other, name in SIGNATURES.items() if (folder / name).exists()]
-    # `check` writes no file that `erase` does not.
-    found = found or ["check"] * (folder / "metrics.json").exists()
-    if others := [other for other in found if other != command]:
-        raise ValueError(
-            f"{folder} holds the output of `tcrjax {others[0]}`, whose report would be replaced. "
-            "Give --out another folder."
-        )
 
 
 def prepare_folder(folder: Path) -> None:

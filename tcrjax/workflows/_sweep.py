@@ -11,12 +11,20 @@ import jax
 import tcrjax
 from tcrjax import report
 from tcrjax.audit import Procedure, shear_sweep
-from tcrjax.data import Table, write_files
+from tcrjax.data import Table
 from tcrjax.report import plain
 
 from ._columns import Columns, read_features, select
 from ._dataset import fingerprint
-from ._output import Options, Progress, as_json, prepare_folder, quiet, read_finished, write_outputs
+from ._output import (
+    Options,
+    Progress,
+    prepare_folder,
+    quiet,
+    read_finished,
+    write_finished,
+    write_outputs,
+)
 
 PAPER_SHEARS = (0, 0.25, 0.5, 0.75, 1, 1.25, 2)
 USUAL_CONDITIONS = (1, 3, 10, 100, 1000)
@@ -70,7 +78,7 @@ def sweep(
         if part is None:
             result = shear_sweep(shears, own, procedure=chosen, maps=maps, **given)
             part = plain({field: getattr(result, field) for field in (*PER_SWEEP, *PER_RUN)})
-            write_files({path: as_json(part).encode()})
+            write_finished(path, part)
         parts.append(part)
     joined = {
         field: [
