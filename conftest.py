@@ -1,10 +1,8 @@
 """Settings for the whole suite, and the names that docstring examples may use."""
 
 import doctest
-import gc
 import os
 import tempfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +11,7 @@ import pytest
 
 import tcrjax as tcr
 from tcrjax.cli._cache import compile_quickly
+from tcrjax.core._compile import make_room
 from tests.rows import correlated
 
 
@@ -41,11 +40,8 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True, scope="module")
 def room_for_compiled_code():
-    """Each program holds memory maps, and JAX crashes at Linux's limit of 65,530 for a process."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        jax.clear_caches()
-        gc.collect()
+    """Tests also compile much that the library does not see."""
+    make_room()
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,9 @@ def measure_given(
         scores, pairs = _within_classes(measure, others, given, start)
     if score.given == GIVEN:
         states = scores.state, None
-        kept = Measurement(scores.scores, scores.signatures, scores.converged, states)
+        kept = Measurement(
+            scores.scores, scores.signatures, scores.converged, states, doubt=scores.doubt
+        )
         return kept, pairs, others.layout
 
     own, _ = measure(sample.with_concepts(given), (own_state, None))
@@ -49,6 +51,7 @@ def measure_given(
         signatures,
         scores.converged & own.converged,
         (scores.state, own.state),
+        doubt=jnp.maximum(scores.doubt, own.doubt),
     )
     places = np.delete(np.arange(len(sample.layout)), index)
     table = jnp.diag(jnp.zeros_like(joined.scores)).at[np.ix_(places, places)].set(pairs.scores)

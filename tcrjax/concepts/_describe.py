@@ -1,13 +1,33 @@
 """From features and concepts to a TCR."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 
-from tcrjax.core import Layout, Sample, as_features, as_sample, compiled, source_codes, status_of
-from tcrjax.numerics import Moments, check_alone, moments, on_disk
+from tcrjax.core import (
+    Layout,
+    Sample,
+    as_features,
+    as_sample,
+    closed_form,
+    compiled,
+    is_traced,
+    source_codes,
+    status_of,
+    stop_gradient,
+    xp,
+)
+from tcrjax.numerics import (
+    GRAVE_DOUBT,
+    Moments,
+    check_alone,
+    from_rows,
+    moments,
+    on_disk,
+    resolved,
+    warn_if_imprecise,
+)
 
 from ._arguments import check_method, check_score, scored_sample
 from ._conditional import measure_given
@@ -61,24 +81,31 @@ def describe(
         features = as_features(features)
         sample = as_sample(features, concepts, weights)
         folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)
-        return _describe_folds(sample, folds, score, interaction)
+        # The least penalty hides about as much as a grave doubt does.
+        return _describe_folds(resolved(sample, GRAVE_DOUBT), folds, score, interaction)
     from_moments = (
         isinstance(score, MSE)
         and isinstance(interaction, Overlap | Interference)
         and given is score.given is None
     )
+    solve = functools.partial(_describe_moments, score, interaction)
     if isinstance(features, Moments):
         check_alone(concepts=concepts, weights=weights)
         if not from_moments:
             raise ValueError(
                 "`Moments` support only `score=MSE()`, without `given`. The rest needs the rows."
             )
-        return _describe_moments(features.select(None, "concepts"), score, interaction)
+        return warn_if_imprecise(solve(features.select(None, "concepts"))[0])
     if from_moments and on_disk(features) and concepts is not None:
-        return _describe_moments(moments(features, concepts, weights=weights), score, interaction)
+        return warn_if_imprecise(solve(moments(features, concepts, weights=weights))[0])
     sample, score = scored_sample(features, concepts, weights, score, given)
     check_score(sample, score)
-    return describe_rows(sample, score, interaction)
+    one_covariance = sample.concepts.known is None or len(sample.layout) == 1
+    if from_moments and one_covariance and not is_traced(sample):  # rows have the cheaper gradient
+        return warn_if_imprecise(from_rows(solve, sample.features, sample))
+    if isinstance(score, MSE) or getattr(score, "whiten", False):  # which whitening cannot change
+        sample = resolved(sample)
+    return warn_if_imprecise(describe_rows(sample, score, interaction))
 
 
 @compiled
@@ -96,7 +123,7 @@ def describe_sample(
         sample = sample.with_centred()
         scores = score.measure(sample, state[0])
         if len(sample.layout) == 1:
-            return scores, Measurement(jnp.ones_like(scores.scores)[None])
+            return scores, Measurement(xp.ones_like(scores.scores)[None])
         return scores, interaction.measure(sample, score, scores, state[1])
 
     if score.given is None:
@@ -112,12 +139,12 @@ def describe_rows(sample: Sample, score: JointScore, interaction: Interaction) -
     return describe_sample(sample.clean(), score, interaction)[0]
 
 
-@compiled
-def _describe_moments(summary: Moments, score: Any, interaction: Interaction) -> TCR:
+@closed_form
+def _describe_moments(score: Any, interaction: Interaction, summary: Moments) -> tuple[TCR, Any]:
     scores = score.measure_moments(summary)
     assert scores.explained is not None
     pairs = Measurement(overlap(scores.explained, summary.layout))
-    return _assemble(scores, pairs, summary.layout, score, interaction)
+    return _assemble(scores, pairs, summary.layout, score, interaction), scores.doubt
 
 
 def _assemble(
@@ -128,15 +155,19 @@ def _assemble(
     interaction: Interaction,
 ) -> TCR:
     scores = measured.scores
-    directed = jnp.where(jnp.eye(len(scores), dtype=bool), 1, jnp.clip(pairs.scores, 0, 1))
-    lower = jax.lax.stop_gradient(jnp.minimum(scores[:, None], scores[None]))
-    interactions = jnp.where(lower <= 0, 0, (directed + directed.T) / 2 + 0 * lower)
+    directed = xp.where(xp.eye(len(scores), dtype=bool), 1, xp.clip(pairs.scores, 0, 1))
+    lower = stop_gradient(xp.minimum(scores[:, None], scores[None]))
+    interactions = xp.where(lower <= 0, 0, (directed + directed.T) / 2 + 0 * lower)
     return TCR(
         scores,
         interactions,
         lower * interactions,
         measured.signatures,
-        status_of((scores, interactions), measured.converged & pairs.converged),
+        status_of(
+            (scores, interactions),
+            measured.converged & pairs.converged,
+            measured.doubt <= GRAVE_DOUBT,
+        ),
         layout.names,
         *eqx.filter((score, interaction), eqx.is_array, inverse=True),
     )

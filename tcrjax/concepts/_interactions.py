@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.core import Concepts, Layout, Sample, gram_rows, safe_divide
+from tcrjax.core import Concepts, Layout, Sample, gram_rows, map_rows, safe_divide, xp
 from tcrjax.numerics import explained_covariance, leace_removal, least_squares, regress, solve_psd
 
 from ._score import JointScore, Measurement
@@ -52,7 +52,7 @@ class Overlap(Interaction):
 
 def _explained(sample: Sample) -> Float[Array, "m m"]:
     if sample.concepts.known is None:
-        return explained_covariance(*sample.gram_pair())
+        return explained_covariance(*sample.gram_pair())[0]
     # Each probe is fitted on its own labelled rows; their predictions are compared on all rows.
     groups = sample.map_concepts(lambda one, _: least_squares(*one.gram_pair()).T)
     stacked = jnp.concatenate([group.reshape(-1, group.shape[-1]) for group in groups])
@@ -71,8 +71,8 @@ def overlap(explained: Float[Array, "m m"], layout: Layout) -> Float[Array, "k k
         return (shared * solve_psd(shared[:, columns], shared)).sum(axis=0)
 
     tables = [layout.columns_of(group).reshape(len(group), -1) for group in layout.groups()]
-    taken = layout.ungroup([jax.vmap(taken_by)(jnp.asarray(table)) for table in tables])
-    return safe_divide(layout.total(taken.T), layout.total(jnp.diag(explained))[:, None]).T
+    taken = layout.ungroup([map_rows(taken_by, table) for table in tables])
+    return safe_divide(layout.total(taken.T), layout.total(xp.diag(explained))[:, None]).T
 
 
 class Interference(Interaction):

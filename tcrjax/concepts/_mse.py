@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.core import Layout, Sample, is_traced, safe_divide
-from tcrjax.numerics import Moments, above_rounding, explained_covariance, numerical_rank
+from tcrjax.core import Layout, Sample, is_traced, safe_divide, xp
+from tcrjax.numerics import Moments, above_rounding, doubt_of, explained_covariance, numerical_rank
 
 from ._score import JointScore, Measurement
 
@@ -51,44 +50,54 @@ class MSE(JointScore):
     def measure(self, sample: Sample, state: Any) -> Measurement:
         if sample.concepts.known is None:
             return self._measure_rows(sample)
-        groups = sample.map_concepts(lambda one, _: self._measure_rows(one).scores[0])
-        return Measurement(sample.layout.ungroup(groups))
+        groups = sample.map_concepts(lambda one, _: self._measure_rows(one))
+        scores = sample.layout.ungroup([group.scores[:, 0] for group in groups])
+        return Measurement(scores, doubt=xp.hstack([group.doubt for group in groups]).max())
 
     def measure_moments(self, moments: Moments) -> Measurement:
-        explained = moments.cross.T @ moments.regression().coefficients
+        fit = moments.regression()
+        # This form is stationary in the coefficients, so their rounding error enters only squared.
+        half = fit.coefficients.T @ (moments.cross - moments.covariance @ fit.coefficients / 2)
         return self._score(
-            (explained + explained.T) / 2,
+            half + half.T,
             moments.concept_variance,
+            fit.doubt,
             moments.layout,
             moments.count,
-            lambda: moments.covariance,
+            lambda: numerical_rank(moments.covariance, moments.noise()),
         )
 
     def _measure_rows(self, sample: Sample) -> Measurement:
         features, columns = sample.gram_pair()
+        explained, doubted = explained_covariance(features, columns)
+        variance = (columns**2).sum(axis=0)
         return self._score(
-            explained_covariance(features, columns),
-            (columns**2).sum(axis=0),
+            explained,
+            variance,
+            doubt_of(doubted, variance),
             sample.layout,
             sample.weights.sum(),
-            lambda: features.T @ features,
+            lambda: numerical_rank(features.T @ features),
         )
 
     def _score(
         self,
         explained: Float[Array, "m m"],
         variance: Float[Array, "m"],
+        doubt: Float[Array, ""] | float,
         layout: Layout,
         count: Float[Array, ""],
-        covariance: Callable[[], Float[Array, "d d"]],
+        rank: Callable[[], Float[Array, ""]],
     ) -> Measurement:
-        gained, total = layout.total(jnp.diag(explained)), layout.total(variance)
-        gained = jnp.where(gained > total, total, gained)
+        gained, total = layout.total(xp.diag(explained)), layout.total(variance)
+        gained = xp.where(gained > total, total, gained)
         if self.adjusted:
-            freedom = count - 1 - numerical_rank(covariance())
-            unbiased = total - (total - gained) * (count - 1) / jnp.maximum(freedom, 1)
+            freedom = count - 1 - rank()
+            unbiased = total - (total - gained) * (count - 1) / xp.maximum(freedom, 1)
             gained = unbiased * (freedom >= 1).astype(total.dtype)
-        gained = jnp.where(above_rounding(gained, total), gained, 0)
+        gained = xp.where(above_rounding(gained, total), gained, 0)
         return Measurement(
-            safe_divide(gained, total) if self.normalize else gained, explained=explained
+            safe_divide(gained, total) if self.normalize else gained,
+            explained=explained,
+            doubt=doubt,
         )

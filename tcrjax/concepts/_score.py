@@ -27,6 +27,7 @@ class Measurement(eqx.Module):
         converged: whether every iterative fit did.
         state: handed back at the next step of an edit, as a warm start. It starts as zeros.
         explained: the covariance of least-squares predictions, if it was computed on the way.
+        doubt: the largest share of a concept's variance that rounding may have hidden.
 
     >>> tcr.Measurement(jnp.array([0.5, 0.1])).scores.shape
     (2,)
@@ -37,6 +38,7 @@ class Measurement(eqx.Module):
     converged: Bool[Array, ""] | bool = True
     state: Any = None
     explained: Float[Array, "m m"] | None = None
+    doubt: Float[Array, ""] | float = 0.0
 
 
 class JointScore(eqx.Module):

@@ -4,9 +4,31 @@ Only the names that `tcrjax` exports at its top level are public.
 """
 
 from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
-from ._compile import Status, compiled, in_turn, is_traced, precise, replace_if, status_of, worst
+from ._compile import (
+    Status,
+    closed_form,
+    compiled,
+    in_turn,
+    is_traced,
+    precise,
+    replace_if,
+    status_of,
+    worst,
+)
 from ._concepts import Concept, Concepts, Layout, as_concepts, indicated, join
 from ._groups import in_groups
+from ._host import (
+    epsilon,
+    fits_host,
+    hosted,
+    map_rows,
+    on_host,
+    stop_gradient,
+    to_jax,
+    to_numpy,
+    using_numpy,
+    xp,
+)
 from ._inputs import (
     as_array,
     as_features,
@@ -29,7 +51,7 @@ from ._labels import Labels, MissingLabelError, encode, labels
 from ._limits import MOST_CLASSES, check_width
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
-from ._sample import Sample, as_sample, checked_concepts
+from ._sample import Sample, as_rows, as_sample, checked_concepts
 from ._shown import Shown, result_text
 from ._sources import row_identities, source_codes, with_copies
 from ._sweep import sweep

@@ -1,9 +1,9 @@
 """Weighted centring and standardising that survive large offsets and constant columns."""
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from ._host import on_host, stop_gradient, xp
 from ._safe import safe_divide, safe_sqrt
 
 # A product has the cheaper derivative, but adds its rows one by one. By that the mean of 200,000
@@ -16,10 +16,12 @@ def shares(weights: Float[Array, "n"]) -> Float[Array, "n"]:
 
 
 def column_means(rows: Float[Array, "n d"], weights: Float[Array, "n"]) -> Float[Array, "d"]:
+    if on_host():  # NumPy's sums along this axis add one by one too
+        return np.einsum("n,nd->d", shares(weights.astype(float)), rows).astype(rows.dtype)
     if len(rows) <= LONGEST_PRODUCT:
         return shares(weights) @ rows
     # Equal weights become a power of two, so that labels add up exactly and nothing overflows.
-    scaled = weights / jax.lax.stop_gradient(weights.max()) / 2.0 ** len(rows).bit_length()
+    scaled = weights / stop_gradient(weights.max()) / 2.0 ** len(rows).bit_length()
     return (scaled[:, None] * rows).sum(axis=0) / scaled.sum()
 
 
@@ -30,8 +32,8 @@ def split_mean(
 
     Subtracting a real row first is exact for a constant column and for a large common offset.
     """
-    heaviest = jax.nn.one_hot(weights.argmax(), len(weights), dtype=rows.dtype)
-    origin = jax.lax.stop_gradient(heaviest @ rows)
+    heaviest = (xp.arange(len(weights)) == weights.argmax()).astype(rows.dtype)
+    origin = stop_gradient(heaviest @ rows)
     return origin, column_means(rows - origin[None], weights)
 
 
@@ -40,7 +42,7 @@ def centre(
 ) -> tuple[Float[Array, "n d"], Float[Array, "d"]]:
     """The rows less their mean, with masked rows at 0, and that mean."""
     origin, shift = split_mean(rows, weights)
-    return jnp.where(weights[:, None] == 0, 0, rows - origin[None] - shift[None]), origin + shift
+    return xp.where(weights[:, None] == 0, 0, rows - origin[None] - shift[None]), origin + shift
 
 
 def gram_rows(rows: Float[Array, "n d"], weights: Float[Array, "n"]) -> Float[Array, "n d"]:

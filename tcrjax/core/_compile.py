@@ -2,7 +2,10 @@
 
 import enum
 import functools
+import gc
+import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 import equinox as eqx
@@ -11,12 +14,19 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool, Int
 
+from ._host import fits_host, hosted, on_host, to_jax, using_numpy, xp
+
 P = ParamSpec("P")
 T = TypeVar("T")
+
+MEMORY_MAPS, MOST_MAPS = Path("/proc/self/maps"), 40_000  # Linux allows a process 65,530
+_newly_traced = threading.Event()
 
 
 class Status(enum.IntEnum):
     """What a result's `status` field holds, since compiled code cannot raise.
+
+    `IMPRECISE` means that float32 could not resolve a direction in which the concept lies.
 
     >>> scores = jax.jit(tcr.describe)(features * jnp.nan, concept == 1)
     >>> tcr.Status(int(scores.status)).name
@@ -26,17 +36,19 @@ class Status(enum.IntEnum):
     OK = 0
     NON_FINITE = 1
     NOT_CONVERGED = 2
+    IMPRECISE = 3
 
 
-def status_of(result: Any, converged: Bool[Array, ""] | bool = True) -> Int[Array, ""]:
+def status_of(result: Any, converged: Any = True, resolved: Any = True) -> Int[Array, ""]:
     """The `Status` code of a pytree of results."""
-    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(result)]).all()
-    unless_broken = jnp.where(converged, Status.OK.value, Status.NOT_CONVERGED.value)
-    return jnp.where(finite, unless_broken, Status.NON_FINITE.value).astype(jnp.int32)
+    finite = xp.array([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(result)]).all()
+    code = xp.where(resolved, Status.OK.value, Status.IMPRECISE.value)
+    code = xp.where(converged, code, Status.NOT_CONVERGED.value)
+    return xp.where(finite, code, Status.NON_FINITE.value).astype(jnp.int32)
 
 
 def worst(codes: Any) -> Int[Array, ""]:
-    """The gravest of several `Status` codes: `NON_FINITE`, and then `NOT_CONVERGED`."""
+    """The gravest of several `Status` codes: `NON_FINITE`, and then the highest."""
     codes, broken = jnp.asarray(codes, jnp.int32), Status.NON_FINITE.value
     return jnp.where((codes == broken).any(), broken, codes.max())
 
@@ -57,7 +69,49 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
     """Compile at full precision. Arrays are traced; every other argument is static."""
-    return cast(Callable[P, T], eqx.filter_jit(precise(function)))
+
+    @eqx.filter_jit
+    @precise
+    @functools.wraps(function)
+    def program(*args: Any, **kwargs: Any) -> T:
+        _newly_traced.set()
+        with using_numpy(False):
+            return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        result = program(*args, **kwargs)
+        if _newly_traced.is_set() and not is_traced(result):
+            _newly_traced.clear()
+            make_room()
+        return cast(T, result)
+
+    return call
+
+
+def make_room() -> None:
+    """Forget all compiled programs, before their memory maps reach the limit and JAX crashes."""
+    if MEMORY_MAPS.exists() and MEMORY_MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
+
+
+def closed_form(function: Callable[P, T], returned: Callable[[T], T] = to_jax) -> Callable[P, T]:
+    """For a function written with `xp`: NumPy runs it if it `fits_host`, else it is `compiled`.
+
+    NumPy's result passes through `returned`.
+    """
+    program, direct = compiled(function), hosted(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if on_host():
+            return direct(*args, **kwargs)
+        if fits_host(args, kwargs):
+            return returned(direct(*args, **kwargs))
+        return program(*args, **kwargs)
+
+    return call
 
 
 def is_traced(*trees: Any) -> bool:
@@ -69,6 +123,8 @@ def replace_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) 
 
     Under `vmap`, `lax.cond` runs both branches, while this skips one that no element needs.
     """
+    if on_host():
+        return compute() if needed else otherwise
 
     def replace() -> T:
         return jax.tree.map(functools.partial(jnp.where, needed), compute(), otherwise)
@@ -97,4 +153,4 @@ def in_turn(decompose: Callable[..., T]) -> Callable[..., T]:
         return jax.lax.platform_dependent(*arrays, cpu=looped, default=decompose)
 
     call.defjvp(functools.partial(jax.jvp, decompose))  # the loop has no reverse-mode derivative
-    return call
+    return lambda *arrays: (decompose if on_host() else call)(*arrays)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ._compile import is_traced
+from ._host import on_host, xp
 from ._inputs import spread_over
 from ._labels import Classes, Labels, encode, label_array
 
@@ -55,12 +56,14 @@ class Layout(tuple[Concept, ...]):
 
     def ungroup(self, results: Sequence[Array]) -> Array:
         """Put results that are stacked per group back in the order of the concepts."""
-        return jnp.concatenate(results)[np.argsort(np.concatenate(self.groups()))]
+        return xp.concatenate(results)[np.argsort(np.concatenate(self.groups()))]
 
     def total(self, per_column: Float[Array, "m ..."]) -> Float[Array, "k ..."]:
         """Sum over the columns of each concept."""
         if len(per_column) == len(self):
             return per_column
+        if on_host():
+            return np.add.reduceat(per_column, np.searchsorted(self.owners, range(len(self))))  # type: ignore[return-value]
         return jax.ops.segment_sum(per_column, self.owners, len(self), indices_are_sorted=True)
 
 
@@ -80,7 +83,7 @@ class Concepts(eqx.Module):
         """A column for every class of a single concept, also when there are two."""
         if self.columns.shape[1] > 1:
             return self.columns
-        return jnp.concatenate([1 - self.columns, self.columns], axis=1)
+        return xp.concatenate([1 - self.columns, self.columns], axis=1)
 
 
 def join(parts: Sequence[Concepts]) -> Concepts:

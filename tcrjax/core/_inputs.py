@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ._compile import is_traced
+from ._host import fits_host
 
 T = TypeVar("T")
 
@@ -21,11 +22,14 @@ LARGEST, SMALLEST = 1e16, 1e-14
 
 
 def as_array(values: Any) -> Any:
-    """A JAX array as it is, and anything else (a list, pandas, PyTorch) as NumPy."""
+    """A JAX array or a CUDA tensor as JAX's, and anything else (a list, pandas) as NumPy's."""
     if isinstance(values, jax.Array):
         return values if is_traced(values) else _on_automatic_mesh(values)
     if hasattr(values, "detach"):
         tensor = values.detach()
+        if getattr(tensor, "is_cuda", False) and jax.default_backend() == "gpu":
+            return jax.dlpack.from_dlpack(tensor.contiguous())  # it stays on the card
+        tensor = tensor.cpu() if hasattr(tensor, "cpu") else tensor
         if str(tensor.dtype) == "torch.bfloat16":  # which NumPy cannot take from PyTorch
             return tensor.float().numpy().astype(jnp.bfloat16)
         return tensor.numpy()
@@ -67,7 +71,7 @@ def as_numbers(values: Any, name: str) -> Any:
 
 def widen(array: Array) -> Float[Array, "..."]:
     """The array in float32 or wider."""
-    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
 
 
 def cast_like(tree: T, features: Array) -> T:
@@ -86,6 +90,7 @@ def check_finite(array: Any, name: str, used: Any = True, start: int = 0) -> Non
     """Refuse a concrete `(..., d)` array if a used row holds NaN or infinity."""
     if is_traced(array, used):
         return
+    array = np.asarray(array) if fits_host(array) else array
     with jax.ensure_compile_time_eval():
         broken = ~array.__array_namespace__().isfinite(array).all(-1) & used
         if broken.any():
@@ -112,6 +117,7 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
     """Refuse concrete features that are not finite, or whose covariance float32 cannot hold."""
     if is_traced(features, used):
         return
+    features = np.asarray(features) if fits_host(features) else features
     single = features.dtype == jnp.float32
     with jax.ensure_compile_time_eval():
         # Two quick reductions clear nearly every input, and move no rows between devices.

@@ -3,21 +3,22 @@
 NaN passes through all of them.
 """
 
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
+
+from ._host import xp
 
 
 def safe_divide(numerator: ArrayLike, denominator: Float[Array, "..."]) -> Float[Array, "..."]:
     zero = denominator == 0
-    return jnp.where(zero, 0, 1 / jnp.where(zero, 1, denominator)) * numerator
+    return xp.where(zero, 0, 1 / xp.where(zero, 1, denominator)) * numerator
 
 
 def safe_power(base: Float[Array, "..."], exponent: ArrayLike) -> Float[Array, "..."]:
     """`|base| ** exponent`. JAX's own `abs` has slope 1 at 0, which would push on a met target."""
     zero = base == 0
-    return jnp.where(zero, 0, jnp.abs(jnp.where(zero, 1, base)) ** exponent)
+    return xp.where(zero, 0, xp.abs(xp.where(zero, 1, base)) ** exponent)
 
 
 def safe_sqrt(value: Float[Array, "..."]) -> Float[Array, "..."]:
     zero = value <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
+    return xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, value)))

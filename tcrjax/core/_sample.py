@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from ._centre import centre, gram_rows, shares
 from ._compile import is_traced
 from ._concepts import Concepts, Layout, as_concepts, join
+from ._host import fits_host, xp
 from ._inputs import as_features, as_weights, check_range, widen
 from ._safe import safe_divide, safe_sqrt
 
@@ -37,12 +37,12 @@ class Sample(eqx.Module):
     def clean(self) -> "Sample":
         """One float type, zeros in masked entries, and NaN for a negative weight."""
         features = widen(self.features)
-        weights = jnp.where(self.weights < 0, jnp.nan, self.weights).astype(features.dtype)
+        weights = xp.where(self.weights < 0, xp.nan, self.weights).astype(features.dtype)
         used = weights[:, None] != 0
         known = self.concepts.known
         labelled = used if known is None else used & known[:, self.layout.owners]
-        columns = jnp.where(labelled, self.concepts.columns, 0).astype(features.dtype)
-        return Sample(jnp.where(used, features, 0), Concepts(columns, known, self.layout), weights)
+        columns = xp.where(labelled, self.concepts.columns, 0).astype(features.dtype)
+        return Sample(xp.where(used, features, 0), Concepts(columns, known, self.layout), weights)
 
     def with_centred(self) -> "Sample":
         return dataclasses.replace(self, centred=self.centred_features())
@@ -70,10 +70,10 @@ class Sample(eqx.Module):
         if known is None:
             return self
         labelled = known[:, self.layout.owners]
-        weights = jnp.where(labelled, self.weights[:, None], 0)
+        weights = xp.where(labelled, self.weights[:, None], 0)
         means = safe_divide((weights * self.concepts.columns).sum(0), weights.sum(0))
-        columns = jnp.where(labelled, self.concepts.columns, means[None])
-        kept = jnp.where(known.any(axis=1), self.weights, 0)
+        columns = xp.where(labelled, self.concepts.columns, means[None])
+        kept = xp.where(known.any(axis=1), self.weights, 0)
         return Sample(self.features, Concepts(columns, None, self.layout), kept)
 
     def map_concepts(
@@ -90,7 +90,7 @@ class Sample(eqx.Module):
 
             def call(member: tuple[Array, Array | None, Any]) -> T:
                 own_columns, known, own_state = member
-                weights = self.weights if known is None else jnp.where(known, self.weights, 0)
+                weights = self.weights if known is None else xp.where(known, self.weights, 0)
                 concept = Concepts(own_columns, None, Layout(members.layout[:1]))
                 centred = self.centred if known is None else None
                 return function(Sample(self.features, concept, weights, centred), own_state)
@@ -117,9 +117,16 @@ def as_sample(
     used = weights != 0
     check_range(features, features_name, used)
     encoded = checked_concepts(concepts, rows, name, used, like)
-    if features.ndim > 2:
-        features, weights = features.reshape(-1, features.shape[-1]), weights.reshape(-1)
-    return Sample(features, encoded, weights)
+    return Sample(as_rows(features), encoded, weights.reshape(-1))
+
+
+def as_rows(features: Any) -> Any:
+    """Features as a matrix. JAX's own reshape would compile for each shape."""
+    if features.ndim == 2:
+        return features
+    return (np.asarray(features) if fits_host(features) else features).reshape(
+        -1, features.shape[-1]
+    )
 
 
 def checked_concepts(

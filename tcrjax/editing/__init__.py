@@ -1,5 +1,6 @@
 """Targets, their loss, transforms, and the loop that trains a transform to meet a target."""
 
+from ._apply import apply_on_host, numpy_view
 from ._edit import Fit, check_optimizer, edit
 from ._noise import noise_source
 from ._scaling import input_scale

@@ -8,10 +8,25 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import as_numbers, check_count, check_finite, compiled, require_key, widen
+from tcrjax.core import (
+    as_numbers,
+    as_rows,
+    check_count,
+    check_finite,
+    fits_host,
+    is_traced,
+    on_host,
+    require_key,
+    xp,
+)
 from tcrjax.numerics import random_layer, random_layers, relu_network
+
+from ._apply import apply_compiled, apply_on_host
+
+FIRST_ROWS = 512  # of an accelerator's, which are inspected on the host
 
 
 class Transform(eqx.Module):
@@ -33,6 +48,11 @@ class Transform(eqx.Module):
     ) -> Float[Array, "n e"]:
         """The map itself, unchecked. A `key` means that it is being trained."""
 
+    @property
+    def portable(self) -> bool:
+        """Whether `apply` is written with `xp`, so that NumPy can run it."""
+        return isinstance(self, Scale | Affine | Projection | MLP)
+
     def as_affine(self) -> "Affine | None":
         """The same map as one matrix and bias, or `None` if it is not linear."""
         return None
@@ -50,14 +70,21 @@ class Transform(eqx.Module):
                 f"`features` has shape {features.shape}, but this was fitted on {width} columns. "
                 "Pass features from the same encoder, with the width last."
             )
-        check_finite(features, "features")
-        return _call(self, features)
+        if not fits_host(self, features) or not features.size:
+            check_finite(features, "features")
+            edited = apply_compiled(self, features)
+            if not is_traced(edited) and len(edited.devices()) == 1 and features.size:
+                self._inspect(*(np.asarray(as_rows(x)[:FIRST_ROWS]) for x in (features, edited)))
+            return edited
+        features = np.asarray(features)
+        if not np.isfinite(features).all():
+            check_finite(features, "features")
+        rows = features.reshape(-1, width)
+        self._inspect(rows, edited := apply_on_host(self, rows))
+        return jax.device_put(edited.reshape(*features.shape[:-1], edited.shape[-1]))
 
-
-@compiled
-def _call(transform: Transform, features: Array) -> Array:
-    rows = transform.apply(widen(features).reshape(-1, features.shape[-1]))
-    return rows.reshape(*features.shape[:-1], rows.shape[-1]).astype(features.dtype)
+    def _inspect(self, rows: np.ndarray, edited: np.ndarray) -> None:
+        """Warn of anything amiss in what a call made of concrete rows."""
 
 
 class Scale(Transform):
@@ -74,7 +101,7 @@ class Scale(Transform):
         return (rows - self.origin[None]) * self.factor[None]
 
     def as_affine(self) -> "Affine":
-        return Affine(jnp.diag(self.factor), -self.origin * self.factor)
+        return Affine(xp.diag(self.factor), -self.origin * self.factor)
 
     def inverse(self) -> "Scale":
         return Scale(-self.origin * self.factor, 1 / self.factor)
@@ -114,12 +141,16 @@ class Projection(Transform):
         # probe reads the concept. A second corrects that, if it has enough left to remove.
         edited = rows
         for share in (1 - 2.0**-10, 1):
-            edited = edited - (share * ((edited - self.mean[None]) @ self.read)) @ self.write
-        return jnp.where(self.survives[None] == 0, self.mean[None] + 0 * edited, edited)
+            edited = edited - xp.dot(
+                share * xp.dot(edited - self.mean[None], self.read), self.write
+            )
+        if on_host() and self.survives.all():
+            return edited
+        return xp.where(self.survives[None] == 0, self.mean[None] + 0 * edited, edited)
 
     def as_affine(self) -> Affine:
-        kept = jnp.eye(len(self.mean), dtype=self.mean.dtype) - self.read @ self.write
-        bias = jnp.where(self.survives == 0, self.mean, self.mean @ self.read @ self.write)
+        kept = xp.eye(len(self.mean), dtype=self.mean.dtype) - self.read @ self.write
+        bias = xp.where(self.survives == 0, self.mean, self.mean @ self.read @ self.write)
         return Affine(kept * self.survives[None], bias)
 
 
@@ -146,6 +177,10 @@ class Chain(Transform):
     @property
     def widths(self) -> tuple[int, ...]:
         return self.stages[0].widths
+
+    @property
+    def portable(self) -> bool:
+        return all(stage.portable for stage in self.stages)
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         for index, stage in enumerate(self.stages):

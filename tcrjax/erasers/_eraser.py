@@ -16,14 +16,17 @@ from tcrjax.core import (
     as_concepts,
     as_features,
     as_sample,
+    closed_form,
     precise,
     settings_text,
     status_of,
+    xp,
 )
-from tcrjax.editing import Affine, Chain, Transform
-from tcrjax.numerics import labels_only, lazy_features, on_disk
+from tcrjax.editing import Affine, Chain, Transform, numpy_view
+from tcrjax.numerics import GRAVE_DOUBT, labels_only, lazy_features, on_disk
 
 from ._catalogue import CATALOGUE, Plan
+from ._cautions import check_edit
 
 
 class Eraser(Shown, Transform):
@@ -52,8 +55,17 @@ class Eraser(Shown, Transform):
     def widths(self) -> tuple[int, ...]:
         return (*self.status.shape, self.stages[0].widths[-1])
 
+    @property
+    def portable(self) -> bool:
+        return all(stage.portable for stage in self.stages)
+
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
-        return Chain(self.stages).apply(rows)
+        for stage in self.stages:
+            rows = stage.apply(rows)
+        return rows
+
+    def _inspect(self, rows: Any, edited: Any) -> None:
+        check_edit(self.method, numpy_view(self).stages, rows, edited)
 
     @property
     def matrix(self) -> Float[Array, "d e"]:
@@ -79,7 +91,7 @@ class Eraser(Shown, Transform):
     def _linear(self) -> Affine:
         if self.status.ndim:
             return jax.vmap(Eraser._linear)(self)
-        if (affine := self.as_affine()) is None:
+        if (affine := _as_affine(self) if self.portable else self.as_affine()) is None:
             raise AttributeError(f"{self.method} is not linear, so it has no matrix. Call it.")
         return affine
 
@@ -158,12 +170,22 @@ class Eraser(Shown, Transform):
         return [title, settings] if settings else [title]
 
 
+_as_affine = closed_form(Eraser.as_affine)
+
+
 def make_eraser(
-    method: str, stages: Sequence[Transform], history: Array | None = None, **settings: Any
+    method: str,
+    stages: Sequence[Transform],
+    history: Array | None = None,
+    *,
+    doubt: Any = 0.0,
+    **settings: Any,
 ) -> Eraser:
-    """An eraser whose status says whether its parameters are finite."""
-    values = {name: jnp.asarray(value) for name, value in settings.items()}
-    return Eraser(tuple(stages), values, history, status_of(stages), method)
+    """An eraser whose status says whether its parameters are finite, and free of `doubt_of`."""
+    values = {name: xp.asarray(value) for name, value in settings.items()}
+    return Eraser(
+        tuple(stages), values, history, status_of(stages, resolved=doubt <= GRAVE_DOUBT), method
+    )
 
 
 def concept_and_task(

@@ -11,6 +11,7 @@ from tcrjax.concepts import check_method, check_score
 from tcrjax.core import (
     Concepts,
     Sample,
+    Status,
     as_features,
     cast_like,
     centre,
@@ -103,7 +104,7 @@ def _train_and_follow(
     network, edited, key = _train(sample, tasks, recipe, key)
     if then is None:
         return network
-    if not is_traced(network) and network.status != 0:
+    if not is_traced(network) and network.status == Status.NON_FINITE:
         raise ValueError("Training diverged to NaN. Lower `learning_rate`.")
     validation = rows.validation and (network(rows.validation[0]), *rows.validation[1:])
     edited = edited.reshape(*as_features(rows.features).shape[:-1], -1)

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from tcrjax.core import check_count, compiled
+from tcrjax.core import check_count, closed_form, stop_gradient, xp
 from tcrjax.editing import Affine, Scale
 from tcrjax.numerics import Moments, check_alone, moments, principal_axes
 
@@ -37,9 +34,9 @@ def pca(features: Any, components: int, *, weights: Any = None) -> Eraser:
     return _fit(features, int(components))
 
 
-@compiled
+@closed_form
 def _fit(summary: Moments, components: int) -> Eraser:
-    mean, covariance = jax.lax.stop_gradient((summary.mean, summary.covariance))
+    mean, covariance = stop_gradient((summary.mean, summary.covariance))
     basis = principal_axes(covariance)[1][:, :components]
-    stages = Scale(mean, jnp.ones_like(mean)), Affine(basis, jnp.zeros_like(basis[0]))
+    stages = Scale(mean, xp.ones_like(mean)), Affine(basis, xp.zeros_like(basis[0]))
     return make_eraser("pca", stages, components=components)

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
-from tcrjax.core import Sample, as_sample, centre, compiled
+from tcrjax.core import Sample, as_sample, centre, closed_form, xp
 from tcrjax.editing import Projection
 from tcrjax.numerics import Regression, leace_removal
 
@@ -42,12 +40,12 @@ def sal(
     return _fit(as_sample(features, concept, weights, "concept"))
 
 
-@compiled
+@closed_form
 def _fit(sample: Sample) -> Eraser:
     sample = sample.clean().pooled()
     rows, labels = isotropic(sample).gram_pair()
     cross, mean = rows.T @ labels, centre(sample.features, sample.weights)[1]
     # This is LEACE for features that are taken to be white already.
-    white = Regression(cross, cross, jnp.ones_like(mean), (labels**2).sum(axis=0))
+    white = Regression(cross, cross, xp.ones_like(mean), (labels**2).sum(axis=0))
     read, write, survives = leace_removal(white)
     return make_eraser("sal", [Projection(mean, read, write, survives.astype(mean.dtype))])

@@ -4,20 +4,23 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from tcrjax.core import (
     Concepts,
     Sample,
     centre,
+    closed_form,
     compiled,
+    epsilon,
+    fits_host,
     gram_rows,
     in_turn,
     is_traced,
     safe_divide,
     safe_sqrt,
+    stop_gradient,
+    xp,
 )
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
@@ -29,6 +32,7 @@ from tcrjax.numerics import (
     regress,
     summarise,
     surviving_columns,
+    warn_if_imprecise,
 )
 
 from ._catalogue import catalogued
@@ -81,13 +85,15 @@ def splince(
     else:
         sample, tasks = concept_and_task(features, concept, task, weights, "splince", lazy=True)
         assert tasks is not None
-        if on_disk(features):
-            both = summarise(features, sample.with_concepts(sample.concepts, tasks))
+        if on_disk(features) or fits_host(sample, tasks):
+            rows = features if on_disk(features) else sample.features
+            both = summarise(rows, sample.with_concepts(sample.concepts, tasks), checked=True)
             eraser, sine = _from_moments(*both.split(len(sample.layout)))
         else:
             eraser, sine = _from_rows(sample, tasks)
     if is_traced(sine):
         return eraser
+    sine = float(sine)  # type: ignore[assignment]
     if sine < COINCIDING:
         raise ValueError(
             "`concept` and `task` share a direction of the features, so no linear map can erase "
@@ -96,10 +102,10 @@ def splince(
     if sine < NARROW:
         warnings.warn(
             f"`concept` and `task` lie in nearly the same direction, so SPLINCE stretches the "
-            f"features {1 / float(sine):.0f}-fold. Consider `leace`.",
+            f"features {1 / sine:.0f}-fold. Consider `leace`.",
             stacklevel=2,
         )
-    return eraser
+    return warn_if_imprecise(eraser)
 
 
 # The covariance of the predictions that columns of coefficients make.
@@ -112,12 +118,12 @@ def _from_rows(sample: Sample, tasks: Concepts) -> tuple[Eraser, Float[Array, ""
     sample = sample.with_concepts(sample.concepts, tasks).clean().pooled()
     rows = gram_rows(sample.features, sample.weights)
     fit = regress(rows, gram_rows(sample.concepts.columns, sample.weights))
-    own, others = jnp.split(jnp.arange(fit.cross.shape[1]), [width])
+    own, others = xp.split(xp.arange(fit.cross.shape[1]), [width])
     mean = centre(sample.features, sample.weights)[1]
     return _fit(mean, fit.select(own), fit.select(others), lambda b: (rows @ b).T @ (rows @ b))
 
 
-@compiled
+@closed_form
 def _from_moments(erased: Moments, kept: Moments) -> tuple[Eraser, Float[Array, ""]]:
     fits = erased.regression(), kept.regression()
     return _fit(erased.mean, *fits, lambda b: b.T @ erased.covariance @ b)
@@ -131,13 +137,17 @@ def _fit(
     task_cross, task_read, _ = _orthonormal(task_fit, gram)
     for _ in range(2):  # the second pass removes what rounding left of the task
         read = read - task_read @ (task_cross.T @ read)
-    padding = jnp.diag(unused.astype(mean.dtype))
-    sine = safe_sqrt(in_turn(jnp.linalg.eigvalsh)(jax.lax.stop_gradient(gram(read)) + padding)[0])
-    write = jnp.linalg.solve(cross.T @ read + padding, cross.T)
-    write = jnp.where(sine < COINCIDING, jnp.nan, write)
+    padding = xp.diag(unused.astype(mean.dtype))
+    sine = safe_sqrt(in_turn(xp.linalg.eigvalsh)(stop_gradient(gram(read)) + padding)[0])
+    write = xp.linalg.solve(cross.T @ read + padding, cross.T)
+    write = xp.where(sine < COINCIDING, xp.nan, write)
 
     survives = surviving_columns(read, write, fit.feature_variance).astype(mean.dtype)
-    return make_eraser("splince", [Projection(mean, read, write, survives)]), sine
+    return make_eraser(
+        "splince",
+        [Projection(mean, read, write, survives)],
+        doubt=xp.maximum(fit.doubt, task_fit.doubt),
+    ), sine
 
 
 def _orthonormal(
@@ -147,11 +157,11 @@ def _orthonormal(
 
     Redundant mixtures are zero, and flagged. Only the span matters, so mixing has no gradient.
     """
-    predicted = jax.lax.stop_gradient(gram(fit.coefficients))
-    explained = jnp.diag(predicted)
+    predicted = stop_gradient(gram(fit.coefficients))
+    explained = xp.diag(predicted)
     encoded = above_rounding(explained, fit.concept_variance)
-    unit = safe_divide(1, safe_sqrt(jnp.where(encoded, explained, 0)))
-    values, vectors = in_turn(jnp.linalg.eigh)(predicted * unit[None] * unit[:, None])
-    unused = values <= 30 * jnp.finfo(values.dtype).eps * values[-1]
-    mixing = unit[:, None] * vectors * safe_divide(1, safe_sqrt(jnp.where(unused, 0, values)))[None]
+    unit = safe_divide(1, safe_sqrt(xp.where(encoded, explained, 0)))
+    values, vectors = in_turn(xp.linalg.eigh)(predicted * unit[None] * unit[:, None])
+    unused = values <= 30 * epsilon(values.dtype) * values[-1]
+    mixing = unit[:, None] * vectors * safe_divide(1, safe_sqrt(xp.where(unused, 0, values)))[None]
     return fit.cross @ mixing, fit.coefficients @ mixing, unused

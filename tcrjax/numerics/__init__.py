@@ -25,9 +25,11 @@ from ._moments import Moments, check_alone, sample_moments
 from ._psd import gram, inverse_root, numerical_rank, principal_axes, solve_psd, whitener
 from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, rate_needs_pairs
 from ._regression import (
+    GRAVE_DOUBT,
     Regression,
     Removal,
     above_rounding,
+    doubt_of,
     explained_covariance,
     leace_removal,
     least_squares,
@@ -35,4 +37,6 @@ from ._regression import (
     ridge_regression,
     surviving_columns,
 )
+from ._resolve import from_rows, resolved, warn_if_imprecise
+from ._restraint import restrained_removal
 from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tcrjax.core import on_host, xp
+
 Layer = tuple[Float[Array, "d e"], Float[Array, "e"]]  # a matrix and a bias
 
 
@@ -23,6 +25,7 @@ def random_layers(widths: Sequence[int], key: PRNGKeyArray) -> list[Layer]:
 
 
 def relu_network(layers: Sequence[Layer], rows: Float[Array, "n d"]) -> Float[Array, "n e"]:
+    relu = (lambda rows: xp.maximum(rows, 0)) if on_host() else jax.nn.relu
     for index, (matrix, bias) in enumerate(layers):
-        rows = (jax.nn.relu(rows) if index else rows) @ matrix + bias[None]
+        rows = (relu(rows) if index else rows) @ matrix + bias[None]
     return rows

@@ -1,33 +1,39 @@
 """Weighted first and second moments that merge, for data that comes in batches."""
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from tcrjax.core import (
     Concept,
     Layout,
     Sample,
-    centre,
-    compiled,
+    closed_form,
+    epsilon,
     gram_rows,
     indicated,
+    on_host,
     safe_divide,
     safe_sqrt,
     shares,
     split_mean,
+    stop_gradient,
     widen,
+    xp,
 )
 
-from ._psd import cross_product, gram, solve_psd
-from ._regression import Regression
+from ._psd import cross_product, doubted_variance, gram, solve_psd, value_noise, whitener
+from ._regression import Regression, doubt_of
 
-ROWS_AT_ONCE, PICKED_ROWS = 2048, 512
+ROWS_AT_ONCE = 2048
+PICKED_ROWS, FEW_PICKED_ROWS = 512, 16  # in float32, and in float64
 
 
 class Moments(eqx.Module):
@@ -35,6 +41,7 @@ class Moments(eqx.Module):
 
     Covariances divide by `count`, the total weight. Means cover the features and then the
     concept columns, and are `origin + shift`, kept apart so that a large offset costs no digits.
+    Made outside `jit` on a CPU, they are NumPy arrays of float64.
 
     >>> float(tcr.moments(features, concept).count)
     200.0
@@ -82,11 +89,26 @@ class Moments(eqx.Module):
         columns, layout = self.layout.columns_of(chosen), Layout(self.layout[i] for i in chosen)
         return _take(self, columns, np.ones(len(columns), self.cross.dtype), layout)
 
+    def noise(self) -> ArrayLike:
+        """The `least` eigenvalue that `whitener` should keep of the covariance."""
+        return value_noise(self.covariance, self.mean)
+
     def regression(self) -> Regression:
-        coefficients = solve_psd(self.covariance, self.cross)
+        least = self.noise()
+        root = whitener(self.covariance, least)
+        doubted = doubted_variance(self.covariance, root, self.cross, least)
         return Regression(
-            self.cross, coefficients, jnp.diag(self.covariance), self.concept_variance
+            self.cross,
+            solve_psd(self.covariance, self.cross, root=root),
+            xp.diag(self.covariance),
+            self.concept_variance,
+            doubt_of(doubted, self.concept_variance),
         )
+
+
+def _keeping_digits(function: Callable[..., Moments]) -> Callable[..., Moments]:
+    """`closed_form`, but the host's sums stay with NumPy, since JAX would round float64."""
+    return closed_form(function, returned=lambda sums: sums)
 
 
 def check_alone(**arguments: Any) -> None:
@@ -99,27 +121,34 @@ def check_alone(**arguments: Any) -> None:
             )
 
 
-@compiled
-def sample_moments(sample: Sample) -> Moments:
-    """The moments of a sample, which need not be clean."""
-    labels = sample.with_features(sample.features[:, :0]).clean().pooled()
-    count, features = labels.weights.sum(), sample.features
+@_keeping_digits
+def sample_moments(sample: Sample, exact: bool = False) -> Moments:
+    """The moments of a sample, which need not be clean. If `exact`, the host sums in float64."""
+    features = sample.features
+    dtype = widen(features[:0]).dtype
+    if on_host() and exact and epsilon(float) == epsilon(dtype):  # else the rows' type is chosen
+        dtype = np.dtype(float)
+    nothing = features[:, :0].astype(float if on_host() else dtype)
+    labels = sample.with_features(nothing).clean().pooled()
+    count = labels.weights.sum()
     # A batch that is all padding has finite moments, to which `merge` gives no weight.
-    weights, used = jnp.where(count == 0, 1, labels.weights), labels.weights != 0
+    weights, used = xp.where(count == 0, 1, labels.weights), labels.weights != 0
     columns = gram_rows(labels.concepts.columns, weights)
-    if len(weights) >= 4 * ROWS_AT_ONCE and jax.device_count() == 1:  # slices would gather shards
-        mean, covariance, cross = _in_runs(features, used, shares(weights), columns)
+    # With several devices, slices would gather the shards.
+    if on_host() or (len(weights) >= 4 * ROWS_AT_ONCE and jax.device_count() == 1):
+        mean, covariance, cross = _in_runs(features, used, shares(weights), columns.astype(dtype))
     else:
-        features = _masked(features, used)
+        features = _masked(widen(features), used)
         mean, rows = split_mean(features, weights), gram_rows(features, weights)
         covariance, cross = gram(rows), cross_product(rows, columns)
     means = zip(mean, split_mean(labels.concepts.columns, weights), strict=True)
-    origin, shift = map(jnp.concatenate, means)
-    return Moments(count, origin, shift, covariance, cross, (columns**2).sum(axis=0), labels.layout)
+    origin, shift = map(xp.concatenate, means)
+    sums = count, origin, shift, covariance, cross, (columns**2).sum(axis=0)
+    return Moments(*(xp.asarray(part, dtype) for part in sums), labels.layout)  # type: ignore[call-arg, arg-type]
 
 
-def _masked(rows: Array, used: Bool[Array, "n"]) -> Float[Array, "n d"]:
-    return jnp.where(used[:, None], widen(rows), 0)
+def _masked(rows: Float[Array, "n d"], used: Bool[Array, "n"]) -> Float[Array, "n d"]:
+    return rows if on_host() and used.all() else xp.where(used[:, None], rows, 0)
 
 
 def _in_runs(
@@ -127,32 +156,43 @@ def _in_runs(
 ) -> tuple[tuple[Array, Array], Float[Array, "d d"], Float[Array, "d m"]]:
     """The split mean, covariance and cross-covariance, in one pass and without copying all rows.
 
-    Sums are taken about the mean of rows picked evenly by weight. That is so close to the true
-    mean that correcting for the difference costs no digits.
+    Sums have the type of `columns`, and are taken about the mean of rows picked evenly by weight.
+    That is so close to the true mean that correcting for the difference costs no digits.
     """
-    count, width = features.shape
-    runs = count // ROWS_AT_ONCE
+    count, dtype = len(features), columns.dtype
+    runs = max(count // ROWS_AT_ONCE, 1)
     size = -(-count // runs)
-    picked = jnp.searchsorted(share.cumsum(), (jnp.arange(PICKED_ROWS) + 0.5) / PICKED_ROWS)
-    _, origin = centre(_masked(features[picked], used[picked]), jnp.sign(share[picked]))
-    origin, roots = jax.lax.stop_gradient(origin), safe_sqrt(share)
+    picks = min(count, PICKED_ROWS if dtype == np.float32 else FEW_PICKED_ROWS)
+    picked = xp.searchsorted(share.cumsum(), (xp.arange(picks) + 0.5) / picks)
+    sampled = _masked(features[picked].astype(dtype), used[picked])
+    origin = stop_gradient(xp.add(*split_mean(sampled, xp.sign(share[picked]).astype(dtype))))
+    roots = safe_sqrt(share).astype(dtype)
 
-    def add_run(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        start = jnp.minimum(index * size, count - size)
+    def sum_run(index: Any) -> list[Array]:
+        start = xp.minimum(index * size, count - size)
         rows, kept, root, targets = (
-            jax.lax.dynamic_slice_in_dim(part, start, size)
+            part[start : start + size]
+            if on_host()
+            else jax.lax.dynamic_slice_in_dim(part, start, size)
             for part in (features, used, roots, columns)
         )
-        root = jnp.where(start + jnp.arange(size) < index * size, 0, root)  # the last run overlaps
-        rows = _masked(rows - origin[None], kept) * root[:, None]
-        parts = root @ rows, root @ targets, gram(rows), cross_product(rows, targets)
-        return tuple(map(jnp.add, sums, parts))
+        root = xp.where(start + xp.arange(size) < index * size, 0, root)  # the last run overlaps
+        rows = _masked(rows - origin[None], kept)
+        rows *= root[:, None]
+        return [root @ rows, root @ targets, gram(rows), cross_product(rows, targets)]
 
-    shapes = (width,), columns.shape[1:], (width, width), (width, columns.shape[1])
-    nothing = tuple(jnp.zeros(shape, share.dtype) for shape in shapes)
+    def add_run(index: Any, sums: list[Array]) -> list[Array]:
+        return list(map(operator.iadd, sums, sum_run(index)))
+
+    if on_host():
+        sums = functools.reduce(lambda sums, run: add_run(run, sums), range(1, runs), sum_run(0))
+    else:
+        nothing = [xp.zeros_like(shape) for shape in jax.eval_shape(sum_run, 0)]
+        sums = jax.lax.fori_loop(0, runs, add_run, nothing)
     # `leftover` is what rounding left of the labels' mean. Times `shift`, it would cost two digits.
-    shift, leftover, second, cross = jax.lax.fori_loop(0, runs, add_run, nothing)
-    return (origin, shift), second - jnp.outer(shift, shift), cross - jnp.outer(shift, leftover)
+    shift, leftover, second, cross = sums
+    second -= xp.outer(shift, shift)
+    return (origin, shift), second, cross - xp.outer(shift, leftover)
 
 
 def _common_layout(first: Layout, second: Layout) -> Layout:
@@ -192,12 +232,13 @@ def _relabel(old: Moments, layout: Layout) -> Moments:
     return _take(old, index, sign.astype(old.cross.dtype), layout)
 
 
+@_keeping_digits
 def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> Moments:
     width = len(old.covariance)
 
     def relabel_mean(part: Array, complement: int) -> Array:
         columns = part[width + index] * sign + (complement * (sign < 0)).astype(sign.dtype)
-        return jnp.concatenate([part[:width], columns])
+        return xp.concatenate([part[:width], columns])
 
     return dataclasses.replace(
         old,
@@ -209,24 +250,30 @@ def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> 
     )
 
 
-@compiled
+@_keeping_digits
 def _merge(a: Moments, b: Moments, layout: Layout) -> Moments:
+    if on_host() and a.cross.dtype != b.cross.dtype:  # float64 would claim digits that one lacks
+        a, b = jax.tree.map(lambda leaf: leaf.astype(np.float32), (a, b))
     a, b = _relabel(a, layout), _relabel(b, layout)
     count = a.count + b.count
     share, rest = safe_divide(b.count, count), safe_divide(a.count, count)
-    origin = jnp.where(a.count == 0, b.origin, a.origin)
+    origin = xp.where(a.count == 0, b.origin, a.origin)
     mean_a, mean_b = a.origin - origin + a.shift, b.origin - origin + b.shift
-    gap_x, gap_c = jnp.split(mean_b - mean_a, [len(a.covariance)])
+    gap_x, gap_c = xp.split(mean_b - mean_a, [len(a.covariance)])
 
     def mix(first: Array, second: Array, between: Any = 0) -> Array:
-        return rest * first + share * second + share * rest * between
+        mixed = rest * first
+        mixed += share * second
+        mixed += between
+        return mixed
 
+    gap_x, gap_c = (gap * safe_sqrt(share * rest) for gap in (gap_x, gap_c))
     return Moments(
         count,
         origin,
         mix(mean_a, mean_b),
-        mix(a.covariance, b.covariance, jnp.outer(gap_x, gap_x)),
-        mix(a.cross, b.cross, jnp.outer(gap_x, gap_c)),
+        mix(a.covariance, b.covariance, xp.outer(gap_x, gap_x)),
+        mix(a.cross, b.cross, xp.outer(gap_x, gap_c)),
         mix(a.concept_variance, b.concept_variance, gap_c**2),
         layout,
     )

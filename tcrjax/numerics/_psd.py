@@ -2,13 +2,26 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
-from jaxtyping import Array, Float
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, ArrayLike, Float
 
-from tcrjax.core import check_width, in_turn, precise, replace_if, safe_divide, safe_sqrt
+from tcrjax.core import (
+    check_width,
+    epsilon,
+    in_turn,
+    on_host,
+    precise,
+    replace_if,
+    safe_divide,
+    safe_sqrt,
+    stop_gradient,
+    xp,
+)
 
 # Column spreads further apart than this are treated as this far apart when choosing among the
 # solutions of a singular system; otherwise rounding in the null space reaches the predictions.
@@ -17,24 +30,28 @@ WIDEST_UNITS = 100.0
 # On larger blocks OpenBLAS wakes its threads, which then spin for far longer than the work took,
 # on the cores that XLA needs. In a training loop that was a third of each step.
 BLOCK = 16
+WIDEST_LAPACK = 64  # on the host
 WIDEST_ELIMINATION = 200  # halving takes fewer operations, but longer to compile
 
 WIDE, STRIPS = 512, 4
 # On a CPU, a product with two columns takes five times as long as two with one.
 FEW_COLUMNS = 3
 
+# A dropped direction may have this many times less variance than the most that counts as none.
+UNSEEN_MARGIN = 100
+
 
 def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
     """`rowsᵀ rows`. XLA has no symmetric product, so a CPU skips blocks below the diagonal."""
 
     def by_blocks(rows: Array) -> Array:
-        strips = jnp.array_split(rows, STRIPS, axis=1)
+        strips = xp.array_split(rows, STRIPS, axis=1)
         upper = [[a.T @ b for b in strips[i:]] for i, a in enumerate(strips)]
         lower = [[upper[j][i - j].T for j in range(i)] for i in range(STRIPS)]
-        return jnp.block([left + right for left, right in zip(lower, upper, strict=True)])
+        return xp.block([left + right for left, right in zip(lower, upper, strict=True)])
 
     check_width(rows.shape[1])
-    if rows.shape[1] < WIDE:
+    if on_host() or rows.shape[1] < WIDE:  # NumPy has one
         return rows.T @ rows
     return jax.lax.platform_dependent(rows, cpu=by_blocks, default=lambda rows: rows.T @ rows)
 
@@ -43,18 +60,20 @@ def cross_product(rows: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Fl
     """`rowsᵀ targets`."""
     if not 0 < targets.shape[1] <= FEW_COLUMNS:
         return rows.T @ targets
-    return jnp.stack([column @ rows for column in targets.T], axis=1)
+    return xp.stack([column @ rows for column in targets.T], axis=1)
 
 
 def predictions(rows: Float[Array, "n d"], slopes: Float[Array, "d m"]) -> Float[Array, "n m"]:
     """`rows @ slopes`."""
     if not 0 < slopes.shape[1] <= FEW_COLUMNS:
         return rows @ slopes
-    return jnp.stack([rows @ column for column in slopes.T], axis=1)
+    return xp.stack([rows @ column for column in slopes.T], axis=1)
 
 
 def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
+    if on_host():
+        return _on_host(matrix)
     if len(matrix) < 2 * BLOCK:
         return _by_cholesky(matrix)
     return jax.lax.platform_dependent(matrix, cpu=_by_halves, default=_by_cholesky)
@@ -62,31 +81,44 @@ def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
 
 @in_turn
 def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    identity = xp.eye(len(matrix), dtype=matrix.dtype)
     # LAPACK reads by columns, so handing it the transpose of a symmetric matrix saves a copy.
     lower = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     return solve_triangular(lower, identity, lower=True).T
 
 
+def _on_host(matrix: Any) -> Any:
+    if len(matrix) > WIDEST_LAPACK:
+        return _from_halves(matrix, _on_host)
+    try:
+        return np.linalg.inv(np.linalg.cholesky(matrix).T)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
+
+
 @jax.jit
 @precise
 def _by_halves(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    """The same result from the roots of one corner and of its Schur complement."""
     if len(matrix) <= WIDEST_ELIMINATION:
         return _by_blocks(matrix)
+    return _from_halves(matrix, _by_halves)
+
+
+def _from_halves(matrix: Float[Array, "d d"], root: Callable[[Array], Array]) -> Array:
+    """The same result from the roots of one corner and of its Schur complement."""
     half = len(matrix) // 2
-    first = _by_halves(matrix[:half, :half])
+    first = root(matrix[:half, :half])
     edge = first.T @ matrix[:half, half:]
-    second = _by_halves(matrix[half:, half:] - gram(edge))
-    return jnp.block([[first, -first @ edge @ second], [jnp.zeros_like(edge.T), second]])
+    second = root(matrix[half:, half:] - gram(edge))
+    return xp.block([[first, -first @ edge @ second], [xp.zeros_like(edge.T), second]])
 
 
 def _by_blocks(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """The same result by block elimination, which turns `[matrix | I]` into `[Lᵀ | L⁻¹]`."""
     width = len(matrix)
     size = width + -width % BLOCK
-    identity = jnp.eye(size, dtype=matrix.dtype)
-    augmented = jnp.hstack([identity.at[:width, :width].set(matrix), identity])
+    identity = xp.eye(size, dtype=matrix.dtype)
+    augmented = xp.hstack([identity.at[:width, :width].set(matrix), identity])
     strip = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=BLOCK)
 
     def eliminate(done: Array, start: Array) -> tuple[Array, None]:
@@ -94,78 +126,124 @@ def _by_blocks(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
         rows = _by_cholesky(strip(rows, start, axis=1)).T @ rows
         return jax.lax.dynamic_update_slice_in_dim(done, rows, start, axis=0), None
 
-    done, _ = jax.lax.scan(eliminate, jnp.zeros_like(augmented), jnp.arange(0, size, BLOCK))
+    done, _ = jax.lax.scan(eliminate, xp.zeros_like(augmented), xp.arange(0, size, BLOCK))
     return done[:width, size : size + width].T
 
 
-def whitener(covariance: Float[Array, "d d"], least: float = 0.0) -> Float[Array, "d d"]:
+def whitener(covariance: Float[Array, "d d"], least: ArrayLike = 0.0) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ` the pseudoinverse, and a zero column for each null direction. No gradient.
 
     Rank is decided on the correlation matrix, so it does not depend on the columns' units.
-    Its eigenvalues below `least` count as null, as do those at the level of rounding.
+    Its eigenvalues below `least` count as null, as do those at the level of rounding. `least`
+    may differ by column.
     """
-    covariance = jax.lax.stop_gradient(covariance)
-    spread = safe_sqrt(jnp.diag(covariance))
+    covariance = stop_gradient(covariance)
+    spread = safe_sqrt(xp.diag(covariance))
     factor = safe_divide(1, spread)
     if len(covariance) == 1:  # common, and the general case takes long to compile
         return factor[None]
-    diagonal = jnp.eye(len(covariance), dtype=bool)
-    correlation = jnp.where(diagonal, 1, covariance * factor[:, None] * factor[None])
-    # What rounding in the entries adds to an eigenvalue.
-    noise = 4 * jnp.finfo(covariance.dtype).eps * jnp.sqrt((correlation**2).sum() / len(spread))
-    noise = jnp.maximum(noise, least)
+    scaled = covariance * factor[:, None] * factor[None]
+    correlation = xp.where(xp.eye(len(covariance), dtype=bool), 1, scaled)
+    noise = xp.maximum(_noise(xp.vecdot(correlation, correlation)), least) * xp.ones_like(spread)
 
     root = inverse_root(correlation)
     weakest = root[:, (root**2).sum(axis=0).argmax()]
     least_eigenvalue = (weakest**2).sum() / ((weakest @ root) ** 2).sum()
-    singular = ~(least_eigenvalue > noise) & jnp.isfinite(noise)
+    singular = ~(least_eigenvalue > noise.max()) & xp.isfinite(noise.sum())
     root = replace_if(singular, lambda: _singular_root(correlation, spread, noise), root)
     return factor[:, None] * root
+
+
+def _noise(squares: Float[Array, "d"]) -> Float[Array, ""]:
+    """What rounding adds to an eigenvalue, from each row's sum of squared correlations."""
+    return 4 * xp.finfo(squares.dtype).eps * xp.sqrt(xp.maximum(squares.mean(), 1))
 
 
 @in_turn
 @precise
 def _singular_root(
-    correlation: Float[Array, "d d"], spread: Float[Array, "d"], noise: Float[Array, ""]
+    correlation: Float[Array, "d d"], spread: Float[Array, "d"], noise: Float[Array, "d"]
 ) -> Float[Array, "d d"]:
-    values, vectors = jnp.linalg.eigh(correlation)
+    values, vectors = xp.linalg.eigh(correlation)
     # The decomposition adds rounding of its own, and a negative eigenvalue can be nothing else.
-    noise = noise + 4 * jnp.finfo(values.dtype).eps * values[-1]
-    kept = values > jnp.maximum(noise, -2 * values[0])
-    root = vectors * safe_divide(1, safe_sqrt(jnp.where(kept, values, 0)))[None]
+    noise = noise @ vectors**2 + 4 * xp.finfo(values.dtype).eps * values[-1]
+    kept = values > xp.maximum(noise, -2 * values[0])
+    root = vectors * safe_divide(1, safe_sqrt(xp.where(kept, values, 0)))[None]
     # Make the result orthogonal to the null space in the original units, as Moore–Penrose is.
-    stretch = jnp.minimum(spread.max() / spread, WIDEST_UNITS)[:, None]
-    null = jnp.where(kept[None], 0, vectors)
-    gram = (stretch * null).T @ (stretch * null) + jnp.diag(kept.astype(root.dtype))
-    return root - null @ cho_solve((jnp.linalg.cholesky(gram), True), (stretch**2 * null).T @ root)
+    stretch = xp.minimum(spread.max() / spread, WIDEST_UNITS)[:, None]
+    null = vectors[:, ~kept] if on_host() else xp.where(kept[None], 0, vectors)
+    overlaps = gram(stretch * null) + (0 if on_host() else xp.diag(kept.astype(root.dtype)))
+    solved = _solve_definite(overlaps, (stretch**2 * null).T @ root)
+    return root - null @ solved
+
+
+def _solve_definite(matrix: Float[Array, "d d"], right: Float[Array, "d m"]) -> Array:
+    if on_host():
+        return xp.linalg.solve(matrix, right)
+    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
+
+
+def value_noise(covariance: Float[Array, "d d"], mean: Float[Array, "d"]) -> ArrayLike:
+    """`whitener`'s `least` for float64 sums of float32 values, whose own rounding is no data."""
+    eps = epsilon(covariance.dtype)
+    if eps == xp.finfo(covariance.dtype).eps:
+        return 0.0
+    magnitudes = 1 + safe_divide(mean**2, xp.diag(covariance))
+    return xp.minimum((100 * eps) ** 2 * magnitudes, 4 * eps)
 
 
 def solve_psd(
     matrix: Float[Array, "d d"],
     right: Float[Array, "d m"],
     multiply: Callable[[Float[Array, "d m"]], Float[Array, "d m"]] | None = None,
+    root: Float[Array, "d d"] | None = None,
 ) -> Float[Array, "d m"]:
     """`matrix⁺ right`, differentiated implicitly at constant rank.
 
-    `multiply` is a cheaper way to apply the matrix, through which gradients then flow.
+    `multiply` is a cheaper way to apply the matrix, through which gradients then flow. `root` is
+    its `whitener`, which by default resolves as much as JAX's float type would.
     """
-    root = whitener(matrix)
-    return jax.lax.custom_linear_solve(
-        precise(multiply or (lambda block: matrix @ block)),
-        right,
-        precise(lambda _, block: root @ (root.T @ block)),
-        symmetric=True,
-    )
+    root = whitener(matrix, 4 * epsilon(matrix.dtype)) if root is None else root
+
+    def solve(_: Any, block: Array) -> Array:
+        return root @ (root.T @ block)
+
+    if on_host():
+        return solve(None, right)
+    apply = precise(multiply or (lambda block: matrix @ block))
+    return jax.lax.custom_linear_solve(apply, right, precise(solve), symmetric=True)
+
+
+def doubted_variance(
+    covariance: Float[Array, "d d"],
+    root: Float[Array, "d d"],
+    cross: Float[Array, "d m"],
+    least: ArrayLike = 0.0,
+) -> Float[Array, "m"]:
+    """About how much explained variance rounding may have cost, given `whitener(..., least)`.
+
+    It is lost in two ways: directions just above the noise are measured badly, and those below it
+    are dropped although they have covariance with the targets.
+    """
+    covariance, cross = stop_gradient((covariance, cross))
+    variance = xp.diag(covariance)
+    inverse = safe_divide(1, variance)
+    noise = _noise(xp.vecdot(covariance * inverse[:, None], covariance * inverse[None]))
+    coefficients = root @ (root.T @ cross)
+    dropped = cross - covariance @ coefficients
+    dropped = dropped - covariance @ (root @ (root.T @ dropped))  # less the solve's own error
+    floor = xp.maximum(noise / UNSEEN_MARGIN, least) * variance
+    return noise * (variance @ coefficients**2) + safe_divide(1, floor) @ dropped**2
 
 
 def principal_axes(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d"], Float[Array, "d d"]]:
     """Eigenvalues from the largest down, and eigenvectors with the same signs on any device."""
-    values, vectors = (part[..., ::-1] for part in jnp.linalg.eigh(matrix))
-    largest = jnp.take_along_axis(vectors, jnp.abs(vectors).argmax(axis=0)[None], axis=0)
-    return values, vectors * jnp.sign(largest)
+    values, vectors = (part[..., ::-1] for part in xp.linalg.eigh(matrix))
+    largest = xp.take_along_axis(vectors, xp.abs(vectors).argmax(axis=0)[None], axis=0)
+    return values, vectors * xp.sign(largest)
 
 
-def numerical_rank(covariance: Float[Array, "d d"]) -> Float[Array, ""]:
+def numerical_rank(covariance: Float[Array, "d d"], least: ArrayLike = 0.0) -> Float[Array, ""]:
     """The number of directions that `whitener` keeps."""
-    root = whitener(covariance)
-    return jnp.round(jnp.vdot(root, jax.lax.stop_gradient(covariance) @ root))
+    root = whitener(covariance, least)
+    return xp.round(xp.vdot(root, stop_gradient(covariance) @ root))

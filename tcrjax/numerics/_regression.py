@@ -1,42 +1,54 @@
 """Least squares of concepts on features, and the LEACE map that follows from it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from tcrjax.core import precise, safe_divide, safe_sqrt
+from tcrjax.core import epsilon, on_host, precise, safe_divide, safe_sqrt, stop_gradient, xp
 
-from ._psd import cross_product, gram, predictions, solve_psd
+from ._psd import cross_product, doubted_variance, gram, predictions, solve_psd, whitener
+
+# Shares of a concept's variance that rounding may have cost. Above the first, rows that are at hand
+# are summed again in float64. Above the second, a result's status is `IMPRECISE`.
+SLIGHT_DOUBT, GRAVE_DOUBT = 1e-4, 1e-2
 
 
 def least_squares(
     features: Float[Array, "n d"], targets: Float[Array, "n m"]
 ) -> Float[Array, "d m"]:
     """Minimum-norm coefficients for `gram_rows`. The gradient costs n·d·m, not n·d²."""
-    covariance = gram(jax.lax.stop_gradient(features))
-    return solve_psd(
-        covariance,
-        cross_product(features, targets),
-        lambda block: cross_product(features, predictions(features, block)),
+    return _solved(features, targets)[0]
+
+
+def _solved(
+    features: Float[Array, "n d"], targets: Float[Array, "n m"]
+) -> tuple[Float[Array, "d m"], Callable[[], Float[Array, "m"]]]:
+    """`least_squares`, and a function that gives their `doubted_variance`."""
+    covariance, cross = gram(stop_gradient(features)), cross_product(features, targets)
+    root = whitener(covariance, 4 * epsilon(covariance.dtype))
+    coefficients = solve_psd(
+        covariance, cross, lambda block: cross_product(features, predictions(features, block)), root
     )
+    return coefficients, lambda: doubted_variance(covariance, root, cross)
 
 
 def ridge_regression(
     features: Float[Array, "n d"], targets: Float[Array, "n m"], penalty: ArrayLike
 ) -> Float[Array, "d m"]:
     """`least_squares` with a cost of `penalty` times the squared coefficients."""
-    identity = jnp.eye(features.shape[1], dtype=features.dtype)
+    identity = xp.eye(features.shape[1], dtype=features.dtype)
     return solve_psd(gram(features) + penalty * identity, cross_product(features, targets))
 
 
 @jax.custom_jvp
 def explained_covariance(
     features: Float[Array, "n d"], targets: Float[Array, "n m"]
-) -> Float[Array, "m m"]:
-    """`Gᵀ Σ⁺ G`, the covariance of the least-squares predictions, from `gram_rows`."""
-    return _explained(predictions(features, least_squares(features, targets)), targets)
+) -> tuple[Float[Array, "m m"], Float[Array, "m"]]:
+    """`Gᵀ Σ⁺ G`, the covariance of the predictions from `gram_rows`, and its `doubted_variance`."""
+    coefficients, doubted = _solved(features, targets)
+    return _explained(predictions(features, coefficients), targets), doubted()
 
 
 def _explained(fitted: Float[Array, "n m"], targets: Float[Array, "n m"]) -> Float[Array, "m m"]:
@@ -49,17 +61,22 @@ def _explained(fitted: Float[Array, "n m"], targets: Float[Array, "n m"]) -> Flo
 @precise
 def _explained_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (features, targets), (d_features, d_targets) = primals, tangents
-    coefficients = least_squares(features, targets)
+    coefficients, doubted = _solved(features, targets)
     fitted = predictions(features, coefficients)
     half = (targets - fitted).T @ predictions(d_features, coefficients) + fitted.T @ d_targets
-    return _explained(fitted, targets), half + half.T
+    return (_explained(fitted, targets), doubted()), (half + half.T, xp.zeros_like(half[0]))
 
 
 def above_rounding(explained: Float[Array, "m"], variance: Float[Array, "m"]) -> Bool[Array, "m"]:
     """Whether explained variance is more than rounding leaves of none. True for NaN."""
-    return ~(explained <= (100 * jnp.finfo(explained.dtype).eps) ** 2 * variance)
+    return ~(explained <= (100 * epsilon(explained.dtype)) ** 2 * variance)
+
+
+def doubt_of(doubted: Float[Array, "m"], variance: Float[Array, "m"]) -> Float[Array, ""]:
+    """The largest share of a concept column's variance that rounding may have cost."""
+    return stop_gradient(safe_divide(doubted, variance)).max(initial=0)
 
 
 class Regression(NamedTuple):
@@ -69,6 +86,7 @@ class Regression(NamedTuple):
     coefficients: Float[Array, "d m"]
     feature_variance: Float[Array, "d"]
     concept_variance: Float[Array, "m"]
+    doubt: Float[Array, ""] | float = 0.0  # see `doubt_of`
 
     def select(self, columns: Array) -> "Regression":
         return Regression(
@@ -76,17 +94,16 @@ class Regression(NamedTuple):
             self.coefficients[:, columns],
             self.feature_variance,
             self.concept_variance[columns],
+            self.doubt,
         )
 
 
 def regress(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Regression:
     """The regression of `gram_rows`."""
-    return Regression(
-        cross_product(features, targets),
-        least_squares(features, targets),
-        (features**2).sum(axis=0),
-        (targets**2).sum(axis=0),
-    )
+    coefficients, doubted = _solved(features, targets)
+    variance = (targets**2).sum(axis=0)
+    cross, doubt = cross_product(features, targets), doubt_of(doubted(), variance)
+    return Regression(cross, coefficients, (features**2).sum(axis=0), variance, doubt)
 
 
 def surviving_columns(
@@ -98,9 +115,13 @@ def surviving_columns(
     standardises its input would read the concept from it.
     """
     spread = safe_sqrt(variance)
-    projection = jnp.eye(len(read), dtype=read.dtype) - read @ write
-    remainder = jnp.abs(projection * spread[:, None]).max(axis=0)
-    return ~(remainder < 500 * jnp.finfo(read.dtype).eps * spread)
+    # Only a diagonal entry near 0 allows that, which spares the host the whole matrix.
+    kept = 1 - (read * write.T).sum(axis=1)
+    if on_host() and (xp.abs(kept) > 0.01).all():
+        return xp.ones(len(read), bool)
+    projection = xp.eye(len(read), dtype=read.dtype) - read @ write
+    remainder = xp.abs(projection * spread[:, None]).max(axis=0)
+    return ~(remainder < 500 * epsilon(read.dtype) * spread)
 
 
 class Removal(NamedTuple):
@@ -111,15 +132,20 @@ class Removal(NamedTuple):
     survives: Bool[Array, "d"]
 
     def __call__(self, centred: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        return jnp.where(self.survives[None], centred - centred @ self.read @ self.write, 0)
+        return xp.where(self.survives[None], centred - centred @ self.read @ self.write, 0)
+
+
+def unit_columns(fit: Regression) -> tuple[Float[Array, "d m"], Float[Array, "d m"]]:
+    """Covariances and coefficients of predictions with variance 1, or 0 if it is only rounding."""
+    explained = (fit.cross * fit.coefficients).sum(axis=0)
+    encoded = above_rounding(explained, fit.concept_variance)
+    # The map does not depend on the columns' lengths, so they are normalised without a gradient.
+    unit = stop_gradient(safe_divide(1, safe_sqrt(xp.where(encoded, explained, 0))))
+    return fit.cross * unit[None], fit.coefficients * unit[None]
 
 
 def leace_removal(fit: Regression) -> Removal:
     """LEACE, for centred rows."""
-    explained = (fit.cross * fit.coefficients).sum(axis=0)
-    encoded = above_rounding(explained, fit.concept_variance)
-    # The map does not depend on the columns' lengths, so they are normalised without a gradient.
-    unit = jax.lax.stop_gradient(safe_divide(1, safe_sqrt(jnp.where(encoded, explained, 0))))
-    cross, read = fit.cross * unit[None], fit.coefficients * unit[None]
+    cross, read = unit_columns(fit)
     write = solve_psd(cross.T @ read, cross.T)
     return Removal(read, write, surviving_columns(read, write, fit.feature_variance))

@@ -13,10 +13,12 @@ from tcrjax.core import (
     Layout,
     Sample,
     as_features,
+    as_rows,
     as_weights,
     check_range,
     checked_concepts,
-    compiled,
+    closed_form,
+    fits_host,
 )
 
 from ._moments import Moments, sample_moments
@@ -68,13 +70,13 @@ def labels_only(features: Any, concept: Any, weights: Any) -> Sample:
     return Sample(nothing, concepts, weights.reshape(-1))
 
 
-def summarise(features: Any, labels: Sample) -> Moments:
-    """The moments of `lazy_features` with their `labels_only`."""
+def summarise(features: Any, labels: Sample, exact: bool = True, checked: bool = False) -> Moments:
+    """The moments of `lazy_features` with their `labels_only`. See `sample_moments` for `exact`."""
     rows, width = features.shape[:-1], features.shape[-1]
     if not on_disk(features):
-        check_range(features, "features", (labels.weights != 0).reshape(rows))
-        flat = features if len(rows) == 1 else features.reshape(-1, width)
-        return sample_moments(labels.with_features(flat))
+        if not checked:
+            check_range(features, "features", (labels.weights != 0).reshape(rows))
+        return sample_moments(labels.with_features(as_rows(features)), exact)
     if labels.concepts.known is not None:  # a gap takes the mean of all rows, not of its chunk
         labels = _pooled(labels)
     labels = jax.tree.map(np.asarray, labels)
@@ -86,15 +88,16 @@ def summarise(features: Any, labels: Sample) -> Moments:
         part, chunk = jax.tree.map(lambda leaf: leaf[span], labels), as_features(chunk)
         check_range(chunk, "features", (part.weights != 0).reshape(chunk.shape[:-1]), start)
         part = part.with_features(chunk.reshape(-1, width))
-        if missing := (size - len(chunk)) * per_entry:  # rows of weight 0 keep one compiled shape
+        missing = (size - len(chunk)) * per_entry
+        if missing and not fits_host(part):  # rows of weight 0 keep one compiled shape
             part = jax.tree.map(lambda x: np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)), part)
-        return jax.block_until_ready(sample_moments(part))
+        return jax.block_until_ready(sample_moments(part, exact))
 
     parts = (summarise_chunk(*numbered) for numbered in read_chunks(features, size))
     return functools.reduce(Moments.merge, parts)
 
 
-@compiled
+@closed_form
 def _pooled(labels: Sample) -> Sample:
     return labels.clean().pooled()
 

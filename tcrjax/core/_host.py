@@ -1,0 +1,99 @@
+"""Run a formula in NumPy when its arrays are concrete and on the CPU, so that nothing compiles.
+
+Such a formula is written once, with `xp` in place of `jnp`.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_ON_HOST = contextvars.ContextVar("on_host", default=False)
+
+
+def on_host() -> bool:
+    """Whether `xp` is NumPy just now."""
+    return _ON_HOST.get()
+
+
+class _Namespace:
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(np if _ON_HOST.get() else jnp, name)
+
+
+if TYPE_CHECKING:
+    xp = jnp
+else:
+    xp = _Namespace()
+
+
+@contextlib.contextmanager
+def using_numpy(wanted: bool = True) -> Iterator[None]:
+    token = _ON_HOST.set(wanted)
+    try:
+        with np.errstate(all="ignore"):  # NaN is passed on in silence, as in compiled code
+            yield
+    finally:
+        _ON_HOST.reset(token)
+
+
+def fits_host(*trees: Any) -> bool:
+    """Whether the arrays are concrete, and JAX would compute with them on one CPU device."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return False
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:
+        return True
+    default = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    places = {device for array in arrays for device in array.devices()}
+    platforms = {getattr(place, "platform", place) for place in (default, *places)}
+    return platforms == {"cpu"} and len(places) <= 1
+
+
+def to_numpy(tree: T) -> T:
+    """Views of the arrays, if they are on the CPU."""
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def to_jax(tree: T) -> T:
+    held = np.ndarray | np.generic
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, held) else x, tree)
+
+
+def hosted(function: Callable[P, T]) -> Callable[P, T]:
+    """`function` in NumPy, on any concrete arrays. It returns NumPy's."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        args, kwargs = to_numpy((args, kwargs))
+        with using_numpy():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def stop_gradient(tree: T) -> T:
+    return tree if on_host() else jax.lax.stop_gradient(tree)
+
+
+def map_rows(function: Callable[..., Any], *arrays: Any) -> Any:
+    """`jax.vmap` for a function that returns one array."""
+    if on_host():
+        return np.stack([function(*row) for row in zip(*arrays, strict=True)])
+    return jax.vmap(function)(*map(jnp.asarray, arrays))
+
+
+def epsilon(dtype: Any) -> float:
+    """The rounding in the values behind an array of this type.
+
+    Unless JAX has float64 on, the host's float64 holds sums of values that came as float32.
+    """
+    return float(jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).eps)

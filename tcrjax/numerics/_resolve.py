@@ -1,0 +1,63 @@
+"""Get a closed form right where float32 cannot resolve the rows, or say that it was not."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike
+
+from tcrjax.core import Sample, Status, closed_form, fits_host, hosted, is_traced, to_jax
+
+from ._moments import Moments, sample_moments
+from ._psd import whitener
+from ._regression import SLIGHT_DOUBT
+from ._streaming import on_disk, summarise
+
+T = TypeVar("T")
+
+
+def from_rows(solve: Callable[[Moments], tuple[T, ArrayLike]], features: Any, labels: Sample) -> T:
+    """What `solve` makes of the moments of checked rows. It also gives its `doubt_of`.
+
+    Sums in float32 take half the time, and are repeated in float64 only if they leave a doubt.
+    """
+    result, doubt = solve(summarise(features, labels, exact=on_disk(features), checked=True))
+    reachable = getattr(features, "is_fully_addressable", True) and not on_disk(features)
+    if not is_traced(doubt) and np.asarray(doubt) > SLIGHT_DOUBT and reachable:
+        again = hosted(lambda rows, own: solve(summarise(rows, own, checked=True))[0])
+        result = to_jax(again(features, labels))
+    return result
+
+
+def resolved(sample: Sample, doubt: float = SLIGHT_DOUBT) -> Sample:
+    """The sample, whitened in float64 if float32 would leave this much doubt of its regression."""
+    if not fits_host(sample) or not float(_doubt(sample_moments(sample))) > doubt:
+        return sample
+    return _whitened(sample, sample_moments(sample, exact=True))
+
+
+@closed_form
+def _doubt(summary: Moments) -> Any:
+    return summary.regression().doubt
+
+
+@hosted
+def _whitened(sample: Sample, summary: Moments) -> Sample:
+    root = whitener(summary.covariance, summary.noise())
+    rows = (sample.features - summary.mean[None]) @ root
+    return sample.with_features(rows.astype(jax.dtypes.canonicalize_dtype(rows.dtype)))
+
+
+def warn_if_imprecise(result: T) -> T:
+    status = getattr(result, "status")  # noqa: B009
+    if not is_traced(status) and np.any(np.asarray(status) == Status.IMPRECISE):
+        warnings.warn(
+            "Precision was lost: part of the concept lies in a direction that is too faint beside "
+            "the largest for float32, so this result may miss it. A language model's first token "
+            "often does that. Give such rows weight 0, pass the rows or make their `moments` on a "
+            "CPU outside `jit`, or turn on `jax_enable_x64` and pass float64.",
+            stacklevel=3,
+        )
+    return result

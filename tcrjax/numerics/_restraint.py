@@ -1,0 +1,70 @@
+"""Make LEACE less oblique, so that it is safe on rows unlike those that it was fitted on.
+
+A projection along the cross-covariance guards exactly, whatever it reads. Only that changes here.
+"""
+
+from typing import Any
+
+from jaxtyping import Array, Float
+
+from tcrjax.core import epsilon, in_turn, safe_divide, safe_sqrt, stop_gradient, xp
+
+from ._moments import Moments
+from ._psd import solve_psd, value_noise, whitener
+from ._regression import Regression, Removal, surviving_columns, unit_columns
+
+
+def restrained_removal(moments: Moments, fit: Regression, shrinkage: Any, max_norm: Any) -> Removal:
+    """`leace_removal` with the options of `leace`, each `None` if it is not used."""
+    # Which directions go is decided by the true covariance, as without the options.
+    cross, read = unit_columns(fit)
+    mixing = whitener(cross.T @ read, 4 * epsilon(read.dtype))
+    cross, read = cross @ mixing, read @ mixing
+    rank = xp.round((cross * read).sum())
+    if shrinkage is not None:
+        shrunk = _shrunk(moments, shrinkage)
+        read = solve_psd(shrunk, cross, root=whitener(shrunk, value_noise(shrunk, moments.mean)))
+    write = solve_psd(cross.T @ read, cross.T)
+    if max_norm is not None:
+        read, write = _capped(*stop_gradient((cross, read, write, rank, max_norm)))
+    # As in plain LEACE, what is read has variance 1 on the fitting rows.
+    spread = stop_gradient(safe_sqrt((read * (moments.covariance @ read)).sum(axis=0)))
+    read, write = read * safe_divide(1, spread)[None], write * spread[:, None]
+    return Removal(read, write, surviving_columns(read, write, fit.feature_variance))
+
+
+def _shrunk(moments: Moments, shrinkage: Any) -> Float[Array, "d d"]:
+    """The covariance, moved a share of the way to the multiple of I that has its trace."""
+    covariance = moments.covariance
+    identity = xp.eye(len(covariance), dtype=covariance.dtype)
+    level = xp.diag(covariance).mean()
+    if shrinkage.dtype == bool:  # the share with the least squared error (Bodnar et al., 2014)
+        unevenness = ((safe_divide(covariance, level) - identity) ** 2).sum()
+        shrinkage = shrinkage * xp.minimum(
+            safe_divide(len(identity) ** 2, moments.count * unevenness), 1
+        )
+    share = shrinkage.astype(covariance.dtype)
+    return (1 - share) * covariance + share * level * identity
+
+
+def _capped(
+    cross: Float[Array, "d m"],
+    read: Float[Array, "d m"],
+    write: Float[Array, "m d"],
+    rank: Float[Array, ""],
+    max_norm: Any,
+) -> tuple[Float[Array, "d r"], Float[Array, "r d"]]:
+    """The nearest projection along `cross` whose norm is at most `max_norm`.
+
+    It is the orthogonal projection plus a slant, with norm √(1 + s²) for the slant's largest
+    singular value s. Those values are clipped.
+    """
+    svd = in_turn(lambda matrix: tuple(xp.linalg.svd(matrix, full_matrices=False)))
+    basis = svd(cross)[0]
+    basis = xp.where(xp.arange(basis.shape[1])[None] < rank, basis, 0)
+    slant = read @ (write @ basis) - basis
+    left, values, right = svd(slant)
+    clipped = xp.minimum(values, xp.sqrt(max_norm**2 - 1).astype(values.dtype))
+    slant = left * clipped[None] @ right
+    # Rounding in a steep slant must not leave any of it inside the span.
+    return basis + slant - basis @ (basis.T @ slant), basis.T
