@@ -12,6 +12,7 @@ from ._printing import print_rows_written
 class Pooling(enum.StrEnum):
     mean = enum.auto()
     cls = enum.auto()
+    last = enum.auto()
 
 
 @job(print_rows_written)
@@ -51,9 +52,16 @@ def embed(
         int | None, typer.Option(metavar="N", min=3, help="Cut longer texts.")
     ] = None,
     batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Rows at a time.")] = 32,
+    prefix: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="Put before each text, as 'query: ' for E5. By default the model's own prompt.",
+        ),
+    ] = None,
 ) -> Summary:
     """Turn texts or images into features. Needs the 'embed' extra."""
     from tcrjax import workflows
 
-    encoding = workflows.Encoding(model, pooling, normalize, max_tokens, batch_size)
+    encoding = workflows.Encoding(model, pooling, normalize, max_tokens, batch_size, prefix)
     return workflows.embed(source, text, images, encoding, out, progress)

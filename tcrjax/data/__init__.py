@@ -2,11 +2,12 @@
 
 from ._atomic import write_files
 from ._digits import striped_digits
-from ._encoders import ImageEncoder, TextEncoder
+from ._encoders import Encoder, Encoding, load_encoder
 from ._image_folder import image_table
 from ._images import Images, read_images
 from ._memory import require_memory
 from ._names import folded, listed
+from ._pictures import open_picture
 from ._read import read_table
 from ._saved import ERASER_FILE, load, load_eraser, read_notes, save, serialise
 from ._table import Table

@@ -1,150 +1,245 @@
-"""Hugging Face encoders of text and images. PyTorch is imported only when one is made."""
+"""Encoders of text and images, each run as its own library runs it."""
 
-import json
+import abc
+import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-LONGEST_BY_DEFAULT = 512
+from ._pretrained import (
+    frozen_encoder,
+    loading,
+    missing_extra,
+    pretrained,
+    require_vocabulary,
+    require_weights,
+    transformers_library,
+)
+
+OWN = "the model's own"
+UNSTATED_LIMIT, UNLIMITED = 512, 10**9
 
 
-class TextEncoder:
-    """Pools as a sentence-transformers model prescribes, and any other by the mean of its tokens.
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """How to encode. What is `None` is left to the model."""
 
-    `shortened` counts the texts that were cut to `max_tokens`.
-    """
+    model: str | None = None
+    pooling: str | None = None
+    normalize: bool | None = None
+    max_tokens: int | None = None
+    batch_size: int = 32
+    prefix: str | None = None
 
-    def __init__(self, name: str, pooling: str | None, max_tokens: int | None) -> None:
-        model, _ = _model(name)
-        model = model.get_encoder() if model.config.is_encoder_decoder else model
-        self.model = getattr(model, "text_model", model)
-        if self.model.main_input_name != "input_ids":
-            raise ValueError(f"{name} does not encode text. Give --model a text encoder.")
-        self.tokenizer = _pretrained("AutoTokenizer", name)
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.tokenizer.padding_side = "right"
-        modules = {m["type"].rpartition(".")[2]: m["path"] for m in _config(name, "modules.json")}
-        self.pooling = pooling or _prescribed_pooling(name, modules)
-        self.normalize = "Normalize" in modules and not pooling
-        usual = _config(name, "sentence_bert_config.json").get("max_seq_length") if modules else 0
-        positions = getattr(self.model.config, "max_position_embeddings", None) or np.inf
-        most = min(self.tokenizer.model_max_length, positions)
-        self.max_tokens, self.shortened = max_tokens or min(usual or LONGEST_BY_DEFAULT, most), 0
+
+class Encoder(abc.ABC):
+    """`cut` and `unknown` count texts that were too long, or mostly outside the vocabulary."""
+
+    pooling: str
+    tokenizer: Any = None
+    max_tokens, prefix, normalizes, cut, unknown = UNLIMITED, "", False, 0, 0
+
+    @abc.abstractmethod
+    def __call__(self, batch: Sequence[Any]) -> np.ndarray:
+        """Rows for pictures, or for texts of one length."""
+
+    def lengths(self, items: Sequence[str]) -> np.ndarray:
+        """Each text's tokens, once cut. Equal ones need no padding, which some models can see."""
+        if self.tokenizer is None:
+            return np.zeros(len(items), int)
+        texts = self.tokenizer([self.prefix + item for item in items], verbose=False)["input_ids"]
+        lengths = np.array([len(tokens) for tokens in texts])
+        unknown = np.array([tokens.count(self.tokenizer.unk_token_id) for tokens in texts])
+        words = lengths - self.tokenizer.num_special_tokens_to_add()
+        if self.tokenizer.unk_token_id != self.tokenizer.eos_token_id:
+            self.unknown += int((unknown > words / 2).sum())
+        self.cut += int((lengths > self.max_tokens).sum())
+        return np.minimum(lengths, self.max_tokens)
+
+    def _read_texts(self, name: str, tokenizer: Any, how: Encoding, own: int, most: int) -> None:
+        """Set the limit to the one asked for, or else to the model's `own`."""
+        require_vocabulary(name, tokenizer)
+        self.tokenizer = tokenizer
+        self.max_tokens = how.max_tokens or min(own, most)
         if self.max_tokens > most:
             raise ValueError(f"{name} reads at most {most} tokens. Lower --max-tokens.")
-
-    def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        lengths = map(len, self.tokenizer(list(texts), verbose=False)["input_ids"])
-        self.shortened += sum(length > self.max_tokens for length in lengths)
-        inputs = self.tokenizer(
-            list(texts),
-            padding=True,
-            truncation=True,
-            max_length=self.max_tokens,
-            return_tensors="pt",
-        ).to(self.model.device)
-        tokens = self.model(**inputs).last_hidden_state
-        mask = inputs["attention_mask"][..., None]
-        pooled = tokens[:, 0] if self.pooling == "cls" else (tokens * mask).sum(1) / mask.sum(1)
-        return pooled.cpu().numpy()
-
-
-class ImageEncoder:
-    """Takes the model's own pooled output if that was trained, and else its class token."""
-
-    def __init__(self, name: str, pooling: str | None, folder: Path) -> None:
-        self.processor = _pretrained("AutoImageProcessor", name)
-        model, has_trained_pooler = _model(name)
-        self.model, self.folder = getattr(model, "vision_model", model), folder
-        self.pooling = pooling or ("the model's own" if has_trained_pooler else "cls")
-        self.normalize = False
-
-    def __call__(self, files: Sequence[str]) -> np.ndarray:
-        inputs = self.processor([self._open(file) for file in files], return_tensors="pt")
-        output = self.model(**inputs.to(self.model.device))
-        states = output.last_hidden_state
-        if self.pooling not in ("cls", "mean") and output.get("pooler_output") is not None:
-            pooled = output.pooler_output.flatten(1)
-        elif states.ndim == 3:
-            self.pooling = "mean" if self.pooling == "mean" else "cls"
-            pooled = states.mean(1) if self.pooling == "mean" else states[:, 0]
-        elif self.pooling == "cls":
-            raise ValueError("This model is convolutional and has no class token. Drop --pooling.")
-        else:
-            pooled = states.mean((2, 3))
-        return pooled.cpu().numpy()
-
-    def _open(self, file: str) -> Any:
-        from PIL import Image, ImageOps
-
-        try:
-            with Image.open(self.folder / file) as image:
-                return ImageOps.exif_transpose(image).convert("RGB")
-        except (OSError, Image.DecompressionBombError) as error:
+        if self.max_tokens >= UNLIMITED:
+            self.max_tokens = UNSTATED_LIMIT
+        if self.prefix and len(tokenizer(self.prefix.strip())["input_ids"]) >= self.max_tokens:
             raise ValueError(
-                f"{self.folder / file} is not a readable image ({error}). Replace or remove it."
-            ) from error
+                f"The prefix {self.prefix!r} leaves none of {self.max_tokens} tokens for the "
+                "text. Shorten --prefix, or raise --max-tokens."
+            )
+
+    def _require_class_token(self, name: str) -> None:
+        """A first token that does not see the rest gives one row for texts that start alike."""
+        first = self.tokenizer("the")["input_ids"][0]
+        one, other = (self([text]) for text in ("the cat sat", "the dog ran"))
+        if np.allclose(one, other, atol=1e-5 * np.abs(one).max()):
+            cause = "reads from left to right, so its first token says nothing of the text"
+        elif first not in self.tokenizer.all_special_ids:
+            cause = "puts no class token before a text"
+        else:
+            return
+        raise ValueError(f"{name} {cause}. Use --pooling mean or last.")
 
 
-def _transformers() -> Any:
+def load_encoder(name: str, how: Encoding, images: bool) -> Encoder:
+    if images and how.pooling == "last":
+        raise ValueError("An image has no last token. Use --pooling mean or cls, or drop it.")
+    library = transformers_library()
     try:
-        import PIL  # noqa: F401
-        import torch  # noqa: F401
-        import transformers
-    except ImportError as error:
-        raise ValueError(
-            f"`tcrjax embed` needs {error.name}. Install tcrjax with its extra: 'tcrjax[embed]'."
-        ) from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
+        library.utils.cached_file(name, "modules.json")
+    except (OSError, ValueError):
+        return ImageEncoder(name, how) if images else TextEncoder(name, how)
+    return SentenceEncoder(name, how, images)
 
 
-def _pretrained(kind: str, name: str, **options: Any) -> Any:
-    loader = getattr(_transformers(), kind)
-    try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, ImportError) as error:
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise ValueError(
-            f"The model {name} cannot be loaded ({cause}). Give --model a Hugging Face name or a "
-            "folder, with safetensors weights, that suits the input."
-        ) from error
+class SentenceEncoder(Encoder):
+    """A sentence-transformers model, run by that library."""
 
+    def __init__(self, name: str, how: Encoding, images: bool) -> None:
+        try:
+            import torch
+            from sentence_transformers import SentenceTransformer
+            from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+        except ImportError as error:
+            raise missing_extra(error) from error
 
-def _model(name: str) -> tuple[Any, bool]:
-    """The frozen model, and whether its checkpoint has weights for any pooling layer."""
-    import torch
+        weights = {"dtype": torch.float32, "use_safetensors": True}
+        with loading(name):
+            model: Any = SentenceTransformer(name, trust_remote_code=False, model_kwargs=weights)
+        self.model, self.modality = model, "image" if images else "text"
+        if not model.supports(self.modality):
+            raise ValueError(f"{name} does not encode {self.modality}. Use another --model.")
+        if (network := model.transformers_model) is not None:
+            loaded = {k: hasattr(v, "_is_hf_initialized") for k, v in network.named_parameters()}
+            require_weights(name, [k for k in loaded if not loaded[k] and any(loaded.values())])
 
-    model, loading = _pretrained(
-        "AutoModel", name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
-    )
-    if untrained := [key for key in loading["missing_keys"] if "pooler" not in key]:
-        raise ValueError(f"{name} has no weights for {min(untrained)}. Use another --model.")
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    return model.requires_grad_(False).to(device), not loading["missing_keys"]
+        if how.pooling:
+            if getattr(model[0], "module_output_name", None) != "token_embeddings":
+                raise ValueError(f"{name} gives one vector, and no tokens to pool. Drop --pooling.")
+            del model[1:]
+            mode = how.pooling.replace("last", "lasttoken")
+            model.append(Pooling(model[0].get_embedding_dimension(), mode))
+            model.truncate_dim = None
+        if how.normalize is False and isinstance(model[-1], Normalize):
+            del model[-1]
+        modes = [module.pooling_mode for module in model if isinstance(module, Pooling)]
+        self.pooling = how.pooling or (modes[0] if modes and isinstance(modes[0], str) else OWN)
+        self.normalizes = isinstance(model[-1], Normalize) and not model.truncate_dim
 
+        default = model.prompts.get(model.default_prompt_name or "") or ""
+        self.prefix = default if how.prefix is None else how.prefix
+        if network is None and how.max_tokens:
+            raise ValueError(f"{name} has no limit on tokens to set. Drop --max-tokens.")
+        if network is not None and not images:
+            self._read_texts(name, model.tokenizer, how, model.max_seq_length, _positions(network))
+            model.max_seq_length = self.max_tokens
+            if how.pooling == "cls":
+                self._require_class_token(name)
 
-def _config(name: str, file: str) -> Any:
-    """One of sentence-transformers' files beside a model; empty if there is none."""
-    try:
-        return json.loads(Path(_transformers().utils.cached_file(name, file)).read_bytes())
-    except OSError:
-        return {}
-
-
-def _prescribed_pooling(name: str, modules: dict[str, str]) -> str:
-    if not modules:
-        return "mean"
-    config = _config(name, f"{modules.get('Pooling')}/config.json")
-    modes = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
-    mode = str(config.get("pooling_mode") or "+".join(modes)).removeprefix("pooling_mode_")
-    pooling = {"cls_token": "cls", "mean_tokens": "mean"}.get(mode, mode)
-    if pooling not in ("cls", "mean") or modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ValueError(
-            f"{name} ends in more than mean or class-token pooling. Choose one with --pooling, or "
-            "encode with sentence-transformers and save the result."
+    def __call__(self, batch: Sequence[Any]) -> np.ndarray:
+        # A model that takes images too would open a bare text that looks like a path or a URL.
+        named = len(self.model.modalities) > 1
+        items: Any = [{self.modality: item} if named else item for item in batch]
+        return np.asarray(
+            self.model.encode(
+                items, prompt=self.prefix, batch_size=len(items), show_progress_bar=False
+            )
         )
-    return pooling
+
+
+class TextEncoder(Encoder):
+    """A model's own vector for a text if it has one, as CLIP does, and else its tokens' mean."""
+
+    def __init__(self, name: str, how: Encoding) -> None:
+        model, _ = frozen_encoder(name)
+        whole = model.get_encoder() if model.config.is_encoder_decoder else model
+        tokens = getattr(whole, "text_model", whole)
+        if tokens.main_input_name != "input_ids" or model.main_input_name == "input_features":
+            raise ValueError(f"{name} does not encode text. Give --model a text encoder.")
+        self.name, self.device, self.prefix = name, model.device, how.prefix or ""
+        self.projects = hasattr(model, "get_text_features") and not how.pooling
+        self.run = model.get_text_features if self.projects else whole
+        self.run = tokens if how.pooling else self.run
+        self.pooling = how.pooling or "mean"
+
+        tokenizer = pretrained("AutoTokenizer", name)
+        most = min(tokenizer.model_max_length, _positions(tokens))
+        self._read_texts(name, tokenizer, how, most, most)
+        # SigLIP was trained on texts padded to its limit, and pools the last position.
+        self.padded_to = most if "siglip" in model.config.model_type and not how.pooling else None
+        self.chosen = how.pooling
+        if how.pooling == "cls":
+            self._require_class_token(name)
+
+    def __call__(self, batch: Sequence[str]) -> np.ndarray:
+        texts = [self.prefix + text for text in batch]
+        inputs = self.tokenizer(texts, truncation=True, max_length=self.max_tokens)
+        if self.padded_to:
+            inputs = self.tokenizer.pad(inputs, padding="max_length", max_length=self.padded_to)
+        output = self.run(**inputs.convert_to_tensors("pt").to(self.device))
+        states = output.get("last_hidden_state")
+        own = output.pooler_output if self.projects or states is None else output.get("text_embeds")
+        if own is not None and not self.chosen:
+            self.pooling = OWN
+            return own.cpu().numpy()
+        if states is None:
+            raise ValueError(
+                f"{self.name} gives one vector, and no tokens to pool. Drop --pooling."
+            )
+        return _pooled(states, self.pooling)
+
+
+class ImageEncoder(Encoder):
+    """A model's own vector if that was trained, or else its class token, or else the mean."""
+
+    def __init__(self, name: str, how: Encoding) -> None:
+        self.processor = pretrained("AutoImageProcessor", name)
+        model, trained = frozen_encoder(name)
+        tokens = getattr(model, "vision_model", model)
+        has_class = any(
+            key.endswith(("cls_token", "class_embedding")) for key, _ in tokens.named_parameters()
+        )
+        if how.pooling == "cls" and not has_class:
+            raise ValueError(f"{name} has no class token. Use --pooling mean, or drop it.")
+        if hasattr(model.config, "mask_ratio"):  # a masked autoencoder hides patches at random
+            model.config.mask_ratio = 0.0
+        self.run = tokens if how.pooling else model
+        if hasattr(model, "get_text_features") and not how.pooling:
+            self.run = model.get_image_features
+        self.device, self.own = model.device, trained and not how.pooling
+        self.pooling = how.pooling or ("cls" if has_class else "mean")
+
+    def __call__(self, batch: Sequence[Any]) -> np.ndarray:
+        import torch
+
+        # One at a time, since a processor pads a batch to its largest picture.
+        inputs = [self.processor([picture], return_tensors="pt") for picture in batch]
+        if len({one["pixel_values"].shape for one in inputs}) == 1:
+            inputs = [{key: torch.cat([one[key] for one in inputs]) for key in inputs[0]}]
+        return np.concatenate(list(map(self._rows, inputs)))
+
+    def _rows(self, inputs: Any) -> np.ndarray:
+        output = self.run(**{key: value.to(self.device) for key, value in inputs.items()})
+        own = output.get("image_embeds", output.get("pooler_output"))
+        if self.own and own is not None:
+            self.pooling = OWN
+            return own.flatten(1).cpu().numpy()
+        states = output.last_hidden_state
+        return _pooled(states if states.ndim == 3 else states.flatten(2).mT, self.pooling)
+
+
+def _pooled(states: Any, pooling: str) -> np.ndarray:
+    pooled = states.mean(1) if pooling == "mean" else states[:, 0 if pooling == "cls" else -1]
+    return pooled.cpu().numpy()
+
+
+def _positions(model: Any) -> int:
+    """The most tokens that a model has positions for. RoBERTa's start after its padding's."""
+    count = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    unused = getattr(table, "padding_idx", None)
+    return UNLIMITED if count <= 0 else count if unused is None else count - unused - 1

@@ -1,5 +1,7 @@
 """A folder of images as a table of their paths, with what their subfolders say of them."""
 
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +10,19 @@ from tcrjax.evaluation import split_codes
 
 from ._table import Table
 
-SUFFIXES = ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"
+SUFFIXES = ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"
+UNREAD = ".avif", ".dcm", ".heic", ".heif", ".jfif", ".jp2", ".jxl", ".svg"
 
 
 def image_table(folder: Path) -> Table:
     """`file`, in order of path, and from a layout such as train/cat/1.jpg, `split` and `label`."""
-    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    paths = sorted(
-        path
-        for path in found
-        if path.suffix.lower() in SUFFIXES and not any(part[0] == "." for part in path.parts)
-    )
+    files = sorted(path.relative_to(folder) for path in _files(folder, ()))
+    paths = [path for path in files if path.suffix.lower() in SUFFIXES]
+    if unread := [path for path in files if path.suffix.lower() in UNREAD]:
+        warnings.warn(
+            f"{len(unread)} images such as {unread[0]} are left out. Save them as PNG or JPEG.",
+            stacklevel=2,
+        )
     if not paths:
         raise ValueError(
             f"{folder} holds no images ({', '.join(SUFFIXES)}). For a data set of text, name its "
@@ -31,6 +35,18 @@ def image_table(folder: Path) -> Table:
     if any(parents):
         columns["label"] = ["/".join(own) for own in parents]
     return Table(str(folder), {name: np.array(cells) for name, cells in columns.items()})
+
+
+def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """All but hidden ones. Links are followed, unless they lead back to a folder `above`."""
+    if (real := folder.resolve()) in above:
+        return
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        if not path.exists() and path.suffix.lower() in ("", *SUFFIXES):
+            raise ValueError(f"{path} is a link to nothing. Fetch its target, or remove it.")
+        yield from _files(path, (*above, real)) if path.is_dir() else [path]
 
 
 def _are_splits(names: set[str]) -> bool:

@@ -1,38 +1,29 @@
 """Turn texts or images into features with a pretrained encoder."""
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tcrjax.data import (
-    ImageEncoder,
+    Encoder,
+    Encoding,
     Table,
-    TextEncoder,
     carried_columns,
     image_table,
+    load_encoder,
+    open_picture,
     read_table,
     write_rows,
 )
 
-from ._output import Progress, carried_notes, prepare_folder, quiet
+from ._output import Progress, carried_notes, quiet
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "facebook/dinov2-small"
-CHUNK_ROWS = 2048
-
-
-@dataclasses.dataclass(frozen=True)
-class Encoding:
-    """How to encode. What is `None` is left to the model."""
-
-    model: str | None = None
-    pooling: str | None = None
-    normalize: bool | None = None
-    max_tokens: int | None = None
-    batch_size: int = 32
+CHUNK_ROWS = 8192
+ROUNDING = 1e-2  # of a row's length, with room for an accelerator's shortened products
 
 
 def embed(
@@ -48,37 +39,75 @@ def embed(
     others = carried_columns(table, [], out)
     if others and table.find("features"):
         raise ValueError(f"{table.origin} already has a column 'features'. Rename it.")
-    if folder and encoding.max_tokens:
-        raise ValueError("--max-tokens is for text. Drop it.")
+    if folder and (encoding.max_tokens or encoding.prefix):
+        raise ValueError("--max-tokens and --prefix are for text. Drop them.")
     count = _checked_count(table, column, folder)
-    prepare_folder(out.parent)
 
     model = encoding.model or (IMAGE_MODEL if folder else TEXT_MODEL)
     progress(f"loading {model}", 0, count)
-    encoder: ImageEncoder | TextEncoder = (
-        ImageEncoder(model, encoding.pooling, folder)
-        if folder
-        else TextEncoder(model, encoding.pooling, encoding.max_tokens)
-    )
-    normalize = encoder.normalize if encoding.normalize is None else encoding.normalize
+    encoder = load_encoder(model, encoding, images=folder is not None)
+
+    def encode(items: Sequence[str]) -> np.ndarray:
+        return encoder([open_picture(folder / item) for item in items] if folder else items)
 
     def encoded() -> Iterator[tuple[np.ndarray, Any]]:
-        for chunk, (items, cells) in enumerate(table.texts(column, CHUNK_ROWS, others)):
-            order = np.argsort([len(item) for item in items])  # texts of like length pad least
-            parts = []
-            for start in range(0, len(order), encoding.batch_size):
-                progress("encoding", chunk * CHUNK_ROWS + start, count)
-                parts.append(encoder([items[i] for i in order[start:][: encoding.batch_size]]))
-            rows = np.concatenate(parts)[np.argsort(order)]
-            yield rows / np.linalg.norm(rows, axis=1, keepdims=True) if normalize else rows, cells
+        done = 0
+        for items, cells in table.texts(column, CHUNK_ROWS, others):
+            batches, parts = _batches(encoder.lengths(items), encoding.batch_size), []
+            for batch in batches:
+                progress("encoding", done, count)
+                parts.append(encode([items[index] for index in batch]))
+                _require_finite(parts[-1], model, [items[index] for index in batch])
+                if not done:
+                    _require_repeatable(parts[0][0], encode([items[batch[0]]])[0], model)
+                done += len(batch)
+            rows = np.concatenate(parts)[np.argsort(np.concatenate(batches))]
+            if encoding.normalize:
+                rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+            yield rows, cells
 
     shape = write_rows(out, encoded(), table, ["features"])
-    scaled = ", scaled to length 1" * normalize
-    notes = [f"Encoded {column!r} with {model}: {encoder.pooling} pooling{scaled}."]
-    if isinstance(encoder, TextEncoder) and encoder.shortened:
-        notes.append(f"{encoder.shortened} texts were cut to {encoder.max_tokens} tokens.")
-    notes += carried_notes(others)
-    return {"out": str(out), "shape": list(shape), "model": model, "notes": notes}
+    notes = [*_notes(encoder, column, model, encoding), *carried_notes(others)]
+    return {
+        "out": str(out),
+        "shape": list(shape),
+        "model": model,
+        "cut": encoder.cut,
+        "notes": notes,
+    }
+
+
+def _batches(lengths: np.ndarray, size: int) -> list[np.ndarray]:
+    """Positions of items of one length. The longest come first, to run out of memory early."""
+    groups = [np.flatnonzero(lengths == length) for length in np.unique(lengths)[::-1]]
+    return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+
+
+def _require_finite(rows: np.ndarray, model: str, items: Sequence[str]) -> None:
+    if not (finite := np.isfinite(rows).all(axis=1)).all():
+        item = items[finite.argmin()][:80]
+        raise ValueError(f"{model} gives NaN or infinity for {item!r}. Use another --model.")
+
+
+def _require_repeatable(row: np.ndarray, again: np.ndarray, model: str) -> None:
+    if np.linalg.norm(row - again) > ROUNDING * np.linalg.norm(row):
+        raise ValueError(
+            f"{model} gives one input another row each time, or in each batch. Use another --model."
+        )
+
+
+def _notes(encoder: Encoder, column: str, model: str, encoding: Encoding) -> Iterator[str]:
+    scaled = ", scaled to length 1" if encoding.normalize or encoder.normalizes else ""
+    yield f"Encoded {column!r} with {model}: {encoder.pooling} pooling{scaled}."
+    if encoder.prefix:
+        yield f"Each was given the prefix {encoder.prefix!r}."
+    if encoder.cut:
+        yield f"{encoder.cut} texts were cut to {encoder.max_tokens} tokens."
+    if encoder.unknown:
+        yield (
+            f"{encoder.unknown} texts are mostly outside the model's vocabulary, so their rows say "
+            "little. Use a --model for their language."
+        )
 
 
 def _inputs(source: Path, text: str | None, images: str | None) -> tuple[Table, str, Path | None]:

@@ -33,6 +33,22 @@ def test_subfolders_give_the_split_and_the_label(tmp_path, files, expected):
     assert {k: v.tolist() for k, v in image_table(tmp_path).columns.items()} == expected
 
 
+def test_linked_folders_are_followed_and_nothing_is_left_out_in_silence(tmp_path):
+    for file in ("store/cats/a.png", "photos/dog/b.png"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    photos = tmp_path / "photos"
+    (photos / "cat").symlink_to(tmp_path / "store/cats")
+    (photos / "dog/loop").symlink_to(photos)
+    assert image_table(photos).columns["file"].tolist() == ["cat/a.png", "dog/b.png"]
+    (photos / "dog/c.HEIC").touch()
+    with pytest.warns(UserWarning, match="1 images such as dog/c.HEIC are left out"):
+        image_table(photos)
+    (photos / "bird").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(ValueError, match="bird is a link to nothing"):
+        image_table(photos)
+
+
 @pytest.mark.pytorch
 def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
     from transformers import AutoModel, AutoTokenizer
@@ -86,4 +102,4 @@ def test_images_come_from_a_folder_or_from_a_column_of_paths(run):
     assert "does not encode text" in as_text.err
     Path("photos/red/40.png").write_text("not an image")
     assert "40.png is not a readable image" in run("embed photos --out x.parquet").err
-    assert "cannot be loaded" in run(f"embed photos --model {TEXT_MODEL} --out x.parquet").err
+    assert "does not encode image" in run(f"embed photos --model {TEXT_MODEL} --out x.parquet").err
