@@ -22,6 +22,7 @@ from .concepts import RateDistortion as RateDistortion
 from .concepts import Score as Score
 from .concepts import bootstrap as bootstrap
 from .concepts import describe as describe
+from .core import Encoding as Encoding
 from .core import Labels as Labels
 from .core import Status as Status
 from .core import labels as labels

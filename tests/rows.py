@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 
 class Rows(NamedTuple):
@@ -36,3 +37,19 @@ X = np.array([(0, 0), (1, 1), (2, 0), (3, 3), (1, 2), (5, 0)], np.float32)
 C = np.array([0, 0, 0, 1, 1, 1])
 Y = np.array([0, 1, 0, 1, 1, 0])
 ERASED = np.array([(30, 20), (26, 23), (46, 8), (18, 29), (14, 32), (70, -10)]) / 17
+
+
+def census(count=200, seed=0):
+    """A table like a census's. `role` and `hours` go with `sex`, and `school` with `rich`."""
+    random = np.random.default_rng(seed)
+    male, rich = random.integers(0, 2, (2, count))
+    roles = np.where(random.random(count) < 0.6, np.array(["Wife", "Husband"])[male], "Single")
+    columns = {
+        "age": random.integers(18, 70, count),
+        "role": roles,
+        "hours": (35 + 8 * male + 6 * random.normal(size=count)).round(1),
+        "school": np.array(["Basic", "College"])[rich ^ (random.random(count) < 0.2)],
+        "sex": np.array(["Female", "Male"])[male],
+        "rich": rich,
+    }
+    return pd.DataFrame(columns)

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.core import Grid, Sample, as_setting, check_count, compiled, require_key, worst
+from tcrjax.core import (
+    Grid,
+    Sample,
+    as_setting,
+    check_count,
+    compiled,
+    require_key,
+    takes_frames,
+    worst,
+)
 
 from ._float64 import in_float64
 from ._maps import as_exact, as_maps
@@ -149,6 +158,7 @@ def population_erasure(
     return Count(procedure, "population moments", **vars(run), across_metrics=table)
 
 
+@takes_frames
 def erasure_count(
     features: Any,
     concept: Any,

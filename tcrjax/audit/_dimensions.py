@@ -20,6 +20,7 @@ from tcrjax.core import (
     renamed,
     require_key,
     status_of,
+    takes_frames,
 )
 
 from ._float64 import in_float64
@@ -105,6 +106,7 @@ class Dimensions(Shown):
 
 
 @renamed(level="significance")
+@takes_frames
 def dimensions(
     features: Any,
     concept: Any,

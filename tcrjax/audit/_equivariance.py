@@ -21,6 +21,7 @@ from tcrjax.core import (
     renamed,
     require_key,
     row_identities,
+    takes_frames,
     worst,
 )
 
@@ -98,6 +99,7 @@ class Equivariance(Shown):
 
 
 @renamed(ranks="depths")
+@takes_frames
 def equivariance(
     eraser: Callable[..., Any] | Procedure | str,
     features: Any,

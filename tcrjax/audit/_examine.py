@@ -11,7 +11,16 @@ from jaxtyping import Int, PRNGKeyArray
 
 from tcrjax.core import Grid, Shown, seed_of
 from tcrjax.erasers import Eraser, Progress, check_options, plan_for, quiet
-from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Scorecard, as_dataset, scorecard
+from tcrjax.evaluation import (
+    TEST,
+    TRAIN,
+    VAL,
+    Dataset,
+    Scorecard,
+    as_dataset,
+    check_keywords,
+    scorecard,
+)
 
 from ._count import Count, erasure_count
 from ._dimensions import Dimensions, dimensions
@@ -77,18 +86,20 @@ def examine(
         maps: as for `equivariance`.
         seen: 0, 1 or 2 as each row fitted the edit, chose it or did neither, if not as in `split`.
         fitted_on: the number of rows that fitted it, if not all are here.
-        labels: `task`, `given`, `split`, `source` and `weights`. They and the rest are as for
-            `tcr.fit` and `tcr.scorecard`.
+        labels: `task`, `given`, `split`, `source`, `weights` and `copies`. They and the rest are
+            as for `tcr.fit` and `tcr.scorecard`.
 
     >>> eraser = tcr.erasers.leace(features[:100], concept[:100])
     >>> tcr.audit.examine(eraser, features, concept, split=split, procedure="covariance").method
     'leace'
     """
+    check_keywords(examine, labels)
     counting, seed = Procedure.preset(procedure), seed_of(key, "examine")
     unknown = seen is None and labels.get("split") is None
     if not isinstance(eraser, str) and is_method(eraser):
         raise ValueError("`eraser` must be fitted already, or a method's name, such as 'leace'.")
-    data = as_dataset(features, concept, **labels).for_fitting(seed)
+    encoding = getattr(eraser, "encoding", None)
+    data = as_dataset(features, concept, encoding=encoding, **labels).for_fitting(seed)
     key, seen = jax.random.key(seed), data.split if seen is None else seen
     plan = plan_for(eraser, data) if isinstance(eraser, str) else None
     conditional = getattr(plan or eraser, "conditional", False)

@@ -20,6 +20,7 @@ from tcrjax.core import (
     renamed,
     require_key,
     row_identities,
+    takes_frames,
     worst,
 )
 
@@ -74,6 +75,7 @@ class Attack(Shown):
 
 
 @renamed(standardise="standardize")
+@takes_frames
 def fresh_attacker(
     eraser: Any,
     features: Any,

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.core import Grid, Sample, as_setting, check_count, percent, plain, source_codes, sweep
+from tcrjax.core import (
+    Grid,
+    Sample,
+    as_setting,
+    check_count,
+    percent,
+    plain,
+    source_codes,
+    sweep,
+    takes_frames,
+)
 from tcrjax.evaluation import Labelled
 
 from ._adam import schedule_size
@@ -72,6 +82,7 @@ class _Plan(NamedTuple):
     shears_at_once: int
 
 
+@takes_frames
 def shear_sweep(
     shears: Any,
     keys: PRNGKeyArray,

@@ -17,6 +17,7 @@ from tcrjax.core import (
     compiled,
     require_key,
     status_of,
+    takes_frames,
     worst,
 )
 from tcrjax.topology import bottleneck
@@ -61,6 +62,7 @@ class Bands(Shown):
         return [self.described._table({**columns, **verdicts}), f"Radius: {self.radius:.4f}"]
 
 
+@takes_frames
 def bootstrap(
     features: Any,
     concepts: Any,

@@ -16,6 +16,7 @@ from tcrjax.core import (
     source_codes,
     status_of,
     stop_gradient,
+    takes_frames,
     xp,
 )
 from tcrjax.numerics import (
@@ -38,6 +39,7 @@ from ._record import TCR
 from ._score import JointScore, Measurement
 
 
+@takes_frames
 def describe(
     features: Any,
     concepts: Any = None,

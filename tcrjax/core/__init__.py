@@ -4,6 +4,7 @@ Only the names that `tcrjax` exports at its top level are public.
 """
 
 from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
+from ._column import Column, Tally, UnclearColumnError, holds_text
 from ._compile import (
     Status,
     closed_form,
@@ -16,6 +17,8 @@ from ._compile import (
     worst,
 )
 from ._concepts import Concept, Concepts, Layout, as_concepts, indicated, join
+from ._encoding import Encoding, few, from_frame, is_frame, learn_encoding
+from ._frames import check_aligned, takes_frames
 from ._groups import in_groups
 from ._host import (
     epsilon,
@@ -47,7 +50,7 @@ from ._inputs import (
     spread_over,
     widen,
 )
-from ._labels import Labels, MissingLabelError, encode, labels
+from ._labels import Labels, MissingLabelError, encode, few_whole_values, labels
 from ._limits import MOST_CLASSES, check_width
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
@@ -57,3 +60,5 @@ from ._sources import row_identities, source_codes, with_copies
 from ._sweep import sweep
 from ._text import Grid, fields, percent, plain, settings_text
 from ._threads import threads
+from ._warn import warn
+from ._words import CellError, folded, is_gap, is_number, shown

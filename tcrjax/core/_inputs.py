@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # Beyond these magnitudes the squares in a float32 covariance overflow or vanish.
 LARGEST, SMALLEST = 1e16, 1e-14
+SAVED_BFLOAT16 = np.dtype("V2")  # what `np.save` and `np.load` make of bfloat16
 
 
 def as_array(values: Any) -> Any:
@@ -35,7 +36,8 @@ def as_array(values: Any) -> Any:
         return tensor.numpy()
     if isinstance(values, list | tuple) and is_traced(values):
         return jnp.asarray(values)
-    return np.asarray(values)
+    array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)  # SciPy's sparse
+    return array.view(jnp.bfloat16) if array.dtype == SAVED_BFLOAT16 else array
 
 
 def _on_automatic_mesh(array: Array) -> Array:
@@ -49,7 +51,7 @@ def _on_automatic_mesh(array: Array) -> Array:
 
 def as_numbers(values: Any, name: str) -> Any:
     """A real array in a float type that JAX will keep; integers become floats."""
-    array = as_array(values)
+    array = _stacked(as_array(values), name)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise ValueError(f"`{name}` is complex. Pass its real and imaginary parts as columns.")
     floating = jnp.issubdtype(array.dtype, jnp.floating)
@@ -66,7 +68,21 @@ def as_numbers(values: Any, name: str) -> Any:
         with np.errstate(over="ignore"):
             return array if array.dtype == dtype else array.astype(dtype)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"`{name}` must hold only numbers, but {error}.") from error
+        mend = " To have text columns encoded, pass a data frame." * (name == "features")
+        raise ValueError(f"`{name}` must hold only numbers, but {error}.{mend}") from error
+
+
+def _stacked(array: Any, name: str) -> Any:
+    """A column whose cells are vectors, as pandas holds embeddings, as a matrix."""
+    if array.dtype != object or array.ndim != 1 or not len(array) or not np.ndim(array[0]):
+        return array
+    cells = list(map(as_array, array))
+    if (odd := np.array([cell.shape != cells[0].shape for cell in cells])).any():
+        raise ValueError(
+            f"`{name}` has shape {cells[odd.argmax()].shape} in {first_row(odd)}, and "
+            f"{cells[0].shape} in row 0. Give every row a vector of one length."
+        )
+    return np.stack(cells)
 
 
 def widen(array: Array) -> Float[Array, "..."]:

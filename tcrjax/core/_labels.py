@@ -11,15 +11,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
 from ._compile import is_traced
+from ._frames import index_of
 from ._inputs import as_array, as_numbers, check_count, first_row
 from ._limits import check_classes
+from ._warn import warn
+from ._words import MISSING_TEXT
 
 Kind = Literal["classes", "continuous"]
 Classes = tuple[Any, ...]
 
 PADDING = -100  # PyTorch's and Hugging Face's label for "no label"
-MISSING_TEXT = ("", "nan")  # "nan" is what NumPy makes of a NaN among strings
-MANY_CLASSES = 100
+MANY_CLASSES, MOST_FLOAT_CLASSES = 100, 50
 
 
 class MissingLabelError(ValueError):
@@ -90,7 +92,19 @@ def labels(
         classes = range(check_count(num_classes, "num_classes"))
     if classes is not None and kind == "continuous":
         raise ValueError("Continuous labels have no classes. Drop `kind` or the class count.")
-    return encode(values, "values", kind, None if classes is None else tuple(classes), ignore)
+    encoded = encode(values, "values", kind, None if classes is None else tuple(classes), ignore)
+    if (index := index_of(values)) is not None:
+        object.__setattr__(encoded, "index", index)  # for `check_aligned`; no part of the pytree
+    return encoded
+
+
+def few_whole_values(values: np.ndarray) -> int:
+    """How many values these floats take, if they are as few and as whole as classes. Else 0."""
+    if (values[:MANY_CLASSES] % 1).any():
+        return 0
+    found = np.unique(values)
+    few = len(found) <= min(MOST_FLOAT_CLASSES, max(2, len(values) / 2))
+    return len(found) if few and not (found % 1).any() else 0
 
 
 def label_array(values: Any) -> Any:
@@ -138,6 +152,13 @@ def encode(
     if (missing & wanted).any() and not is_traced(used):
         raise MissingLabelError(
             f"`{name}` has a missing, infinite or padding label in {first_row(missing & wanted)}."
+        )
+    # As one number, two classes lose nothing.
+    if continuous and kind is None and (count := few_whole_values(array[wanted & ~missing])) > 2:
+        warn(
+            f"`{name}` holds floats with only {count} whole values, which are taken as one "
+            "quantity. If they are classes, most of what tells them apart is then missed. Say "
+            "which with `tcr.labels(..., kind='classes')` or `kind='continuous'`."
         )
     if continuous:
         return Labels(

@@ -1,34 +1,15 @@
 """Turn the cells of one column, NumPy's or Arrow's, into an array or into numbers."""
 
-import re
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tcrjax.core import as_numbers
+from tcrjax.core import CellError, as_numbers, shown
+from tcrjax.core._words import NUMBER
 
 Cells = Any  # a NumPy or an Arrow array
-NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
-LONGEST_SHOWN = 40
-
-
-class CellError(ValueError):
-    """What a row holds, or with row -1 the column, and the mend. The table adds their names."""
-
-    def __init__(self, row: Any, found: str, mend: str = "Mend or drop that row.") -> None:
-        super().__init__(f"A column has {found}. {mend}")
-        self.row, self.found, self.mend = int(row), found, mend
-
-
-def shown(cell: Any) -> str:
-    text = str(cell)
-    return repr(text if len(text) <= LONGEST_SHOWN else text[:LONGEST_SHOWN] + "…")
-
-
-def is_number(text: str) -> bool:
-    return re.fullmatch(NUMBER, text.strip(), re.ASCII) is not None
 
 
 def is_text(cells: Cells) -> bool:

@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import MOST_CLASSES, Labels, encode
-from tcrjax.core._labels import MISSING_TEXT, PADDING, Kind
+from tcrjax.core import (
+    CellError,
+    Labels,
+    encode,
+    few_whole_values,
+    folded,
+    is_gap,
+    is_number,
+    shown,
+)
+from tcrjax.core._labels import PADDING, Kind
+from tcrjax.core._words import ANSWERS, MISSING_TEXT
 
-from ._cells import CellError, as_matrix, is_number, shown
-from ._names import folded
-
-MOST_FLOAT_CLASSES = 50
-# What spreadsheets, R and Python write for a gap. `NAME:classes` makes them classes.
-GAP_WORDS = ("na", "n/a", "#n/a", "<na>", "null", "?")
-ANSWERS = {
-    **dict.fromkeys(["no", "n", "false", "0", "0.0"], "no"),
-    **dict.fromkeys(["yes", "y", "true", "1", "1.0"], "yes"),
-}
+from ._cells import as_matrix
 
 
 def tidy(values: np.ndarray, name: str, kind: Kind | None) -> tuple[np.ndarray, np.ndarray]:
@@ -40,7 +41,7 @@ def _from_text(values: np.ndarray, name: str, kind: Kind | None) -> tuple[np.nda
     keys = [folded(word) for word in words]
     number = np.array([is_number(word) for word in words], bool)
     empty = np.isin(keys, MISSING_TEXT)
-    gap = empty | np.isin(keys, GAP_WORDS) | np.isin(words, ["None"])
+    gap = np.array([is_gap(word) for word in words], bool)
     text = ~number & ~gap
     if number.any() and not text.any():
         words = [word if fine else "0" for word, fine in zip(words, number, strict=True)]
@@ -88,14 +89,15 @@ def as_labels(raw: np.ndarray, name: str, kind: Kind | None, skip: bool) -> Labe
             raise CellError(0, f"shape {values.shape[1:]}", mend)
     elif floats and kind != "continuous":
         found = np.unique(values[~missing])
-        few = len(found) <= min(MOST_FLOAT_CLASSES, max(2, len(values) / 2))
-        if (few or kind) and (found == np.round(found)).all() and (abs(found) < 2**53).all():
+        whole = (found % 1 == 0).all() if kind else few_whole_values(values[~missing])
+        if whole and (abs(found) < 2**53).all():
             values = np.where(missing, 0, values).astype(int)
     if values.dtype.kind == "i" and kind != "continuous":
         missing = missing | (values == PADDING)
     check_gaps(raw, missing, name, skip)
     known: Any = ~missing if values.ndim == 1 else np.broadcast_to(~missing[:, None], values.shape)
     try:
+        kind = kind or ("continuous" if values.dtype.kind == "f" else None)
         labels = encode(values, name, kind, used=known)
     except ValueError as error:
         mend = f"If it is a quantity, write {name}:continuous."

@@ -4,16 +4,12 @@ import collections
 import fnmatch
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
+
+from tcrjax.core import folded
 
 ROW_INDEX = re.compile(r"unnamed: \d+|__index_level_\d+__")  # as pandas saves its index
 MOST_LISTED = 30
-
-
-def folded(text: str) -> str:
-    """Text without differences of case, padding or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def family(name: str) -> str:

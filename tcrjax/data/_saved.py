@@ -17,6 +17,7 @@ import safetensors
 import safetensors.numpy
 
 import tcrjax
+from tcrjax.core import Column, Encoding
 from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale, Transform
 from tcrjax.erasers import Eraser, KernelStage
 from tcrjax.transfer import Dictionary
@@ -32,7 +33,9 @@ DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError,
 KINDS: dict[str, type] = {
     "affine": Affine,
     "chain": Chain,
+    "column": Column,
     "dictionary": Dictionary,
+    "encoding": Encoding,
     "eraser": Eraser,
     "kernel_stage": KernelStage,
     "mlp": MLP,

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tcrjax.core import Labels
+from tcrjax.core import CellError, Labels, folded, shown
 from tcrjax.core._labels import Kind
 
-from ._cells import CellError, as_matrix, as_numpy, as_texts, shown
+from ._cells import as_matrix, as_numpy, as_texts
 from ._label_cells import as_labels, check_gaps, tidy
-from ._names import family, family_pattern, folded, listed, matching, unnumbered
+from ._names import family, family_pattern, listed, matching, unnumbered
 from ._stored import Batch, InMemory, Stored
 
 BATCH_VALUES = 2**22

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from tcrjax.core import is_number, shown
+
 from ._arrow_files import FETCHED_ROWS, Tabular
-from ._cells import is_number, shown
 
 SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also occur inside numbers
 SAMPLED_LINES = 200

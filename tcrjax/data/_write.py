@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from tcrjax.core._words import NUMBER
+
 from ._atomic import replacing
-from ._cells import NUMBER, is_text, plain_arrow
+from ._cells import is_text, plain_arrow
 from ._stored import Batch
 from ._table import Table
 

@@ -1,5 +1,6 @@
 """Train a transform so that the TCR of its output meets a target."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from tcrjax.concepts import (
     scored_sample,
 )
 from tcrjax.core import (
+    Encoding,
     Grid,
     Sample,
     Shown,
@@ -32,6 +34,7 @@ from tcrjax.core import (
     in_groups,
     require_key,
     status_of,
+    takes_frames,
     worst,
 )
 from tcrjax.numerics import batch_drawer
@@ -65,6 +68,9 @@ class Fit(Shown):
     history: Float[Array, "steps"]
     status: Int[Array, ""]
 
+    def with_encoding(self, encoding: Encoding) -> "Fit":
+        return dataclasses.replace(self, transform=self.transform.with_encoding(encoding))
+
     def _text(self) -> list[str | Grid]:
         before, after, history = self.before, self.after, self.history
         columns = {"Score before": before.scores, "Score after": after.scores}
@@ -73,6 +79,7 @@ class Fit(Shown):
         return [f"Fit of {len(history)} steps, with {losses}", before._table(columns)]
 
 
+@takes_frames
 def edit(
     features: Any,
     concepts: Any,

@@ -1,9 +1,10 @@
 """Maps from features to features. Each is a pytree whose leaves are all arrays."""
 
 import abc
+import copy
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,11 +13,13 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tcrjax.core import (
+    Encoding,
     as_numbers,
     as_rows,
     check_count,
     check_finite,
     fits_host,
+    from_frame,
     is_traced,
     on_host,
     require_key,
@@ -32,10 +35,22 @@ FIRST_ROWS = 512  # of an accelerator's, which are inspected on the host
 class Transform(eqx.Module):
     """A callable map of features of shape (..., d), which returns its input's float type.
 
+    One that was fitted on a data frame has an `encoding`, and finds a frame's columns by name.
+
     >>> transform = tcr.linear(4, 2, key=jax.random.key(0))
     >>> transform(jnp.ones((5, 7, 4), jnp.bfloat16)).dtype
     dtype(bfloat16)
     """
+
+    encoding: Encoding | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+
+    def with_encoding(self, encoding: Encoding | None) -> Self:
+        """The same map, for the columns of this encoding."""
+        if encoding is self.encoding:
+            return self
+        named = copy.copy(self)  # a subclass's constructor need not take its fields
+        object.__setattr__(named, "encoding", encoding)
+        return named
 
     @property
     @abc.abstractmethod
@@ -58,6 +73,8 @@ class Transform(eqx.Module):
         return None
 
     def __call__(self, features: Any) -> Float[Array, "... e"]:
+        if self.encoding is not None:
+            features = from_frame(features, self.encoding)[0]
         features = as_numbers(features, "features")
         *batch, width = self.widths
         if batch:
@@ -72,7 +89,7 @@ class Transform(eqx.Module):
             )
         if not fits_host(self, features) or not features.size:
             check_finite(features, "features")
-            edited = apply_compiled(self, features)
+            edited = apply_compiled(self.with_encoding(None), features)  # whatever the names
             if not is_traced(edited) and len(edited.devices()) == 1 and features.size:
                 self._inspect(*(np.asarray(as_rows(x)[:FIRST_ROWS]) for x in (features, edited)))
             return edited

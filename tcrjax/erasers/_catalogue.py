@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tcrjax.core import renamed
+from tcrjax.core import renamed, takes_frames
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = dict[str, Any]
@@ -96,6 +96,7 @@ def catalogued(name: str, **declared: Any) -> Callable[[F], F]:
     """
 
     def enter(fit: F) -> F:
+        fit = takes_frames(fit)
         fit = renamed(**declared["old_names"])(fit) if "old_names" in declared else fit
         CATALOGUE[name] = Method(name, fit, **declared)
         return fit

@@ -14,6 +14,7 @@ from tcrjax.evaluation import (
     Judge,
     as_dataset,
     as_limit,
+    check_keywords,
     evaluate_rows,
     group_warnings,
     leakage_utility_curve,
@@ -58,11 +59,12 @@ def compare(
         seeds: the number of runs of every random method, or of each by name.
         remember: called with a method, a seed and a function that makes their run. It may return
             a run that it kept earlier instead.
-        labels: `task`, `given`, `split`, `source` and `weights`. All else is as for `fit`.
+        labels: `task`, `given`, `split`, `source`, `weights` and `copies`. All is as for `fit`.
 
     >>> len(tcr.compare(["leace", "inlp"], features, concept, split=split).runs)
     3
     """
+    check_keywords(compare, labels)
     first, limit, options = (
         seed_of(key, "compare"),
         as_limit(max_leakage, "max_leakage"),

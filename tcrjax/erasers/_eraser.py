@@ -39,6 +39,7 @@ class Eraser(Shown, Transform):
             it holds their `probe_scores`.
         status: a `Status` code.
         method: its name, such as "leace" or "tcr-dis+leace".
+        encoding: the columns of the data frame or table that fitted it; `None` after an array.
 
     >>> eraser = tcr.erasers.leace(features, concept)
     >>> eraser.method, eraser(features[:5]).shape
@@ -162,12 +163,13 @@ class Eraser(Shown, Transform):
             other.history if self.history is None else self.history,
             jnp.where(self.status == 0, other.status, self.status),
             f"{self.method}+{other.method}",
+            encoding=self.encoding,
         )
 
     def _text(self) -> list[str | Grid]:
         title = f"Eraser {self.method}, for features of width {self.widths[-1]}"
         settings = settings_text({name: f"{float(v):g}" for name, v in self.settings.items()})
-        return [title, settings] if settings else [title]
+        return list(filter(None, [title, settings, str(self.encoding or "")]))
 
 
 _as_affine = closed_form(Eraser.as_affine)

@@ -98,6 +98,7 @@ def fit(
     pca: int | None = None,
     details: bool = False,
     progress: Progress = quiet,
+    copies: bool = True,
 ) -> Erasure:
     """Fit on the train rows, choose settings on the validation rows, and judge on the others.
 
@@ -106,7 +107,7 @@ def fit(
     Args:
         method: a name in `tcr.erasers.CATALOGUE`, or two as in "tcr-dis+inlp". `None` is
             "tcr-dis+leace" with a task, and "leace" without one or with `given`.
-        features, concept, task, source, weights, key: as for `scorecard`.
+        features, concept, task, source, weights, key, copies: as for `scorecard`.
         given: erase only what goes beyond these labels, which needs a conditional method.
         split: "train", "val" or "test" for each row. By default 60%, 20% and 20% are drawn.
         max_leakage: the scorecard's limit, and the most linear leakage that selection allows.
@@ -125,7 +126,7 @@ def fit(
         )
     seed, limit, options = seed_of(key, "fit"), as_limit(max_leakage, "max_leakage"), options or {}
     labels = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
-    data = as_dataset(features, concept, **labels).for_fitting(seed)
+    data = as_dataset(features, concept, copies=copies, **labels).for_fitting(seed)
     if method is None and data.task is None and data.given is None:
         data = data.noting(
             "No task was given, so the method is LEACE and only leakage is measured."
@@ -168,7 +169,7 @@ def fit(
         judge = Judge(data, key=jax.random.key(seed), limit=limit, score_val=not chooses)
         card = judge.scorecard(edited)
     return Erasure(
-        eraser if reduction is None else reduction.followed_by(eraser),
+        (reduction.followed_by(eraser) if reduction else eraser).with_encoding(data.encoding),
         card,
         plan.name,
         outcome.chosen.settings,

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from tcrjax.core import check_count, closed_form, stop_gradient, xp
+from tcrjax.core import check_count, closed_form, stop_gradient, takes_frames, xp
 from tcrjax.editing import Affine, Scale
 from tcrjax.numerics import Moments, check_alone, moments, principal_axes
 
 from ._eraser import Eraser, make_eraser
 
 
+@takes_frames
 def pca(features: Any, components: int, *, weights: Any = None) -> Eraser:
     """The map to the leading principal components, centred and not whitened. It has no gradient.
 

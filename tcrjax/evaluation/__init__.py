@@ -10,6 +10,7 @@ from ._dataset import (
     Names,
     as_dataset,
     as_limit,
+    check_keywords,
     is_constant,
     known_rows,
 )
@@ -33,7 +34,15 @@ from ._selection import Selection, leakage_utility_curve, select
 from ._similarity import linear_cka, retained
 from ._splits import SPLITS, split_codes
 from ._stronger import conditional_leakage, mlp_leakage
-from ._text import headlines, leakage_table, ranged, scorecard_summary, utility_table
+from ._text import (
+    carrier_lines,
+    headlines,
+    leakage_table,
+    ranged,
+    scorecard_summary,
+    titled_summary,
+    utility_table,
+)
 from ._utility import Fairness, Head, equalised
 from ._verdict import VERDICTS, Finding
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import Labels, as_array, as_setting, encode, is_traced
+from tcrjax.core import Labels, as_array, as_setting, check_aligned, encode, is_traced
 
 
 def certify(cells: Any, concept: Any, task: Any = None, delta: float = 0.05) -> float:
@@ -36,6 +36,7 @@ def certify(cells: Any, concept: Any, task: Any = None, delta: float = 0.05) -> 
     """
     if is_traced(cells, concept, task):
         raise ValueError("`certify` counts cells on the host. Call it outside `jit` and `vmap`.")
+    check_aligned(cells=cells, concept=concept, task=task)
     delta = float(as_setting(delta, "delta", 0, 1, strict=True))
     if isinstance(concept, Mapping) or hasattr(concept, "columns"):
         names = list(concept)

@@ -1,7 +1,9 @@
 """The rows of a whole job: checked, flat and on the host, with their labels and split."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import difflib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +12,21 @@ from jaxtyping import Bool, Float, Int
 
 from tcrjax.core import (
     Concepts,
+    Encoding,
     Labels,
     as_concepts,
     as_features,
+    check_aligned,
     check_finite,
+    few,
+    from_frame,
+    is_frame,
     is_traced,
     source_codes,
     spread_over,
 )
 
+from ._carriers import MOST_ROWS, carriers
 from ._draw import SHARES, draw_split, split_units
 from ._splits import SPLITS, labelled_sample, split_codes
 
@@ -35,13 +43,16 @@ class Names(NamedTuple):
     columns: Sequence[str] = ()
     split: str | None = None
     source: str | None = None
+    concept: str | None = None  # the own name of a lone Series, whose key is "concept"
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Rows of weight 0 are left out, and `places` are those of the others among rows of `shape`.
 
-    `notes` tells the user what was decided on their behalf.
+    `notes` tells the user what was decided on their behalf. `encoding` made the features of a
+    table, and is `provisional` while it rests on rows that may prove to be test rows. `copies` is
+    as for `scorecard`.
     """
 
     features: Float[np.ndarray, "n d"]
@@ -55,6 +66,10 @@ class Dataset:
     shape: tuple[int, ...]
     names: Names
     notes: tuple[str, ...] = ()
+    encoding: Encoding | None = None
+    provisional: bool = False
+    carriers: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    copies: bool = True
 
     def take(self, rows: np.ndarray) -> "Dataset":
         fields = "features", "concepts", "task", "given", "split", "source", "weights", "places"
@@ -87,7 +102,7 @@ class Dataset:
 
     def like(self, features: Any, name: str) -> Float[np.ndarray, "n e"]:
         """The same rows of other features, which may already be only these."""
-        features = as_features(features, name)
+        features = as_features(from_frame(features)[0], name)
         if is_traced(features):
             raise ValueError(ON_THE_HOST)
         if features.shape[:-1] not in (self.shape, self.places.shape):
@@ -106,7 +121,7 @@ class Dataset:
         strata: Any = [
             own.values for own in (*self.concepts.values(), self.task) if own and own.classes
         ]
-        units = split_units(self.source, self.features, labels)
+        units = split_units(self.source, self.features, labels) if self.copies else self.source
         return draw_split(strata, len(self.features), seed, units, shares)
 
     def for_fitting(self, seed: int) -> "Dataset":
@@ -126,7 +141,39 @@ class Dataset:
                     f"{origin}: {name!r} has only one value in the train rows, so nothing can be "
                     "learned of it. Mend the split."
                 )
-        return data
+        return data._encoded_by_train_rows()
+
+    def _encoded_by_train_rows(self) -> "Dataset":
+        if not (self.provisional and self.encoding and self.encoding.has_text):
+            return self
+        encoding, features = self.encoding.narrowed(self.features, self.split == TRAIN)
+        notes = encoding.notes()
+        if unseen := sorted({*self.encoding.outputs} - {*encoding.outputs}):
+            notes.append(f"No train row has {few(unseen)}, so the features have no such column.")
+        return self.noting(*notes, features=features, encoding=encoding, provisional=False)
+
+    def with_carriers(self) -> "Dataset":
+        """The same rows, with the columns of their table that go with each concept."""
+        if self.encoding is None:
+            return self
+        found, within = {}, class_codes(self.within, len(self.features))
+        weights = np.ones(len(within)) if self.weights is None else self.weights.astype(float)
+        for name, labels in self.concepts.items():
+            rows = np.flatnonzero(known_rows(labels) & (within >= 0))
+            rows = np.random.default_rng(0).permutation(rows)[:MOST_ROWS]
+            values = np.asarray(labels.values)[rows].reshape(len(rows), -1)
+            values = values == np.arange(len(labels.classes)) if labels.classes else values
+            own = self.features[rows].astype(float), values.astype(float)
+            found[name] = carriers(self.encoding, *own, within[rows], weights[rows])
+        return self.noting(carriers=found)
+
+    def evenly(self, rows: np.ndarray) -> Float[np.ndarray, "n d"]:
+        """These rows' features, with equal variance for each column of a table with text."""
+        features, encoding = self.features[rows], self.encoding
+        if not (encoding and encoding.has_text and len(encoding.outputs) == features.shape[1]):
+            return features
+        blocks = [block for _, block in encoding.blocks(features)]
+        return np.hstack([own / (np.sqrt(own.var(axis=0).sum()) or 1) for own in blocks])
 
     def with_validation(self, seed: int) -> "Dataset":
         """The same rows, with a fifth of the train rows set aside if none are for validation."""
@@ -152,12 +199,21 @@ def as_dataset(
     split: Any = None,
     source: Any = None,
     weights: Any = None,
+    copies: bool = True,
+    encoding: Encoding | None = None,
 ) -> Dataset:
-    """Check a whole job's arguments. A `Dataset` in place of the features stands for them all."""
+    """Check a whole job's arguments. A `Dataset` in place of the features stands for them all.
+
+    A data frame is read by `encoding`, if an eraser already has one.
+    """
     if isinstance(features, Dataset):
         return features
     if is_traced(features, concept, task, given, split, source, weights):
         raise ValueError(ON_THE_HOST)
+    others = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
+    check_aligned(**{name: features}, concept=concept, **others)
+    provisional = encoding is None
+    features, encoding = from_frame(features, encoding if is_frame(features) else None)
     features = as_features(features, name)
     shape = features.shape[:-1]
     sample = labelled_sample(features, concept, task, weights, name)
@@ -183,8 +239,25 @@ def as_dataset(
         np.arange(len(used)),
         shape,
         Names(f"`{name}`", "task" if tasks else None, given_name if givens else None),
+        encoding=encoding,
+        provisional=provisional,
+        copies=copies,
     )
-    return data if used.all() else data.take(used)
+    if isinstance(title := getattr(concept, "name", None), str) and [*data.concepts] == ["concept"]:
+        data = data.noting(names=data.names._replace(concept=title))
+    return (data if used.all() else data.take(used)).with_carriers()
+
+
+def check_keywords(function: Callable[..., Any], labels: Mapping[str, Any]) -> None:
+    """Refuse a stray keyword among `function`'s `**labels` as Python would, with a hint."""
+    known = "task", "given", "split", "source", "weights", "copies"
+    for name in labels.keys() - known:
+        names = [*list(inspect.signature(function).parameters)[:-1], *known]
+        close = difflib.get_close_matches(name, names, 1)
+        raise TypeError(
+            f"{function.__name__}() got an unexpected keyword argument {name!r}. "
+            + (f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(names)}.")
+        )
 
 
 def _as_labels(concepts: Concepts) -> list[tuple[str, Labels]]:

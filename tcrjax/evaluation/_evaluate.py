@@ -22,6 +22,7 @@ from tcrjax.core import (
     plain,
     require_key,
     status_of,
+    takes_frames,
 )
 
 from ._counts import Tally, tally
@@ -132,6 +133,7 @@ class Evaluation(Shown):
         return [Grid(["", "Train", "Validation", "Test"], rows)]
 
 
+@takes_frames
 def evaluate(
     features: Any,
     concept: Any,

@@ -15,6 +15,7 @@ from tcrjax.core import (
     require_key,
     safe_divide,
     standardise,
+    takes_frames,
 )
 from tcrjax.numerics import fit_logistic, logits, ridge_regression, row_drawer
 
@@ -41,6 +42,7 @@ class FreshLeakage(NamedTuple):
     chance: Float[Array, ""]
 
 
+@takes_frames
 def fresh_leakage(
     features: Any, concept: Any, *, task: Any = None, key: PRNGKeyArray, weights: Any = None
 ) -> FreshLeakage:

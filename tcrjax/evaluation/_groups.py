@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import Labels, as_setting, encode
+from tcrjax.core import Labels, as_setting, check_aligned, encode
 
 
 def intersect(concepts: Mapping[str, Any]) -> Labels:
@@ -18,6 +18,7 @@ def intersect(concepts: Mapping[str, Any]) -> Labels:
     >>> tcr.evaluation.intersect({"age": ["old", "young"], "sex": ["f", "m"]}).classes
     ('old & f', 'old & m', 'young & f', 'young & m')
     """
+    check_aligned(concepts=concepts)
     parts = [encode(concepts[name], f"concepts[{name!r}]") for name in sorted(concepts)]
     classes = [part.classes for part in parts if part.classes is not None]
     if not parts or len(classes) < len(parts) or len({part.shape for part in parts}) > 1:
@@ -59,6 +60,7 @@ def resample(
     >>> float((concept[rows] == task[rows]).mean()), float(task[rows].mean())
     (0.5, 0.5)
     """
+    check_aligned(concept=concept, task=task)
     tasks, concepts = encode(task, "task"), encode(concept, "concept")
     if not (
         tasks.classes and concepts.classes and tasks.shape == concepts.shape == tasks.shape[:1]

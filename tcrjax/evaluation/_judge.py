@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from tcrjax.core import seed_of
+from tcrjax.core import check_aligned, seed_of
 
 from ._cautions import FEW_WILD, cautions, trace_on_new_rows
 from ._dataset import TEST, as_dataset, as_limit, class_codes, known_rows
@@ -50,7 +50,8 @@ def scorecard(
 
     Args:
         original, edited: the same rows before and after any eraser, as (..., d) and (..., e).
-        concept: one concept, which is then called "concept", or several as for `describe`.
+        concept: one concept, which is then called "concept", or several as for `describe`. A
+            named Series is printed by its name, which also serves as a key.
         task: the classes to keep. Leakage is then what the features say beyond them.
         split: "train", "val" or "test" for each row. Only the train rows may have fitted the
             eraser. Leave it out if none of these rows did.
@@ -70,6 +71,7 @@ def scorecard(
     {'concept': 'reduced'}
     """
     rows = {"task": task, "split": split, "source": source, "given": given, "weights": weights}
+    check_aligned(original=original, edited=edited, concept=concept, **rows)
     judge = Judge(
         original, concept, key=key, limit=limit, score_val=score_val, copies=copies, **rows
     )
@@ -99,10 +101,10 @@ class Judge:
         **labels: Any,
     ) -> None:
         self.limit, self.seed = as_limit(limit, "limit"), seed_of(key, "scorecard")
-        self.data = data = as_dataset(original, concept, "original", **labels)
+        self.data = data = as_dataset(original, concept, "original", copies=copies, **labels)
         if labels.get("given") is not None and data.within is not data.given:
             raise ValueError("`given` must be one column of classes. Bin continuous values.")
-        self.rows = rows = HeldOut(data, score_val, copies, self.seed)
+        self.rows = rows = HeldOut(data, score_val, copies and data.copies, self.seed)
         self.trials = {name: rows.trial(name, self.seed) for name in data.concepts}
         self.classed = {name: own for name, own in data.concepts.items() if own.classes}
         self.task = class_codes(data.task, len(data.features))
@@ -154,6 +156,8 @@ class Judge:
             cautions(
                 rows, data.places[named], share, [name for name, trace in traces.items() if trace]
             ),
+            data.carriers,
+            data.names.concept,
         )
 
     def leakage(self) -> dict[str, Leakage]:
@@ -242,6 +246,6 @@ class Judge:
             return np.nan
         if np.array_equal(edited[own], self.data.features[own]):
             return 1.0
-        pair = edited[own], self.data.features[own]
+        pair = edited[own], self.data.evenly(own)
         share = retained(*pair, split=self.rows.split[own], weights=weights)
         return float(np.clip(np.asarray(share), 0, 1))

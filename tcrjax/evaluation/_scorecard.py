@@ -2,14 +2,28 @@
 
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Int
 
 from tcrjax.core import Grid, Shown
 
-from ._text import headlines, leakage_table, scorecard_summary, utility_table
+from ._text import carrier_lines, headlines, leakage_table, titled_summary, utility_table
 from ._utility import Head
 from ._verdict import Finding
+
+
+class _ByConcept(dict[str, Any]):
+    """Its key stays "concept", as for any lone concept, and the Series' own name works too."""
+
+    def __init__(self, values: Any = (), title: str | None = None) -> None:
+        super().__init__(values)
+        self.title = title
+
+    def __missing__(self, name: str) -> Any:
+        if name != self.title:
+            raise KeyError(name)
+        return self["concept"]
 
 
 class Scorecard(Shown):
@@ -28,6 +42,9 @@ class Scorecard(Shown):
         wild_rows: the flat positions of the rows that lie far from all others.
         copied: the share of held-out rows that repeat another row.
         warnings: what a reader must know of the rows.
+        carriers: for a data frame, by concept, the columns that went with it before the edit, and
+            the share of its variance that each explains alone.
+        title: what "concept" is printed as, if it was a named Series.
 
     >>> card = tcr.scorecard(features, features, concept, task=task, split=split)
     >>> card.findings["concept"].verdict, round(card.retained, 3)
@@ -46,16 +63,18 @@ class Scorecard(Shown):
     wild_rows: Int[np.ndarray, "..."]
     copied: float
     warnings: tuple[str, ...]
+    carriers: dict[str, dict[str, float]] = eqx.field(default_factory=dict)
+    title: str | None = None
 
     @property
     def verdicts(self) -> dict[str, str]:
         """By concept: "removed", "reduced", "not removed" or "not measurable"."""
-        return {name: found.verdict for name, found in self.findings.items()}
+        return self._keyed({name: found.verdict for name, found in self.findings.items()})
 
     @property
     def leakage(self) -> dict[str, float]:
         """By concept, what the strongest attacker reads of the edited features."""
-        return {name: found.after.value for name, found in self.findings.items()}
+        return self._keyed({name: found.after.value for name, found in self.findings.items()})
 
     @property
     def accuracy(self) -> float:
@@ -71,8 +90,11 @@ class Scorecard(Shown):
         """The same with the head that balances the task's classes."""
         return self.after["balanced"].wga.value if self.after else np.nan
 
+    def _keyed(self, values: dict[str, Any]) -> dict[str, Any]:
+        return _ByConcept(values, self.title) if self.title else values
+
     def _text(self) -> list[str | Grid]:
-        card = scorecard_summary(self)
+        card = titled_summary(self)
         utility = utility_table(card)
         # A line for each head is narrower than a column for each.
         heads, *figures = map(list, zip(utility.header, *utility.rows[:2], strict=True))
@@ -80,4 +102,5 @@ class Scorecard(Shown):
         lines = headlines(
             card, {"task": "the task", "given": "the given label"}.get(self.within or "")
         )
+        lines += carrier_lines(card)
         return [*lines, *(part for table in tables if table.rows for part in ("", table))]

@@ -13,8 +13,10 @@ from tcrjax.core import (
     as_features,
     as_weights,
     centre,
+    check_aligned,
     check_finite,
     compiled,
+    from_frame,
     gram_rows,
     safe_divide,
     safe_sqrt,
@@ -44,6 +46,7 @@ def retained(features: Any, original: Any, *, split: Any, weights: Any = None) -
     >>> round(float(tcr.evaluation.retained(2 * features[:, ::-1], features, split=split)), 4)
     1.0
     """
+    check_aligned(features=features, split=split)
     features, original, weights = _same_rows({"features": features, "original": original}, weights)
     rows, width = features.shape[:-1], original.shape[-1]
     targets = Concepts(original.reshape(-1, width), None, Layout([Concept("", width, None)]))
@@ -52,7 +55,8 @@ def retained(features: Any, original: Any, *, split: Any, weights: Any = None) -
 
 
 def _same_rows(pair: dict[str, Any], weights: Any) -> tuple[Any, Any, Any]:
-    first, second = (as_features(value, name) for name, value in pair.items())
+    check_aligned(**pair, weights=weights)
+    first, second = (as_features(from_frame(value)[0], name) for name, value in pair.items())
     if first.shape[:-1] != second.shape[:-1]:
         raise ValueError(
             f"`{'` and `'.join(pair)}` must hold the same rows, but have shapes {first.shape} and "

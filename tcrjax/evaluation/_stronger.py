@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import as_setting, check_count, compiled, require_key
+from tcrjax.core import as_setting, check_count, compiled, require_key, takes_frames
 
 from ._counts import Tally
 from ._network import Network, new_network, train_network
@@ -27,6 +27,7 @@ from ._splits import Splits, as_splits
 BATCH = 256
 
 
+@takes_frames
 def conditional_leakage(
     features: Any, concept: Any, *, task: Any, split: Any, weights: Any = None
 ) -> Float[Array, ""]:
@@ -80,6 +81,7 @@ def _conditional_leakage(splits: Splits) -> Float[Array, ""]:
     return jnp.stack([leakage(index) for index in range(concept_count)]).max()
 
 
+@takes_frames
 def mlp_leakage(
     features: Any,
     concept: Any,

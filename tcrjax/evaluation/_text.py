@@ -7,7 +7,7 @@ from tcrjax.core import Grid, percent, plain
 
 from ._cautions import NEXT_TO_NOTHING
 
-MOST_SPOTS = 3
+MOST_SPOTS, MOST_CARRIERS = 3, 5
 ATTACKERS = {
     "linear": "a linear probe",
     "quadratic": "a quadratic probe",
@@ -27,6 +27,32 @@ FAIRNESS = {
 def scorecard_summary(card: Any) -> dict[str, Any]:
     """The scorecard as plain values, with the fields of its records by name."""
     return plain(vars(card))
+
+
+def titled_summary(card: Any) -> dict[str, Any]:
+    """The same for a reader, with a lone concept under its own name."""
+    summary = scorecard_summary(card)
+    keyed = [summary[name] for name in ("findings", "concept_classes", "carriers")]
+    heads = *summary["before"].values(), *summary["after"].values(), summary["alternative"]
+    for own in [*keyed, *(head["fairness"] for head in heads if head)] if card.title else []:
+        if "concept" in own:
+            own[card.title] = own.pop("concept")
+    return summary
+
+
+def carrier_lines(card: dict[str, Any]) -> list[str]:
+    """For each concept, the columns of a table that went with it."""
+    lines = []
+    for name, shares in card["carriers"].items():
+        named = [f"{column} ({share:.0%})" for column, share in shares.items()]
+        more = f" and {len(named) - MOST_CARRIERS} more" * (len(named) > MOST_CARRIERS)
+        lines.append(
+            f"Columns that carried {name}, by the share of it that each explained alone: "
+            f"{', '.join(named[:MOST_CARRIERS])}{more}."
+            if named
+            else f"No column carried {name} by itself, though several together may."
+        )
+    return lines
 
 
 def ranged(estimate: dict[str, Any] | None, sign: str = "", digits: int = 1) -> str:

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from tcrjax.core import (
     Concept,
+    Encoding,
     Layout,
     Sample,
     closed_form,
@@ -54,6 +55,10 @@ class Moments(eqx.Module):
     cross: Float[Array, "d m"]
     concept_variance: Float[Array, "m"]
     layout: Layout = eqx.field(static=True)
+    encoding: Encoding | None = eqx.field(static=True, default=None, kw_only=True)
+
+    def with_encoding(self, encoding: Encoding | None) -> "Moments":
+        return dataclasses.replace(self, encoding=encoding)
 
     @property
     def mean(self) -> Float[Array, "d"]:
@@ -61,12 +66,18 @@ class Moments(eqx.Module):
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows. Each may lack classes that the other has."""
+        if self.encoding and other.encoding and self.encoding.outputs != other.encoding.outputs:
+            raise ValueError(
+                "Cannot merge moments of data frames whose columns, their order or their "
+                "categories differ. Pass later frames through `first.encoding(frame)`."
+            )
         if self.covariance.shape != other.covariance.shape:
             raise ValueError(
                 f"Cannot merge moments of width {len(self.covariance)} and "
                 f"{len(other.covariance)}. Both must come from the same features."
             )
-        return _merge(self, other, _common_layout(self.layout, other.layout))
+        merged = _merge(self, other, _common_layout(self.layout, other.layout))
+        return merged.with_encoding(self.encoding or other.encoding)
 
     def select(self, names: Any, argument: str = "names") -> "Moments":
         """The moments of some of the concepts, by name. `None` means all."""
@@ -79,7 +90,7 @@ class Moments(eqx.Module):
                 "a mapping from names to labels."
             )
         chosen = [index for index, name in enumerate(held) if name in wanted]
-        return self if len(chosen) == len(held) else self._at(chosen)
+        return self if len(chosen) == len(held) else self._at(chosen).with_encoding(self.encoding)
 
     def split(self, count: int) -> tuple["Moments", "Moments"]:
         """The moments of the first `count` concepts, and of the rest."""

@@ -19,6 +19,7 @@ from tcrjax.core import (
     checked_concepts,
     closed_form,
     fits_host,
+    takes_frames,
 )
 
 from ._moments import Moments, sample_moments
@@ -30,6 +31,7 @@ def on_disk(features: Any) -> bool:
     return isinstance(features, np.memmap) and features.filename is not None
 
 
+@takes_frames
 def moments(features: Any, concept: Any = None, *, weights: Any = None) -> Moments:
     """Summarise a batch of rows. Merge the batches, then pass the result in place of rows.
 

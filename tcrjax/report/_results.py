@@ -14,7 +14,7 @@ from tcrjax.concepts import TCR, Bands
 from tcrjax.core import Shown, Status
 from tcrjax.editing import Fit
 from tcrjax.erasers import Comparison, Eraser
-from tcrjax.evaluation import Evaluation, Scorecard, scorecard_summary
+from tcrjax.evaluation import Evaluation, Scorecard, titled_summary
 
 from ._audit import auroc_figure, coordinates_figure, sweep_figure
 from ._comparison import frontier_figure
@@ -66,7 +66,7 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
         case Evaluation() if np.isfinite(one.wga):
             return partial(_groups_figure, one)
         case Scorecard():
-            return partial(scorecard_figure, scorecard_summary(one))
+            return partial(scorecard_figure, titled_summary(one))
         case Comparison():
             return lambda _: frontier_figure(vars(one))
         case Attack():

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tcrjax.core import Grid
+from tcrjax.core import Grid, percent
 from tcrjax.evaluation import leakage_table, ranged, utility_table
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 
-MOST_DRAWN, MOST_GAPS = 6, 60
+MOST_DRAWN, MOST_GAPS, MOST_CARRIERS = 6, 60, 30
 
 
 def gaps_table(card: dict[str, Any]) -> Grid:
@@ -29,6 +29,15 @@ def gaps_table(card: dict[str, Any]) -> Grid:
     shown = sorted(rows)[:MOST_GAPS] if len(rows) > MOST_GAPS else rows
     title = "Task class" + f" (the {MOST_GAPS} widest gaps)" * (len(rows) > MOST_GAPS)
     return Grid([title, "True-positive rate", "Before", "After"], [cells for _, cells in shown])
+
+
+def carriers_table(card: dict[str, Any]) -> Grid:
+    rows = [
+        [column, concept, percent(share)]
+        for concept, shares in card["carriers"].items()
+        for column, share in list(shares.items())[:MOST_CARRIERS]
+    ]
+    return Grid(["Column", "Concept", "Share explained"], rows)
 
 
 def scorecard_figure(card: dict[str, Any], panel: Any = None) -> Figure:
@@ -64,6 +73,7 @@ def scorecard_parts(card: dict[str, Any]) -> dict[str, Any]:
         "figure": scorecard_figure(card),
         "leakage": leakage_table(card),
         "utility": utility_table(card),
+        "carriers": carriers_table(card),
         "gaps": gaps_table(card),
     }
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tcrjax.audit._equivariance import coordinates_verdict
 from tcrjax.audit._sweep import AXES
+from tcrjax.evaluation import carrier_lines
 
 NOTABLE_LOSS = 0.05  # of accuracy, overall and on the worst group
 NOT_FAIRNESS = (
@@ -36,7 +37,8 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
 def caveats(summary: dict[str, Any]) -> list[str]:
     within = summary["within"]
     implied = f"What {within!r} itself implies of a concept is not counted as leakage, and stays."
-    return [implied] * bool(within) + [NOT_FAIRNESS]
+    columns = carrier_lines(summary["scorecard"]) if summary["scorecard"] else []
+    return columns + [implied] * bool(within) + [NOT_FAIRNESS]
 
 
 def audit_verdict(summary: dict[str, Any]) -> list[str]:

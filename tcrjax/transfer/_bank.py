@@ -122,7 +122,8 @@ def _without(
 
 def _moments_of(bank: Bank) -> Moments:
     columns = range(bank.concepts.shape[-1])
-    return Moments(**bank.statistics, layout=Layout(Concept(str(i), 1, None) for i in columns))
+    layout = Layout(Concept(str(i), 1, None) for i in columns)
+    return Moments(**bank.statistics, layout=layout, encoding=None)
 
 
 def _sums_of_squares(rows: Moments) -> Float[Array, "d+k"]:

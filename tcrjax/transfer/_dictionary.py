@@ -17,12 +17,14 @@ from tcrjax.core import (
     check_count,
     check_finite,
     compiled,
+    from_frame,
     precise,
     require_key,
     safe_divide,
     safe_sqrt,
     shares,
     status_of,
+    takes_frames,
     widen,
 )
 from tcrjax.editing import Transform
@@ -64,9 +66,10 @@ class Dictionary(Transform):
 
     def encode(self, features: Any) -> Float[Array, "... k"]:
         """Each row's non-negative codes, in float32 or wider. They are differentiable."""
-        return self(widen(as_numbers(features, "features")))
+        return self(widen(as_numbers(from_frame(features, self.encoding)[0], "features")))
 
 
+@takes_frames
 def discover(
     teacher_features: Any,
     k: int,

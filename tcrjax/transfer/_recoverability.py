@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from tcrjax.core import Sample, as_sample, centre, compiled, safe_divide
+from tcrjax.core import Sample, as_sample, centre, check_aligned, compiled, from_frame, safe_divide
 from tcrjax.numerics import least_squares
 
 
@@ -27,6 +27,10 @@ def recoverability(
     >>> bool(0.4 < tcr.transfer.recoverability(*train, *test) < 0.9)
     True
     """
+    check_aligned(train_features=train_features, concepts=train_concepts, weights=train_weights)
+    check_aligned(test_features=test_features, concepts=test_concepts, weights=test_weights)
+    train_features, encoding = from_frame(train_features)
+    test_features = from_frame(test_features, encoding)[0]
     train = as_sample(train_features, train_concepts, train_weights, "train_concepts")
     test = as_sample(test_features, test_concepts, test_weights, "test_concepts", train.layout)
     if train.features.shape[1] != test.features.shape[1] or train.layout != test.layout:

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 
@@ -25,6 +26,8 @@ def test_gives_the_output_that_it_gave_when_saved(path):
     found = getattr(loaded, "encode", loaded)(np.float32(recorded["rows"]))
     expected = recorded.get("outputs", recorded.get(path.stem))
     np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-3)
+    if "table" in recorded:
+        assert (loaded(pd.DataFrame(recorded["table"])) == found).all()
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")

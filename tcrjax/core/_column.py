@@ -1,0 +1,189 @@
+"""How one column of a table becomes numbers."""
+
+import collections
+import dataclasses
+import re
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ._words import ANSWERS, NUMBER, CellError, folded, is_gap, is_number, shown
+
+MOST_CATEGORIES, FEW_CATEGORIES = 1000, 20
+# Quantities that a spreadsheet has dressed up. As categories they would lose their order.
+QUANTITY = re.compile(
+    rf"{NUMBER}|[+-]?inf(inity)?|[(+\-−]?[$€£¥]? ?[+\-−]?\d[\d,.' ]*(e[+-]?\d+)? ?[$€£¥%]?[)-]?"
+    r"|\d{1,4}[-/]\d{1,2}[-/]\d{1,4}([t ].*)?"
+)
+
+Tally = collections.Counter[tuple[str, str]]  # cells unlike any of the fit, by column and text
+
+
+class UnclearColumnError(CellError):
+    """The column is neither numbers nor categories. The table adds how to drop or declare it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One column of an `Encoding`.
+
+    Attributes:
+        categories: those of a text column, with "" for an empty cell. `None` for numbers.
+        size: how many numbers a cell holds.
+        fill: what stands in for a missing number. `None` if none may be missing.
+        marked: whether a 0/1 column follows, which says that the number was missing.
+    """
+
+    name: str
+    categories: tuple[str, ...] | None = None
+    size: int = 1
+    fill: float | None = None
+    marked: bool = False
+
+    @property
+    def outputs(self) -> list[str]:
+        if self.categories is not None:
+            return [f"{self.name}={category or '(empty)'}" for category in self.categories]
+        if self.size > 1:
+            return [f"{self.name}_{index}" for index in range(self.size)]
+        return [self.name, *[f"{self.name}=(empty)"] * self.marked]
+
+    def encode(self, cells: np.ndarray, tally: Tally) -> Float[np.ndarray, "n outputs"]:
+        if self.categories is not None:
+            return self._indicators(cells, self.categories, tally)
+        numbers = _numbers(cells)
+        if numbers.shape[1] != self.size:
+            found = f"{numbers.shape[1]} values in a cell, where the fit had {self.size}"
+            raise CellError(-1, found, "Give it features from the same encoder.")
+        if self.fill is None:
+            return numbers
+        if np.isinf(numbers).any():
+            raise CellError(np.isinf(numbers).argmax(), "infinity")
+        gaps = np.isnan(numbers)
+        if gaps.any() and not self.marked:
+            tally[self.name, ""] += int(gaps.sum())
+        return np.hstack([np.where(gaps, self.fill, numbers), *[gaps] * self.marked])
+
+    def _indicators(self, cells: np.ndarray, categories: tuple[str, ...], tally: Tally) -> Any:
+        from sklearn.preprocessing import OneHotEncoder
+
+        words, rows = _distinct(cells)
+        answers = _are_answers(categories)
+        known, keys = ([_key(word, answers) for word in own] for own in (categories, words))
+        for word, key, count in zip(words, keys, np.bincount(rows).tolist(), strict=True):
+            if key not in known:
+                tally[self.name, key and word] += count
+        encoder = OneHotEncoder(categories=[known], handle_unknown="ignore", sparse_output=False)
+        table = encoder.fit_transform(np.array(keys, object)[:, None])
+        return table.astype(np.float32)[rows]
+
+    def narrowed(self, block: np.ndarray, used: np.ndarray) -> tuple["Column", np.ndarray]:
+        """What the `used` rows alone would have taught, and the encoded `block` in its terms."""
+        if self.categories is not None:
+            seen = block[used].any(axis=0)
+            kept = tuple(own for own, found in zip(self.categories, seen, strict=True) if found)
+            return dataclasses.replace(self, categories=kept), block[:, seen]
+        if self.fill is None:
+            return self, block
+        cells = np.where(block[:, 1:].any(axis=1), np.nan, block[:, 0])
+        column = _filled(self.name, cells[used])
+        return column, column.encode(cells, Tally())
+
+
+def holds_text(cells: np.ndarray) -> bool:
+    """Whether some cell is neither a number nor a gap."""
+    if cells.dtype.kind not in "OSUT" or _holds_vectors(cells):
+        return False
+    words = (cell for cell in dict.fromkeys(cells.tolist()) if isinstance(cell, str | bytes))
+    return not all(is_number(word) or is_gap(word) for word in map(_word, words))
+
+
+def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Column:
+    """Numbers, unless most cells are text or are declared to be `classes`."""
+    if _holds_vectors(cells):
+        return Column(name, size=_numbers(cells).shape[1])
+    if classes or holds_text(cells):
+        words, rows = _distinct(cells)
+        counts = np.bincount(rows) * [not is_gap(word) for word in words]
+        answers = _are_answers(words)
+        quantities = [QUANTITY.fullmatch(folded(word)) is not None for word in words]
+        if classes or answers or 2 * counts[quantities].sum() <= counts.sum():
+            return Column(name, _categories(words, counts, answers, classes))
+    numbers = _numbers(cells)
+    if fills and np.isnan(numbers).all():
+        raise CellError(-1, "no values", "Leave it out.")
+    return _filled(name, numbers) if fills else Column(name)
+
+
+def _filled(name: str, numbers: np.ndarray) -> Column:
+    gaps = np.isnan(numbers)
+    middle = 0 if gaps.all() else np.median(numbers[~gaps])
+    return Column(name, fill=float(middle), marked=bool(gaps.any()))
+
+
+def _categories(words: list[str], counts: np.ndarray, answers: bool, declared: bool) -> Any:
+    """Each in its commonest spelling, in an order that no spelling changes."""
+    spelling: dict[str, str] = {}
+    for _, word in sorted(zip(-counts, words, strict=True)):
+        key = _key(word, answers)
+        spelling.setdefault(key, key and word)
+    if len(spelling) > MOST_CATEGORIES:
+        found = f"{len(spelling):,} different values, and the limit is {MOST_CATEGORIES:,}"
+        raise CellError(-1, found, "Leave it out, merge rare ones, or `tcrjax embed` free text.")
+    if not declared and len(spelling) > max(FEW_CATEGORIES, counts.sum() / 2):
+        found = f"{len(spelling)} different values in {counts.sum()} rows, like an identifier"
+        raise UnclearColumnError(-1, found, "Free text needs `tcrjax embed` first.")
+    return tuple(spelling[key] for key in sorted(spelling))
+
+
+def _are_answers(words: Any) -> bool:
+    return all(is_gap(word) or folded(word) in ANSWERS for word in words)
+
+
+def _key(word: str, answers: bool) -> str:
+    """What all spellings of one category share. One gap turns a column's 7 into 7.0."""
+    if is_gap(word):
+        return ""
+    key = folded(word)
+    return ANSWERS.get(key, key) if answers else re.sub(r"^(-?\d+)\.0$", r"\1", key)
+
+
+def _word(cell: Any) -> str:
+    return (cell.decode() if isinstance(cell, bytes) else str(cell)).strip()
+
+
+def _distinct(cells: np.ndarray) -> tuple[list[str], Int[np.ndarray, "n"]]:
+    """The different cells as text, and which of them each row has."""
+    if _holds_vectors(cells):
+        raise CellError(0, "a vector in place of a category", "Give one value per row.")
+    found: dict[str, int] = {}
+    rows = [found.setdefault(_word(cell), len(found)) for cell in cells.tolist()]
+    return list(found), np.array(rows, int)
+
+
+def _holds_vectors(cells: np.ndarray) -> bool:
+    return cells.ndim > 1 or (cells.dtype == object and np.ndim(cells[0]) > 0)
+
+
+def _numbers(cells: np.ndarray) -> Float[np.ndarray, "n size"]:
+    """With NaN for a gap."""
+    if cells.dtype.kind in "cmM":
+        raise UnclearColumnError(-1, f"values of type {cells.dtype}", "Give real numbers.")
+    if cells.dtype == object and _holds_vectors(cells):
+        if (odd := np.array([np.shape(cell) != np.shape(cells[0]) for cell in cells])).any():
+            raise CellError(odd.argmax(), "a vector of another length than the first")
+        cells = np.stack(cells.tolist())
+    if cells.dtype.kind not in "OSUT":
+        return cells.reshape(len(cells), -1).astype(float)
+    words, rows = _distinct(cells)
+    truths, values = {"false": 0, "true": 1}, []
+    for index, word in enumerate(words):
+        if is_number(word):
+            values.append(float(word))
+        elif is_gap(word) or word.lower() in truths:
+            values.append(truths.get(word.lower(), np.nan))
+        else:
+            found = f"the text {shown(word)} in place of a number"
+            raise UnclearColumnError((rows == index).argmax(), found, "Write plain numbers.")
+    return np.array(values, float)[rows, None]

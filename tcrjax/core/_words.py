@@ -1,0 +1,41 @@
+"""What the text in a cell means, and how to complain of one, in files and data frames alike."""
+
+import re
+import unicodedata
+from typing import Any
+
+NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+LONGEST_SHOWN = 40
+MISSING_TEXT = ("", "nan")  # "nan" is what NumPy makes of a NaN among strings
+# What spreadsheets, R and Python write for a gap.
+GAP_WORDS = ("na", "n/a", "#n/a", "<na>", "null", "?")
+ANSWERS = {
+    **dict.fromkeys(["no", "n", "false", "0", "0.0"], "no"),
+    **dict.fromkeys(["yes", "y", "true", "1", "1.0"], "yes"),
+}
+
+
+class CellError(ValueError):
+    """What a row holds, or with row -1 the column, and the mend. The table adds their names."""
+
+    def __init__(self, row: Any, found: str, mend: str = "Mend or drop that row.") -> None:
+        super().__init__(f"A column has {found}. {mend}")
+        self.row, self.found, self.mend = int(row), found, mend
+
+
+def shown(cell: Any) -> str:
+    text = str(cell)
+    return repr(text if len(text) <= LONGEST_SHOWN else text[:LONGEST_SHOWN] + "…")
+
+
+def folded(text: str) -> str:
+    """Text without differences of case, padding or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def is_number(text: str) -> bool:
+    return re.fullmatch(NUMBER, text.strip(), re.ASCII) is not None
+
+
+def is_gap(text: str) -> bool:
+    return folded(text) in (*MISSING_TEXT, *GAP_WORDS) or text.strip() == "None"

@@ -1,0 +1,201 @@
+"""Data frames: columns by name, rows by index, and text."""
+
+import re
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+from tcrjax.evaluation import as_dataset
+from tests.oracles import leace_map, r_squared
+from tests.rows import census, correlated
+
+X, CONCEPT, TASK, SPLIT = correlated()
+FRAME = pd.DataFrame(X, columns=list("abcd"))
+ERASED = leace_map(X, CONCEPT)(X)
+PEOPLE = census()
+TABLE, MALE = PEOPLE.drop(columns=["sex", "rich"]), (PEOPLE.sex == "Male").to_numpy(int)
+KEY = jax.random.key(0)
+
+
+def test_columns_are_matched_by_name_also_after_saving(tmp_path):
+    tcr.save(tmp_path / "e.safetensors", tcr.erasers.leace(FRAME, CONCEPT))
+    eraser, turned = tcr.load(tmp_path / "e.safetensors"), FRAME[list("dcba")]
+    for given in (turned, turned.assign(e="x"), turned.rename(columns=str.upper), pa.table(turned)):
+        assert_allclose(eraser(given), ERASED, atol=1e-4)
+    for nameless in (X, pd.DataFrame(X)):
+        assert_allclose(eraser(nameless), ERASED, atol=1e-4)
+    assert r_squared(eraser(turned.to_numpy()), CONCEPT) > 0.1  # which position alone would leave
+    for other in (FRAME.rename(columns={"b": "z"}), FRAME.add_prefix("x")):
+        with pytest.raises(ValueError, match=r"lacks the columns .*b"):
+            eraser(other)
+    numbered = tcr.erasers.leace(pd.DataFrame(X), CONCEPT)
+    assert_allclose(numbered(pd.DataFrame(X)[[3, 2, 1, 0]]), ERASED, atol=1e-4)
+    assert_allclose(numbered(FRAME), ERASED, atol=1e-4)
+
+
+def test_whatever_is_fitted_on_a_frame_keeps_its_names():
+    turned, summary = FRAME[list("dcba")], tcr.moments(FRAME, CONCEPT)
+    first = tcr.erasers.leace(FRAME, CONCEPT)
+    for transform in (
+        tcr.erasers.leace(tcr.moments(X, CONCEPT).merge(summary)),
+        tcr.erasers.pca(FRAME, 3),
+        first.followed_by(tcr.erasers.leace(first(FRAME), TASK)),
+        tcr.edit(FRAME, CONCEPT, tcr.erase(0), key=KEY, steps=50).transform,
+    ):
+        assert (transform(turned) == transform(X)).all()
+    with pytest.raises(ValueError, match="their order"):
+        summary.merge(tcr.moments(turned, CONCEPT))
+    recovered = tcr.transfer.recoverability(FRAME, X[:, 0], turned, X[:, 0])
+    assert recovered == pytest.approx(1, abs=1e-4)
+
+
+def test_validation_rows_are_read_as_the_fitting_rows_are():
+    @tcr.erasers.catalogued("idle")
+    def idle(features, concept, validation=None):
+        return validation[0]
+
+    del tcr.erasers.CATALOGUE["idle"]
+    assert (idle(FRAME, CONCEPT, validation=(FRAME[list("dcba")], CONCEPT)) == X).all()
+
+
+SHUFFLED = pd.Series(CONCEPT).sample(frac=1, random_state=0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: tcr.describe(FRAME, SHUFFLED),
+        lambda: tcr.describe(X, {"a": pd.Series(TASK), "b": SHUFFLED}),
+        lambda: tcr.describe(FRAME, tcr.labels(SHUFFLED)),
+        lambda: tcr.moments(FRAME, CONCEPT, weights=SHUFFLED + 1),
+        lambda: tcr.erasers.leace(FRAME, CONCEPT, given=SHUFFLED),
+        lambda: tcr.erasers.inlp(X, CONCEPT, validation=(FRAME, SHUFFLED)),
+        lambda: tcr.fit("leace", FRAME, SHUFFLED),
+        lambda: tcr.compare(["leace"], FRAME, CONCEPT, task=SHUFFLED),
+        lambda: tcr.scorecard(FRAME, FRAME[::-1], CONCEPT),
+        lambda: tcr.audit.examine("leace", FRAME, SHUFFLED),
+        lambda: tcr.audit.dimensions(FRAME, SHUFFLED, key=KEY),
+        lambda: tcr.evaluation.evaluate(FRAME, SHUFFLED, task=TASK, split=SPLIT),
+        lambda: tcr.evaluation.certify(pd.Series(TASK), SHUFFLED),
+        lambda: tcr.evaluation.linear_cka(FRAME, FRAME[::-1]),
+    ],
+)
+def test_rows_whose_indexes_differ_are_never_paired(call):
+    with pytest.raises(ValueError, match=r"different indexes: row 0 is \d+ in one"):
+        call()
+
+
+def test_rows_whose_indexes_agree_are():
+    found = tcr.describe(FRAME.loc[SHUFFLED.index], tcr.labels(SHUFFLED))
+    assert_allclose(found.scores, [r_squared(X, CONCEPT)], 1e-4)
+
+
+def test_text_is_encoded_as_pandas_would_and_saved(tmp_path):
+    dummies = pd.get_dummies(TABLE, prefix_sep="=", dtype=float)
+    tcr.save(tmp_path / "e.safetensors", tcr.erasers.leace(TABLE, PEOPLE.sex))
+    eraser = tcr.load(tmp_path / "e.safetensors")
+    assert sorted(eraser.encoding.outputs) == sorted(dummies)
+    rows = dummies[eraser.encoding.outputs].to_numpy()
+    assert (eraser.encoding(TABLE) == rows).all()
+    assert_allclose(eraser(PEOPLE), leace_map(rows, MALE)(rows), atol=1e-3)
+    # These rows lack a category, and spell the others differently.
+    wives = PEOPLE[PEOPLE.role == "Wife"].assign(role=" wife")
+    assert (eraser.encoding(wives) == rows[wives.index]).all()
+
+
+def test_unseen_categories_and_empty_cells_are_said():
+    gaps = TABLE.assign(hours=TABLE.hours.mask(TABLE.index < 5), role=TABLE.role.mask(MALE == 0))
+    with pytest.warns(UserWarning, match="Empty cells in hours took the column's median"):
+        encoding = tcr.moments(gaps).encoding
+    names = "age role=(empty) role=Husband role=Single hours hours=(empty)"
+    assert encoding.outputs[:6] == names.split()
+    new = pd.DataFrame({"age": [None], "role": "Lodger", "hours": [None], "school": "basic"})
+    with pytest.warns(UserWarning) as said:
+        found = encoding(new)
+    assert found.tolist() == [[TABLE.age.median(), 0, 0, 0, gaps.hours.median(), 1, 1, 0]]
+    assert re.search("'age'.*median.*'role'.*'Lodger'", " ".join(str(w.message) for w in said))
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (TABLE.age.astype(str).mask(TABLE.index == 7, "4o"), "'4o' in place of a number in row 7"),
+        (TABLE.age.map("${},000".format), "in place of a number in row 0"),
+        (TABLE.index.map("person {}".format), "200 different values in 200 rows"),
+        (pd.to_datetime(TABLE.age, unit="D"), "values of type datetime"),
+    ],
+)
+def test_a_column_that_is_neither_numbers_nor_categories_is_refused(column, message):
+    with pytest.raises(ValueError, match=f"'odd' has .*{message}.*astype"):
+        tcr.describe(TABLE.assign(odd=column), MALE)
+
+
+def test_test_rows_teach_the_encoding_nothing():
+    test = SPLIT == "test"
+    other = TABLE.assign(role=TABLE.role.mask(test, "Lodger"), hours=TABLE.hours.mask(test))
+    with warnings.catch_warnings(action="ignore"):
+        one, two = (as_dataset(own, MALE, split=SPLIT).for_fitting(0) for own in (TABLE, other))
+        assert (two.features == two.encoding(other).astype(np.float32)).all()
+    assert one.encoding == two.encoding and "role=Lodger" in two.notes[-1]
+
+
+def test_the_columns_that_carry_a_concept_are_named_and_no_others():
+    people = census(3000)
+    male, noise = people.sex == "Male", np.random.default_rng(1).normal(size=3000)
+    table = people.drop(columns="sex").assign(
+        spread=noise * (1 + 3 * male), rare=male & (noise > 1.5)
+    )
+    found = as_dataset(table, people.sex).carriers["concept"]
+    assert next(iter(found)) == "role" and set(found) == {"role", "hours", "spread", "rare"}
+    expected = r_squared(pd.get_dummies(people.role).to_numpy(float), male.to_numpy(int))
+    assert found["role"] == pytest.approx(expected, abs=0.002)
+    beyond = as_dataset(table, people.sex, task=people.role).carriers["concept"]
+    assert "role" not in beyond and "hours" in beyond
+
+
+def test_a_named_series_is_printed_by_its_name_and_keeps_its_key():
+    found = tcr.fit("leace", FRAME, pd.Series(CONCEPT, name="gender"), task=TASK, split=SPLIT)
+    card = found.scorecard
+    assert str(card).startswith("gender: ") and "Columns that carried gender" in str(card)
+    assert card.verdicts == {"concept": card.verdicts["gender"]}
+    assert found.eraser.encoding.inputs == list("abcd")
+
+
+@pytest.mark.parametrize("call", [tcr.compare, tcr.audit.examine])
+def test_a_mistyped_keyword_names_the_call(call):
+    with pytest.raises(TypeError, match=rf"^{call.__name__}\(\) .*'tsak'. Did you mean 'task'"):
+        call("leace", X, CONCEPT, tsak=TASK)
+
+
+def test_sparse_matrices_vectors_in_cells_and_saved_bfloat16_are_features(tmp_path):
+    cells = pd.Series(list(X))
+    for features in (
+        scipy.sparse.csr_matrix(X),
+        scipy.sparse.coo_array(X),
+        cells,
+        cells.to_frame(),
+    ):
+        assert_allclose(tcr.erasers.leace(features, CONCEPT)(features), ERASED, atol=1e-4)
+    with pytest.raises(ValueError, match=r"shape \(3,\) in row 199"):
+        tcr.describe(pd.Series([*X[:-1], X[0, :3]]), CONCEPT)
+    np.save(tmp_path / "x.npy", X.astype(jax.numpy.bfloat16))
+    found = tcr.describe(np.load(tmp_path / "x.npy"), CONCEPT)
+    assert_allclose(found.scores, [r_squared(X, CONCEPT)], 1e-2)
+
+
+def test_classes_saved_as_floats_are_noticed():
+    floats = np.arange(200.0) % 3
+    for call in (tcr.erasers.leace, tcr.describe, lambda _, values: tcr.labels(values)):
+        with pytest.warns(UserWarning, match="only 3 whole values.*kind='classes'") as said:
+            call(X, floats)
+        assert said[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        for quiet in (floats + 0.5, floats % 2, tcr.labels(floats, kind="continuous")):
+            tcr.describe(X, quiet)
