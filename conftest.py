@@ -12,7 +12,7 @@ import pytest
 import tcrjax as tcr
 from tcrjax.cli._cache import compile_quickly
 from tcrjax.core._compile import make_room
-from tests.rows import correlated
+from tests.rows import correlated, tiny_model
 
 
 def pytest_addoption(parser):
@@ -49,3 +49,5 @@ def example_names(request, doctest_namespace):
     if isinstance(getattr(request.node, "dtest", None), doctest.DocTest):
         doctest_namespace.update(correlated()._asdict(), jax=jax, jnp=jnp, np=np, tcr=tcr)
         doctest_namespace["tmp_path"] = request.getfixturevalue("tmp_path")
+        if "tiny_model" in request.node.dtest.docstring:
+            doctest_namespace["tiny_model"] = tiny_model()

@@ -3,6 +3,7 @@ from . import data as data
 from . import distill as distill
 from . import erasers as erasers
 from . import evaluation as evaluation
+from . import models as models
 from . import sklearn as sklearn
 from . import topology as topology
 from . import transfer as transfer

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
+import jax
 import numpy as np
 import pandas as pd
 
@@ -53,3 +55,9 @@ def census(count=200, seed=0):
         "rich": rich,
     }
     return pd.DataFrame(columns)
+def tiny_model():
+    """An Equinox model with two norms, and one batch of `correlated` rows for it."""
+    keys, rows = jax.random.split(jax.random.key(0)), correlated()
+    layers = [eqx.nn.Linear(4, 8, key=keys[0]), eqx.nn.LayerNorm(8)]
+    layers += [eqx.nn.Linear(8, 8, key=keys[1]), eqx.nn.LayerNorm(8)]
+    return eqx.nn.Sequential(layers), [(rows.features, rows.concept)]

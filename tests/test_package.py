@@ -20,7 +20,7 @@ LAYERS = [
     {"concepts"},
     {"editing", "evaluation"},
     {"erasers", "transfer"},
-    {"audit", "distill"},
+    {"audit", "distill", "models"},
     {"data", "report"},
     {"workflows", "sklearn"},
     {"cli"},

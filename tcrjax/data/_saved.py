@@ -20,6 +20,7 @@ import tcrjax
 from tcrjax.core import Column, Encoding
 from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale, Transform
 from tcrjax.erasers import Eraser, KernelStage
+from tcrjax.models import Scrubber
 from tcrjax.transfer import Dictionary
 
 from ._atomic import write_files
@@ -41,6 +42,7 @@ KINDS: dict[str, type] = {
     "mlp": MLP,
     "projection": Projection,
     "scale": Scale,
+    "scrubber": Scrubber,
 }
 
 

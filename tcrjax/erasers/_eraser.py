@@ -27,6 +27,7 @@ from tcrjax.numerics import GRAVE_DOUBT, labels_only, lazy_features, on_disk
 
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
+from ._torch import to_torch
 
 
 class Eraser(Shown, Transform):
@@ -95,6 +96,10 @@ class Eraser(Shown, Transform):
         if (affine := _as_affine(self) if self.portable else self.as_affine()) is None:
             raise AttributeError(f"{self.method} is not linear, so it has no matrix. Call it.")
         return affine
+
+    def to_torch(self) -> Any:
+        """A `torch.nn.Module` with the same outputs, which needs only PyTorch to run or to load."""
+        return to_torch(self)
 
     @property
     def probe_scores(self) -> Float[Array, "checks"] | None:

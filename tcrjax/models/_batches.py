@@ -1,0 +1,125 @@
+"""A batch of inputs and labels, and the rows that it gives at a site."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from tcrjax.core import Concepts, as_array, as_concepts
+
+from ._tally import take
+
+
+class Batch(NamedTuple):
+    """`source` names each sequence's document. Without it, each sequence is its own."""
+
+    inputs: Any
+    concept: Mapping[str, Any]
+    source: Any = None
+
+    @property
+    def mask(self) -> Any:
+        mask = self.inputs.get("attention_mask") if isinstance(self.inputs, dict) else None
+        return None if mask is None else as_array(on_host(mask)) != 0
+
+
+class Rows(NamedTuple):
+    """The tokens of a batch that are not padding, and the sequence of each."""
+
+    features: Float[np.ndarray, "n d"]
+    concepts: Concepts
+    sequences: Int[np.ndarray, "n"]
+    batch_size: int
+
+
+def is_torch(model: Any) -> bool:
+    return hasattr(model, "register_forward_hook")
+
+
+def on_host(value: Any) -> Any:
+    return as_array(value.cpu()) if hasattr(value, "detach") else value
+
+
+def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A mapping holds keyword arguments and a tuple positional ones. Anything else is one."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return inputs if isinstance(inputs, tuple) else (inputs,), {}
+
+
+def as_batch(inputs: Any, concept: Any, source: Any = None) -> Batch:
+    named = concept if isinstance(concept, Mapping) else {"concept": concept}
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    return Batch(inputs, {name: on_host(own) for name, own in named.items()}, on_host(source))
+
+
+def each_batch(batches: Iterable[Any], name: str = "batches") -> Iterator[Batch]:
+    empty = True
+    for batch in batches:
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+            raise ValueError(
+                f"`{name}` must yield (inputs, concept) or (inputs, concept, source), but gave "
+                f"a {type(batch).__name__}. For one batch, pass `[(inputs, concept)]`."
+            )
+        empty = False
+        yield as_batch(*batch)
+    if empty:
+        raise ValueError(f"`{name}` is empty. If it is an iterator that was used, pass a list.")
+
+
+def tokens_at(site: str, values: Any, mask: Any) -> tuple[Any, Any]:
+    """A site's values as (sequences, width) or (sequences, tokens, width), and those in use."""
+    if mask is not None and values.shape[:-1] == (mask.size,) and mask.size != len(mask):
+        values = values.reshape(*mask.shape, -1)  # some models flatten their tokens
+    if values.ndim not in (2, 3):
+        raise ValueError(
+            f"The site {site!r} has shape {values.shape}, and not (sequences, tokens, width) or "
+            "(sequences, width). Name another module, such as the one that pools."
+        )
+    if mask is None or values.ndim == 2:
+        return values, np.ones(values.shape[:-1], bool)
+    if mask.shape != values.shape[:-1]:
+        raise ValueError(
+            f"The site {site!r} has shape {values.shape}, but `attention_mask` has {mask.shape}, "
+            "so its padding is unknown. Name sites that have a row for each input token."
+        )
+    return values, mask
+
+
+def rows_at(site: str, values: Any, batch: Batch) -> Rows:
+    values, used = tokens_at(site, np.asarray(on_host(values)), batch.mask)
+    used = np.asarray(used)
+    try:
+        concepts = as_concepts(batch.concept, used.shape, "concept", used)
+    except ValueError as error:
+        raise ValueError(f"At the site {site!r}, {error}") from error
+    features = values[used].astype(np.promote_types(values.dtype, np.float32))
+    if not np.isfinite(features).all():
+        raise ValueError(
+            f"The model gives NaN or infinity at {site!r}. Check its inputs, and use float32 or "
+            "bfloat16 in place of float16."
+        )
+    return Rows(features, take(concepts, used.ravel()), np.nonzero(used)[0], len(used))
+
+
+class Documents:
+    """Numbers the sources of a stream of batches, in the order in which they first come."""
+
+    def __init__(self) -> None:
+        self.named: dict[Any, int] = {}
+        self.count = 0
+
+    def of(self, batch: Batch, sequences: int) -> Int[np.ndarray, "sequences"]:
+        if batch.source is None:
+            self.count += sequences
+            return np.arange(self.count - sequences, self.count)
+        names = np.asarray(as_array(batch.source))
+        if names.shape != (sequences,):
+            raise ValueError(
+                f"`source` has shape {names.shape}, but the batch has {sequences} sequences. Give "
+                "each sequence its document."
+            )
+        codes = [self.named.setdefault(name, len(self.named)) for name in names.tolist()]
+        self.count = max(self.count, len(self.named))
+        return np.array(codes)

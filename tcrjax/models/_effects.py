@@ -1,0 +1,165 @@
+"""Did the edit matter? What it costs a PyTorch model on held-out documents, beside controls."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from tcrjax.core import Grid, Shown, plain, seed_of
+from tcrjax.erasers import Progress, quiet
+from tcrjax.evaluation import Scorecard, headlines, scorecard, scorecard_summary
+
+from ._batches import is_torch
+from ._scrub import scrub
+from ._scrubber import Scrubber
+
+TITLES = {
+    "unedited": "Unedited",
+    "scrubbed": "Scrubbed",
+    "same_rank": "Random, of the same rank",
+    "same_size": "Random, of the same size",
+}
+
+
+class Effect(NamedTuple):
+    """One edit's cost, for each token or sequence that the model predicts. NaN if it has none.
+
+    Attributes:
+        loss: the cross-entropy of the next or the masked token, or of `inputs["labels"]`, in nats.
+        kl: the KL divergence of its predictions from the unedited model's, in nats.
+        change: the squared change of the last hidden state over its squared length, for a model
+            that gives no logits.
+
+    >>> tcr.models.Effect(loss=3.5, kl=0.0, change=float("nan")).loss
+    3.5
+    """
+
+    loss: float
+    kl: float
+    change: float
+
+
+class Effects(Shown):
+    """The result of `effects`.
+
+    Attributes:
+        unedited, scrubbed: the `Effect` of no edit, and of the scrubber.
+        same_rank, same_size: of its two random controls.
+        layers: by site, of erasing at that point of the residual stream alone.
+        scorecard: whether the concept can still be read from the last hidden state.
+        predictions: how many tokens or sequences each figure is the mean of.
+    """
+
+    unedited: Effect
+    scrubbed: Effect
+    same_rank: Effect
+    same_size: Effect
+    layers: dict[str, Effect]
+    scorecard: Scorecard | None
+    predictions: int
+
+    def _text(self) -> list[str | Grid]:
+        summary = effects_summary(self)
+        tables = [effects_table(summary), layers_table(summary)]
+        return [*summary["headlines"], *(part for own in tables if own.rows for part in ("", own))]
+
+
+def effects(
+    scrubber: Scrubber,
+    model: Any,
+    held_out: Iterable[Any],
+    *,
+    key: PRNGKeyArray | None = None,
+    train: Iterable[Any] | None = None,
+    mask_token: int | None = None,
+    attacked: int = 6000,
+    limit: float = 0.1,
+    progress: Progress = quiet,
+) -> Effects:
+    """Measure what a scrubber does to a PyTorch model's predictions, beside random edits.
+
+    Args:
+        held_out: batches as for `trace`, of documents that the scrubber did not see.
+        key: draws the controls. By default, that of seed 0.
+        train: the fitting batches. With them, the concept is also erased at each layer alone.
+        mask_token: the id of a masked language model's mask, which then hides 15% of the tokens.
+        attacked: about how many rows of the last hidden state the scorecard gets. 0 skips it.
+        limit: as for `tcr.scorecard`.
+        progress: as for `scrub`.
+    """
+    if not is_torch(model):
+        raise ValueError(
+            "`effects` runs PyTorch models. For JAX, pass `scrubber.wrap(model)` and "
+            "`scrubber.control(key).wrap(model)` to your own loss."
+        )
+    from ._torch._outputs import compare_outputs, last_states
+
+    seed, held_out = seed_of(key, "effects"), list(held_out)
+    key = jax.random.key(seed)
+    edits = [scrubber, scrubber.control(key), scrubber.control(key, same_size=True)]
+    sites: tuple[str, ...] = ()
+    if train is not None:
+        first = scrubber.erasers[0]
+        alone = scrub(model, train, None, first.method, in_turn=False, progress=progress)
+        sites, edits = alone.sites, edits + [alone.only([site]) for site in alone.sites]
+    figures, count = compare_outputs(model, edits, held_out, mask_token, seed, progress)
+    found = [Effect(*own) for own in figures.tolist()]
+    card = None
+    if attacked:
+        progress("attacking the last hidden state", 0, 1)
+        before, after, concepts, sources = last_states(model, scrubber, held_out, attacked)
+        card = scorecard(before, after, concepts, key=key, limit=limit, source=sources)
+    return Effects(*found[:4], dict(zip(sites, found[4:], strict=True)), card, count)
+
+
+def effects_summary(found: Effects) -> dict[str, Any]:
+    summary = plain({name: getattr(found, name) for name in (*TITLES, "layers", "predictions")})
+    card = found.scorecard and scorecard_summary(found.scorecard)
+    lines = headlines(card, None, lambda *_: GUARD_THE_OUTPUT) if card else []
+    lines = [_headline(summary), *(f"At the last hidden state, {line}" for line in lines)]
+    return summary | {"scorecard": card, "headlines": lines}
+
+
+GUARD_THE_OUTPUT = (
+    "if the output itself must not show it, fit an eraser on the output, since scrubbing only "
+    "keeps each branch from reading it linearly"
+)
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    base, *edits = (summary[name] for name in TITLES)
+    if base["loss"] is not None:
+        own, rank, size = (f"{edit['loss'] / base['loss'] - 1:+.1%}" for edit in edits)
+        what = f"the held-out loss by {own}, from {base['loss']:.3f} to {edits[0]['loss']:.3f} nats"
+    elif base["kl"] is not None:
+        own, rank, size = (f"{edit['kl']:.3g}" for edit in edits)
+        what = f"the held-out predictions by a KL divergence of {own} nats"
+    else:
+        own, rank, size = (f"{edit['change']:.1%}" for edit in edits)
+        what = f"the held-out output by {own} of its squared length"
+    return (
+        f"Scrubbing changes {what}. Random edits give {rank} at the same rank, and {size} at the "
+        "same size."
+    )
+
+
+def _table(title: str, rows: dict[str, dict[str, Any]], base: dict[str, Any]) -> Grid:
+    columns = {
+        "Loss (nats)": ("loss", lambda value: f"{value:.3f}"),
+        "Rise": ("loss", lambda value: f"{value / base['loss'] - 1:+.1%}"),
+        "KL (nats)": ("kl", lambda value: f"{value:.4f}"),
+        "Change of the output": ("change", lambda value: f"{value:.2%}"),
+    }
+    shown = {header: own for header, own in columns.items() if base[own[0]] is not None}
+    cells = [[name, *(show(row[of]) for of, show in shown.values())] for name, row in rows.items()]
+    return Grid([title, *shown], cells)
+
+
+def effects_table(summary: dict[str, Any]) -> Grid:
+    rows = {title: summary[name] for name, title in TITLES.items()}
+    return _table(f"Over {summary['predictions']:,} held-out outputs", rows, summary["unedited"])
+
+
+def layers_table(summary: dict[str, Any]) -> Grid:
+    return _table("Erased only at", summary["layers"], summary["unedited"])

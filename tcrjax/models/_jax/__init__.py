@@ -1,0 +1,3 @@
+"""Equinox, Flax NNX and Linen models."""
+
+from ._passes import JaxPasses, refit, wrap

@@ -1,0 +1,168 @@
+"""The erasers of a model's sites, and what can be done with them."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tcrjax.core import Grid, Shown, compiled, require_key
+from tcrjax.editing import Affine, Projection
+from tcrjax.erasers import Eraser, make_eraser
+
+from . import _jax
+from ._batches import as_batch, is_torch
+from ._solve import Recipe
+
+
+class Scrubber(Shown):
+    """An eraser for each of some sites of a model, from `scrub`. `scrubber[site]` is one of them.
+
+    Attributes:
+        erasers, sites: in the order in which the model runs them.
+        readers: for each site, the linear layers whose weights can take its edit.
+        obstacles: for each site, why they cannot; empty if they can.
+
+    >>> model, batches = tiny_model
+    >>> tcr.models.scrub(model, batches).sites
+    ('layers.1', 'layers.3')
+    """
+
+    erasers: tuple[Eraser, ...]
+    sites: tuple[str, ...] = eqx.field(static=True)
+    readers: tuple[tuple[str, ...], ...] = eqx.field(static=True)
+    obstacles: tuple[str, ...] = eqx.field(static=True)
+
+    def __getitem__(self, site: str) -> Eraser:
+        return self.only([site]).erasers[0]
+
+    def only(self, sites: Sequence[str]) -> "Scrubber":
+        """Some of the sites. Unless `in_turn` was false, each relies on all earlier ones."""
+        wanted = [sites] if isinstance(sites, str) else list(sites)
+        if strangers := [site for site in wanted if site not in self.sites]:
+            raise ValueError(f"There is no site {strangers[0]!r}. Use any of {list(self.sites)}.")
+        kept = [index for index, site in enumerate(self.sites) if site in wanted]
+        parts: Any = self.erasers, self.sites, self.readers, self.obstacles
+        return Scrubber(*(tuple(part[index] for index in kept) for part in parts))
+
+    @contextlib.contextmanager
+    def applied(self, model: Any) -> Iterator[Any]:
+        """Within this context every pass of a PyTorch model is edited, also in `generate`."""
+        if not is_torch(model):
+            raise ValueError("A JAX model cannot change in place. Call `scrubber.wrap(model)`.")
+        from ._torch._hooks import hooked
+
+        with hooked(model, self._changes()):
+            yield model
+
+    def _changes(self) -> list[tuple[str, Any]]:
+        from ._torch._hooks import editor, places
+
+        edits = zip(self.sites, map(editor, self.sites, self.erasers), self.readers, strict=True)
+        return [(place, edit) for site, edit, readers in edits for place in places(site, readers)]
+
+    def fold(self, model: Any) -> Any:
+        """A copy of a PyTorch model with the edits in its weights. It raises if that is inexact."""
+        if not is_torch(model):
+            raise ValueError("Only PyTorch models fold. Call `scrubber.wrap(model)`.")
+        for site, obstacle in zip(self.sites, self.obstacles, strict=True):
+            if obstacle:
+                raise ValueError(
+                    f"The edit at {site!r} cannot be folded exactly, because {obstacle}. Use "
+                    "`scrubber.applied(model)`, or scrub at sites that only linear layers read."
+                )
+        from ._torch._fold import folded
+
+        return folded(model, list(zip(self.sites, self.erasers, self.readers, strict=True)))
+
+    def wrap(self, model: Any) -> Any:
+        """An NNX, Equinox or bound Linen model with the edits, to be called like the model.
+
+        It works under `jit` and `grad`, and shares the model's parameters. No gradient reaches
+        the erasers.
+
+        >>> model, [(inputs, _)] = tiny_model
+        >>> jax.vmap(tcr.models.scrub(*tiny_model).wrap(model))(inputs).shape
+        (200, 8)
+        """
+        if is_torch(model):
+            raise ValueError("For a PyTorch model, use `with scrubber.applied(model):`.")
+        return _jax.wrap(model, dict(zip(self.sites, self.erasers, strict=True)))
+
+    def refit(self, model: Any, inputs: Any, concept: Any, *, call: Any = None) -> "Scrubber":
+        """The same sites of a JAX model, fitted in turn on one batch. It works under `jit`.
+
+        >>> model, [(inputs, labels)] = tiny_model
+        >>> tcr.models.scrub(*tiny_model).refit(model, inputs, labels).sites
+        ('layers.1', 'layers.3')
+        """
+        if is_torch(model):
+            raise ValueError("For a PyTorch model, call `tcr.models.scrub` again.")
+        recipes = dict(zip(self.sites, map(Recipe.of, self.erasers), strict=True))
+        erasers = _jax.refit(model, as_batch(inputs, concept), recipes, call)
+        return dataclasses.replace(self, erasers=erasers)
+
+    def control(self, key: PRNGKeyArray, *, same_size: bool = False) -> "Scrubber":
+        """Random edits of the same ranks at the same sites, to show what any such edit costs.
+
+        They remove a random subspace, orthogonally. With `same_size`, they move each row exactly
+        as far as the eraser would, in a random direction.
+
+        >>> tcr.models.scrub(*tiny_model).control(jax.random.key(0)).ranks
+        (1, 1)
+        """
+        keys = jax.random.split(require_key(key, "control"), len(self.sites))
+        draw = _turned if same_size else _random_subspace
+        return dataclasses.replace(self, erasers=tuple(map(draw, self.erasers, keys)))
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """How many directions each site's edit changes."""
+        return tuple(round(float(_rank(eraser))) for eraser in self.erasers)
+
+    def _text(self) -> list[str | Grid]:
+        folds = ["no" if obstacle else "yes" for obstacle in self.obstacles]
+        columns = self.sites, [own.widths[-1] for own in self.erasers], self.ranks, folds
+        rows = [list(map(str, row)) for row in zip(*columns, strict=True)]
+        return [f"Scrubber at {len(rows)} sites", Grid(["Site", "Width", "Rank", "Folds"], rows)]
+
+
+def _projection(eraser: Eraser) -> Projection:
+    (stage,) = eraser.stages
+    if not isinstance(stage, Projection):
+        raise ValueError("This is a control already. Take controls of the fitted scrubber.")
+    return stage
+
+
+def _rank(eraser: Eraser) -> Any:
+    if "rank" in eraser.settings:
+        return eraser.settings["rank"]
+    stage = _projection(eraser)
+    return (stage.read * stage.write.T).sum()  # the trace of a projection
+
+
+def _random_basis(key: PRNGKeyArray, like: Array) -> Float[Array, "d r"]:
+    return jnp.linalg.qr(jax.random.normal(key, like.shape, like.dtype))[0]
+
+
+@compiled
+def _random_subspace(eraser: Eraser, key: PRNGKeyArray) -> Eraser:
+    stage = _projection(eraser)
+    basis = _random_basis(key, stage.read)
+    basis = basis * (np.arange(basis.shape[1]) < jnp.round(_rank(eraser)))[None]
+    return make_eraser("random", [Projection(stage.mean, basis, basis.T, 1 + 0 * stage.mean)])
+
+
+@compiled
+def _turned(eraser: Eraser, key: PRNGKeyArray) -> Eraser:
+    stage = _projection(eraser)
+    # These rows have the lengths and angles of those of `write`, in a random subspace.
+    write = (_random_basis(key, stage.read) @ jnp.linalg.qr(stage.write.T)[1]).T
+    matrix = jnp.eye(len(stage.mean), dtype=write.dtype) - stage.read @ write
+    turned = Affine(matrix, stage.mean @ stage.read @ write)
+    return make_eraser("random", [turned], rank=jnp.round(_rank(eraser)))

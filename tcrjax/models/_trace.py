@@ -1,0 +1,168 @@
+"""The TCR of every site of a model, from one pass."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from tcrjax.concepts import TCR
+from tcrjax.core import Grid, Shown, check_count, plain
+from tcrjax.erasers import Progress, quiet
+
+from ._batches import Documents, rows_at
+from ._folds import describe_folds
+from ._passes import count_of, passes_of
+from ._tally import Tally, take
+
+FAINT = 0.01  # an R² below which a concept is not said to be born
+
+
+class Trace(Shown):
+    """A TCR for each site, from `trace`. It reads like a mapping from sites to them.
+
+    Attributes:
+        tcrs, sites: in the order in which the model runs them.
+        held_out: whether each score is from documents that its probe did not see.
+        tokens, documents: how many the first site had.
+
+    >>> traced = tcr.models.trace(*tiny_model)
+    >>> traced["layers.1"].names, traced.scores.shape
+    (('concept',), (2, 1))
+    """
+
+    tcrs: tuple[TCR, ...]
+    sites: tuple[str, ...] = eqx.field(static=True)
+    held_out: bool = eqx.field(static=True)
+    tokens: int = eqx.field(static=True)
+    documents: int = eqx.field(static=True)
+
+    def __getitem__(self, site: str) -> TCR:
+        return dict(self.items())[site]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sites)
+
+    def __len__(self) -> int:
+        return len(self.sites)
+
+    def keys(self) -> tuple[str, ...]:
+        return self.sites
+
+    def values(self) -> tuple[TCR, ...]:
+        return self.tcrs
+
+    def items(self) -> list[tuple[str, TCR]]:
+        return list(zip(self.sites, self.tcrs, strict=True))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.tcrs[0].names
+
+    @property
+    def scores(self) -> Float[np.ndarray, "sites k"]:
+        """Each concept's R² at each site."""
+        return np.stack([own.scores for own in self.tcrs])
+
+    @property
+    def born(self) -> dict[str, str | None]:
+        """For each concept, the first site with half its highest R²; `None` if that is under 1%."""
+        return {
+            name: self.sites[(own >= own.max() / 2).argmax()] if own.max() >= FAINT else None
+            for name, own in zip(self.names, self.scores.T, strict=True)
+        }
+
+    def _text(self) -> list[str | Grid]:
+        summary = trace_summary(self)
+        return [summary["title"], trace_table(summary), *summary["headlines"]]
+
+
+def trace(
+    model: Any,
+    batches: Iterable[Any],
+    sites: Sequence[str] | None = None,
+    *,
+    held_out: bool = True,
+    folds: int = 5,
+    call: Any = None,
+    progress: Progress = quiet,
+) -> Trace:
+    """Measure concepts at each site of a model, in one pass that keeps only moments.
+
+    Args:
+        model, batches, call, progress: as for `scrub`. A batch may have a third part, which names
+            each sequence's document. By default each sequence is its own.
+        sites: as for `scrub`. By default a PyTorch model's residual stream: what enters its first
+            block, and what leaves each.
+        held_out: score each token by a ridge probe that was fitted on other documents. Otherwise
+            a probe can score by recognising documents, or by chance.
+        folds: the parts that the documents are dealt into. Each keeps its own moments.
+
+    >>> tcr.models.trace(*tiny_model).born
+    {'concept': 'layers.1'}
+    """
+    count = check_count(folds, "folds", 2) if held_out else 1
+    total, passes = count_of(batches), passes_of(model, batches, sites, call, stream=True)
+    tallies = {site: [Tally() for _ in range(count)] for site in passes.sites}
+    documents, tokens = Documents(), 0
+    for done, (batch, found) in enumerate(passes.together()):
+        progress("running the model", done, total)
+        fold_of = None
+        for site, own in tallies.items():
+            features, concepts, sequences, size = rows_at(site, found[site], batch)
+            if fold_of is None:
+                fold_of, tokens = documents.of(batch, size) % count, tokens + len(features)
+            for fold, tally in enumerate(own):
+                rows = fold_of[sequences] == fold
+                tally.add(features[rows], take(concepts, rows))
+    if documents.count < count:
+        raise ValueError(
+            f"Held-out scores need at least {count} documents, but there are {documents.count}. "
+            "Add others, or name a finer source."
+        )
+    tcrs = []
+    for done, site in enumerate(passes.sites):
+        progress("fitting probes", done, len(passes.sites))
+        tcrs.append(describe_folds(tallies.pop(site)))
+    return Trace(tuple(tcrs), tuple(passes.sites), held_out, tokens, documents.count)
+
+
+def trace_summary(traced: Trace) -> dict[str, Any]:
+    """As plain values. `merges_into`, `scores` and `saddles` have a row for each site."""
+    names, sites, scores = traced.names, traced.sites, traced.scores
+    found = [own.persistence for own in traced.tcrs]
+    headlines = []
+    for (name, born), own in zip(traced.born.items(), scores.T, strict=True):
+        peak = f"peaks at {sites[own.argmax()]} with R² {own.max():.2f}"
+        story = f"is born at {born}, {peak}, and ends at {own[-1]:.2f}"
+        headlines.append(f"{name} {story if born else 'cannot be read linearly at any site'}.")
+    rows = "held-out documents" if traced.held_out else "the fitting tokens"
+    return plain(
+        {
+            "title": f"R² on {rows}, of {traced.tokens:,} tokens in {traced.documents:,} documents",
+            "concepts": names,
+            "sites": sites,
+            "scores": scores,
+            "saddles": [own.diagram[:, 0] for own in found],
+            "merges_into": [
+                [None if elder < 0 else names[elder] for elder in own.elders.tolist()]
+                for own in found
+            ],
+            "interactions": [own.interactions for own in traced.tcrs],
+            "born": traced.born,
+            "tokens": traced.tokens,
+            "documents": traced.documents,
+            "headlines": headlines,
+        }
+    )
+
+
+def trace_table(summary: dict[str, Any]) -> Grid:
+    def cell(score: float, elder: str | None, saddle: float) -> str:
+        merges = elder is not None and saddle >= FAINT
+        return f"{score:.3f}" + (f", into {elder} at {saddle:.3f}" if merges else "")
+
+    columns = (summary[name] for name in ("sites", "scores", "merges_into", "saddles"))
+    rows = [[site, *map(cell, *own)] for site, *own in zip(*columns, strict=True)]
+    return Grid(["Site", *summary["concepts"]], rows)

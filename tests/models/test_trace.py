@@ -1,0 +1,82 @@
+"""Scores and erasers from streamed moments, judged on the rows themselves."""
+
+import equinox as eqx
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.linear_model import LinearRegression
+
+import tcrjax as tcr
+from tests.models.tokens import LENGTH, WIDTH, correlation
+from tests.oracles import r_squared
+
+MODEL, SITES = eqx.nn.Sequential([eqx.nn.Identity()]), ["layers.0"]
+COUNT = 240
+
+
+def states(seed=0):
+    random = np.random.default_rng(seed)
+    return random.normal(size=(COUNT, LENGTH, WIDTH)).astype(np.float32), random
+
+
+def in_batches(*arrays):
+    """Of (inputs, concept) and perhaps sources."""
+
+    def part(own, rows):
+        return {k: v[rows] for k, v in own.items()} if isinstance(own, dict) else own[rows]
+
+    return [[part(own, slice(i, i + 48)) for own in arrays] for i in range(0, COUNT, 48)]
+
+
+def test_held_out_scores_are_those_of_probes_fitted_on_other_folds():
+    rows, random = states()
+    classes = np.digitize(rows[..., 0] + 0.5 * random.normal(size=rows.shape[:2]), [-0.5, 0.5])
+    # The first batch has no gap, and the second lacks a class.
+    partly = np.where(rows[..., 2] > 0, -100, np.digitize(rows[..., 0] + rows[..., 1], [-1, 1]))
+    partly[:48], partly[48:96] = classes[:48], np.minimum(partly[48:96], 1)
+    batches = [
+        (own, {"all": labels["all"], "some": tcr.labels(labels["some"], ignore=-100)})
+        for own, labels in in_batches(rows, {"all": classes, "some": partly})
+    ]
+    (found,) = tcr.models.trace(MODEL, batches, SITES).values()
+    folds = np.broadcast_to(np.arange(COUNT)[:, None] % 5, classes.shape)
+    for score, labels in zip(found.scores, (classes, partly), strict=True):
+        x, y, fold = rows[labels >= 0], np.eye(3)[labels[labels >= 0]], folds[labels >= 0]
+        probes = [LinearRegression().fit(x[fold != i], y[fold != i]) for i in range(5)]
+        error = sum(((y - p.predict(x))[fold == i] ** 2).sum() for i, p in enumerate(probes))
+        assert_allclose(score, 1 - error / y.var(0).sum() / len(y), atol=3e-4)
+    both = {"all": classes, "some": tcr.labels(partly, ignore=-100)}
+    described = tcr.describe(rows, both, held_out=True)
+    assert_allclose(found.interactions, described.interactions, atol=0.02)
+    assert 0.3 < found.interactions[0, 1] < 0.9
+
+    edited = tcr.models.scrub(MODEL, batches, SITES)[SITES[0]](rows)
+    assert max(correlation(edited, own, own >= 0) for own in (classes, partly)) < 1e-5
+
+
+def test_a_label_that_only_names_documents_scores_nothing():
+    rows, random = states()
+    documents = np.arange(COUNT) // 20
+    rows += 3 * random.normal(size=(12, 1, WIDTH)).astype(np.float32)[documents]
+    labels = documents % 3
+    by_sequence = tcr.models.trace(MODEL, in_batches(rows, labels), SITES)
+    by_document = tcr.models.trace(MODEL, in_batches(rows, labels, documents), SITES)
+    assert by_sequence.scores > 0.7 and by_document.scores < 0.01
+    assert (by_document.born, by_document.documents) == ({"concept": None}, 12)
+    assert "cannot be read linearly" in str(by_document)
+    with pytest.raises(ValueError, match="at least 5 documents, but there are 3"):
+        tcr.models.trace(MODEL, in_batches(rows, labels, labels), SITES)
+
+
+def test_a_massive_first_token_costs_the_others_nothing():
+    rows, _ = states()
+    labels = np.arange(COUNT) % 2
+    rows[:, 1:, 5] += labels[:, None]
+    rows[:, 1:, 9] -= labels[:, None]
+    rows[:, 0, [5, 9, 12]] += 12000, 7200, -3600
+    batches, each = in_batches(rows, labels), np.repeat(labels, LENGTH)
+    expected = r_squared(rows.reshape(-1, WIDTH).astype(float), each)
+    assert expected > 0.2
+    found = tcr.models.trace(MODEL, batches, SITES, held_out=False).scores
+    assert_allclose(found, expected, atol=1e-3)
+    assert_allclose(tcr.models.trace(MODEL, batches, SITES).scores, expected, atol=0.02)
