@@ -13,7 +13,8 @@ def public() -> dict[str, dict[str, Any]]:
     modules = {"tcr": {name: value for name, value in top.items() if callable(value)}}
     for module in (tcr.erasers, tcr.evaluation, tcr.audit, tcr.transfer, tcr.topology, tcr.data):
         modules[module.__name__] = {name: getattr(module, name) for name in module.__all__}
-    modules["tcrjax.distill"] = {name: getattr(tcr.distill, name) for name in tcr.distill.__all__}
+    for module in (tcr.models, tcr.distill):
+        modules[module.__name__] = {name: getattr(module, name) for name in module.__all__}
     for module in (tcr.transfer.nnx, tcr.transfer.linen):
         modules[module.__name__] = {"TransferLoss": module.TransferLoss}
     return modules | {"tcrjax.sklearn": {"ConceptEraser": tcr.sklearn.ConceptEraser}}

@@ -55,6 +55,8 @@ def census(count=200, seed=0):
         "rich": rich,
     }
     return pd.DataFrame(columns)
+
+
 def tiny_model():
     """An Equinox model with two norms, and one batch of `correlated` rows for it."""
     keys, rows = jax.random.split(jax.random.key(0)), correlated()

@@ -23,6 +23,7 @@ from ._embed import embed
 from ._erase import erase
 from ._interrupt import interruptible
 from ._methods import methods
+from ._models import export, scrub, trace
 from ._sweep import sweep
 
 OWN_PROCESS = "own process"
@@ -47,6 +48,9 @@ for command in (
     audit,
     sweep,
     distill,
+    trace,
+    scrub,
+    export,
 ):
     app.command()(command)
 

@@ -54,6 +54,12 @@ class Labels(eqx.Module):
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
+    def decoded(self) -> np.ndarray:
+        """Each label as it was given, and `None` where it is ignored."""
+        values = np.asarray(self.values)
+        found = np.array(self.classes, object)[values] if self.classes else values.astype(object)
+        return found if self.known is None else np.where(self.known, found, np.array(None))
+
     def __getitem__(self, rows: Any) -> "Labels":
         def take(array: Any) -> Any:
             return (jnp.asarray(array) if is_traced(rows) else array)[rows]

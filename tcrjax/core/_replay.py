@@ -17,9 +17,12 @@ def replay(
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(variable: Any) -> Any:
-        if isinstance(variable, Literal):
-            return np.array(variable.val, variable.aval.dtype)
-        return values[variable]
+        kind = variable.aval
+        return (
+            np.array(variable.val, kind.dtype)
+            if isinstance(variable, Literal)
+            else values[variable]
+        )
 
     for step in jaxpr.eqns:
         results = run_step(step, list(map(read, step.invars)))

@@ -8,9 +8,12 @@ from ._images import Images, read_images
 from ._memory import require_memory
 from ._names import folded, listed
 from ._pictures import open_picture
+from ._pretrained import sentence_transformer
 from ._read import read_table
-from ._saved import ERASER_FILE, load, load_eraser, read_notes, save, serialise
+from ._saved import ERASER_FILE, SCRUBBER_FILE, load, load_eraser, read_notes, save, serialise
 from ._table import Table
+from ._whole_model import WholeModel
+from ._word_lists import word_labels, word_lists
 from ._write import as_npz, carried_columns, write_rows
 
 __all__ = ["load", "save", "striped_digits"]

@@ -9,12 +9,11 @@ import numpy as np
 
 from ._pretrained import (
     frozen_encoder,
-    loading,
-    missing_extra,
+    has_modules,
     pretrained,
     require_vocabulary,
     require_weights,
-    transformers_library,
+    sentence_transformer,
 )
 
 OWN = "the model's own"
@@ -88,10 +87,7 @@ class Encoder(abc.ABC):
 def load_encoder(name: str, how: Encoding, images: bool) -> Encoder:
     if images and how.pooling == "last":
         raise ValueError("An image has no last token. Use --pooling mean or cls, or drop it.")
-    library = transformers_library()
-    try:
-        library.utils.cached_file(name, "modules.json")
-    except (OSError, ValueError):
+    if not has_modules(name):
         return ImageEncoder(name, how) if images else TextEncoder(name, how)
     return SentenceEncoder(name, how, images)
 
@@ -100,16 +96,9 @@ class SentenceEncoder(Encoder):
     """A sentence-transformers model, run by that library."""
 
     def __init__(self, name: str, how: Encoding, images: bool) -> None:
-        try:
-            import torch
-            from sentence_transformers import SentenceTransformer
-            from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
-        except ImportError as error:
-            raise missing_extra(error) from error
+        model = sentence_transformer(name)
+        from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 
-        weights = {"dtype": torch.float32, "use_safetensors": True}
-        with loading(name):
-            model: Any = SentenceTransformer(name, trust_remote_code=False, model_kwargs=weights)
         self.model, self.modality = model, "image" if images else "text"
         if not model.supports(self.modality):
             raise ValueError(f"{name} does not encode {self.modality}. Use another --model.")

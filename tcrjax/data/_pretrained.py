@@ -43,6 +43,29 @@ def pretrained(kind: str, name: str, **options: Any) -> Any:
         return getattr(library, kind).from_pretrained(name, trust_remote_code=False, **options)
 
 
+def has_modules(name: str) -> bool:
+    """Whether sentence-transformers saved it."""
+    library = transformers_library()
+    try:
+        library.utils.cached_file(name, "modules.json")
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def sentence_transformer(name: str) -> Any:
+    """The model in float32, as that library runs it."""
+    transformers_library()
+    try:
+        import torch
+        from sentence_transformers import SentenceTransformer
+    except ImportError as error:
+        raise missing_extra(error) from error
+    weights = {"dtype": torch.float32, "use_safetensors": True}
+    with loading(name):
+        return SentenceTransformer(name, trust_remote_code=False, model_kwargs=weights)
+
+
 def frozen_encoder(name: str) -> tuple[Any, bool]:
     """The model in float32, and whether its checkpoint has weights for any pooling layer."""
     library = transformers_library()

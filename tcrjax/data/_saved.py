@@ -27,7 +27,7 @@ from ._atomic import write_files
 
 FORMAT = 2
 HEADER = "tcrjax"
-ERASER_FILE = "eraser.safetensors"
+ERASER_FILE, SCRUBBER_FILE = "eraser.safetensors", "scrubber.safetensors"
 DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError
 
 # The only classes that a file can ask for. These names and their fields are the file format.
@@ -119,7 +119,8 @@ def read_notes(path: str | PathLike[str]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _opened(path: str | PathLike[str]) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any]]]:
     """A file's tensors and header, once its checksum holds."""
-    path = Path(path, ERASER_FILE) if Path(path).is_dir() else Path(path)
+    name = SCRUBBER_FILE if Path(path, SCRUBBER_FILE).exists() else ERASER_FILE
+    path = Path(path, name) if Path(path).is_dir() else Path(path)
     path.open("rb").close()  # names the path and the cause, which safetensors does not
     try:
         with safetensors.safe_open(path, "numpy") as file:

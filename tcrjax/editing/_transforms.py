@@ -252,7 +252,7 @@ class Rowwise(Transform):
             outputs = jax.vmap(lambda row, own: module(row, key=own))(rows, keys)
         else:
             outputs = jax.vmap(module)(rows)
-        return outputs.reshape(len(rows), -1)
+        return outputs.reshape(rows.shape[0], -1)
 
 
 def linear(width: int, out: int | None = None, *, key: PRNGKeyArray) -> Affine:

@@ -34,7 +34,7 @@ def to_torch(transform: Transform) -> Any:
     program = jax.make_jaxpr(transform.apply)(jax.ShapeDtypeStruct(shape, dtype))
 
     writer = _Writer(torch)
-    features = torch.fx.Proxy(writer.graph.placeholder("features"), writer.tracer)
+    features: Any = torch.fx.Proxy(writer.graph.placeholder("features"), writer.tracer)
     rows = features.reshape(-1, width).to(_dtype(torch, dtype))
     writer.rows = rows.size(0)
     (edited,) = map(writer.tensor, replay(program, [rows], writer.step))

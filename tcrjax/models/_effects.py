@@ -104,13 +104,14 @@ def effects(
         alone = scrub(model, train, None, first.method, in_turn=False, progress=progress)
         sites, edits = alone.sites, edits + [alone.only([site]) for site in alone.sites]
     figures, count = compare_outputs(model, edits, held_out, mask_token, seed, progress)
-    found = [Effect(*own) for own in figures.tolist()]
+    unedited, scrubbed, same_rank, same_size, *each = (Effect(*own) for own in figures.tolist())
     card = None
     if attacked:
         progress("attacking the last hidden state", 0, 1)
         before, after, concepts, sources = last_states(model, scrubber, held_out, attacked)
         card = scorecard(before, after, concepts, key=key, limit=limit, source=sources)
-    return Effects(*found[:4], dict(zip(sites, found[4:], strict=True)), card, count)
+    layers = dict(zip(sites, each, strict=True))
+    return Effects(unedited, scrubbed, same_rank, same_size, layers, card, count)
 
 
 def effects_summary(found: Effects) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = N
         raise ValueError("Name the encoder as the model for sentence-transformers, and only then.")
     for name in FORMATS[to]:
         if not importlib.util.find_spec(name):
-            raise ValueError(f"Exporting to {to} needs {name}. Install the extra 'tcrjax[export]'.")
+            raise ValueError(f"Exporting to {to} needs {name}. Install 'tcrjax[embed,export]'.")
     path = Path(path)
     if path.is_dir() and (model is None or any(path.iterdir())):
         raise ValueError(f"{path} is a folder that exists. Name a new file or folder to write.")
@@ -109,7 +109,7 @@ def _ending_in(eraser: Transform, model: Any) -> Any:
     for matrix, bias, rectified in layers:
         weight, shift = (torch.tensor(own, dtype=torch.float32) for own in (matrix.T.copy(), bias))
         activation = torch.nn.ReLU() if rectified else torch.nn.Identity()  # the default is Tanh
-        encoder.append(Layer(*matrix.shape, True, activation, weight, shift))
+        encoder.append(Layer(len(matrix), len(bias), True, activation, weight, shift))
     return encoder.float()
 
 

@@ -1,12 +1,9 @@
 """A TCR from the moments of each fold of documents, as `describe(held_out=True)` is from rows."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jaxtyping import Float
@@ -15,10 +12,10 @@ from tcrjax.concepts import MSE, TCR, Measurement, Overlap
 from tcrjax.concepts._describe import _assemble
 from tcrjax.concepts._held_out import PENALTIES
 from tcrjax.concepts._interactions import overlap
-from tcrjax.core import Layout, compiled
+from tcrjax.core import Layout, closed_form
 from tcrjax.numerics import Moments
 
-from ._tally import Tally, require_labels
+from ._tally import Tally, merged, require_labels
 
 # Beside a massive first token, the others vary by a tiny share of a column's variance.
 LEAST_PENALTY = 1e-10
@@ -26,22 +23,20 @@ LEAST_PENALTY = 1e-10
 
 def describe_folds(tallies: Sequence[Tally]) -> TCR:
     """With one fold, the probes are scored on the rows that they were fitted on."""
-    with jax.enable_x64(True):
-        scores, slopes, layouts = zip(
-            *(_probe(name, [own.of(name) for own in tallies]) for name in tallies[0].names),
-            strict=True,
-        )
+    probes = (_probe(name, [own.of(name) for own in tallies]) for name in tallies[0].names)
+    scores, slopes, layouts = zip(*probes, strict=True)
     # How the probes' guesses covary, over all rows.
-    explained, count = 0.0, 0.0
+    explained: Any = 0.0
+    count = 0.0
     for fold, tally in enumerate(tallies):
         if rows := tally.all_rows():
             side_by_side, share = np.hstack([own[fold] for own in slopes]), float(rows.count)
-            explained += share * side_by_side.T @ np.asarray(rows.covariance) @ side_by_side
+            explained += share * side_by_side.T @ rows.covariance @ side_by_side
             count += share
-    return _record(jnp.asarray(np.array(scores)), jnp.asarray(explained / count), Layout(layouts))
+    return _record(np.array(scores), explained / count, Layout(layouts))
 
 
-@compiled
+@closed_form
 def _record(scores: Any, explained: Any, layout: Layout) -> TCR:
     pairs = Measurement(overlap(explained, layout))
     return _assemble(Measurement(scores), pairs, layout, MSE(), Overlap())
@@ -50,7 +45,7 @@ def _record(scores: Any, explained: Any, layout: Layout) -> TCR:
 def _probe(name: str, folds: Sequence[Moments | None]) -> tuple[float, list[np.ndarray], Any]:
     """One concept's R², the slopes that score each fold, and its place in a layout."""
     present = {index: own for index, own in enumerate(folds) if own}
-    total = require_labels(name, _merged(list(present.values())))
+    total = require_labels(name, merged(folds))
     if len(present) == 1 < len(folds):
         raise ValueError(
             f"The labels of {name!r} lie in too few documents to hold any out. Label others."
@@ -61,17 +56,11 @@ def _probe(name: str, folds: Sequence[Moments | None]) -> tuple[float, list[np.n
     errors = np.zeros(len(penalties))
     for index, fold in present.items():
         others = [own for other, own in present.items() if other != index] or [fold]
-        train, test = (
-            jax.tree.map(np.asarray, _merged([*own, nothing])) for own in (others, [fold])
-        )
+        train, test = merged([*others, nothing]), merged([fold, nothing])
         slopes[:, index] = [_ridge(train, penalty) for penalty in penalties]
-        errors += [test.count * _error(own, train, test) for own in slopes[:, index]]
+        errors += [fold.count * _error(own, train, test) for own in slopes[:, index]]
     share = errors.min() / float(total.count * total.concept_variance.sum())
     return max(1 - share, 0.0), list(slopes[errors.argmin()]), total.layout[0]
-
-
-def _merged(parts: Sequence[Moments]) -> Moments | None:
-    return functools.reduce(Moments.merge, parts) if parts else None
 
 
 def _ridge(train: Any, penalty: float) -> Float[np.ndarray, "d m"]:

@@ -1,49 +1,45 @@
 """The moments of one site, from rows that come in batches of any length.
 
-They are kept in float64, since a model's first token may be thousands of times the others.
+The host sums them in float64, since a model's first token may be thousands of times the others.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from tcrjax.core import Concepts, Layout
-from tcrjax.numerics import Moments, moments
+from tcrjax.core import Concepts, Layout, Sample, hosted
+from tcrjax.numerics import Moments, sample_moments
 
 BLOCK = 1024
 
 
 class _Running:
-    """Rows wait until they fill a block, so that one compiled shape serves every batch."""
+    """Rows wait until they fill a block, for which a merge costs little beside the product."""
 
     def __init__(self, total: Moments | None = None) -> None:
         self.total, self.layout = total, Layout()
-        self.waiting: list[tuple[np.ndarray, np.ndarray]] = []
+        self.waiting: list[tuple[np.ndarray, Any]] = []
 
     def add(self, features: np.ndarray, concepts: Concepts) -> None:
         if concepts.layout != self.layout:
             self.flush()
             self.layout = concepts.layout
         if len(features):
-            self.waiting.append((features, np.asarray(concepts.columns)))
+            self.waiting.append((features, concepts.columns))
         if sum(len(rows) for rows, _ in self.waiting) >= BLOCK:
-            self.flush(whole_blocks=True)
+            self.flush()
 
-    def flush(self, whole_blocks: bool = False) -> Moments | None:
-        if not self.waiting:
-            return self.total
-        both = [np.concatenate(parts) for parts in zip(*self.waiting, strict=True)]
-        end = len(both[0]) - len(both[0]) % BLOCK * whole_blocks
-        for start in range(0, end, BLOCK):
-            count = min(BLOCK, end - start)
-            block: Any = [part[start : start + count].astype(float) for part in both]
-            rows, columns = (np.pad(part, [(0, BLOCK - count), (0, 0)]) for part in block)
-            with jax.enable_x64(True):
-                labels = Concepts(columns, None, self.layout)
-                part = moments(rows, labels, weights=np.arange(BLOCK) < count)
-                self.total = jax.block_until_ready(self.total.merge(part) if self.total else part)
-        self.waiting = [(both[0][end:].copy(), both[1][end:].copy())] * (end < len(both[0]))
+    def flush(self) -> Moments | None:
+        if self.waiting:
+            both: Any = map(np.concatenate, zip(*self.waiting, strict=True))
+            rows, columns = both
+            weights: Any = np.ones(len(rows))
+            sample = Sample(rows, Concepts(columns, None, self.layout), weights)
+            part = hosted(sample_moments)(sample, exact=True)
+            self.total, self.waiting = merged([self.total, part]), []
         return self.total
 
 
@@ -63,8 +59,8 @@ class Tally:
                 "every batch the same."
             )
         self.names = names
-        known = concepts.known
-        known = np.ones((len(features), len(names)), bool) if known is None else known
+        every = np.ones((len(features), len(names)), bool)
+        known = every if concepts.known is None else np.asarray(concepts.known)
         for index, name in enumerate(names):
             if name not in self.own and not known[:, index].all():
                 self.own[name] = _Running(self.of(name))  # until now, its rows were all rows
@@ -75,15 +71,20 @@ class Tally:
         self.whole.add(features, jax.tree.map(np.nan_to_num, concepts))
 
     def all_rows(self) -> Moments | None:
-        """For their mean and covariance. Like `of`, use the result with x64 on."""
+        """For their mean and covariance."""
         return self.whole.flush()
 
     def of(self, name: str) -> Moments | None:
         """The moments of the rows that have this concept's label."""
         if name in self.own:
             return self.own[name].flush()
-        with jax.enable_x64(True):
-            return (whole := self.all_rows()) and whole.select([name])
+        return (whole := self.all_rows()) and whole.select([name])
+
+
+@hosted
+def merged(parts: Sequence[Moments | None]) -> Moments | None:
+    present = [own for own in parts if own]
+    return functools.reduce(Moments.merge, present) if present else None
 
 
 def take(concepts: Concepts, rows: Any) -> Concepts:

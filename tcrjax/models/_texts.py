@@ -99,7 +99,7 @@ class TextBatches:
         each = (self.tokenizer(self._text(row), verbose=False)["input_ids"] for row in self.rows)
         return np.fromiter(map(len, each), int)
 
-    def _text(self, row: int) -> str:
+    def _text(self, row: Any) -> str:
         return " ".join(text) if _is_list(text := self.texts[row]) else text
 
     def _batch(self, rows: np.ndarray) -> tuple[dict[str, Any], dict[str, Labels], np.ndarray]:

@@ -11,6 +11,7 @@ from ._audit import audit_page, sweep_page
 from ._comparison import comparison_page
 from ._distill import distill_page, distill_table, gains_table, top_crops_png
 from ._erasure import description_page, erasure_page
+from ._models import scrub_page, trace_page
 from ._results import result_figure, result_png
 from ._scorecard import check_page
 from ._tables import description_table

@@ -15,10 +15,12 @@ from tcrjax.core import Shown, Status
 from tcrjax.editing import Fit
 from tcrjax.erasers import Comparison, Eraser
 from tcrjax.evaluation import Evaluation, Scorecard, titled_summary
+from tcrjax.models import Effects, Trace, effects_summary, trace_summary
 
 from ._audit import auroc_figure, coordinates_figure, sweep_figure
 from ._comparison import frontier_figure
 from ._erasure import group_figure, series_figure
+from ._models import effects_figure, trace_figure
 from ._page import as_png, drawing, label, new_figure
 from ._scorecard import scorecard_figure
 from ._topology import diagram_figure, overview_figure
@@ -69,6 +71,10 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
             return partial(scorecard_figure, titled_summary(one))
         case Comparison():
             return lambda _: frontier_figure(vars(one))
+        case Trace():
+            return partial(trace_figure, trace_summary(one))
+        case Effects():
+            return partial(effects_figure, effects_summary(one))
         case Attack():
             return partial(auroc_figure, attack_rows(attack_summary(one)))
         case Envelope():

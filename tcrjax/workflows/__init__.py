@@ -11,5 +11,7 @@ from ._describe import describe
 from ._distill import distill
 from ._embed import Encoding, embed
 from ._erase import erase
+from ._models import export, scrub, trace
 from ._output import Options, quiet
 from ._sweep import sweep
+from ._texts import Texts

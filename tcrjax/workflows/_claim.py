@@ -6,7 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from tcrjax.data import ERASER_FILE
+from tcrjax.data import ERASER_FILE, SCRUBBER_FILE
 
 from ._output import prepare_folder
 
@@ -19,6 +19,8 @@ SIGNATURES = {
     "distill": "concepts.png",
     "erase": ERASER_FILE,
     "demo": ERASER_FILE,
+    "scrub": SCRUBBER_FILE,
+    "trace": "trace.json",
     "sweep": "sweep.json",
     "check": "metrics.json",
 }

@@ -38,7 +38,8 @@ import onnxruntime
 saved = np.load("rows.npz")
 for name in {list(erasers)}:
     session = onnxruntime.InferenceSession(name + ".onnx")
-    modules = torch.export.load(name + ".pt2").module(), torch.load(name + ".pt", weights_only=False)
+    pickled = torch.load(name + ".pt", weights_only=False)
+    modules = torch.export.load(name + ".pt2").module(), pickled
     for rows in (saved["rows"], saved["rows"][:1]):
         found = [module(torch.tensor(rows)) for module in modules]
         for own in (*found, *session.run(["edited"], dict(features=rows))):

@@ -30,6 +30,7 @@ class Site:
     others: list[str] = dataclasses.field(default_factory=list)
     on_skip_path: bool = False
     per_token: bool = True
+    users: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def obstacle(self) -> str:
@@ -94,7 +95,8 @@ def _before_branch(site: Site, inside: tuple[str, ...]) -> Site | None:
     read_inside = bool(site.readers) and all(path.startswith(inside) for path in site.readers)
     if site.on_skip_path:
         return dataclasses.replace(site, name=site.name + READERS) if read_inside else None
-    return site if site.per_token and site.name.startswith(inside) else None
+    used_inside = any(f"{path}.".startswith(inside) for path in site.users)
+    return site if site.per_token and used_inside and site.name.startswith(inside) else None
 
 
 def _settled(site: Site, model: torch.nn.Module, calls: collections.Counter[str]) -> Site:
@@ -163,6 +165,7 @@ class _Watcher(TorchFunctionMode):
             return result
         path, module = self.stack[-1]
         for site in sites:
+            site.users.add(path)
             if not is_linear(module):
                 site.others.append(f"`{name}` in {path or 'the model'}")
                 site.on_skip_path |= name in ADDITIONS

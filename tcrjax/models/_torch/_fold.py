@@ -35,10 +35,10 @@ def folded(model: Any, edits: Sequence[tuple[str, Eraser, Sequence[str]]]) -> An
 
 
 def _fold(model: Any, path: str, matrix: Any, bias: Any, writes: bool) -> None:
-    layer = module_at(model, path)
+    layer: Any = module_at(model, path)
     if not is_linear(layer) or not layer.weight.is_floating_point():
         raise ValueError(f"{path} is not a plain linear layer. Fold before quantising or adapting.")
-    transposed = isinstance(layer, torch.nn.Linear)
+    transposed = hasattr(layer, "in_features")  # which GPT-2's layer has not
     kernel = layer.weight.detach().cpu().double()
     kernel = kernel.T if transposed else kernel
     if kernel.shape[writes] != len(matrix):

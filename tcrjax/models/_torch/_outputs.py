@@ -147,9 +147,7 @@ def last_states(
     return before, after, concepts, sources
 
 
-def _named(labels: Any, name: str, used: np.ndarray) -> np.ndarray:
+def _named(labels: Any, name: str, used: np.ndarray) -> Any:
     """Each used row's label as its class's name or its value, and `None` if it has none."""
     own = jax.tree.map(lambda leaf: spread_over(np.asarray(leaf), used.shape, name)[used], labels)
-    own = encode(own, name)
-    values = np.array(own.classes, object)[own.values] if own.classes else own.values.astype(object)
-    return values if own.known is None else np.where(own.known, values, np.array(None))
+    return encode(own, name).decoded()

@@ -1,0 +1,107 @@
+"""Trace or scrub a pretrained model on a table of texts, and export an eraser."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tcrjax import models, report
+from tcrjax.core import plain
+from tcrjax.data import SCRUBBER_FILE, load, sentence_transformer, serialise
+from tcrjax.erasers import check_options, plan_of
+from tcrjax.evaluation import as_limit, verdict_fields
+
+from ._output import Progress, quiet, write_outputs
+from ._texts import Corpus, Texts, at_most, load_model, read_corpus, split_rows
+
+
+def trace(given: Texts, out: Path, progress: Progress = quiet) -> dict[str, Any]:
+    """Write `trace.json` and `report.html`, and return the former."""
+    corpus = read_corpus(given)
+    model = load_model(given, corpus, progress)
+    every = np.ones(len(corpus.batches.rows), bool)
+    batches = at_most(corpus, every, given.max_texts, given.seed, "Traced")
+    traced = models.trace(model.network, batches, given.sites, progress=progress)
+    summary = _about(given, corpus) | models.trace_summary(traced)
+    return write_outputs(out, "trace.json", summary, report.trace_page(summary, traced))
+
+
+def scrub(
+    given: Texts,
+    out: Path,
+    method: str = "leace",
+    settings: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    held_out: int = 2000,
+    layers: bool = True,
+    limit: float = 0.1,
+    progress: Progress = quiet,
+) -> dict[str, Any]:
+    """Write the scrubber, the folded `model`, `metrics.json` and `report.html`."""
+    as_limit(limit, "--limit")
+    options, folder = dict(settings or {}), out / "model"
+    check_options({k: v for k, v in options.items() if k != "offset"}, plan_of("leace"))
+    if folder.exists() and not (out / SCRUBBER_FILE).exists():
+        raise ValueError(f"{folder} was not written by `tcrjax scrub`. Give --out another folder.")
+    if folder.resolve() == Path(given.model).resolve():
+        raise ValueError(f"{folder} would be replaced by its own edit. Give --out another folder.")
+    corpus = read_corpus(given)
+    train_rows, test_rows = split_rows(given, corpus, split)
+    model = load_model(given, corpus, progress)
+    train = at_most(corpus, train_rows, given.max_texts, given.seed, "Fitted on")
+    test = at_most(corpus, test_rows, held_out, given.seed, "Measured on")
+
+    network = model.network
+    scrubber = models.scrub(network, train, given.sites, method, progress=progress, **options)
+    measuring: Any = {
+        "key": jax.random.key(given.seed),
+        "mask_token": model.mask_token,
+        "limit": limit,
+    }
+    found = models.effects(
+        scrubber, network, test, train=train if layers else None, progress=progress, **measuring
+    )
+    assert found.scorecard is not None
+    summary = (
+        _about(given, corpus) | verdict_fields(found.scorecard) | models.effects_summary(found)
+    )
+    summary |= {"method": method, "sites": scrubber.sites, "ranks": scrubber.ranks}
+    summary["warnings"] = list(found.scorecard.warnings)
+
+    progress("folding the edits", 0, 1)
+    try:
+        folded = scrubber.fold(network)
+    except ValueError as error:
+        folded = None
+        summary["warnings"].append(f"No model was written. {error}")
+    summary = plain(summary | {"folded": None if folded is None else str(folder)})
+    page, saved = report.scrub_page(summary), serialise(scrubber, {"model": given.model})
+    with model.saving(folded, folder):
+        return write_outputs(out, "metrics.json", summary, page, {SCRUBBER_FILE: saved})
+
+
+def export(saved: Path, to: str, model: str | None, out: Path) -> dict[str, Any]:
+    """Write a saved eraser for another runtime."""
+    eraser = load(saved)
+    if isinstance(eraser, models.Scrubber):
+        raise ValueError(
+            f"{saved} holds a scrubber, which ships inside its model: `tcrjax scrub` wrote that "
+            "as the folder 'model', and transformers loads it."
+        )
+    if (model is None) == (to == "sentence-transformers"):
+        raise ValueError("--to sentence-transformers needs --model, and nothing else takes it.")
+    models.export(eraser, out, to, model and sentence_transformer(model))
+    return {"out": str(out), "to": to, "model": model, "width": eraser.widths[-1]}
+
+
+def _about(given: Texts, corpus: Corpus) -> dict[str, Any]:
+    return {
+        "file": given.table.origin,
+        "model": given.model,
+        "seed": given.seed,
+        "concepts": list(corpus.batches.concepts),
+        "within": None,
+        "notes": corpus.notes,
+    }

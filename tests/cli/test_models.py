@@ -1,0 +1,138 @@
+"""`trace`, `scrub` and `export`, from tables of texts."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def sentences():
+    people = ["He", "She", "Bob", "Anne", "Father", "Mother"]
+    parts = people, ["sees", "paints", "sells", "misplaces"], ["<b>cats", "boats", "tea", "maps"]
+    return pd.DataFrame(
+        {
+            "text": " ".join(words),
+            "words": list(words),
+            "tags": ["noun", "verb", None if words[2] == "tea" else "Noun "],
+            "<i>gender": "mf"[people.index(words[0]) % 2],
+            "document": words[1] + words[2],
+        }
+        for words in itertools.product(*parts)
+    )
+
+
+@pytest.fixture(scope="module")
+def language_model(tmp_path_factory):
+    """GPT-2's tokenizer, and a small model with random weights."""
+    import torch
+    import transformers
+
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2, n_positions=32)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", ENCODER])
+def test_each_piece_takes_its_words_label(name):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    texts = [["Unmistakably", ",", "naïve", "xylophonists"], ["Go"]]
+    batches = tcr.models.TextBatches(tokenizer, texts, [["a", "b", None, "c"], ["b"]], ["p", "q"])
+    ((inputs, labels, source),) = batches
+    found = labels["concept"].decoded()
+    assert source.tolist() == ["q", "p"] and inputs["attention_mask"][:, 0].all()
+    for row, label, word in [(1, "a", "unmistakably"), (1, "c", "xylophonists"), (0, "b", "go")]:
+        pieces = inputs["input_ids"][row].numpy()[found[row] == label]
+        assert tokenizer.decode(pieces).strip().lower() == word
+    assert len(pieces) == 1 < (found[1] == "c").sum() and set(found[0]) == {"b", None}
+
+
+@pytest.mark.pytorch
+def test_trace_reads_lists_of_words_from_any_table(run, language_model):
+    sentences().to_parquet("rows.parquet")
+    sentences().to_csv("rows.csv")
+    line = f"--model {language_model} --concepts tags,<i>gender --source document"
+    found = run(f"trace rows.parquet --text words {line} --out traced --json").json()
+    assert (found["documents"], np.shape(found["scores"])) == (16, (3, 2))
+    assert found["scores"][0][1] > 0.5 and found["born"]["tags"] == "transformer.h.0:input"
+    assert "'tags' has 2 classes: 'noun', 'verb'." in found["notes"]
+    assert "<i>" not in Path("traced/report.html").read_text()
+    assert "tags is born at" in run(f"trace rows.csv {line} --out again").out
+    assert_allclose(json.loads(Path("again/trace.json").read_text())["scores"], found["scores"])
+
+
+@pytest.mark.pytorch
+def test_scrub_writes_a_model_that_transformers_loads(run, language_model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    sentences().to_json("rows.jsonl", orient="records", lines=True)
+    line = f"scrub rows.jsonl --model {language_model} --text words --concept tags --out out"
+    found = run(f"{line} --json").json()
+    assert found["scrubbed"]["kl"] > 0 and len(found["layers"]) == 3 and "tags" in found["verdicts"]
+    stock, folded = map(AutoModelForCausalLM.from_pretrained, (language_model, "out/model"))
+    ids = torch.arange(300, 310)[None]
+    with tcr.load("out").applied(stock):
+        hooked = stock(ids).logits
+    assert (folded(ids).logits - hooked).abs().max() < 1e-4 < (stock(ids).logits - hooked).max()
+    assert "ships inside its model" in run("export out --to onnx --out eraser.onnx").err
+    assert "holds the output of `tcrjax scrub`" in run(line.replace("scrub", "trace")).err
+
+    again = run(f"{line} --sites transformer.h.0 --no-layers")
+    assert "No model was written" in again.out and not Path("out/model").exists()
+
+
+@pytest.mark.pytorch
+def test_a_scrubbed_sentence_encoder_keeps_its_pooling(run):
+    from sentence_transformers import SentenceTransformer
+
+    sentences().to_csv("rows.csv")
+    found = run(f"scrub rows.csv --model {ENCODER} --concept <i>gender --no-layers --out out")
+    assert "of its squared length" in found.out, found.err
+    stock, texts = SentenceTransformer(ENCODER), ["She is a pilot.", "Bob"]
+    with tcr.load("out").applied(stock.transformers_model):
+        hooked = stock.encode(texts)
+    assert_allclose(SentenceTransformer("out/model").encode(texts), hooked, atol=1e-4)
+    assert np.abs(stock.encode(texts) - hooked).max() > 0.01
+
+
+@pytest.mark.pytorch
+def test_export_takes_the_folder_of_an_eraser(run):
+    import onnxruntime
+
+    rows = np.load("rows.npz")
+    eraser = tcr.erasers.leace(rows["features"], rows["concept"])
+    tcr.save("erased/eraser.safetensors", eraser)
+    assert run("export erased --to onnx --out eraser.onnx").status == 0
+    (found,) = onnxruntime.InferenceSession("eraser.onnx").run(None, {"features": rows["features"]})
+    assert_allclose(found, eraser(rows["features"]), atol=1e-5)
+    assert "needs --model" in run("export erased --to sentence-transformers --out st").err
+
+
+@pytest.mark.parametrize(
+    ("line", "change", "message"),
+    [
+        ("trace --concepts tags", {"text": "Two words"}, "has 2 words in 'text', but 3 labels"),
+        ("trace --concepts tags --text body", {}, "no column 'body'"),
+        ("trace --concepts document", {"text": " "}, "no text"),
+        ("scrub --concept tags", {"split": "train"}, "has no test rows"),
+        ("scrub --concept tags --set steps=3", {}, "no chosen method has it"),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_loads(run, line, change, message):
+    sentences().assign(**change).to_parquet("rows.parquet")
+    found = run(f"{line} rows.parquet --model ./absent")
+    assert found.status == 2 and message in found.err
