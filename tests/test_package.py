@@ -1,7 +1,9 @@
 """Promises of the package as a whole: lazy imports, layers, precision and float64."""
 
 import ast
+import builtins
 import subprocess
+import symtable
 import sys
 from pathlib import Path
 
@@ -87,6 +89,22 @@ def test_packages_import_only_from_earlier_layers():
 )
 def test_an_import_up_or_sideways_is_noticed(source):
     assert imports_out_of_order("evaluation", source)
+
+
+def undefined_names(source):
+    """The linters cannot tell these from jaxtyping's shapes, so are told to pass over both."""
+    scopes = [symtable.symtable(source, "source", "exec")]
+    known = {one.get_name() for one in scopes[0].get_symbols() if one.is_local()}
+    for scope in scopes:
+        scopes += scope.get_children()
+    used = {one.get_name() for scope in scopes for one in scope.get_symbols() if one.is_global()}
+    return {name for name in used - known - vars(builtins).keys() if not name.startswith("__")}
+
+
+def test_every_name_is_defined():
+    assert undefined_names("import a\ndef f(b: 'n d'):\n    return a, b, len(c)") == {"c"}
+    for path in Path(tcr.__file__).parent.rglob("*.py"):
+        assert not undefined_names(path.read_text("utf-8")), path
 
 
 def test_float64_is_kept_when_x64_is_on():

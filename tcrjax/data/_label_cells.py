@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tcrjax.core import (
+    MOST_CLASSES,
     CellError,
     Labels,
     encode,
