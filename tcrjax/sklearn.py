@@ -5,27 +5,33 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from tcrjax import erasers
+from tcrjax.core import Encoding, check_aligned, from_frame, is_frame, warn
 
 __all__ = ["ConceptEraser"]
 
 FLOATS = [np.float64, np.float32]
+MEND = (
+    "Pass `concept=`, which in a pipeline is `STEP__concept=` unless metadata routing is enabled."
+)
 
 
 class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Erase a concept from features, alone or as a step of a `Pipeline`.
 
-    `fit(X, y)` erases `y`. `fit(X, y, concept=c)` erases `c` and takes `y` as the task to keep,
-    which is the form for a pipeline that goes on to predict `y`.
+    `fit(X, y, concept=c)` erases `c` and takes `y` as the task to keep. `fit(X, y)` erases `y`,
+    which in a pipeline is the target, so it warns. A data frame may have text columns.
 
     Args:
         method: a name as for `tcr.fit`, or a function with the erasers' shared signature.
         options: that method's own keyword arguments, such as `{"steps": 400}`.
         random_state: the seed of a random method.
+        erase_y: whether `fit` without a concept may erase `y`. `None` does so with a warning.
 
     Attributes:
         eraser_: the fitted `Eraser`, which `tcr.save` takes.
@@ -40,13 +46,19 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     # With metadata routing on, `concept=` reaches `fit` without a `set_fit_request`.
     __metadata_request__fit = {"concept": True}  # noqa: RUF012
 
+    # What one that was pickled before these existed lacks.
+    erase_y: bool | None = None
+    _encoding: Encoding | None = None
+
     def __init__(
         self,
         method: str | Callable[..., erasers.Eraser] = "leace",
         options: Mapping[str, Any] | None = None,
         random_state: Any = 0,
+        erase_y: bool | None = None,
     ) -> None:
         self.method, self.options, self.random_state = method, options, random_state
+        self.erase_y = erase_y
 
     def fit(self, X: Any, y: Any = None, concept: Any = None, sample_weight: Any = None) -> Self:
         method: Any = self.method
@@ -64,31 +76,58 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             )
         if sample_weight is not None and not np.asarray(sample_weight).any():
             raise ValueError("Every `sample_weight` is zero. Give some rows a positive weight.")
-        X = validate_data(self, X, dtype=FLOATS, ensure_min_samples=2)
+        check_aligned(X=X, y=y, concept=concept, sample_weight=sample_weight, options=options)
+        X, encoding = self._features(X, None, reset=True, ensure_min_samples=2)
+        if concept is None and not self.erase_y:
+            if self.erase_y is not None:
+                raise ValueError(f"ConceptEraser got no concept, and `erase_y` is false. {MEND}")
+            warn(
+                "ConceptEraser got no concept, so it erases `y`, which in a pipeline is what the "
+                f"model is to predict. {MEND} If `y` is the concept, set `erase_y=True`."
+            )
         concept, task = (y, None) if concept is None else (concept, y)
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
         with jax.enable_x64(X.dtype == np.float64):
             options = {"task": task, "weights": sample_weight, "key": key, **options}
             # On the host, float64 parameters stay so when they are copied outside this context.
             self.eraser_ = jax.device_get(method(X, concept, **options))
+            self._encoding = encoding
+            if isinstance(self.eraser_, erasers.Eraser):
+                self.eraser_ = self.eraser_.with_encoding(encoding)
             self._n_features_out = jax.eval_shape(self.eraser_, X).shape[1]
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=FLOATS, reset=False)
+        X = self._features(X, self._encoding, reset=False)[0]
         with jax.enable_x64(X.dtype == np.float64):
             return np.array(self.eraser_(X))
 
+    def _features(
+        self, X: Any, encoding: Encoding | None, reset: bool, **checks: Any
+    ) -> tuple[np.ndarray, Encoding | None]:
+        """Names and width are checked as scikit-learn does, before any text is encoded."""
+        text = encoding is not None and encoding.has_text
+        if is_frame(X) and (reset or text):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            rows, encoding = from_frame(X, encoding)
+            return check_array(rows, dtype=FLOATS, estimator=self, **checks), encoding
+        if text:
+            raise ValueError("ConceptEraser was fitted on a table with text. Pass a data frame.")
+        rows = validate_data(self, X, reset=reset, dtype=FLOATS, accept_sparse="csr", **checks)
+        return rows.toarray() if issparse(rows) else rows, encoding
+
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The input's names, unless the method changes the width."""
+        """The input's names, with `NAME=CATEGORY` for text, unless the method changes the width."""
         names = super().get_feature_names_out(input_features)
+        if self._encoding and (self._encoding.has_text or len(self._encoding.outputs) > len(names)):
+            names = np.array(self._encoding.outputs, object)
         if len(names) == self._n_features_out:
             return names
         return np.array([f"concepteraser{index}" for index in range(self._n_features_out)], object)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.required = True
+        tags.target_tags.required = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

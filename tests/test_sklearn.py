@@ -1,4 +1,7 @@
+import warnings
+
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
 from numpy.testing import assert_allclose
@@ -10,12 +13,12 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import tcrjax as tcr
 from tcrjax.sklearn import ConceptEraser
 from tests.oracles import leace_map
-from tests.rows import correlated
+from tests.rows import census, correlated
 
 FEATURES, CONCEPT, TASK, _ = correlated()
 
 
-@parametrize_with_checks([ConceptEraser()])
+@parametrize_with_checks([ConceptEraser(erase_y=True)])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -46,5 +49,40 @@ def test_a_method_gets_the_task_its_options_and_a_seed():
         ConceptEraser("magic").fit(FEATURES, CONCEPT)
     with pytest.raises(ValueError, match="'round': no chosen method has it"):
         ConceptEraser("inlp", {"round": 2}).fit(FEATURES, CONCEPT)
-    step = ConceptEraser("inlp", {"inlp.rounds": 2}).fit(FEATURES, CONCEPT)
+    step = ConceptEraser("inlp", {"inlp.rounds": 2}).fit(FEATURES, concept=CONCEPT)
     assert step.eraser_.settings["rounds"] == 2
+
+
+def test_erasing_the_target_is_said_unless_it_was_asked_for():
+    model = Pipeline([("erase", ConceptEraser()), ("predict", LogisticRegression())])
+    with pytest.warns(UserWarning, match="erases `y`.*erase_y=True"):
+        erased = model.fit(FEATURES, CONCEPT)[:-1].transform(FEATURES)
+    assert_allclose(erased, leace_map(FEATURES, CONCEPT)(FEATURES), atol=1e-4)
+    with warnings.catch_warnings(action="error"):
+        model.set_params(erase__erase_y=True).fit(FEATURES, CONCEPT)
+    with pytest.raises(ValueError, match="no concept"):
+        model.set_params(erase__erase_y=False).fit(FEATURES, CONCEPT)
+
+
+def test_names_and_index_are_kept_and_checked():
+    frame = pd.DataFrame(FEATURES, columns=list("abcd"), index=np.arange(200)[::-1])
+    step = ConceptEraser().set_output(transform="pandas")
+    erased = step.fit_transform(frame, concept=CONCEPT)
+    assert list(erased) == list("abcd") and erased.index.equals(frame.index)
+    assert erased.dtypes.eq(np.float32).all()
+    assert_allclose(step.eraser_(frame[list("dcba")]), erased, atol=1e-5)
+    with pytest.raises(ValueError, match="same order"):
+        step.transform(frame[list("dcba")])
+    with pytest.raises(ValueError, match="different indexes"):
+        step.fit(frame, concept=pd.Series(CONCEPT))
+
+
+def test_a_raw_table_goes_through_a_routed_pipeline():
+    people = census()
+    table = people.drop(columns=["sex", "rich"])
+    model = Pipeline([("erase", ConceptEraser()), ("predict", LogisticRegression(max_iter=999))])
+    with sklearn.config_context(enable_metadata_routing=True, transform_output="pandas"):
+        scores = cross_val_score(model, table, people.rich, cv=2, params={"concept": people.sex})
+        erased = model.fit(table, people.rich, concept=people.sex)[:-1].transform(table)
+    assert scores.min() > 0.7 and list(erased)[:2] == ["age", "role=Husband"]
+    assert_allclose(*erased.groupby(people.sex).mean().to_numpy(), atol=1e-9)

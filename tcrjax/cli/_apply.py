@@ -21,8 +21,10 @@ def apply(
         typer.Option(metavar="NAME", help="The features' column or pattern, if not as in the fit."),
     ] = None,
     labels: option.Labels = None,
+    on: option.On = None,
 ) -> Summary:
     """Apply a saved eraser to the features in a file."""
     from tcrjax import data, workflows
 
-    return workflows.apply(eraser, data.read_table(file, labels), out, features, progress)
+    workflows.check_arguments(eraser, file)
+    return workflows.apply(eraser, data.read_table(file, labels, on), out, features, progress)

@@ -14,7 +14,7 @@ def check(
     progress: option.Progress,
     edited: Annotated[
         Path,
-        typer.Option(metavar="FILE", help="The same rows in the same order, after any eraser."),
+        typer.Option(metavar="FILE", help="The same rows after any eraser, in order or by --on."),
     ],
     out: option.Out = Path("tcrjax-check"),
     edited_features: Annotated[

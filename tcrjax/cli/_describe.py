@@ -36,7 +36,9 @@ def describe(
     ],
     given: option.Given = None,
     features: option.Features = "features",
+    drop: option.Drop = None,
     labels: option.Labels = None,
+    on: option.On = None,
     missing: option.Missing = option.Gaps.error,
     source: Annotated[
         str | None,
@@ -56,5 +58,7 @@ def describe(
     from tcrjax import data, workflows
 
     skip = missing == "skip"
-    columns = workflows.Columns(concepts, features, source=source, given=given, skip_missing=skip)
-    return workflows.describe(data.read_table(file, labels), columns, score, out)
+    columns = workflows.Columns(
+        concepts, features, source=source, given=given, skip_missing=skip, drop=drop or ()
+    )
+    return workflows.describe(data.read_table(file, labels, on, skip), columns, score, out)

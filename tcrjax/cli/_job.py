@@ -33,10 +33,13 @@ def _read(
     split: option.Split = None,
     given: option.Given = None,
     features: option.Features = "features",
+    drop: option.Drop = None,
     labels: option.Labels = None,
+    on: option.On = None,
     missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     intersect: option.Intersect = False,
+    copies: option.Copies = True,
     limit: option.Limit = 0.1,
     seed: option.Seed = 0,
     **own: Any,
@@ -47,9 +50,9 @@ def _read(
     options = workflows.Options(
         seed, limit, own.get("pca"), option.parse_settings(own.get("settings"))
     )
-    return Rows(
-        data.read_table(file, labels), workflows.Columns(*names, missing == "skip"), options
-    )
+    skip = missing == "skip"
+    columns = workflows.Columns(*names, skip, drop or (), copies)
+    return Rows(data.read_table(file, labels, on, skip), columns, options)
 
 
 def job(

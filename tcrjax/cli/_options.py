@@ -28,7 +28,7 @@ Labels = Annotated[
     typer.Option(
         "--labels",
         metavar="FILE",
-        help="A file of more columns for the same rows, in the same order. May be repeated.",
+        help="A file of more columns for the same rows, in order or by --on. May be repeated.",
     ),
 ]
 Missing = Annotated[
@@ -51,7 +51,29 @@ Concept = Annotated[
 ]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="The column of the task to keep.")]
 Features = Annotated[
-    str, typer.Option(metavar="NAME", help="The features' column, or a pattern such as 'f_*'.")
+    str,
+    typer.Option(
+        metavar="A,B,...",
+        help="The features' columns or patterns, such as 'f_*'. Text is encoded, and so is "
+        "NAME:classes. A table with no column 'features' gives all that are not labels.",
+    ),
+]
+Drop = Annotated[
+    list[str] | None,
+    typer.Option(metavar="A,B,...", help="Columns or patterns that are not features."),
+]
+On = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KEY", help="Match the rows of the files by this column, not by position."
+    ),
+]
+Copies = Annotated[
+    bool,
+    typer.Option(
+        "--copies/--no-copies",
+        help="Whether equal rows are one source. In a coarse table they are different people.",
+    ),
 ]
 Split = Annotated[
     str | None,

@@ -61,7 +61,9 @@ def sweep(
     ] = None,
     out: option.Out = Path("tcrjax-sweep"),
     features: option.Features = "features",
+    drop: option.Drop = None,
     labels: option.Labels = None,
+    on: option.On = None,
     missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     seed: option.Seed = 0,
@@ -73,8 +75,11 @@ def sweep(
         raise ValueError(f"--shears must be numbers, such as 0,0.5,1, but {error}.") from error
     from tcrjax import data, workflows
 
-    table = None if file is None else data.read_table(file, labels)
-    columns = workflows.Columns(concept, features, source=source, skip_missing=missing == "skip")
+    skip = missing == "skip"
+    table = None if file is None else data.read_table(file, labels, on, skip)
+    columns = workflows.Columns(
+        concept, features, source=source, skip_missing=skip, drop=drop or ()
+    )
     options = workflows.Options(seed, settings=option.parse_settings(settings))
     return workflows.sweep(
         table,

@@ -61,4 +61,4 @@ from ._sweep import sweep
 from ._text import Grid, fields, percent, plain, settings_text
 from ._threads import threads
 from ._warn import warn
-from ._words import CellError, folded, is_gap, is_number, shown
+from ._words import CellError, folded, is_gap, is_number, shown, unfloated

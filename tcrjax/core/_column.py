@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from ._words import ANSWERS, NUMBER, CellError, folded, is_gap, is_number, shown
+from ._words import ANSWERS, NUMBER, CellError, folded, is_gap, is_number, shown, unfloated
 
 MOST_CATEGORIES, FEW_CATEGORIES = 1000, 20
 # Quantities that a spreadsheet has dressed up. As categories they would lose their order.
@@ -69,12 +69,12 @@ class Column:
         from sklearn.preprocessing import OneHotEncoder
 
         words, rows = _distinct(cells)
-        answers = _are_answers(categories)
-        known, keys = ([_key(word, answers) for word in own] for own in (categories, words))
+        known, keys = list(map(_key, categories)), list(map(_key, words))
         for word, key, count in zip(words, keys, np.bincount(rows).tolist(), strict=True):
             if key not in known:
                 tally[self.name, key and word] += count
         encoder = OneHotEncoder(categories=[known], handle_unknown="ignore", sparse_output=False)
+        encoder.set_output(transform="default")  # whatever the user has set for all of scikit-learn
         table = encoder.fit_transform(np.array(keys, object)[:, None])
         return table.astype(np.float32)[rows]
 
@@ -100,16 +100,17 @@ def holds_text(cells: np.ndarray) -> bool:
 
 
 def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Column:
-    """Numbers, unless most cells are text or are declared to be `classes`."""
+    """Numbers, unless most cells and most values are text, or are declared to be `classes`."""
     if _holds_vectors(cells):
         return Column(name, size=_numbers(cells).shape[1])
     if classes or holds_text(cells):
         words, rows = _distinct(cells)
         counts = np.bincount(rows) * [not is_gap(word) for word in words]
-        answers = _are_answers(words)
+        answers = all(is_gap(word) or folded(word) in ANSWERS for word in words)
         quantities = [QUANTITY.fullmatch(folded(word)) is not None for word in words]
-        if classes or answers or 2 * counts[quantities].sum() <= counts.sum():
-            return Column(name, _categories(words, counts, answers, classes))
+        numeric = any(2 * own[quantities].sum() >= own.sum() for own in (counts, counts > 0))
+        if classes or not (answers or numeric):
+            return Column(name, _categories(words, counts, classes))
     numbers = _numbers(cells)
     if fills and np.isnan(numbers).all():
         raise CellError(-1, "no values", "Leave it out.")
@@ -122,11 +123,11 @@ def _filled(name: str, numbers: np.ndarray) -> Column:
     return Column(name, fill=float(middle), marked=bool(gaps.any()))
 
 
-def _categories(words: list[str], counts: np.ndarray, answers: bool, declared: bool) -> Any:
+def _categories(words: list[str], counts: np.ndarray, declared: bool) -> Any:
     """Each in its commonest spelling, in an order that no spelling changes."""
     spelling: dict[str, str] = {}
     for _, word in sorted(zip(-counts, words, strict=True)):
-        key = _key(word, answers)
+        key = _key(word)
         spelling.setdefault(key, key and word)
     if len(spelling) > MOST_CATEGORIES:
         found = f"{len(spelling):,} different values, and the limit is {MOST_CATEGORIES:,}"
@@ -137,16 +138,9 @@ def _categories(words: list[str], counts: np.ndarray, answers: bool, declared: b
     return tuple(spelling[key] for key in sorted(spelling))
 
 
-def _are_answers(words: Any) -> bool:
-    return all(is_gap(word) or folded(word) in ANSWERS for word in words)
-
-
-def _key(word: str, answers: bool) -> str:
-    """What all spellings of one category share. One gap turns a column's 7 into 7.0."""
-    if is_gap(word):
-        return ""
-    key = folded(word)
-    return ANSWERS.get(key, key) if answers else re.sub(r"^(-?\d+)\.0$", r"\1", key)
+def _key(word: str) -> str:
+    """What all spellings of one category share."""
+    return "" if is_gap(word) else unfloated(folded(word))
 
 
 def _word(cell: Any) -> str:
@@ -167,7 +161,7 @@ def _holds_vectors(cells: np.ndarray) -> bool:
 
 
 def _numbers(cells: np.ndarray) -> Float[np.ndarray, "n size"]:
-    """With NaN for a gap."""
+    """With NaN for a gap, and 1 and 0 for yes and no."""
     if cells.dtype.kind in "cmM":
         raise UnclearColumnError(-1, f"values of type {cells.dtype}", "Give real numbers.")
     if cells.dtype == object and _holds_vectors(cells):
@@ -177,12 +171,12 @@ def _numbers(cells: np.ndarray) -> Float[np.ndarray, "n size"]:
     if cells.dtype.kind not in "OSUT":
         return cells.reshape(len(cells), -1).astype(float)
     words, rows = _distinct(cells)
-    truths, values = {"false": 0, "true": 1}, []
+    values = []
     for index, word in enumerate(words):
         if is_number(word):
             values.append(float(word))
-        elif is_gap(word) or word.lower() in truths:
-            values.append(truths.get(word.lower(), np.nan))
+        elif is_gap(word) or folded(word) in ANSWERS:
+            values.append(np.nan if is_gap(word) else ANSWERS[folded(word)] == "yes")
         else:
             found = f"the text {shown(word)} in place of a number"
             raise UnclearColumnError((rows == index).argmax(), found, "Write plain numbers.")

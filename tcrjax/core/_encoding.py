@@ -47,7 +47,8 @@ class Encoding:
 
     @property
     def has_text(self) -> bool:
-        return any(column.categories is not None for column in self.columns)
+        """Whether the table held more than plain numbers."""
+        return any(own.categories is not None or own.fill is not None for own in self.columns)
 
     def __repr__(self) -> str:
         return f"Encoding of {few(self.inputs)} as {len(self.outputs)} features"

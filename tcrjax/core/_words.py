@@ -39,3 +39,8 @@ def is_number(text: str) -> bool:
 
 def is_gap(text: str) -> bool:
     return folded(text) in (*MISSING_TEXT, *GAP_WORDS) or text.strip() == "None"
+
+
+def unfloated(text: str) -> str:
+    """7 for 7.0, as pandas writes a column of whole numbers once it has a gap."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)

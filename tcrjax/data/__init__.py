@@ -1,12 +1,14 @@
 """Files of rows, saved objects and built-in data."""
 
 from ._atomic import write_files
+from ._choose import USUAL, Features, choose_features, named_columns
 from ._digits import striped_digits
 from ._encoders import Encoder, Encoding, load_encoder
 from ._image_folder import image_table
 from ._images import Images, read_images
+from ._match import check_order, matched
 from ._memory import require_memory
-from ._names import folded, listed
+from ._names import folded, listed, unnumbered
 from ._pictures import open_picture
 from ._pretrained import sentence_transformer
 from ._read import read_table

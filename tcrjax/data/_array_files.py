@@ -1,5 +1,6 @@
 """Files of arrays: `.npy`, `.npz` and safetensors. Nothing is unpickled."""
 
+import math
 import tokenize
 import zipfile
 import zlib
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import safetensors
+import scipy
 
 from ._memory import require_memory
 from ._stored import Batch, Stored
@@ -26,7 +28,9 @@ class Npy(Stored):
 
     def __init__(self, path: Path, name: str) -> None:
         self.origin = path
-        super().__init__(path, self._mapped().dtype.names or [name])
+        fields = self._mapped().dtype.names
+        self.nameless = not fields
+        super().__init__(path, fields or [name])
 
     def _mapped(self) -> np.ndarray:
         with self.reading(*NUMPY_FAULTS, OverflowError, mend=NUMPY_MEND):
@@ -80,6 +84,29 @@ class Npz(Stored):
     def first_row(self, names: Sequence[str]) -> Batch:
         """Zeros of the right shape, since only its width is wanted and a row costs the whole."""
         return {name: np.zeros((1, *self._shape(name)[1:]), np.float32) for name in names}
+
+
+class Sparse(Stored):
+    """The one matrix that `scipy.sparse.save_npz` wrote. It is made dense a batch at a time."""
+
+    nameless = True
+
+    def __init__(self, path: Path, name: str) -> None:
+        super().__init__(path, [name])
+        with self.reading(*NUMPY_FAULTS, *ZIP_FAULTS, NotImplementedError, mend=NUMPY_MEND):
+            self.matrix = scipy.sparse.csr_array(scipy.sparse.load_npz(path))
+            self.matrix.check_format(full_check=True)
+
+    def cells(self, name: str) -> np.ndarray:
+        require_memory(8 * math.prod(self.matrix.shape), f"{self.origin}, made dense,")
+        return self.matrix.toarray()
+
+    def count(self, name: str) -> int:
+        return self.matrix.shape[0]
+
+    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
+        for start in range(0, self.matrix.shape[0], size):
+            yield {names[0]: self.matrix[start : start + size].toarray()}
 
 
 class Safetensors(Stored):

@@ -2,6 +2,7 @@
 
 import abc
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import pyarrow.parquet
 
 from ._cells import Cells
 from ._memory import require_memory
+from ._names import in_number_order
 from ._stored import Batch, Stored
 
 ARROW_FAULTS = pa.ArrowException, OSError, UnicodeError
@@ -40,19 +42,10 @@ class Tabular(Stored):
             for piece in self.pieces(names, size):
                 held = piece if held is None or not len(held) else pa.concat_tables([held, piece])
                 while len(held) >= size:
-                    yield self._named_classes(held.slice(0, size))
+                    yield _columns(held.slice(0, size), self.class_names)
                     held = held.slice(size)
             if held is not None and len(held):
-                yield self._named_classes(held)
-
-    def _named_classes(self, rows: pa.Table) -> Batch:
-        batch = dict(zip(rows.column_names, rows.columns, strict=True))
-        for name in batch.keys() & self.class_names.keys():
-            codes = batch[name]  # Hugging Face marks an unlabelled row with -1
-            batch[name] = pc.take(
-                self.class_names[name], pc.if_else(pc.less(codes, 0), None, codes)
-            )
-        return batch
+                yield _columns(held, self.class_names)
 
     def fetch(self, names: Sequence[str]) -> None:
         if names := [name for name in dict.fromkeys(names) if name not in self.fetched]:
@@ -70,6 +63,14 @@ class Tabular(Stored):
         if self.rows is None:
             self.rows = sum(len(batch[name]) for batch in self.batches([name], FETCHED_ROWS))
         return self.rows
+
+
+def _columns(rows: pa.Table, class_names: dict[str, pa.Array]) -> Batch:
+    batch = dict(zip(rows.column_names, rows.columns, strict=True))
+    for name in batch.keys() & class_names.keys():
+        codes = batch[name]  # Hugging Face marks an unlabelled row with -1
+        batch[name] = pc.take(class_names[name], pc.if_else(pc.less(codes, 0), None, codes))
+    return batch
 
 
 def _class_names(schema: pa.Schema) -> dict[str, pa.Array]:
@@ -100,6 +101,34 @@ class Parquet(Tabular):
                 yield pa.table(piece).select(names)
 
 
+class ParquetFolder(Tabular):
+    """Parts in the order of their names. A folder `NAME=VALUE` gives its rows that column."""
+
+    @staticmethod
+    def files(folder: Path) -> list[Path]:
+        """Those that Spark, Dask and pandas write, without their own records and checksums."""
+        found = (path for path in folder.rglob("*") if path.suffix.lower() in (".parquet", ".pq"))
+        hidden = re.compile(r"(^|/)[._]")
+        own = [
+            p for p in found if p.is_file() and not hidden.search(p.relative_to(folder).as_posix())
+        ]
+        return sorted(own, key=in_number_order)
+
+    def __init__(self, path: Path, files: Sequence[Path]) -> None:
+        from pyarrow import dataset  # which is slow to load
+
+        self.origin, paths = path, [file.as_posix() for file in files]
+        how = {"format": "parquet", "partitioning": "hive", "partition_base_dir": path.as_posix()}
+        with self.reading(*ARROW_FAULTS, mend="Keep the parts of one table alone in the folder."):
+            schemas = [dataset.dataset(paths, **how).schema, *map(pa.parquet.read_schema, paths)]
+            schema = pa.unify_schemas(schemas, promote_options="permissive")
+            self.dataset = dataset.dataset(paths, schema, **how)
+            super().__init__(path, schema, self.dataset.count_rows())
+
+    def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
+        return map(pa.table, self.dataset.to_batches(list(names), use_threads=False))
+
+
 class Whole(Tabular):
     """A table that is already in memory, or mapped into it."""
 
@@ -117,21 +146,24 @@ class Arrow(Whole):
     def __init__(self, path: Path) -> None:
         self.origin = path
         with self.reading(*ARROW_FAULTS, ValueError, KeyError, mend=self.mend):
-            table = _arrow_table(path)
+            if (path / "dataset_dict.json").is_file():
+                self.parts = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
+                # Their columns may differ in order, in presence and in the numbers of classes.
+                parts = [_part(_arrow_table(path / split), split) for split in self.parts]
+                table = pa.concat_tables(parts, promote_options="permissive")
+            else:
+                table = _arrow_table(path)
             table.validate(full=True)
         super().__init__(path, table)
 
 
+def _part(rows: pa.Table, split: str) -> pa.Table:
+    rows.validate(full=True)
+    columns = _columns(rows, _class_names(rows.schema))
+    return pa.table(columns | {"split": columns.get("split", pa.repeat(split, len(rows)))})
+
+
 def _arrow_table(path: Path) -> pa.Table:
-    if (path / "dataset_dict.json").is_file():
-        splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
-        parts = {split: _arrow_table(path / split) for split in splits}
-        return pa.concat_tables(
-            part
-            if "split" in part.column_names
-            else part.append_column("split", pa.repeat(split, len(part)))
-            for split, part in parts.items()
-        )
     if path.is_dir():
         shards = json.loads((path / "state.json").read_bytes())["_data_files"]
         return pa.concat_tables(_arrow_table(path / shard["filename"]) for shard in shards)
@@ -149,6 +181,25 @@ class JsonLines(Whole):
         options = pa.json.ReadOptions(block_size=min(size + 1, 2**30))
         mend = "Save it as UTF-8, with one JSON object a line, one type a column, and null for NaN."
         with self.reading(*ARROW_FAULTS, mend=mend):
-            table = pa.json.read_json(path, options)
+            try:
+                table = pa.json.read_json(path, options)
+            except pa.ArrowInvalid as error:
+                raise pa.ArrowInvalid(_with_line(path, str(error))) from error
             table.validate(full=True)
             super().__init__(path, table)
+
+
+def _with_line(path: Path, complaint: str) -> str:
+    """Arrow counts rows from 0, if at all, and passes over blank lines."""
+    named = re.search(r" in row (\d+)", complaint)
+    with path.open("rb") as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        for row, (number, line) in enumerate(lines):
+            try:
+                if not isinstance(json.loads(line), dict):
+                    return f"line {number} is not a JSON object"
+            except ValueError as error:
+                return f"line {number} is not valid JSON: {getattr(error, 'msg', 'not UTF-8')}"
+            if named and row == int(named[1]):
+                return f"line {number}: {complaint.replace(named[0], '')}"
+    return complaint

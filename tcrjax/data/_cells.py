@@ -1,15 +1,17 @@
 """Turn the cells of one column, NumPy's or Arrow's, into an array or into numbers."""
 
+import re
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tcrjax.core import CellError, as_numbers, shown
+from tcrjax.core import CellError, as_array, as_numbers, shown
 from tcrjax.core._words import NUMBER
 
 Cells = Any  # a NumPy or an Arrow array
+TRUTHS = "false", "true"
 
 
 def is_text(cells: Cells) -> bool:
@@ -25,7 +27,9 @@ def plain_arrow(cells: Cells) -> pa.Array:
         if cells.dtype.kind == "S":
             return pa.array(as_numpy(cells))
         # Arrow has neither bfloat16, whose kind is "V", nor another byte order.
-        return pa.array(cells.astype("f" if cells.dtype.kind == "V" else cells.dtype.str[1:]))
+        return pa.array(
+            as_array(cells).astype("f" if cells.dtype.kind == "V" else cells.dtype.str[1:])
+        )
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.combine_chunks()
     if isinstance(cells, pa.ExtensionArray):
@@ -79,6 +83,23 @@ def as_matrix(cells: Cells) -> np.ndarray:
     return matrix
 
 
+def holds_vectors(cells: Cells) -> bool:
+    if isinstance(cells, np.ndarray) and cells.dtype.kind not in "SU":
+        return cells[:1].size > 1
+    first = plain_arrow(cells[:1])
+    listing = is_text(first) and re.match(rf"\s*\[\s*{NUMBER}[\s,][^)]*$", first[0].as_py() or "")
+    return bool(listing) or pa.types.is_nested(first.type)
+
+
+def as_values(cells: Cells) -> np.ndarray:
+    """What an `Encoding` reads: a matrix for vectors, and else one number or text for each row."""
+    if holds_vectors(cells):
+        return as_matrix(cells)
+    if isinstance(cells, np.ndarray):
+        return as_array(as_numpy(cells)).reshape(len(cells))
+    return plain_arrow(cells).to_numpy(zero_copy_only=False)
+
+
 def _numbers(cells: Cells) -> np.ndarray:
     if isinstance(cells, np.ndarray) and cells.dtype.kind not in "SU":
         return cells
@@ -92,6 +113,10 @@ def _numbers(cells: Cells) -> np.ndarray:
         if (open_ended := pc.index(pc.ends_with(text, "]"), False).as_py()) >= 0:
             raise CellError(open_ended, "no whole list of numbers")
         return _numbers(pc.split_pattern_regex(pc.utf8_trim(text, "[] \r\n"), r"\s*,\s*|\s+"))
+    if len(text) and text[0].as_py().lower() in TRUTHS:
+        truths = pc.index_in(pc.utf8_lower(text), pa.array(TRUTHS))
+        if not truths.null_count:
+            return truths.to_numpy()
     try:
         return text.cast(pa.float64()).to_numpy()
     except pa.ArrowInvalid as error:

@@ -67,8 +67,10 @@ def _from_text(values: np.ndarray, name: str, kind: Kind | None) -> tuple[np.nda
     return spelled[rows], (empty if kind == "classes" else gap)[rows]
 
 
-def check_gaps(raw: np.ndarray, missing: np.ndarray, name: str, skip: bool) -> None:
-    if not missing.any() or (skip and not missing.all()):
+def check_gaps(raw: np.ndarray, missing: np.ndarray, name: str, skip: Any) -> None:
+    """`skip` is whether a label may be missing, for all rows or for each."""
+    missing = missing if missing.all() else missing & ~np.asarray(skip)
+    if not missing.any():
         return
     row = missing.argmax()
     cell = str(raw[row]).strip() if raw.ndim == 1 else ""
@@ -80,7 +82,7 @@ def check_gaps(raw: np.ndarray, missing: np.ndarray, name: str, skip: bool) -> N
     raise CellError(row, "a missing label" + f" ({cell})" * bool(cell), mend)
 
 
-def as_labels(raw: np.ndarray, name: str, kind: Kind | None, skip: bool) -> Labels:
+def as_labels(raw: np.ndarray, name: str, kind: Kind | None, skip: Any) -> Labels:
     """Floats that take a few whole values, such as 0.0 and 1.0, are classes unless `kind` says."""
     values, missing = tidy(raw, name, kind)
     floats = values.dtype.kind == "f"

@@ -18,10 +18,23 @@ def family(name: str) -> str:
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
-    """The names that match a pattern, with f_2 before f_10, and never a row index."""
+    """The names that match a pattern, and never a row index. A mark before a name is passed over.
+
+    They keep their order, but numbered ones follow the first of their family, f_2 before f_10.
+    """
     wanted = re.compile(fnmatch.translate(folded(pattern)))
-    found = [n for n in names if wanted.match(folded(n)) and not ROW_INDEX.fullmatch(folded(n))]
-    return sorted(found, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), folded(name)))
+    bare = {name: re.sub(r"^\W+", "", folded(name)) for name in names}
+    found = [
+        name
+        for name, own in bare.items()
+        if (wanted.match(own) or wanted.match(folded(name))) and not ROW_INDEX.fullmatch(own)
+    ]
+    place = {own: at for at, own in enumerate(dict.fromkeys(family(bare[n]) for n in found))}
+    return sorted(found, key=lambda name: (place[family(bare[name])], in_number_order(bare[name])))
+
+
+def in_number_order(name: object) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(name))
 
 
 def unnumbered(names: Sequence[str]) -> list[str]:

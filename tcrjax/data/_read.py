@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ._array_files import Npy, Npz, Safetensors
-from ._arrow_files import Arrow, JsonLines, Parquet
+from ._array_files import Npy, Npz, Safetensors, Sparse
+from ._arrow_files import Arrow, JsonLines, Parquet, ParquetFolder
+from ._match import joined
+from ._saved import ERASER_FILE
 from ._stored import Stored
 from ._table import Table
 from ._text_files import Delimited
 
 READERS: dict[str, Callable[[Path], Stored]] = {
-    ".npz": Npz,
     ".safetensors": Safetensors,
     **dict.fromkeys([".parquet", ".pq"], Parquet),
     **dict.fromkeys([".arrow", ".feather"], Arrow),
@@ -18,26 +19,40 @@ READERS: dict[str, Callable[[Path], Stored]] = {
 }
 
 
-def read_table(path: Path, labels: Sequence[Path] | None = None) -> Table:
-    """The columns of a file, and beside them those of any label files, row for row."""
+def read_table(
+    path: Path, labels: Sequence[Path] | None = None, on: str | None = None, skip: bool = False
+) -> Table:
+    """The columns of a file, and beside them those of any label files.
+
+    Their rows are matched by the key `on`, or else by position. With `skip`, a row whose key a
+    label file lacks has missing labels.
+    """
     # An .npy, or a CSV without a header, holds the features, or a label named after its file.
     beside = tuple(Table(str(other), _open(other, other.stem)) for other in labels or ())
-    return Table(str(path), _open(path, "features"), beside)
+    table = Table(str(path), _open(path, "features"), beside)
+    return joined(table, on, skip) if on else table
 
 
 def _open(path: Path, array_name: str) -> Stored:
     if path.is_dir():
         if any((path / name).is_file() for name in ("state.json", "dataset_dict.json")):
             return Arrow(path)
+        if (path / ERASER_FILE).is_file():
+            raise ValueError(f"{path} holds an eraser, and no rows. Name a file of rows.")
+        if files := ParquetFolder.files(path):
+            return ParquetFolder(path, files)
         raise ValueError(
-            f"{path} is a folder, and not one from `save_to_disk` of Hugging Face's datasets. "
-            "Name a file. For a folder of images, run `tcrjax embed` first."
+            f"{path} is a folder, but holds no Parquet files and is not from `save_to_disk` of "
+            "Hugging Face's datasets. Name a file. For images, run `tcrjax embed` first."
         )
     path.open("rb").close()  # names the path and the cause, which not every reader does
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return Npy(path, array_name)
-    if suffix in (".csv", ".tsv", ".txt"):
+    if suffix == ".npz":
+        arrays = Npz(path)
+        return Sparse(path, array_name) if {"format", "shape", "data"} <= set(arrays) else arrays
+    if suffix in (".csv", ".tsv", ".txt", ".vec"):
         return Delimited(path, array_name)
     if suffix not in READERS:
         raise ValueError(

@@ -18,6 +18,8 @@ class Stored(Mapping[str, np.ndarray]):
     """One subclass for each format. An unused column is never read, so it cannot get in the way."""
 
     ragged = True  # whether its columns can differ in length
+    nameless = False  # whether it is one array, whose name is not the file's own
+    parts: Sequence[str] = ()  # the values of a `split` column that stands for its folders
 
     def __init__(self, origin: Path | str, names: Sequence[str]) -> None:
         self.origin, self.names = origin, collections.Counter(names)
@@ -51,6 +53,10 @@ class Stored(Mapping[str, np.ndarray]):
     def types(self, names: Sequence[str]) -> dict[str, Any]:
         """The Arrow types of those columns that a format without types holds as text."""
         return {}
+
+    def subject(self, name: str) -> str:
+        """A column as a message names it."""
+        return str(self.origin) if self.nameless else f"{self.origin}: column {name!r}"
 
     def place(self, row: int) -> str:
         """A row as a message names it."""

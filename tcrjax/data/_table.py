@@ -2,34 +2,44 @@
 
 import contextlib
 import dataclasses
+import difflib
 import functools
 import itertools
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from shlex import quote
+from typing import Any
 
 import numpy as np
 
-from tcrjax.core import CellError, Labels, folded, shown
+from tcrjax.core import CellError, Encoding, Labels, Tally, UnclearColumnError, folded
 from tcrjax.core._labels import Kind
 
-from ._cells import as_matrix, as_numpy, as_texts
+from ._cells import as_matrix, as_numpy, as_texts, as_values, holds_vectors
 from ._label_cells import as_labels, check_gaps, tidy
-from ._names import family, family_pattern, listed, matching, unnumbered
+from ._names import family_pattern, listed, matching
 from ._stored import Batch, InMemory, Stored
 
 BATCH_VALUES = 2**22
 BATCH_ROWS = 2**13  # an eraser may be far wider inside than its input
-IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uid|row)")
-FEWEST_FOR_IDENTIFIER = 20
+FEWEST_FOR_EMBEDDING = 4  # numbered columns
+NO_LABELS = "Add the file that holds the labels with --labels FILE."
+NOTHING_SUITS = {
+    "--features": "It holds only labels. Name the file of features, and this one with --labels.",
+    "--on": "Name a file of its rows' keys as the first --labels FILE, or save them with it.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Columns by name. `origin` names the file in messages, and `beside` are its label files."""
+    """Columns by name. `origin` names the file in messages, and `beside` are its label files.
+
+    `key` is the column by which their rows were matched, if any.
+    """
 
     origin: str
     columns: Mapping[str, np.ndarray]
     beside: tuple["Table", ...] = ()
+    key: str | None = None
 
     @functools.cached_property
     def stored(self) -> Stored:
@@ -54,62 +64,50 @@ class Table:
             raise ValueError(f"{self.origin}: {name!r} could be any of {close}. Name one exactly.")
         return close[0] if close else None
 
-    def require(self, name: str, option: str) -> str:
-        found = self.find(name)
-        if found is not None:
+    def require(self, name: str, option: str, among: Sequence[str] | None = None) -> str:
+        """The column of that name, or a message that offers those that would suit the option."""
+        if (found := self.find(name)) is not None:
             return found
-        mend = f"Give {option} one of: {listed(self.homes) or '(it is empty)'}."
-        if option == "--features" and (pattern := family_pattern(list(self.columns))):
-            mend += f" For many columns give a pattern: --features '{pattern}'."
-        elif option == "--features":
-            mend += " Its cells must be vectors. To make those from text, run `tcrjax embed` first."
-        elif not self.beside and len(set(map(family, self.columns))) == 1:
-            mend = "Add the file that holds the labels with --labels FILE."
-        raise ValueError(f"{self.origin} has no column {name!r}. {mend}")
-
-    def feature_names(self, wanted: str, labels: Collection[str] = ()) -> list[str]:
-        """The columns that `wanted` names: one, a pattern, or several of either with commas."""
-        parts = [wanted] if self.find(wanted) else wanted.split(",")
-        names = [name for part in parts for name in self._matches(part.strip(), labels)]
-        return list(dict.fromkeys(names))
-
-    def _matches(self, part: str, labels: Collection[str]) -> list[str]:
-        exact = self.find(part)
-        names = [exact] if exact else matching(self.columns, part)
-        # A list column that was written to CSV has become NAME_0, NAME_1 and so on.
-        names = names or matching(self.columns, f"{part}_[0-9]*")
-        names = names or [self.require(part, "--features")]
-        doubt = {name: "is both a label and a feature" for name in names if name in labels}
-        if not exact and not doubt:
-            doubt = self._doubtful(names)
-        for name, reason in doubt.items():
-            better = family_pattern(list(self.columns))
-            raise ValueError(
-                f"{self.origin}: column {name!r} {reason}. Narrow --features"
-                + (f", as in '{better}'" if better and better != folded(part) else "")
-                + ", or list the columns with commas."
+        names = matching(self.homes, "*") if among is None else list(among)
+        vectors, pattern = self.vectors(names), family_pattern(names)
+        numbered = set(matching(names, pattern) if pattern else ())
+        if option == "--features" and (vectors or pattern):
+            offers = [*vectors, *filter(None, [pattern])]
+            examples = " or ".join(f"{option} {quote(own)}" for own in offers[:3])
+            mend = f"Name the features, as in {examples}."
+            mend += " For every column that is no label, use --features '*'." * (not vectors)
+        else:
+            embedding = {*vectors, *(numbered if len(numbered) >= FEWEST_FOR_EMBEDDING else ())}
+            names = names if option == "--drop" else [n for n in names if n not in embedding]
+            mend = (
+                f"Give {option} one of: {listed(names)}."
+                if names
+                else NOTHING_SUITS.get(option, NO_LABELS)
             )
-        return names
+        close = difflib.get_close_matches(folded(name), {folded(own): 0 for own in names}, 1, 0.75)
+        hint = f"Did you mean {self.find(close[0])!r}? " if close else ""
+        lack = "is one array, with" if self.stored.nameless and not self.beside else "has"
+        raise ValueError(f"{self.origin} {lack} no column {name!r}. {hint}{mend}")
 
-    def _doubtful(self, matches: list[str]) -> dict[str, str]:
-        """Those of a pattern's matches that may be labels or identifiers, with the reason."""
-        lone = unnumbered(matches)
-        if 0 < len(lone) < len(matches):
-            return dict.fromkeys(lone, "matches too, but is not numbered as the features are")
-        # In a file without a header, an identifier is numbered too, and stands at one end.
-        sample = next(self.batches(lone or [matches[0], matches[-1]], 1000), {})
-        return {
-            name: "looks like an identifier, not a feature"
-            for name, cells in sample.items()
-            if IDENTIFIER.fullmatch(folded(name))
-            or _counts_rows(self._matrix(name, cells, 0), in_order=not lone)
-        }
+    def vectors(self, names: Sequence[str]) -> list[str]:
+        """Those of these columns whose cells hold several values."""
+        found = []
+        for home, own in self._by_home(names):
+            with contextlib.suppress(
+                ValueError, StopIteration
+            ):  # a bad column is no reason to stop
+                found += [
+                    name for name, cells in home.first_row(own).items() if holds_vectors(cells)
+                ]
+        return found
 
-    def shape(self, names: Sequence[str]) -> tuple[int, int]:
+    def shape(self, names: Sequence[str], encoding: Encoding | None = None) -> tuple[int, int]:
         """The rows and the width of these features, without reading them. The rows may be rough."""
         count = self.homes[names[0]].rough_count(names[0])
         if not count:
             raise ValueError(f"{self.origin} has no rows.")
+        if encoding and encoding.has_text:
+            return count, len(encoding.outputs)
         width = 0
         for home, own in self._by_home(names):
             width += sum(self._matrix(*pair, 0).shape[1] for pair in home.first_row(own).items())
@@ -123,29 +121,59 @@ class Table:
         groups = self._by_home(names)
         if len(groups) > 1 or groups[0][0].ragged:
             for name in names:
-                self._check_count(name, self.count(names[0]))
+                self.check_count(name, self.count(names[0]))
         for parts in zip(*(home.batches(own, size) for home, own in groups), strict=True):
             yield {name: cells for part in parts for name, cells in part.items()}
 
     def feature_batches(
-        self, names: Sequence[str], others: Sequence[str] = ()
+        self,
+        names: Sequence[str],
+        others: Sequence[str] = (),
+        encoding: Encoding | None = None,
+        tally: Tally | None = None,
     ) -> Iterator[tuple[np.ndarray, Batch]]:
-        """Checked features in float32 or wider, each batch with the cells of `others`."""
-        size = min(max(BATCH_VALUES // self.shape(names)[1], 1), BATCH_ROWS)
+        """Checked features in float32 or wider, each batch with the cells of `others`.
+
+        Text needs the `encoding` whose inputs these are, which counts its surprises in `tally`.
+        """
+        size = min(max(BATCH_VALUES // self.shape(names, encoding)[1], 1), BATCH_ROWS)
         widths: dict[str, int] = {}
         for index, batch in enumerate(self.batches([*names, *others], size)):
-            blocks = [self._matrix(name, batch.pop(name), index * size, widths) for name in names]
-            yield blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1), batch
+            own, start = {name: batch.pop(name) for name in names}, index * size
+            if encoding and encoding.has_text:
+                yield (
+                    self._encoded(own, start, encoding, Tally() if tally is None else tally),
+                    batch,
+                )
+            else:
+                blocks = [self._matrix(*pair, start, widths) for pair in own.items()]
+                yield blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1), batch
 
-    def features(self, names: Sequence[str]) -> np.ndarray:
+    def features(
+        self, names: Sequence[str], encoding: Encoding | None = None, tally: Tally | None = None
+    ) -> np.ndarray:
         """The named columns side by side."""
         rows, start = np.empty(0), 0
-        for block, _ in self.feature_batches(names):
+        for block, _ in self.feature_batches(names, (), encoding, tally):
             if not start:
                 rows = np.empty((self.count(names[0]), block.shape[1]), block.dtype)
             rows[start : start + len(block)] = block
             start += len(block)
         return rows
+
+    def values(self, batch: Batch, start: int = 0) -> dict[str, np.ndarray]:
+        """A batch's cells as an `Encoding` reads them."""
+        values = {}
+        for name, cells in batch.items():
+            with self.locating(name, start):
+                values[name] = as_values(cells)
+        return values
+
+    def _encoded(self, batch: Batch, start: int, encoding: Encoding, tally: Tally) -> np.ndarray:
+        own, values = dict(zip(encoding.inputs, batch, strict=True)), self.values(batch, start)
+        cells = {name: values[column] for name, column in own.items()}
+        rows = encoding.encode(cells, lambda name: self.locating(own[name], start), tally)
+        return rows.astype(np.float32)
 
     def _matrix(
         self, name: str, cells: object, start: int, widths: dict[str, int] | None = None
@@ -169,13 +197,13 @@ class Table:
 
     def column(self, name: str, count: int | None = None) -> np.ndarray:
         """A whole column, which must have `count` rows."""
-        self._check_count(name, count)
+        self.check_count(name, count)
         with self.locating(name):
             values = np.atleast_1d(as_numpy(self.homes[name].cells(name)))
         return values[:, 0] if values.shape[1:] == (1,) else values
 
-    def labels(self, name: str, count: int, kind: Kind | None = None, skip: bool = False) -> Labels:
-        """A label column. With `skip`, a missing label is masked and not refused."""
+    def labels(self, name: str, count: int, kind: Kind | None = None, skip: Any = False) -> Labels:
+        """A label column. Where `skip` is true, a missing label is masked and not refused."""
         with self.locating(name):
             return as_labels(self.column(name, count), name, kind, skip)
 
@@ -188,7 +216,7 @@ class Table:
                 texts = as_texts(batch[name])
             yield texts, {other: batch[other] for other in others}
 
-    def keys(self, name: str, count: int, skip: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def keys(self, name: str, count: int, skip: Any = False) -> tuple[np.ndarray, np.ndarray]:
         """A column that groups rows, such as a split or a source, and where it has no value."""
         raw = self.column(name, count)
         with self.locating(name):
@@ -198,24 +226,6 @@ class Table:
             check_gaps(raw, missing, name, skip)
         return np.where(missing, values[missing.argmin()], values), missing
 
-    def check_order(self, features: Collection[str]) -> None:
-        """Refuse a label file whose rows, by a column that both files have, are other rows."""
-        own = {folded(name): name for name in self.columns if name not in features}
-        for other in self.beside:
-            shared = {own[folded(name)]: name for name in other.columns if folded(name) in own}
-            for name, twin in shared.items():
-                here = self.column(name)
-                self._check_count(twin, len(here), other.stored)
-                there = other.column(twin)
-                if here.ndim == there.ndim == 1 and (differs := _differs(here, there)).any():
-                    row = differs.argmax()
-                    raise ValueError(
-                        f"{other.origin}: column {twin!r} has {shown(there[row])} in "
-                        f"{other.stored.place(int(row))}, where {self.origin} has "
-                        f"{shown(here[row])}. Rows are matched by position: sort both files in "
-                        "the same way, or rename that column in one."
-                    )
-
     @contextlib.contextmanager
     def locating(self, name: str, start: int = 0) -> Iterator[None]:
         """Name the file, the column and the row in a complaint about cells from `start` on."""
@@ -224,36 +234,23 @@ class Table:
         except CellError as error:
             home = self.homes[name]
             place = f" in {home.place(start + error.row)}" if error.row >= 0 else ""
+            others = (
+                f" Or leave the column out with --drop {quote(name)}. If it holds categories, add "
+                f"{quote(name + ':classes')} to --features, after '*' and a comma for all the rest."
+            )
             raise ValueError(
-                f"{home.origin}: column {name!r} has {error.found}{place}. {error.mend}"
+                f"{home.subject(name)} has {error.found}{place}. {error.mend}"
+                + others * isinstance(error, UnclearColumnError)
             ) from error
 
     def _by_home(self, names: Sequence[str]) -> list[tuple[Stored, list[str]]]:
         runs = [list(run) for _, run in itertools.groupby(names, lambda n: id(self.homes[n]))]
         return [(self.homes[run[0]], run) for run in runs]
 
-    def _check_count(self, name: str, count: int | None, home: Stored | None = None) -> None:
+    def check_count(self, name: str, count: int | None, home: Stored | None = None) -> None:
         home = self.homes[name] if home is None else home
         if count is not None and home.count(name) != count:
             raise ValueError(
-                f"{home.origin}: column {name!r} has {home.count(name)} rows, but the features in "
+                f"{home.subject(name)} has {home.count(name)} rows, but the features in "
                 f"{self.origin} have {count}. Give it one entry per row."
             )
-
-
-def _counts_rows(matrix: np.ndarray, in_order: bool) -> bool:
-    """Whether it is one column of whole numbers that never repeat."""
-    whole = matrix.shape[1] == 1 and (matrix == np.round(matrix)).all()
-    rising = np.diff(matrix[:, 0] if in_order else np.sort(matrix[:, 0])) > 0
-    return bool(whole and rising.all() and len(matrix) >= FEWEST_FOR_IDENTIFIER)
-
-
-def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    (a, a_missing), (b, b_missing) = (tidy(values, "", "classes") for values in (first, second))
-    if "U" in (a.dtype.kind, b.dtype.kind):
-        same = np.strings.lower(a.astype(str)) == np.strings.lower(b.astype(str))
-    elif "f" in (a.dtype.kind, b.dtype.kind):
-        same = a.astype(np.float32) == b.astype(np.float32)
-    else:
-        same = a == b
-    return ~(same | a_missing | b_missing)

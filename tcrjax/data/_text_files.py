@@ -1,4 +1,4 @@
-"""CSV and TSV as people save them: any usual separator, a title, blank rows, decimal commas."""
+"""Text tables as people save them: any usual separator, a title, blank rows, decimal commas."""
 
 import csv
 import itertools
@@ -17,8 +17,9 @@ from tcrjax.core import is_number, shown
 from ._arrow_files import FETCHED_ROWS, Tabular
 
 SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also occur inside numbers
+SPACES = " "  # any run of them, as in `numpy.savetxt`, GloVe and word2vec
 SAMPLED_LINES = 200
-BLOCK_BYTES = 2**22
+BLOCK_BYTES, SPACED_CELLS = 2**22, 2**18
 COMMA_DECIMAL = r"^\s*([+-]?\d*),(\d+(?:[eE][+-]?\d+)?)\s*$"
 POINT_DECIMAL = r"^\s*[+-]?\d*\.\d+([eE][+-]?\d+)?\s*$"
 THOUSANDS = r"^\s*[+-]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
@@ -47,7 +48,10 @@ class Delimited(Tabular):
         usual = "\t" if path.suffix.lower() == ".tsv" else ","
         best = max(SEPARATORS, key=lambda mark: _agreement(samples[mark]))
         self.separator = best if _agreement(samples[best]) else usual
-        self.header_end, names = _header(samples[self.separator], name)
+        if not _agreement(samples[best]) and _is_spaced(spaced := list(_records(lines, SPACES))):
+            self.separator, samples[SPACES] = SPACES, spaced
+        self.header_end, names = _header(samples[self.separator], name, self.separator == SPACES)
+        self.nameless = self.header_end == 0 and names == [name]
         self._check_header(samples[self.separator], len(names))
         body = [cells for line, cells in samples[self.separator] if line > self.header_end]
         self.decimal_commas = _has_decimal_commas([cell for row in body for cell in row])
@@ -59,7 +63,8 @@ class Delimited(Tabular):
         first = next(index for index, (_, cells) in enumerate(records) if len(cells) == width)
         line, above = records[max(first - 1, 0)]
         nearly = len(above) > 1 and abs(len(above) - width) == 1
-        if nearly and any(map(is_number, records[first][1])):
+        counts = self.separator == SPACES and all(map(str.isdigit, above))  # as word2vec starts
+        if nearly and not counts and any(map(is_number, records[first][1])):
             raise ValueError(
                 f"{self.origin}: line {line} has {len(above)} names, but the rows below have "
                 f"{width} cells. Name every column, and drop any separator at the end of lines."
@@ -69,6 +74,27 @@ class Delimited(Tabular):
         return Path(self.origin).open(encoding="utf-8-sig", newline="")
 
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
+        start = 0
+        for piece in self._spaced_pieces() if self.separator == SPACES else self._csv_pieces():
+            rows = pa.table(_without_blank_rows(piece)).select(names)
+            if self.separator == "\t":
+                self._check_quotes(pa.table(piece), start)
+            yield self._with_points(rows, start) if self.decimal_commas else rows
+            start += len(rows)
+
+    def _spaced_pieces(self) -> Iterator[pa.RecordBatch]:
+        with self._open() as file:
+            rows = (own for own in _records(file, SPACES) if own[0] > self.header_end)
+            while records := list(itertools.islice(rows, SPACED_CELLS // len(self) + 1)):
+                for line, cells in records:
+                    if len(cells) != len(self):
+                        raise pa.ArrowInvalid(
+                            f"line {line} has {len(cells)} cells, not {len(self)}"
+                        )
+                columns = zip(*(cells for _, cells in records), strict=True)
+                yield pa.record_batch([pa.array(own, pa.string()) for own in columns], list(self))
+
+    def _csv_pieces(self) -> Iterator[pa.RecordBatch]:
         def skip_if_blank(row: Any) -> str:
             return "error" if row.text.strip(f' \t"{self.separator}') else "skip"
 
@@ -82,14 +108,8 @@ class Delimited(Tabular):
             delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_if_blank
         )
         as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(self, pa.string()))
-        start = 0
         with pa.csv.open_csv(self.origin, reading, parsing, as_text) as reader:
-            for piece in reader:
-                rows = pa.table(_without_blank_rows(piece)).select(names)
-                if self.separator == "\t":
-                    self._check_quotes(pa.table(piece), start)
-                yield self._with_points(rows, start) if self.decimal_commas else rows
-                start += len(rows)
+            yield from reader
 
     def _check_quotes(self, rows: pa.Table, start: int) -> None:
         """Much TSV is written without quoting, so a text's own quote mark can swallow rows."""
@@ -135,8 +155,28 @@ class Delimited(Tabular):
 
 
 def _records(lines: Any, separator: str) -> Iterator[Record]:
+    if separator == SPACES:
+        return _spaced_records(lines)
     reader = csv.reader(lines, delimiter=separator)
     return ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+
+
+def _spaced_records(lines: Any) -> Iterator[Record]:
+    """Nothing is quoted, since a quote mark is one of GloVe's words. So is #, below the top."""
+    top = True
+    for number, line in enumerate(lines, 1):
+        top = top and line.startswith(("# ", "% "))
+        if cells := list(filter(None, line[2 * top :].rstrip("\r\n").split(" "))):
+            yield number, cells
+
+
+def _is_spaced(records: list[Record]) -> bool:
+    """Whether spaces part cells, which are then mostly numbers, and not one column's words."""
+    cells = [cell for _, own in records for cell in own]
+    mostly_numbers = 2 * sum(map(is_number, cells)) > len(cells)
+    return (
+        mostly_numbers and _agreement(records) > 0 and not records[-1][1][0].startswith(("[", '"['))
+    )
 
 
 def _width(records: list[Record]) -> int:
@@ -149,7 +189,7 @@ def _agreement(records: list[Record]) -> int:
     return sum(len(cells) == width > 1 for _, cells in records)
 
 
-def _header(records: list[Record], name: str) -> tuple[int, list[str]]:
+def _header(records: list[Record], name: str, spaced: bool) -> tuple[int, list[str]]:
     """The line that the header ends on, and the names. A title above it fills too few cells."""
     width = _width(records)
     full = [(line, [c.strip() for c in cells]) for line, cells in records if len(cells) == width]
@@ -160,11 +200,32 @@ def _header(records: list[Record], name: str) -> tuple[int, list[str]]:
         # pandas leaves the name of its index empty.
         if 2 * (sum(map(bool, cells)) + (not cells[0])) > used
     )
-    numbered = width > 1 and cells == [str(index) for index in range(width)]
-    if not numbered and all(is_number(cell.replace(",", ".")) for cell in cells):
-        # No header, as from `numpy.savetxt`.
-        return line - 1, [name] if width == 1 else [f"{name}_{index}" for index in range(width)]
+    below = [own for at, own in full if at > line]
+    if _is_row(cells, below, spaced):
+        numbers = [_is_decimal(cell) for cell in cells]
+        if all(numbers):  # as from `numpy.savetxt`
+            return line - 1, [name] if width == 1 else [f"{name}_{at}" for at in range(width)]
+        if spaced and all(numbers[1:]):
+            return line - 1, ["word", *(f"{name}_{at}" for at in range(width - 1))]
+        return line - 1, [f"column_{at}" for at in range(width)]
+    cells[0] = re.sub(r"^# (?=\S+$)", "", cells[0])  # as `numpy.savetxt` starts a header
     return line, [cell or f"Unnamed: {index}" for index, cell in enumerate(cells)]
+
+
+def _is_row(cells: list[str], below: list[list[str]], spaced: bool) -> bool:
+    """Whether these cells are like those below, and so no header. Names may count, as years do."""
+    numbers = [float(cell.replace(",", ".")) for cell in cells if _is_decimal(cell)]
+    if len(numbers) == len(cells):
+        return len(cells) == 1 or cells != [str(index) for index in range(len(cells))]
+    counting = all(a < b for a, b in itertools.pairwise(numbers))
+    if counting and not (spaced and any(number % 1 for number in numbers)):
+        return False
+    columns = zip(cells, *below, strict=True)
+    return not any(not _is_decimal(top) and all(map(_is_decimal, rest)) for top, *rest in columns)
+
+
+def _is_decimal(cell: str) -> bool:
+    return is_number(cell.replace(",", "."))
 
 
 def _has_decimal_commas(cells: list[str]) -> bool:

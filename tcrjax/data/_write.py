@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from tcrjax.core import Encoding
 from tcrjax.core._words import NUMBER
 
 from ._atomic import replacing
@@ -39,12 +40,17 @@ def carried_columns(table: Table, replaced: Sequence[str], out: Path) -> list[st
 
 
 def write_rows(
-    out: Path, batches: Iterable[tuple[np.ndarray, Batch]], table: Table, names: Sequence[str]
+    out: Path,
+    batches: Iterable[tuple[np.ndarray, Batch]],
+    table: Table,
+    names: Sequence[str],
+    encoding: Encoding | None = None,
 ) -> tuple[int, int]:
     """Write batches of features and of `table`'s other cells, and return the features' shape.
 
-    The features take the place of the columns `names`: one each if there are as many, or else
-    one list column, which in CSV is spread over NAME_0, NAME_1 and so on.
+    The features take the place of the columns `names`: one each if there are as many, or as their
+    `encoding` names them. Else they are one list column, which in CSV is spread over NAME_0, NAME_1
+    and so on.
     """
     shape = [0, 0]
 
@@ -60,7 +66,11 @@ def write_rows(
         if suffix == ".npy":
             _write_npy(file, (features for features, _ in counted()))
         else:
-            _write_table(file, suffix, counted(), table, names)
+            sources = {name: name for name in names}
+            if encoding and encoding.has_text:
+                pairs = zip(encoding.columns, names, strict=True)
+                sources = {title: name for column, name in pairs for title in column.outputs}
+            _write_table(file, suffix, counted(), table, sources)
     return shape[0], shape[1]
 
 
@@ -84,8 +94,10 @@ def _write_table(
     suffix: str,
     batches: Iterator[tuple[np.ndarray, Batch]],
     table: Table,
-    names: Sequence[str],
+    sources: Mapping[str, str],
 ) -> None:
+    """`sources` has the title of each feature, and the column whose place it takes."""
+    names = list(sources)
     as_text = suffix != ".parquet"
     features, others = first = next(batches)
     width, stem = features.shape[1], names[0] if len(names) == 1 else "features"
@@ -96,8 +108,8 @@ def _write_table(
     if clash := others.keys() & {stem, *titles}:
         raise ValueError(f"{table.origin} already has a column {min(clash)!r}. Rename it.")
     position = {name: index for index, name in enumerate(table.homes)}
-    last = position.get(names[0], len(position))
-    place = position if len(names) == width else position | dict.fromkeys(titles, last)
+    last = position.get(sources[names[0]], len(position))
+    place = position | {title: position.get(sources.get(title, ""), last) for title in titles}
     order = sorted([*others, *titles], key=lambda name: place.get(name, last))
     types = {} if as_text else table.types(list(others))
 

@@ -32,13 +32,14 @@ from ._reading import Leakage
 from ._scorecard import Scorecard
 from ._selection import Selection, leakage_utility_curve, select
 from ._similarity import linear_cka, retained
-from ._splits import SPLITS, split_codes
+from ._splits import SPELLINGS, SPLITS, split_codes
 from ._stronger import conditional_leakage, mlp_leakage
 from ._text import (
-    carrier_lines,
     headlines,
     leakage_table,
+    negative_note,
     ranged,
+    remarks,
     scorecard_summary,
     titled_summary,
     utility_table,

@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from tcrjax.core import Grid, Shown
 
-from ._text import carrier_lines, headlines, leakage_table, titled_summary, utility_table
+from ._text import headlines, leakage_table, remarks, titled_summary, utility_table
 from ._utility import Head
 from ._verdict import Finding
 
@@ -102,5 +102,5 @@ class Scorecard(Shown):
         lines = headlines(
             card, {"task": "the task", "given": "the given label"}.get(self.within or "")
         )
-        lines += carrier_lines(card)
+        lines += remarks(card)
         return [*lines, *(part for table in tables if table.rows for part in ("", table))]

@@ -1,5 +1,6 @@
 """A scorecard in words and tables, as it prints and as reports show it."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -40,8 +41,8 @@ def titled_summary(card: Any) -> dict[str, Any]:
     return summary
 
 
-def carrier_lines(card: dict[str, Any]) -> list[str]:
-    """For each concept, the columns of a table that went with it."""
+def remarks(card: dict[str, Any]) -> list[str]:
+    """The columns of a table that went with each concept, and what a negative figure means."""
     lines = []
     for name, shares in card["carriers"].items():
         named = [f"{column} ({share:.0%})" for column, share in shares.items()]
@@ -52,7 +53,17 @@ def carrier_lines(card: dict[str, Any]) -> list[str]:
             if named
             else f"No column carried {name} by itself, though several together may."
         )
-    return lines
+    return lines + negative_note(leakage_table(card))
+
+
+def negative_note(*tables: Grid) -> list[str]:
+    """A line to go with tables of leakage, if a figure in them is below 0."""
+    cells = (cell for table in tables for row in table.rows for cell in row[1:])
+    line = (
+        "Leakage below 0 means that an attacker did worse than guessing on rows new to it, as "
+        "happens by chance when it finds nothing. Read it as 0."
+    )
+    return [line] * any(re.search(r"(^|\()-\d", cell) for cell in cells)
 
 
 def ranged(estimate: dict[str, Any] | None, sign: str = "", digits: int = 1) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tcrjax.audit._equivariance import coordinates_verdict
 from tcrjax.audit._sweep import AXES
-from tcrjax.evaluation import carrier_lines
+from tcrjax.evaluation import remarks
 
 NOTABLE_LOSS = 0.05  # of accuracy, overall and on the worst group
 NOT_FAIRNESS = (
@@ -37,7 +37,7 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
 def caveats(summary: dict[str, Any]) -> list[str]:
     within = summary["within"]
     implied = f"What {within!r} itself implies of a concept is not counted as leakage, and stays."
-    columns = carrier_lines(summary["scorecard"]) if summary["scorecard"] else []
+    columns = remarks(summary["scorecard"]) if summary["scorecard"] else []
     return columns + [implied] * bool(within) + [NOT_FAIRNESS]
 
 

@@ -1,6 +1,6 @@
 """Whole jobs on the host, as the command line runs them: select settings, resume, write outputs."""
 
-from ._apply import apply
+from ._apply import apply, check_arguments
 from ._audit import audit
 from ._check import check
 from ._claim import claim

@@ -1,14 +1,17 @@
 """Apply a saved eraser to a file, a chunk of rows at a time."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tcrjax.data import Table, carried_columns, load_eraser, read_notes, write_rows
+from tcrjax.core import Tally, warn
+from tcrjax.data import Table, carried_columns, check_order, load_eraser, read_notes, write_rows
 
 from ._columns import features_note
+from ._fitted import fitted_features
 from ._output import Progress, carried_notes, quiet
 
 
@@ -16,40 +19,36 @@ def apply(
     saved: Path, table: Table, out: Path, features: str | None = None, progress: Progress = quiet
 ) -> dict[str, Any]:
     """Write the edited features. By default they come from the columns of the fit."""
-    eraser = load_eraser(saved)
-    names = _feature_names(table, features, read_notes(saved))
+    eraser, tally = load_eraser(saved), Tally()
+    names, encoding = chosen = fitted_features(table, saved, eraser, read_notes(saved), features)
     others = carried_columns(table, names, out)
-    rough_count, width = table.shape(names)
-    if eraser.widths[-1] != width:
-        raise ValueError(
-            f"{table.origin} has features of width {width}, but {saved} was fitted on "
-            f"{eraser.widths[-1]}. Give it features from the same encoder, or name other columns "
-            "with --features."
-        )
-    if others:
-        table.check_order(set(names))
+    rough_count, width = table.shape(*chosen)
+    if others or not set(names) <= set(table.columns):
+        check_order(table, set(names))
 
     def edited() -> Iterator[tuple[np.ndarray, Any]]:
         done = 0
-        for rows, cells in table.feature_batches(names, others):
+        for rows, cells in table.feature_batches(names, others, encoding, tally):
             progress("editing rows", done, max(rough_count, done))
             yield np.asarray(eraser(rows)), cells
             done += len(rows)
 
-    shape = write_rows(out, edited(), table, names)
-    notes = [features_note((shape[0], width), names), *carried_notes(others)]
-    return {"out": str(out), "shape": list(shape), "notes": notes}
+    shape = write_rows(out, edited(), table, names, encoding)
+    notes = [features_note(table, (shape[0], width), chosen), *carried_notes(others)]
+    warnings = encoding.surprises(tally) if encoding else []
+    for message in warnings:
+        warn(message)
+    return {"out": str(out), "shape": list(shape), "notes": notes, "warnings": warnings}
 
 
-def _feature_names(table: Table, features: str | None, notes: dict[str, Any]) -> list[str]:
-    fitted_on = notes.get("feature_columns", [])
-    if features is None and len(fitted_on) > 1 and table.find(fitted_on[0]):
-        return [table.require(name, "--features") for name in fitted_on]
-    if (
-        features is None
-        and fitted_on
-        and (table.find(fitted_on[0]) or table.find(f"{fitted_on[0]}_0"))
-    ):
-        features = fitted_on[0]
-    labels = [*notes.get("concepts", []), notes.get("task"), notes.get("given")]
-    return table.feature_names(features or "features", [table.find(n) or n for n in labels if n])
+def check_arguments(saved: Path, file: Path) -> None:
+    if _is_saved(file) and not _is_saved(saved):
+        mended = shlex.join(["tcrjax", "apply", str(file), str(saved)])
+        raise ValueError(f"{file} is the eraser, which comes first: `{mended}`.")
+
+
+def _is_saved(path: Path) -> bool:
+    try:
+        return (path.is_dir() or path.suffix == ".safetensors") and read_notes(path) is not None
+    except (ValueError, OSError):
+        return False

@@ -10,11 +10,12 @@ import numpy as np
 from tcrjax import report
 from tcrjax.audit import examine
 from tcrjax.core import plain
-from tcrjax.data import Table, folded, listed, load_eraser, read_notes
+from tcrjax.data import USUAL, Table, folded, listed, load_eraser, read_notes
 from tcrjax.evaluation import TEST, TRAIN, Dataset
 
 from ._columns import Columns, find_concepts
 from ._dataset import about, load_dataset, verdicts
+from ._fitted import fitted_features
 from ._output import Options, Progress, prepare_folder, quiet, write_outputs
 from ._provenance import fitting_count, recorded_split
 
@@ -36,7 +37,9 @@ def audit(
     progress("preparing the eraser", 0, 5)
     prepare_folder(out)
     eraser, notes = (load_eraser(saved), read_notes(saved)) if saved else (method or "leace", {})
-    data = load_dataset(table, _with_its_labels(table, columns, notes), options.seed)
+    wanted = None if columns.features == USUAL else columns.features
+    fitted = fitted_features(table, saved, eraser, notes, wanted) if saved else None
+    data = load_dataset(table, _with_its_labels(table, columns, notes), options.seed, fitted)
     known, cautions = {"fitted_on": data.counts()["train"]}, _other_concept(notes, data)
     if saved is not None:
         data, known, caution = _its_rows(data, notes)

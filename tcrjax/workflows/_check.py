@@ -1,5 +1,7 @@
 """Judge an edit that was made elsewhere, and write its metrics and report."""
 
+import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,10 @@ import numpy as np
 
 from tcrjax import report
 from tcrjax.core import plain, row_identities
-from tcrjax.data import Table
-from tcrjax.evaluation import scorecard
+from tcrjax.data import USUAL, Features, Table, check_order, choose_features, matched
+from tcrjax.evaluation import Dataset, scorecard
 
-from ._columns import Columns, edited_features
+from ._columns import Columns, features_note, require_room
 from ._dataset import about, load_dataset, verdicts
 from ._output import Options, Progress, prepare_folder, quiet, write_outputs
 
@@ -33,7 +35,7 @@ def check(
 ) -> dict[str, Any]:
     """Write `metrics.json` and `report.html`, and return the metrics."""
     data = load_dataset(table, columns, options.seed)
-    rows, note = edited_features(table, data.names.columns, edited, edited_name, columns.features)
+    rows, note = _edited_features(table, data, edited, edited_name, columns.features)
     own, theirs = row_identities(data.features), row_identities(rows[data.places])
     if np.array_equal(np.sort(own), np.sort(theirs)) and (own != theirs).any():
         raise ValueError(
@@ -49,3 +51,49 @@ def check(
     summary = plain(summary | {"edited": edited.origin, "warnings": warnings})
     summary["verdict"] = summary["headlines"] + report.caveats(summary)
     return write_outputs(out, "metrics.json", summary, report.check_page(summary))
+
+
+def _edited_features(
+    original: Table, data: Dataset, edited: Table, name: str | None, usual: str
+) -> tuple[np.ndarray, str]:
+    """The features of a file that holds an edit of `original`, and a note of what was read."""
+    if original.key and (edited.find(original.key) or not original.beside):
+        edited = matched(original, edited)
+    names, text = data.names.columns, data.encoding is not None and data.encoding.has_text
+    parts = [
+        *data.concepts,
+        data.names.task,
+        data.names.given,
+        data.names.split,
+        data.names.source,
+        original.key,
+    ]
+    found = [edited.find(column) for column in names]
+    if name is None and (text or any(found)):
+        # An edit of a table may drop columns, add some, or spread one over several.
+        name = "*" if text or not all(found) else None
+        parts = [column for column in original.homes if column not in names]
+    elif name is None:
+        lone = next(iter(edited.columns)) if len(edited.columns) == 1 else None
+        name = lone or (USUAL if edited.find(USUAL) else usual)
+    try:
+        labels = {own for part in parts if part and (own := edited.find(part))}
+        chosen = (
+            choose_features(edited, name, labels)
+            if name
+            else Features(list(filter(None, found)), None)
+        )
+    except ValueError as error:
+        mends = re.sub(r"[^.]*--drop[^.]*\.", "", str(error))
+        raise ValueError(mends.replace("--features", "--edited-features")) from error
+    count, edited_count = original.count(names[0]), edited.count(chosen.names[0])
+    if count != edited_count:
+        raise ValueError(
+            f"{edited.origin} has {edited_count} rows, but {original.origin} has {count}. Give "
+            "--edited the edit of every row, in the same order."
+        )
+    require_room(edited, *edited.shape(*chosen))
+    both = dataclasses.replace(original, beside=(*original.beside, edited))
+    check_order(both, {*names, *chosen.names})
+    rows = edited.features(*chosen)
+    return rows, f"Edited f{features_note(edited, rows.shape, chosen)[1:]}"

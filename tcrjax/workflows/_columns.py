@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcrjax.core import Labels, check_width, source_codes
-from tcrjax.data import Table, listed, require_memory
-from tcrjax.evaluation import Dataset, Names, known_rows, split_codes
+from tcrjax.core import Labels, Tally, check_width, source_codes, warn
+from tcrjax.data import Features, Table, check_order, choose_features, listed, require_memory
+from tcrjax.evaluation import SPELLINGS, Dataset, Names, known_rows, split_codes
 
 KINDS = "classes", "continuous"
 # The least that a job holds at once, in copies of the features, their covariance and the classes.
@@ -28,6 +28,8 @@ class Columns:
     intersect: bool = False
     given: str | None = None
     skip_missing: bool = False
+    drop: Sequence[str] = ()
+    copies: bool = True
 
 
 class Label(NamedTuple):
@@ -39,15 +41,24 @@ class Label(NamedTuple):
 
 def read_features(table: Table, data: Dataset) -> np.ndarray:
     classes = sum(len(own.classes or ()) for own in data.concepts.values())
-    _require_room(table, data.shape[0], table.shape(data.names.columns)[1], classes)
-    rows = table.features(data.names.columns)
+    require_room(table, data.shape[0], table.shape(data.names.columns, data.encoding)[1], classes)
+    rows = table.features(data.names.columns, data.encoding, tally := Tally())
+    for message in data.encoding.surprises(tally) if data.encoding else ():
+        warn(message)
     return rows if len(rows) == len(data.places) else rows[data.places]
 
 
-def select(table: Table, columns: Columns, streams: bool = False, splits: bool = False) -> Dataset:
+def select(
+    table: Table,
+    columns: Columns,
+    streams: bool = False,
+    splits: bool = False,
+    fitted: Features | None = None,
+) -> Dataset:
     """The checked labels, as yet without features. The split is read only if the job `splits`.
 
-    Features that will not fit in memory are refused first, unless the job `streams` them.
+    Features that will not fit in memory are refused first, unless the job `streams` them. They
+    are those that a saved eraser was `fitted` on, if there is one.
     """
     wanted = dict(sorted(find_concepts(table, columns.concepts).items()))
     task = _label(table, columns.task, "--task") if columns.task else None
@@ -58,26 +69,32 @@ def select(table: Table, columns: Columns, streams: bool = False, splits: bool =
     labelled = list(dict.fromkeys([*wanted.values(), *filter(None, [task, given])]))
     grouping = list(filter(None, [source, split if splits else None]))
     used = [label.name for label in labelled] + grouping
-    feature_names = table.feature_names(columns.features, [*used, *filter(None, [split])])
-    rough_count, width = table.shape(feature_names)
-    _require_room(table, 0 if streams else rough_count, width)
+    taken = [*used, *filter(None, [split, table.key])]
+    chosen = fitted or choose_features(table, columns.features, taken, columns.drop)
+    feature_names, encoding = chosen
+    rough_count, width = table.shape(*chosen)
+    require_room(table, 0 if streams else rough_count, width)
 
     table.fetch(used)
     count, skip = table.count(feature_names[0]), columns.skip_missing
-    table.check_order(set(feature_names))
-    labels = {label: table.labels(label.name, count, label.kind, skip) for label in labelled}
-    keys = {name: table.keys(name, count, skip) for name in grouping}
+    check_order(table, set(feature_names))
+    spare, spare_notes = _spare_rows(table, count)
+    labels = {own: table.labels(own.name, count, own.kind, skip | spare) for own in labelled}
+    keys = {name: table.keys(name, count, skip | spare) for name in grouping}
     gaps = {label.name: ~known_rows(own) for label, own in labels.items()}
     gaps |= {name: missing for name, (_, missing) in keys.items()}
     # A row that has any of the concepts still counts for those, and one with none for the task.
     needed = [*grouping, *(label.name for label in (task, given) if label)]
     unlabelled = np.all([gaps[name] for name in wanted], axis=0)
-    kept = ~np.any([unlabelled & (task is None), *(gaps[name] for name in needed)], axis=0)
+    kept = ~np.any([spare, unlabelled & (task is None), *(gaps[name] for name in needed)], axis=0)
+    gaps = {name: missing & ~spare for name, missing in gaps.items()}
     if not (kept & ~unlabelled).any():
         raise ValueError(f"{table.origin} has no row with all of {listed(gaps)}. Name fewer.")
     labels = {label: _rows(own, kept) for label, own in labels.items()}
 
-    notes = [features_note((count, width), feature_names), *_label_notes(labels)]
+    notes = [features_note(table, (count, width), chosen), *_label_notes(labels), *spare_notes]
+    notes += [f"Rows are matched by {table.key!r}."] * bool(table.key)
+    notes += encoding.notes() if encoding and not splits else []  # else the train rows decide
     if counts := [f"{own.sum()} of {name!r}" for name, own in gaps.items() if own.any()]:
         notes.append(f"Missing labels skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
     task_name, given_name = (label.name if label else None for label in (task, given))
@@ -86,43 +103,40 @@ def select(table: Table, columns: Columns, streams: bool = False, splits: bool =
         {name: labels[label] for name, label in wanted.items()},
         task=labels[task] if task else None,
         given=labels[given] if given else None,
-        split=_split(table, keys[split][0], split)[kept] if split and splits else None,
+        split=_split(table, np.where(spare, keys[split][0][kept.argmax()], keys[split][0]), split)[
+            kept
+        ]
+        if split and splits
+        else None,
         source=source_codes(keys[source][0], (count,))[kept] if source else None,
         weights=None,
         places=np.flatnonzero(kept),
         shape=(count,),
         names=Names(table.origin, task_name, given_name, feature_names, split, source),
         notes=tuple(notes),
+        encoding=encoding,
+        provisional=fitted is None,
+        copies=columns.copies,
     )
 
 
-def edited_features(
-    original: Table, names: Sequence[str], edited: Table, name: str | None, usual: str
-) -> tuple[np.ndarray, str]:
-    """The features of a file that holds an edit of `original`, and a note of what was read."""
-    if name is None and all(map(edited.find, names)):
-        own = [edited.require(column, "--edited-features") for column in names]
-    else:
-        lone = next(iter(edited.columns)) if len(edited.columns) == 1 else None
-        wanted = name or lone or ("features" if edited.find("features") else usual)
-        try:
-            own = edited.feature_names(wanted)
-        except ValueError as error:
-            raise ValueError(str(error).replace("--features", "--edited-features")) from error
-    count, edited_count = original.count(names[0]), edited.count(own[0])
-    if count != edited_count:
-        raise ValueError(
-            f"{edited.origin} has {edited_count} rows, but {original.origin} has {count}. Give "
-            "--edited the edit of every row, in the same order."
-        )
-    _require_room(edited, *edited.shape(own))
-    dataclasses.replace(original, beside=(edited,)).check_order({*names, *own})
-    rows = edited.features(own)
-    return rows, f"Edited f{features_note(rows.shape, own)[1:]}"
+def _spare_rows(table: Table, count: int) -> tuple[np.ndarray, list[str]]:
+    """The rows of a data set's parts that are no split, such as IMDb's `unsupervised`."""
+    parts = table.stored.parts
+    spare = [part for part in parts if part.lower() not in SPELLINGS]
+    if len(spare) in (0, len(parts)):
+        return np.zeros(count, bool), []
+    rows = np.isin(table.column("split"), spare)
+    return rows, [
+        f"Left out, as neither train, val nor test: {rows.sum()} rows of {listed(spare)}."
+    ]
 
 
-def features_note(shape: Sequence[int], names: Sequence[str]) -> str:
-    return f"Features: {shape[0]} rows of width {shape[1]}, from {listed(names)}."
+def features_note(table: Table, shape: Sequence[int], chosen: Features) -> str:
+    names, encoding = chosen
+    width = "" if encoding and encoding.has_text else f" of width {shape[1]}"
+    source = table.origin if table.stored.nameless else listed(names)
+    return f"Features: {shape[0]} rows{width}, from {source}."
 
 
 def _label(table: Table, text: str, option: str) -> Label:
@@ -155,7 +169,7 @@ def find_concepts(table: Table, texts: Sequence[str]) -> dict[str, Label]:
     return found
 
 
-def _require_room(table: Table, count: int, width: int, classes: int = 0) -> None:
+def require_room(table: Table, count: int, width: int, classes: int = 0) -> None:
     check_width(width, f"{table.origin}: the features")
     needed = 4 * width * (COPIES * count + COVARIANCES * width)
     needed += 4 * COPIES_OF_CLASSES * count * classes

@@ -40,6 +40,7 @@ def compare(
     prepare_folder(out / "runs")
     setup = json.dumps([vars(options), tcrjax.__version__, RUN_FORMAT], sort_keys=True)
     rows = data.features, data.concepts, data.task, data.given, data.split, data.source
+    setup += "" if data.copies else "no copies"
     tag, reused = fingerprint(rows, setup)[:12], []
 
     def remember(name: str, seed: int, make: Callable[[], Any]) -> Any:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tcrjax.core import row_identities
-from tcrjax.data import Table
+from tcrjax.data import Features, Table
 from tcrjax.erasers import next_method
 from tcrjax.evaluation import (
     TEST,
@@ -68,8 +68,10 @@ def digest(*arrays: np.ndarray) -> str:
     return result.hexdigest()
 
 
-def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
-    data = select(table, columns, splits=True)
+def load_dataset(
+    table: Table, columns: Columns, seed: int, fitted: Features | None = None
+) -> Dataset:
+    data = select(table, columns, splits=True, fitted=fitted)
     _check_labels(data)
     for name in (name for name, labels in data.concepts.items() if labels.classes is None):
         data = data.noting(f"The leakage of {name!r} is R², and it forms no groups.")
@@ -77,7 +79,7 @@ def load_dataset(table: Table, columns: Columns, seed: int) -> Dataset:
         data = data.noting(concepts={" & ".join(data.concepts): intersect(data.concepts)})
     notes = [f"The split is read from {data.names.split!r}."] * (data.split is not None)
     data = data.noting(*notes, features=read_features(table, data)).for_fitting(seed)
-    return data.noting(*_overlap_notes(data))
+    return data.noting(*_overlap_notes(data)).with_carriers()
 
 
 def _check_labels(data: Dataset) -> None:
@@ -103,10 +105,10 @@ def _check_labels(data: Dataset) -> None:
 def _overlap_notes(data: Dataset) -> list[str]:
     """What the train rows share with the others, which makes held-out figures too kind."""
     notes, hashes, source, split = [], row_identities(data.features), data.source, data.split
-    if copies := np.isin(hashes[split == TEST], hashes[split == TRAIN]).sum():
+    if data.copies and (copies := np.isin(hashes[split == TEST], hashes[split == TRAIN]).sum()):
         notes.append(
             f"{copies} of {(split == TEST).sum()} test rows have the same features as a train row, "
-            "so they are not held out."
+            "so they are not held out. If different people may share a row, add --no-copies."
         )
     if source is not None and (
         shared := np.intersect1d(source[split == TRAIN], source[split != TRAIN]).size

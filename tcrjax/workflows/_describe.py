@@ -35,7 +35,7 @@ def describe(table: Table, columns: Columns, score: str, out: Path | None) -> di
     whole = len(found.places) == found.shape[0] and all(
         own.known is None for own in labels.values()
     )
-    size = found.shape[0] * table.shape(found.names.columns)[1]
+    size = found.shape[0] * table.shape(found.names.columns, found.encoding)[1]
     if from_moments and whole and size > STREAMED_ABOVE:
         described = concepts.describe(_streamed(table, found), None, scorer, interaction)
     else:
@@ -88,7 +88,7 @@ def _require_classes(found: Dataset) -> None:
 def _streamed(table: Table, found: Dataset) -> Moments:
     total: Any = None
     start = 0
-    for rows, _ in table.feature_batches(found.names.columns):
+    for rows, _ in table.feature_batches(found.names.columns, (), found.encoding):
         span = slice(start, start + len(rows))
         part = moments(rows, {name: labels[span] for name, labels in found.concepts.items()})
         # Waiting keeps the chunks that have been read from piling up.

@@ -74,7 +74,7 @@ def test_a_drawn_split_keeps_copies_together(run):
         ({"features": ROWS.features[1:]}, "has 199 rows, but rows.npz has 200"),
         ({"features": ROWS.features[::-1]}, "in another order, and unedited"),
         ({"features": ROWS.features * np.nan}, "edited.npz.*row 0"),
-        ({"a": ROWS.features, "b": ROWS.features}, "Give --edited-features one of: a, b"),
+        ({"a": ROWS.features, "b": ROWS.features}, "--edited-features a or --edited-features b"),
     ],
 )
 def test_a_wrong_edit_is_one_message(run, arrays, message):

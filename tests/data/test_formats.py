@@ -11,8 +11,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import safetensors.numpy
+import scipy.sparse
 
-from tcrjax.data import _table, read_table
+from tcrjax.data import _table, choose_features, read_table
 from tcrjax.workflows import Columns
 from tcrjax.workflows._columns import read_features, select
 
@@ -167,6 +168,90 @@ def test_a_hugging_face_folder_gives_its_splits_and_class_names(tmp_path):
     assert found.split.tolist() == [0, 0, 0, 2]
 
 
+def test_parts_may_order_their_columns_and_classes_differently_or_be_no_split(tmp_path):
+    (tmp_path / "dataset_dict.json").write_text('{"splits": ["train", "test", "unsupervised"]}')
+    parts = {"train": [1, 0, 1], "test": [1, 0], "unsupervised": [-1]}
+    for part, labels in parts.items():
+        step = -1 if part == "test" else 1
+        names = {"label": {"_type": "ClassLabel", "names": ["neg", "pos"][::step]}}
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "state.json").write_text('{"_data_files": [{"filename": "0.arrow"}]}')
+        table = pa.table({"features": [[1.0, 2.0]] * len(labels), "label": labels})
+        described = {"huggingface": json.dumps({"info": {"features": names}})}
+        table = table.select(["features", "label"][::step]).replace_schema_metadata(described)
+        write_stream(tmp_path / part / "0.arrow", table)
+    found = select(read_table(tmp_path), Columns(["label"]), splits=True)
+    assert found.concepts["label"].values.tolist() == [1, 0, 1, 0, 1]
+    assert found.split.tolist() == [0, 0, 0, 2, 2] and "1 rows of unsupervised" in found.notes[-1]
+
+
+def test_a_folder_of_parquet_parts_is_one_table(tmp_path):
+    rows = draw(np.random.default_rng(0))
+    (tmp_path / "parts").mkdir()
+    for start in range(len(rows[0])):
+        pa.parquet.write_table(
+            as_table(*rows)[start : start + 1], tmp_path / f"parts/{start}.parquet"
+        )
+    (tmp_path / "parts/_SUCCESS").touch()
+    assert_same(read(tmp_path / "parts"), rows)
+    pa.parquet.write_to_dataset(as_table(*rows), tmp_path / "by split", ["split"])
+    order = np.argsort(SPLITS[rows[2]], kind="stable")
+    assert_same(read(tmp_path / "by split"), [own[order] for own in rows])
+
+
+@pytest.mark.parametrize("how", [{}, {"delimiter": ","}, {"delimiter": "\t"}, {"fmt": "%20.9g"}])
+@pytest.mark.parametrize("mark", ["# ", "#", "% ", ""])
+def test_a_header_from_savetxt_loses_no_feature(tmp_path, how, mark):
+    features, label, split = rows = draw(np.random.default_rng(0))
+    names = [*(f"f_{index}" for index in range(features.shape[1])), "label", "split"]
+    header = how.get("delimiter", " ").join(names)
+    np.savetxt(
+        tmp_path / "x.txt", np.c_[features, label, split], header=header, comments=mark, **how
+    )
+    assert_same(read(tmp_path / "x.txt", features="f_*"), rows)
+
+
+@pytest.mark.parametrize("top", ["", "4 2\n"])
+def test_word_vectors_keep_their_first_word_and_every_odd_one(tmp_path, top):
+    (tmp_path / "x.txt").write_text(top + 'the 0.1 0.2 \n" 1 2 \n# 3 4 \n, 5 6 \n')
+    table = read_table(tmp_path / "x.txt")
+    assert table.column("word").tolist() == ["the", '"', "#", ","]
+    found = table.features(*choose_features(table, "features"))
+    np.testing.assert_array_equal(found, np.float32([[0.1, 0.2], [1, 2], [3, 4], [5, 6]]))
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "count"),
+    [
+        ("39, State, 13\n50, Private, 9\n", "column_0 column_1 column_2", 2),
+        ("name,2019,2020\nx,1,2\n", "name 2019 2020", 1),
+        ("0,1,label\n0.5,0.2,a\n", "0 1 label", 1),
+        ("3,1,label\n0.5,0.2,1\n", "3 1 label", 1),
+        ("group\nClass 1\nClass 2\n", "group", 2),
+    ],
+)
+def test_a_first_row_is_a_header_only_if_it_is_unlike_the_rest(tmp_path, text, names, count):
+    (tmp_path / "x.csv").write_text(text)
+    table = read_table(tmp_path / "x.csv")
+    assert (list(table.columns), table.count(names.split()[0])) == (names.split(), count)
+
+
+@pytest.mark.parametrize("bad", ['{"label": 1', '{"label": "one"}', "[1]", "oops"])
+def test_a_bad_json_line_is_named(tmp_path, bad):
+    (tmp_path / "x.jsonl").write_text(f'{{"label": 0}}\n\n{bad}\n{{"label": 1}}\n')
+    with pytest.raises(ValueError, match=r"x.jsonl cannot be read \(line 3"):
+        read_table(tmp_path / "x.jsonl")
+
+
+def test_sparse_and_bfloat16_arrays_are_features(tmp_path):
+    features = np.array([[1.5, 0], [0, -4]], jnp.bfloat16)
+    np.save(tmp_path / "x.npy", features)
+    np.savez(tmp_path / "y.npz", features=features)
+    scipy.sparse.save_npz(tmp_path / "z.npz", scipy.sparse.csc_matrix(features.astype("f")))
+    for name in ("x.npy", "y.npz", "z.npz"):
+        assert read_table(tmp_path / name).features(["features"]).tolist() == [[1.5, 0], [0, -4]]
+
+
 def test_bfloat16_is_widened(tmp_path):
     features = np.array([[1.5, -2], [3, 4]], jnp.bfloat16)
     safetensors.numpy.save_file({"features": features}, tmp_path / "x.safetensors")
@@ -193,9 +278,8 @@ def test_bfloat16_is_widened(tmp_path):
         ('f1,f2,label\n"1,234",2.5,a\n3,4,b\n', "f*", "'f1' has the text '1,234'"),
         ("f1;f2;label\n1,5;2,5;a\n1.234;4,1;b\n", "f*", "'1.234' in row 1.*thousands"),
         ("f1,f2,label\n1,2,a\n3,b\n5,6,a\n", "f*", "Expected 3 columns, got 2"),
-        ("f1,f2,file_no,label\n1,2,7,a\n3,4,8,b\n", "f*", "'file_no' matches too.*'f\\[0-9\\]\\*'"),
         ("age,user_id,label\n1,2,a\n3,4,b\n", "[au]*", "'user_id' looks like an identifier"),
-        ("f1,f2,label\n1,2,0\n3,4,1\n", "*", "'label' is both a label and a feature"),
+        ("f1,f2,label\n1,2,0\n3,4,1\n", "f1,label", "'label' is both a label and a feature"),
         ("f1,f2,label\n1,2,0\n3,4,1\n", "features", "--features 'f\\*'"),
         ("f1,f1,label\n1,2,a\n", "f*", "several columns named 'f1'"),
         ('features,label\n"[1, 2]",a\n"[3]",b\n"[4, 5]",b\n', "features", "1 values.*row 1"),

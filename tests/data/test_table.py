@@ -53,8 +53,16 @@ def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
         f"f_{n}": ROWS.features[:, i] for i, n in reversed(list(enumerate([1, 2, 10, 11])))
     }
     assert (load(columns, features="f_*").features == ROWS.features).all()
-    with pytest.raises(ValueError, match="both a label and a feature"):
-        load(columns, features="*")
+    assert load(columns, features="*", drop=["features"]).names.columns == [
+        "f_1",
+        "f_2",
+        "f_10",
+        "f_11",
+    ]
+    with pytest.warns(UserWarning, match="also takes features"):
+        assert load(columns, features="f*").features.shape == (200, 8)
+    mixed = columns | {"f_hours": ROWS.features[:, 0], "f_age": ROWS.features[:, 1]}
+    assert load(mixed, features="f_*").names.columns[3:] == ["f_11", "f_hours", "f_age"]
 
 
 @pytest.mark.parametrize(

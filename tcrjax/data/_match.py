@@ -1,0 +1,144 @@
+"""Pair the rows of two files: by a key, or by position if nothing in them speaks against it."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from shlex import quote
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tcrjax.core import CellError, folded, is_gap, shown, unfloated
+
+from ._cells import Cells, plain_arrow
+from ._label_cells import tidy
+from ._names import ROW_INDEX
+from ._stored import Batch, Stored
+from ._table import Table
+
+
+class Reordered(Stored):
+    """Another file's columns, with its row `rows[i]` as row i. Row -1 has empty cells."""
+
+    def __init__(self, source: Stored, rows: np.ndarray, length: int) -> None:
+        super().__init__(source.origin, list(source))
+        self.source, self.rows, self.length = source, rows, length
+
+    def cells(self, name: str) -> Cells:
+        cells = self.source.cells(name)
+        if self.source.count(name) != self.length:
+            return cells  # no column, so its length is refused if it is used
+        if isinstance(cells, np.ndarray) and (self.rows >= 0).all():
+            return cells[self.rows]
+        return plain_arrow(cells).take(pa.array(self.rows, mask=self.rows < 0))
+
+    def count(self, name: str) -> int:
+        count = self.source.count(name)
+        return len(self.rows) if count == self.length else count
+
+    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
+        self.fetch(names)
+        columns = {name: self.cells(name) for name in names}
+        for start in range(0, len(self.rows), size):
+            yield {name: cells[start : start + size] for name, cells in columns.items()}
+
+    def fetch(self, names: Sequence[str]) -> None:
+        self.source.fetch(names)
+
+    def types(self, names: Sequence[str]) -> dict[str, Any]:
+        return self.source.types(names)
+
+    def place(self, row: int) -> str:
+        return self.source.place(int(self.rows[row]))
+
+
+def joined(table: Table, on: str, skip: bool = False) -> Table:
+    """The table with its label files matched to it by a key.
+
+    The key is the first file's that has it, so an array may be followed by a file of its keys.
+    """
+    files = [dataclasses.replace(table, beside=()), *table.beside]
+    first = next((at for at, own in enumerate(files) if own.find(on)), 0)
+    # Else the one file with the key would be paired by position, and seem to have been matched.
+    keyed = files[first if first < len(files) - 1 else 0]
+    key = keyed.require(on, "--on")
+    keyed = dataclasses.replace(keyed, key=key)
+    later = (matched(keyed, other, skip) for other in files[first + 1 :])
+    return Table(table.origin, table.columns, (*files[1 : first + 1], *later), key)
+
+
+def matched(table: Table, other: Table, skip: bool = False) -> Table:
+    """`other`, with a row for each of `table`'s by its key. With `skip` some may be empty."""
+    assert table.key is not None
+    name = other.require(table.key, "--on")
+    wanted, found = _keys(table, table.key), _keys(other, name)
+    places: dict[str, int] = {}
+    for row, key in enumerate(found):
+        if places.setdefault(key, row) != row:
+            with other.locating(name):
+                raise CellError(row, f"{shown(key)} again", "A key must name one row.")
+    rows = np.array([places.get(key, -1) for key in wanted], int)
+    if (lacking := rows < 0).all() or (lacking.any() and not skip):
+        raise ValueError(
+            f"{other.origin} has no row whose {name!r} is {shown(wanted[lacking.argmax()])}, and "
+            f"lacks {lacking.sum()} of the {len(rows)} keys of {table.origin}. Add them."
+            + " If they are only labels, leave those rows out with --missing skip."
+            * (not lacking.all())
+        )
+    return Table(other.origin, Reordered(other.stored, rows, len(found)))
+
+
+def _keys(table: Table, name: str) -> list[str]:
+    values = table.column(name)
+    with table.locating(name):
+        if values.ndim > 1:
+            raise CellError(0, f"shape {values.shape[1:]}", "Give one key per row.")
+        keys = [unfloated(str(key).strip()) for key in values.tolist()]
+        if blank := [row for row, key in enumerate(keys) if key in ("", "nan")]:
+            raise CellError(blank[0], "no key")
+    return keys
+
+
+def check_order(table: Table, features: Collection[str]) -> None:
+    """Refuse two files whose rows, by a column that both have, are other rows."""
+    for one, other in itertools.combinations([table, *table.beside], 2):
+        own = {_identity(name): name for name in one.columns if name not in features}
+        for twin in other.columns:
+            name = own.get(_identity(twin))
+            # Rows that were matched by a key have kept their old numbers.
+            if name is None or twin in features or (table.key and not _identity(name)):
+                continue
+            here = one.column(name)
+            table.check_count(twin, len(here), other.stored)
+            there = other.column(twin)
+            if here.ndim == there.ndim == 1 and (differs := _differs(here, there)).any():
+                row = int(differs.argmax())
+                unique = not table.key and len(np.unique(there)) == len(there) and name == twin
+                raise ValueError(
+                    f"{other.origin}: column {twin!r} has {shown(there[row])} in "
+                    f"{other.stored.place(row)}, where {one.origin} has {shown(here[row])}. "
+                    + "Rows are matched by position: sort both files in the same way. "
+                    * (not table.key)
+                    + f"To match them by that column, add --on {quote(name)}. " * unique
+                    + "If the columns only share a name, rename one."
+                )
+
+
+def _identity(name: str) -> str:
+    """Empty for pandas' index, which each format names in its own way."""
+    return "" if ROW_INDEX.fullmatch(folded(name)) else folded(name)
+
+
+def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    (a, a_missing), (b, b_missing) = (tidy(values, "", "classes") for values in (first, second))
+    if "U" in (a.dtype.kind, b.dtype.kind):
+        # `apply` writes an apostrophe before text that a spreadsheet would run.
+        a, b = (np.strings.lstrip(np.strings.lower(own.astype(str)), "'") for own in (a, b))
+        same = a == b
+        same[~same] = [is_gap(x) or is_gap(y) for x, y in zip(a[~same], b[~same], strict=True)]
+    elif a.dtype.kind == b.dtype.kind == "f":
+        same = a.astype(np.float32) == b.astype(np.float32)
+    else:
+        same = a == b
+    return ~(same | a_missing | b_missing)
