@@ -7,6 +7,12 @@ from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 
 
+def logistic(C, **options):
+    """scikit-learn's probe, whose penalty is `C` until its 1.10 and `alpha` from then on."""
+    penalty = {"alpha": 1 / C} if "alpha" in LogisticRegression().get_params() else {"C": C}
+    return LogisticRegression(**penalty, **options)
+
+
 def r_squared(features, values, weights=None):
     """Explained over total variance, summed over the columns of `values`."""
     features = StandardScaler().fit_transform(np.asarray(features, float))
@@ -19,7 +25,7 @@ def r_squared(features, values, weights=None):
 def logistic_gain(features, classes, C=0.01, scale=True):
     """The log-loss that scikit-learn's probe saves over the class prior."""
     inputs = StandardScaler(with_std=scale).fit_transform(np.asarray(features, float))
-    probe = LogisticRegression(C=C, solver="newton-cholesky", tol=1e-12).fit(inputs, classes)
+    probe = logistic(C, solver="newton-cholesky", tol=1e-12).fit(inputs, classes)
     prior = np.bincount(classes) / len(classes)
     return -prior @ np.log(prior) - log_loss(classes, probe.predict_proba(inputs))
 

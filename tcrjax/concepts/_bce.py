@@ -26,7 +26,7 @@ from ._score import JointScore, Measurement
 class BCE(JointScore):
     """The log-loss, in nats, that an L2 logistic probe saves over the best constant.
 
-    The probe is scikit-learn's `LogisticRegression(C=C)` on standardised columns, with a softmax
+    The probe is scikit-learn's `LogisticRegression` on standardised columns, with a softmax
     for more than two classes. Floats between 0 and 1 are read as probabilities.
 
     Args:

@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 from sklearn import covariance
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import tcrjax as tcr
@@ -10,6 +9,7 @@ from tcrjax.audit import Procedure, erasure_count
 from tcrjax.audit._metrics import ledoit_wolf, oas
 from tcrjax.audit._problem import sample_problem
 from tcrjax.evaluation import Labelled
+from tests.oracles import logistic
 from tests.rows import correlated
 
 KEY = jax.random.key(0)
@@ -63,7 +63,7 @@ def test_offsets_units_dependent_columns_and_masked_rows_leave_one_direction():
 def test_the_logistic_probe_and_its_auroc_are_scikit_learns():
     procedure = Procedure.preset("logistic", stop="auroc", holdout=0, max_steps=1)
     counted = erasure_count(FEATURES, CONCEPT, procedure, key=KEY)
-    probe = LogisticRegression(C=1 / (1e-3 * 200), tol=1e-10).fit(FEATURES.astype(float), CONCEPT)
+    probe = logistic(C=1 / (1e-3 * 200), tol=1e-10).fit(FEATURES.astype(float), CONCEPT)
     unit = probe.coef_ / np.linalg.norm(probe.coef_)
     np.testing.assert_allclose(counted.edit, np.eye(4) - unit.T @ unit, atol=1e-4)
     assert counted.auroc[0] == pytest.approx(roc_auc_score(CONCEPT, FEATURES @ unit[0]), abs=1e-4)

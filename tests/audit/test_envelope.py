@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from tcrjax.audit import expected_residual_auroc, residual_envelope
+from tests.oracles import logistic
 
 
 def test_the_closed_form_gives_the_papers_calibration():
@@ -30,7 +30,7 @@ def test_the_envelope_holds_most_simulated_runs(separation):
         edited = features - (features @ removed)[..., None] * removed / (removed @ removed)
         probe = mean_difference(edited[1], labels[1])
         if separation is None:
-            probe = LogisticRegression(C=0.01).fit(edited[1], labels[1]).coef_[0]
+            probe = logistic(C=0.01).fit(edited[1], labels[1]).coef_[0]
         aurocs.append(roc_auc_score(labels[2], edited[2] @ probe))
     envelope = residual_envelope(64, 100, 400, 400, separation=separation)
     assert np.mean(aurocs) == pytest.approx(float(envelope.expected), abs=0.01)

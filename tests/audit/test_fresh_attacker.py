@@ -1,13 +1,13 @@
 import jax
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import tcrjax as tcr
 from tcrjax.audit import expected_residual_auroc, fresh_attacker
+from tests.oracles import logistic
 from tests.rows import correlated
 
 KEY = jax.random.key(0)
@@ -30,7 +30,7 @@ def test_each_role_keeps_to_its_rows_and_the_attacker_is_scikit_learns():
     attack = fresh_attacker(coarsen, FEATURES, CONCEPT, key=KEY, roles=ROLES, draws=0)
     np.testing.assert_array_equal(seen, [FEATURES[:80]])
     for ours, rows in ((attack.auroc, np.sign(FEATURES - 1)), (attack.intact_auroc, FEATURES)):
-        probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, tol=1e-8))
+        probe = make_pipeline(StandardScaler(), logistic(C=0.01, tol=1e-8))
         scores = probe.fit(rows[80:140], CONCEPT[80:140]).decision_function(rows[140:])
         assert ours == pytest.approx(roc_auc_score(CONCEPT[140:], scores), abs=1e-5)
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist, pdist
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import tcrjax as tcr
 from tcrjax.numerics import fourier_features
+from tests.oracles import logistic
 from tests.rows import correlated, three_classes
 
 KEY = jax.random.key(0)
@@ -219,7 +219,7 @@ def test_proposition_5_erasing_the_bce_score_maximises_the_adversarys_loss():
         rows = FEATURES - np.outer(FEATURES @ direction, direction) / (direction @ direction)
         described = tcr.describe(rows, CONCEPT, score=tcr.BCE(C=1e3))
         costs.append(float(tcr.loss(described, tcr.erase(0), q=2)))
-        probe = LogisticRegression(C=1e6, tol=1e-8).fit(rows, CONCEPT)
+        probe = logistic(C=1e6, tol=1e-8).fit(rows, CONCEPT)
         losses.append(log_loss(CONCEPT, probe.predict_proba(rows)))
     assert np.argsort(costs).tolist() == np.argsort(losses)[::-1].tolist()
     assert np.argmin(costs) == 5

@@ -13,6 +13,7 @@ from tcrjax.distill._methods import Extras
 from tcrjax.distill._networks import ARCHITECTURES
 from tcrjax.distill._settings import Settings
 from tcrjax.distill._training import initial_state
+from tcrjax.workflows._distill import Folder
 from tests.distill.tiny import DATA, SETTINGS, TINY
 
 
@@ -73,6 +74,14 @@ def test_a_teacher_for_other_classes_is_refused():
 def test_the_fields_that_name_a_checkpoints_arrays_are_fixed():
     assert initial_state(None)._fields == ("network", "extras", "momentum")
     assert Extras._fields == ("adapter", "bank")
+
+
+def test_a_checkpoint_comes_back(tmp_path):
+    folder, state = Folder(tmp_path, "images"), {"weights": np.float32([1, 2]), "step": np.array(7)}
+    folder.save_checkpoint(tmp_path / "run", 3, jax.device_put(state))
+    fresh = jax.device_put(jax.tree.map(np.zeros_like, state))
+    epochs_done, found = folder.restore_checkpoint(tmp_path / "run", fresh)
+    assert epochs_done == 3 and jax.tree.all(jax.tree.map(np.array_equal, found, state))
 
 
 def test_transfer_offers_the_image_tools_too():

@@ -3,13 +3,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import binomtest
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import balanced_accuracy_score, recall_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import tcrjax as tcr
 from tcrjax.evaluation import conditional_leakage, evaluate, linear_cka, mlp_leakage, split_codes
+from tests.oracles import logistic
 from tests.rows import correlated, three_classes
 
 FEATURES, CONCEPT, TASK, SPLIT = correlated()
@@ -21,7 +22,7 @@ def predictions(features, classes, rows=True, balanced=False):
     """The protocol in scikit-learn: every row's class, by the probe best on validation rows."""
 
     def fit(C):
-        probe = LogisticRegression(C=C, tol=1e-10, class_weight="balanced" if balanced else None)
+        probe = logistic(C=C, tol=1e-10, class_weight="balanced" if balanced else None)
         return make_pipeline(StandardScaler(), probe).fit(
             features[TRAIN & rows], classes[TRAIN & rows]
         )
