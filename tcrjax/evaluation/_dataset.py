@@ -167,12 +167,20 @@ class Dataset:
             found[name] = carriers(self.encoding, *own, within[rows], weights[rows])
         return self.noting(carriers=found)
 
-    def evenly(self, rows: np.ndarray) -> Float[np.ndarray, "n d"]:
+    @property
+    def has_text(self) -> bool:
+        """Whether the features are a table with text, whose columns share no unit, as encoded."""
+        own = self.encoding
+        return own is not None and own.has_text and len(own.outputs) == self.features.shape[1]
+
+    def evenly(self, rows: np.ndarray, numbers_only: bool = False) -> Float[np.ndarray, "n d"]:
         """These rows' features, with equal variance for each column of a table with text."""
-        features, encoding = self.features[rows], self.encoding
-        if not (encoding and encoding.has_text and len(encoding.outputs) == features.shape[1]):
-            return features
-        blocks = [block for _, block in encoding.blocks(features)]
+        if not (self.encoding and self.has_text):
+            return self.features[rows]
+        blocks = [
+            block[:, : column.size * (column.categories is None)] if numbers_only else block
+            for column, block in self.encoding.blocks(self.features[rows])
+        ]
         return np.hstack([own / (np.sqrt(own.var(axis=0).sum()) or 1) for own in blocks])
 
     def with_validation(self, seed: int) -> "Dataset":

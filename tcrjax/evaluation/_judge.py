@@ -117,6 +117,10 @@ class Judge:
         used = [own for own, _ in self.parts] + [t.rows for t in self.trials.values() if t]
         self.used = np.unique(np.concatenate(used))
         self.before: Side | None = None
+        # A rare category lies far from the other rows too, and is no fault of the table.
+        self.sentinels = np.zeros(len(data.features), bool) if data.has_text else None
+        if self.sentinels is not None:
+            self.sentinels[self.used] = wild_rows(data.evenly(self.used, numbers_only=True))
 
     def scorecard(self, edited: Any) -> Scorecard:
         rows, data, edited = self.rows, self.data, self.data.like(edited, "edited")
@@ -127,7 +131,8 @@ class Judge:
             wild = self._wild(data.features) if self.before is None else self.before.wild
             first = None if self.before else self._start(data.features, wild, pool, unedited=True)
             own_wild = wild if same else self._wild(edited)
-            few = [own for own in (wild, own_wild) if own.sum() <= self._few()]
+            suspects = (wild, own_wild) if self.sentinels is None else [self.sentinels]
+            few = [own for own in suspects if own.sum() <= self._few()]
             named = np.any([np.zeros_like(wild), *few], axis=0)
             second = None if same else self._start(edited, own_wild, pool)
             share = self._retained(edited, named)
@@ -219,6 +224,7 @@ class Judge:
         task, (test, test_weights) = self.data.task, self.parts[TEST]
         if task is None or not task.classes or not (len(self.parts[0][0]) and len(test)):
             return {}
+        wild = wild if self.sentinels is None else self.sentinels
         learnable = (self.task >= 0) & (~wild | (wild.sum() > self._few()))
         recipes = {
             "plain": (0 * self.task, PENALTY_GRID),

@@ -199,3 +199,15 @@ def test_classes_saved_as_floats_are_noticed():
     with warnings.catch_warnings(action="error"):
         for quiet in (floats + 0.5, floats % 2, tcr.labels(floats, kind="continuous")):
             tcr.describe(X, quiet)
+
+
+def test_a_table_with_text_is_judged_whatever_its_units_and_rare_values():
+    row = np.arange(200)
+    table = TABLE.assign(
+        age=TABLE.age.mask(row == 170, 9999),
+        gain=np.where(row % 14 == 0, 5e4, 0),
+        town=np.where(row % 25 == 0, "Small", "Large"),
+    )
+    card = tcr.scorecard(table, table[["gain"]], MALE, split=SPLIT)
+    # One column of six is left, though it has nearly all the raw variance.
+    assert card.wild_rows.tolist() == [170] and 0.1 < card.retained < 0.35
