@@ -16,6 +16,7 @@ nav:
   - How to:
       - Choose an eraser: choosing.md
       - Use the command line: command-line.md
+      - Work with tables: tables.md
       - Embed texts and images: embed.md
       - Describe: describing.md
       - Edit: editing.md
