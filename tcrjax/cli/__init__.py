@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -101,4 +102,5 @@ def _explaining_failure(context: Any) -> Iterator[None]:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, by default the one that started this process."""
-    app(arguments, prog_name="tcrjax", obj=OWN_PROCESS if arguments is None else None)
+    own = arguments is None and threading.current_thread() is threading.main_thread()
+    app(arguments, prog_name="tcrjax", obj=OWN_PROCESS if own else None)

@@ -1,5 +1,6 @@
 """Stop on Ctrl-C, even from within a compilation or a long decomposition."""
 
+import _thread
 import contextlib
 import os
 import signal
@@ -7,7 +8,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from rich.console import Console
 
@@ -24,29 +26,49 @@ def interruptible(command: str | None, owns_process: bool) -> Iterator[None]:
     """
     first = threading.Lock()
 
-    def explain() -> None:
-        if first.acquire(blocking=False):
+    def finish() -> None:
+        with first:
             resume = " Finished runs are kept: run the same command again to resume."
             message = "Interrupted. Earlier output is whole." + resume * (command in RESUMING)
-            print(message, file=sys.stderr, flush=True)
+            try:
+                Console(stderr=True).show_cursor()  # which a progress bar hides
+                print(message, file=sys.stderr, flush=True)
+            finally:
+                if owns_process:
+                    os._exit(128 + signal.SIGINT)
 
-    def watch(signals: socket.socket, _kept_open: socket.socket) -> None:
-        while signals.recv(1)[0] != signal.SIGINT:
-            pass
-        time.sleep(GRACE)
-        try:
-            Console(stderr=True).show_cursor()  # which a progress bar hides
-            explain()
-        finally:
-            os._exit(128 + signal.SIGINT)
-
-    if owns_process and threading.current_thread() is threading.main_thread():
-        ends = socket.socketpair()
-        ends[1].setblocking(False)
-        signal.set_wakeup_fd(ends[1].fileno())
-        threading.Thread(target=watch, args=ends, daemon=True).start()
+    if owns_process:
+        _watch(finish)
     try:
         yield
     except KeyboardInterrupt:
-        explain()
+        finish()
         raise
+
+
+def _watch(finish: Callable[[], None]) -> None:
+    """Call `finish` from another thread, if the main one has not ended soon after Ctrl-C."""
+    signals, sender = socket.socketpair()
+    sender.setblocking(False)
+    signal.set_wakeup_fd(sender.detach())
+    lost, report = threading.Event(), sys.unraisablehook
+
+    def note_lost(unraisable: Any) -> None:
+        """Python drops what is raised in JAX's garbage-collection callback, and carries on."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            lost.set()
+        else:
+            report(unraisable)
+
+    def watch() -> None:
+        while signals.recv(1)[0] != signal.SIGINT:
+            pass
+        deadline = time.monotonic() + GRACE
+        while lost.wait(max(deadline - time.monotonic(), 0)) and time.monotonic() < deadline:
+            lost.clear()
+            time.sleep(0.01)  # to be out of the hook
+            _thread.interrupt_main()
+        finish()
+
+    sys.unraisablehook = note_lost
+    threading.Thread(target=watch, daemon=True).start()

@@ -21,9 +21,9 @@ from tcrjax.workflows._claim import SIGNATURES
 from tcrjax.workflows._output import read_finished, write_finished
 
 DESCRIBE = "describe rows.npz --concepts concept"
-# A command whose every thread is in native code that does not return for hours.
+# Commands that spend hours in native code, or that are interrupted where nothing can be raised.
 STUCK = """
-import hashlib, signal, threading, tcrjax.cli as cli
+import hashlib, signal, threading, time, tcrjax.cli as cli
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
@@ -36,13 +36,25 @@ def stuck():
     print("working", flush=True)
     work()
 
+class Collected:
+    def __del__(self):
+        print("working", flush=True)
+        time.sleep(60)
+
+@cli.app.command()
+def deaf():
+    Collected()
+    while True:
+        time.sleep(0.01)
+
 cli.main()
 """
 
 
-def test_ctrl_c_ends_a_command_that_is_in_native_code():
+@pytest.mark.parametrize("command", ["stuck", "deaf"])
+def test_ctrl_c_ends_any_command_with_one_message(command):
     with subprocess.Popen(
-        [sys.executable, "-c", STUCK, "stuck"],
+        [sys.executable, "-c", STUCK, command],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     ) as process:
