@@ -71,9 +71,10 @@ class Eraser(Shown, Transform):
 
     @property
     def matrix(self) -> Float[Array, "d e"]:
-        """With `bias`, a linear eraser as `x @ matrix + bias`, for use in any framework.
+        """With `bias`, a linear eraser as `x @ matrix + bias`.
 
-        Compute that in float64: in float32, its rounding errors follow the concept.
+        Both are JAX arrays, which a PyTorch tensor cannot multiply: convert them, or use
+        `to_torch`. Compute in float64: in float32, the rounding errors follow the concept.
 
         >>> eraser = tcr.erasers.leace(features, concept)
         >>> matrix, bias = np.array(eraser.matrix), np.array(eraser.bias)

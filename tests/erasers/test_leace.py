@@ -26,6 +26,15 @@ def test_the_worked_example(change, tolerance):
     assert_allclose(leace(change(X), C)(change(X)), change(ERASED), atol=tolerance, rtol=0)
 
 
+@pytest.mark.pytorch
+def test_the_matrix_converts_for_pytorch_as_the_manual_says():
+    import torch
+
+    eraser = tcr.erasers.leace(X, C)
+    matrix, bias = (torch.tensor(np.array(part, float)) for part in (eraser.matrix, eraser.bias))
+    assert_allclose(torch.tensor(X).double() @ matrix + bias, ERASED, atol=1e-5)
+
+
 def test_no_linear_probe_beats_a_constant_and_the_edit_is_the_least():
     erased = leace(FEATURES, {"concept": CONCEPT, "kind": KINDS})(FEATURES)
     for classes in (CONCEPT, KINDS):
