@@ -118,7 +118,7 @@ class Eraser(Shown, Transform):
         """Each of its methods in turn, by its name in `CATALOGUE`, with the options of its fit.
 
         >>> tcr.erasers.leace(features, concept, given=task).options
-        {'leace-given': {'pooled': False}}
+        {'leace-given': {'pooled': None}}
         """
         found: dict[str, dict[str, Any]] = {}
         for name, settings in self._parts():

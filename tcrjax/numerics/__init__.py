@@ -40,3 +40,4 @@ from ._regression import (
 from ._resolve import from_rows, resolved, warn_if_imprecise
 from ._restraint import restrained_removal
 from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
+from ._supported import Blocks, supported, with_members

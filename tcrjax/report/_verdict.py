@@ -8,7 +8,6 @@ from tcrjax.audit._equivariance import coordinates_verdict
 from tcrjax.audit._sweep import AXES
 from tcrjax.evaluation import remarks
 
-NOTABLE_LOSS = 0.05  # of accuracy, overall and on the worst group
 NOT_FAIRNESS = (
     "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
     "proxies for it, biased labels and the way decisions are used are all still there. Check the "
@@ -18,18 +17,11 @@ NOT_FAIRNESS = (
 
 def erasure_verdict(summary: dict[str, Any]) -> list[str]:
     """The headlines of `erase`, and then what else its reader must know."""
-    before, after = summary["before"], summary["after"]
     lines = list(summary["headlines"])
     if summary["feasible"] is False:
         lines.append(
             f"No setting brought linear leakage under {summary['leakage_limit']:.0%} on both train "
             "and validation rows, so the least leaky was kept."
-        )
-    lost = min((before[name] or 0) - (after[name] or 0) for name in ("accuracy", "wga"))
-    if summary["given"] and not summary["settings"].get("pooled") and lost > NOTABLE_LOSS:
-        lines.append(
-            "Removing a direction for each class can take part of the task from narrow features. "
-            "To remove one for all, try --method leace-given --set pooled=true."
         )
     return lines + caveats(summary)
 

@@ -68,14 +68,6 @@ def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run
     # What the task implies of the concept is meant to stay, so it is no failure.
     assert after["mlp_leakage"] > 0.1 and "Not removed: a small neural network" not in page
 
-    def advises_pooling(loss, **settings):
-        lower = after | {name: before[name] - loss for name in ("accuracy", "wga")}
-        lines = tcr.report.erasure_verdict(summary | {"after": lower, "settings": settings})
-        return "--set pooled=true" in " ".join(lines)
-
-    assert advises_pooling(0.2)
-    assert not advises_pooling(0.01) and not advises_pooling(0.2, pooled=True)
-
 
 @pytest.mark.slow
 def test_a_rare_concept_does_not_end_the_search_for_settings(run):

@@ -95,7 +95,7 @@ def test_leace_given_with_many_classes_weights_and_gaps_equals_the_rows_written_
     concept, weights = three_classes(features), np.arange(200) % 3
     unknown = np.arange(200) % 7 == 0
     given = tcr.labels(np.where(unknown, -100, TASK), ignore=-100)
-    eraser = tcr.erasers.leace(features, concept, given=given, weights=weights)
+    eraser = tcr.erasers.leace(features, concept, given=given, weights=weights, pooled=False)
     rows = np.repeat(np.arange(200), weights * ~unknown)
     columns = np.hstack([blocks(concept[rows] == c, TASK[rows]) for c in range(3)])
     assert_allclose(eraser(features), leace_map(features[rows], columns)(features), atol=2e-4)
@@ -115,7 +115,7 @@ def test_many_small_classes_are_pooled_and_a_wipe_is_warned_of():
 
     assert shape(given=np.arange(200) % 25) == (4, 1)
     with pytest.warns(UserWarning, match="takes 5 directions"):
-        assert shape(given=np.arange(200) % 5) == (4, 5)
+        assert shape(given=np.arange(200) % 5, pooled=False) == (4, 5)
 
 
 @pytest.mark.parametrize(
