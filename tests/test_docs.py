@@ -8,6 +8,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+NEEDS_PYTORCH = "models.md"
 
 
 @each_page
@@ -20,6 +21,8 @@ def test_links_resolve(page):
 @pytest.mark.slow
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.name == NEEDS_PYTORCH:
+        pytest.importorskip("onnxscript")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")):

@@ -43,14 +43,14 @@ def trace_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
         (line,) = row[0].plot(scores[:, index], "-o", markersize=3, label=label(names[index]))
         if born := summary["born"][names[index]]:
             at = sites.index(born)
-            row[0].plot(at, scores[at, index], "o", markersize=10, mfc="none", mec=line.get_color())
+            row[0].plot(at, scores[at, index], "o", ms=10, mfc="none", color=line.get_color())
     row[0].set(title="How well each concept is read (○ born)", ylabel="R²")
     for i, j in sorted(pairs, key=lambda pair: -shared[:, pair[0], pair[1]].max())[:MOST_LINES]:
         title = f"{label(names[i])} and {label(names[j])}"
         row[1].plot(shared[:, i, j], "-o", markersize=3, label=title)
         row[1].set(title="How far each pair has merged", ylabel="Overlap")
     for axes in row:
-        axes.set_ylim(-0.02, 1.02)
+        axes.set_ylim(0, max(1.08 * axes.dataLim.ymax, 0.1))
         lines = [own for own in axes.lines if own.get_linestyle() != "None"]
         axes.legend(lines, [own.get_label() for own in lines])  # even if a name starts with "_"
         _along_sites(axes, sites)

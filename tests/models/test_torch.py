@@ -182,6 +182,12 @@ def test_bfloat16_is_guarded_to_its_rounding_and_folds_into_float32():
         assert scrubber.fold(model).dtype == torch.float32
 
 
+def test_a_hooked_model_is_not_folded(scrubbed):
+    model, _, scrubber = scrubbed
+    with scrubber.applied(model), pytest.raises(ValueError, match="Fold outside"):
+        scrubber.fold(model)
+
+
 def test_a_scrubber_saves_and_loads(scrubbed, tmp_path):
     model, batches, scrubber = scrubbed
     tcr.save(tmp_path / "scrubber.safetensors", scrubber)

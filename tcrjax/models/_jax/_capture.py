@@ -59,7 +59,7 @@ def _step(step: Any, inputs: list[Any]) -> tuple[list[Any], Found]:
     if not _holds_mark(step):
         return as_traced(step, inputs), []
     if step.primitive.name == "scan":
-        return _scan(inputs, **step.params)
+        return _scan(step, inputs)
     if (inner := called(step)) is not None:
         return _run(inner, inputs)
     raise ValueError(
@@ -68,15 +68,16 @@ def _step(step: Any, inputs: list[Any]) -> tuple[list[Any], Found]:
     )
 
 
-def _scan(
-    inputs: list[Any],
-    jaxpr: Any,
-    num_consts: int,
-    num_carry: int,
-    length: int,
-    reverse: bool,
-    **_: Any,
-) -> tuple[list[Any], Found]:
+def _scan(step: Any, inputs: list[Any]) -> tuple[list[Any], Found]:
+    jaxpr, length, reverse = (step.params[name] for name in ("jaxpr", "length", "reverse"))
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+
+    def unstacked(outside: Any, inside: Any) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outside, inside, strict=True))
+
+    # Shapes tell constants and the carry from what is scanned, in every version of JAX.
+    num_carry = unstacked(step.outvars, inner.outvars)
+    num_consts = unstacked(step.invars, inner.invars) - num_carry
     constants, rest = inputs[:num_consts], inputs[num_consts:]
     names: list[str] = []
 

@@ -11,11 +11,13 @@ import torch
 from tcrjax.erasers import Eraser
 
 from ._flow import is_linear
-from ._hooks import module_at
+from ._hooks import HOOKED, module_at
 
 
 def folded(model: Any, edits: Sequence[tuple[str, Eraser, Sequence[str]]]) -> Any:
     """A copy of the model, from each site in running order with its eraser and its readers."""
+    if model in HOOKED:
+        raise ValueError("A copy would keep the hooks of `applied`. Fold outside that context.")
     model = copy.deepcopy(model)
     if any(own.is_floating_point() and own.itemsize < 4 for own in model.parameters()):
         warnings.warn(

@@ -13,6 +13,7 @@ from tcrjax.models._batches import arguments
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 INPUT, READERS = ":input", ":readers"
+HOOKED: list[torch.nn.Module] = []  # the models that have our hooks just now
 
 
 class Stop(BaseException):
@@ -60,6 +61,8 @@ def hooked(model: torch.nn.Module, changes: Sequence[tuple[str, Change]]) -> Ite
     with contextlib.ExitStack() as stack:
         for site, change in changes:
             stack.enter_context(hook(model, site, change))
+        HOOKED.append(model)
+        stack.callback(HOOKED.remove, model)
         yield
 
 

@@ -18,6 +18,7 @@ from ._flow import stream_sites
 from ._hooks import evaluating, forward, hooked, read
 
 MASKED_SHARE = 0.15
+ROWS_AT_ONCE = 64  # each is as wide as the vocabulary
 
 
 def compare_outputs(
@@ -39,19 +40,15 @@ def compare_outputs(
             with evaluating(model), hooked(model, own):
                 values, are_logits = _main_output(forward(model, inputs))
             if not index:
-                fits = used is not None and used.shape == values.shape[:-1]
-                if targets is not None and not fits:
-                    raise ValueError(
-                        f"The model's outputs have shape {tuple(values.shape)}, and what they "
-                        f"should predict has {used.shape}. Give `labels` a class for each output."
-                    )
-                rows = torch.as_tensor(used if fits else np.ones(values.shape[:-1], bool))
-                wanted = None if targets is None else targets[rows]
-                base = values[rows].float()
-                base = base.log_softmax(-1) if are_logits else base
+                rows, wanted = _counted(values, targets, used)
+                base = values.flatten(0, -2)[rows].float()
                 outputs += len(base)
-                counts += len(base), len(base), float(base.square().sum())
-            sums[index] += _distances(base, values[rows].float(), wanted, are_logits)
+                counts += len(base), len(base), 1 if are_logits else float(base.square().sum())
+                base = base.log_softmax(-1) if are_logits else base
+            for start in range(0, len(rows), ROWS_AT_ONCE):
+                part = slice(start, start + ROWS_AT_ONCE)
+                edited = values.flatten(0, -2)[rows[part]].float()
+                sums[index] += _distances(base[part], edited, wanted and wanted[part], are_logits)
     if not outputs:
         raise ValueError("`held_out` has no token to predict. Give longer texts.")
     if np.isinf(sums).any():
@@ -89,12 +86,23 @@ def _task(
     )
 
 
+def _counted(values: torch.Tensor, targets: Any, used: Any) -> tuple[np.ndarray, list[int] | None]:
+    """The flat positions of the outputs that count, and what each should be."""
+    fits = used is not None and used.shape == values.shape[:-1]
+    if targets is not None and (not fits or targets.is_floating_point()):
+        raise ValueError(
+            f"The model's outputs have shape {tuple(values.shape)}, and their labels are "
+            f"{targets.dtype} of shape {used.shape}. Give `labels` a class for each, or drop it."
+        )
+    rows = np.flatnonzero(used if fits else np.ones(values.shape[:-1]))
+    return rows, None if targets is None else targets.flatten()[rows].tolist()
+
+
 def _main_output(output: Any) -> tuple[torch.Tensor, bool]:
     """Logits if the model has them. A bare tensor is taken to be such."""
-    if isinstance(output, torch.Tensor):
-        return output, True
-    if (logits := getattr(output, "logits", None)) is not None:
-        return logits, True
+    logits = output if isinstance(output, torch.Tensor) else getattr(output, "logits", None)
+    if logits is not None:
+        return logits, logits.shape[-1] > 1  # one column is a score, which a softmax would hide
     if (states := getattr(output, "last_hidden_state", None)) is not None:
         return states, False
     raise ValueError("The model must return a tensor, `logits` or `last_hidden_state`.")
@@ -106,10 +114,8 @@ def _distances(base: Any, values: Any, targets: Any, are_logits: bool) -> list[f
     if not are_logits:
         return [np.nan, np.nan, float((values - base).square().sum())]
     values = values.log_softmax(-1)
-    loss = np.nan
-    if targets is not None:
-        loss = -float(values.gather(1, targets.to(values.device)[:, None]).double().sum())
-    return [loss, float((base.exp() * (base - values)).sum(-1).double().sum()), np.nan]
+    loss = np.nan if targets is None else -float(values[range(len(values)), targets].sum())
+    return [loss, float((base.exp() * (base - values)).sum()), np.nan]
 
 
 def last_states(
