@@ -132,7 +132,7 @@ def scrub(
     )
 
 
-@job(lambda summary: print_lines([f"Wrote {summary['out']}, for {summary['to']}"]))
+@job(lambda summary: print_lines([*summary["notes"], f"Wrote {summary['out']}"]))
 def export(
     eraser: Annotated[
         Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")

@@ -99,7 +99,10 @@ class Eraser(Shown, Transform):
         return affine
 
     def to_torch(self) -> Any:
-        """A `torch.nn.Module` with the same outputs, which needs only PyTorch to run or to load."""
+        """A `torch.nn.Module` with the same outputs, which needs only PyTorch to run or to load.
+
+        After a fit on a table, it takes the numbers that `encoding` makes of one.
+        """
         return to_torch(self)
 
     @property

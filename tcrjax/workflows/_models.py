@@ -9,7 +9,7 @@ import numpy as np
 
 from tcrjax import models, report
 from tcrjax.core import plain
-from tcrjax.data import SCRUBBER_FILE, load, sentence_transformer, serialise
+from tcrjax.data import SCRUBBER_FILE, listed, load, sentence_transformer, serialise
 from tcrjax.erasers import check_options, plan_of
 from tcrjax.evaluation import as_limit, verdict_fields
 
@@ -93,7 +93,13 @@ def export(saved: Path, to: str, model: str | None, out: Path) -> dict[str, Any]
     if (model is None) == (to == "sentence-transformers"):
         raise ValueError("--to sentence-transformers needs --model, and nothing else takes it.")
     models.export(eraser, out, to, model and sentence_transformer(model))
-    return {"out": str(out), "to": to, "model": model, "width": eraser.widths[-1]}
+    notes, named = [f"It takes rows of width {eraser.widths[-1]}."], eraser.encoding
+    if named and named.has_text:
+        notes.append("It does not encode the table: give it a 0/1 column for each category.")
+    if named:
+        notes.append(f"Their columns are {listed(named.outputs)}, in that order. See --json.")
+    columns = named and named.outputs
+    return {"out": str(out), "to": to, "model": model, "columns": columns, "notes": notes}
 
 
 def _about(given: Texts, corpus: Corpus) -> dict[str, Any]:

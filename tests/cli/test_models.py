@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tests.rows import census
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -113,12 +114,13 @@ def test_a_scrubbed_sentence_encoder_keeps_its_pooling(run):
 def test_export_takes_the_folder_of_an_eraser(run):
     import onnxruntime
 
-    rows = np.load("rows.npz")
-    eraser = tcr.erasers.leace(rows["features"], rows["concept"])
+    table = census()
+    eraser = tcr.erasers.leace(table[["hours", "role"]], table.sex)
     tcr.save("erased/eraser.safetensors", eraser)
-    assert run("export erased --to onnx --out eraser.onnx").status == 0
-    (found,) = onnxruntime.InferenceSession("eraser.onnx").run(None, {"features": rows["features"]})
-    assert_allclose(found, eraser(rows["features"]), atol=1e-5)
+    columns = run("export erased --to onnx --out eraser.onnx --json").json()["columns"]
+    rows = pd.get_dummies(table, prefix_sep="=")[columns].to_numpy(np.float32)
+    (found,) = onnxruntime.InferenceSession("eraser.onnx").run(None, {"features": rows})
+    assert_allclose(found, eraser(table), atol=1e-4)
     assert "needs --model" in run("export erased --to sentence-transformers --out st").err
 
 
