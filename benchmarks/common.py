@@ -1,9 +1,11 @@
 """What the benchmarks share: the data sets, the command line and timing."""
 
 import argparse
+import json
 import multiprocessing
 import os
 import resource
+import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -35,6 +37,14 @@ def seconds(function):
     start = time.perf_counter()
     jax.block_until_ready(function())
     return time.perf_counter() - start
+
+
+def command(*words):
+    """What a command prints as JSON, and its seconds, in a new process."""
+    start = time.perf_counter()
+    line = [sys.executable, "-m", "tcrjax", *map(str, words), "--json"]
+    result = subprocess.run(line, check=True, stdout=subprocess.PIPE)
+    return json.loads(result.stdout), time.perf_counter() - start
 
 
 def race(contenders, rounds):

@@ -1,27 +1,16 @@
 """`tcrjax erase` on Waterbirds as a user runs it: a new process for each seed.
 
-The first seed and the demo start with an empty compilation cache, which later seeds reuse.
+The first seed starts with an empty compilation cache, which later seeds reuse.
 """
 
-import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from common import DATA_SETS, load, machine, parser
+from common import DATA_SETS, command, load, machine, parser
 
 import tcrjax as tcr
-
-
-def command(*words):
-    start = time.perf_counter()
-    line = [sys.executable, "-m", "tcrjax", *map(str, words), "--json"]
-    result = subprocess.run(line, check=True, stdout=subprocess.PIPE)
-    return json.loads(result.stdout), time.perf_counter() - start
 
 
 def main():
@@ -51,8 +40,6 @@ def main():
         )
         assert again.wga == figures[-1] and again.accuracy == after["accuracy"]
         print(f"mean worst group {np.mean(figures):.1%}; `apply` reproduces the last run")
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/demo-cache"
-        print(f"demo: {command('demo', '--out', Path(folder) / 'demo')[1]:.0f} s")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """The library's algorithms as one would write them in PyTorch, scikit-learn and GUDHI."""
 
+import warnings
+
 import numpy as np
 
 C_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)
+SOLVER = "newton-cg"  # the fastest of scikit-learn's on these rows
 
 
 def tcr_dis_losses(rows, labels, layers, steps, noise, unrolled):
@@ -109,12 +112,12 @@ def rlace_direction(rows, concept, steps):
     return vectors[:, -1].numpy()
 
 
-def inlp_projection(rows, concept, rounds, solver):
+def inlp_projection(rows, concept, rounds):
     from sklearn.linear_model import LogisticRegression
 
     left, projection = rows - rows.mean(0), np.eye(rows.shape[1], dtype=rows.dtype)
     for _ in range(rounds):
-        probe = LogisticRegression(solver=solver, max_iter=1000).fit(left / left.std(), concept)
+        probe = LogisticRegression(solver=SOLVER, max_iter=1000).fit(left / left.std(), concept)
         direction = projection @ probe.coef_[0].astype(rows.dtype)
         direction /= np.linalg.norm(direction)
         left = left - np.outer(left @ direction, direction)
@@ -122,7 +125,7 @@ def inlp_projection(rows, concept, rounds, solver):
     return projection
 
 
-def evaluation(features, concept, task, split, solver):
+def evaluation(features, concept, task, split):
     """Test accuracy, worst-group accuracy and leakage."""
     from sklearn.linear_model import LogisticRegression
 
@@ -131,7 +134,7 @@ def evaluation(features, concept, task, split, solver):
     parts = [rows[part] for part in (train, val, test)]
 
     def right(labels):
-        probe, best = LogisticRegression(solver=solver, warm_start=True, max_iter=1000), -1
+        probe, best = LogisticRegression(solver=SOLVER, warm_start=True, max_iter=1000), -1
         for C in C_GRID:
             probe.set_params(C=C).fit(parts[0], labels[train])
             if (accuracy := np.mean(probe.predict(parts[1]) == labels[val])) > best:
@@ -153,3 +156,24 @@ def diagram(scores, saddles):
     tree.compute_persistence()
     points = -tree.persistence_intervals_in_dimension(0)[:, ::-1]
     return np.maximum(points[points[:, 1].argsort()], 0)
+
+
+def fit_five_attackers(versions, concept):
+    """One fit of each on each version of the rows, with no cross-validation, scoring or heads."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.neural_network import MLPClassifier
+    from sklearn.preprocessing import scale
+    from sklearn.svm import SVC
+
+    models = [
+        LogisticRegression(),
+        SVC(kernel="poly", degree=2, coef0=1),
+        SVC(),
+        HistGradientBoostingClassifier(),
+        MLPClassifier(random_state=0),
+    ]
+    with warnings.catch_warnings(action="ignore"):
+        for rows in map(scale, versions):
+            for model in models:
+                model.fit(rows, concept)

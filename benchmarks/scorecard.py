@@ -1,34 +1,19 @@
 """The scorecard beside scikit-learn: what each reads on the three sets, and how long it takes."""
 
-import time
-import warnings
 
 import jax
 import numpy as np
-from common import DATA_SETS, in_new_process, load, machine, parser, seconds
+from common import DATA_SETS, load, machine, parser, seconds
 from sklearn.base import clone
 from sklearn.decomposition import PCA
-from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import StratifiedKFold
-from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, StandardScaler
+from sklearn.preprocessing import Normalizer
 from sklearn.svm import SVC
 
 import tcrjax as tcr
-
-
-def five_attackers():
-    models = [
-        LogisticRegression(),
-        SVC(kernel="poly", degree=2, coef0=1),
-        SVC(),
-        HistGradientBoostingClassifier(),
-        MLPClassifier(random_state=0),
-    ]
-    return [make_pipeline(StandardScaler(), model) for model in models]
 
 
 def best_known(rank):
@@ -99,29 +84,9 @@ def time_scorecard(x, edited, concept, task, split):
     ]
 
 
-def time_peers(x, edited, concept, task, split):
-    """One fit of each on the held-out rows, and then the same for the unedited ones too."""
-    start, laps = time.perf_counter(), []
-    with warnings.catch_warnings(action="ignore"):
-        for rows in (edited, x):
-            for model in five_attackers():
-                model.fit(rows[split != "train"], concept[split != "train"])
-            laps.append(time.perf_counter() - start)
-    return laps
-
-
 def speed(folder):
-    x, concept, task, split = load(folder, "waterbirds")
-    train = split == "train"
-    edited = np.asarray(tcr.erasers.leace(x[train], concept[train], given=task[train])(x))
-    rows = x, edited, concept, task, split
-    laps = [
-        [*in_new_process(time_scorecard, *rows), *in_new_process(time_peers, *rows)]
-        for _ in range(5)
-    ]
-    first, again, once, both = np.median(laps, axis=0)
-    print(f"scorecard: {first:.1f} s at first, and {again:.1f} s again")
-    print(f"five scikit-learn fits: {once:.1f} s of the edit, and {both:.1f} s with the original")
+    """On ever more rows. `speed.py` times it beside a peer."""
+    x, concept, task, _ = load(folder, "waterbirds")
     random = np.random.default_rng(0)
     for count in (15_000, 60_000, 240_000, 960_000):
         drawn = random.integers(0, len(x), count)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.core import is_traced, safe_divide, shares
+from tcrjax.core import is_traced, shares
+from tcrjax.numerics import shrinkage_share, shrunk
 
 from ._maps import as_exact
 
@@ -28,10 +29,7 @@ def oas(covariance: Float[Array, "d d"], count: Float[Array, ""]) -> Float[Array
 
 
 def _shrink(covariance: Float[Array, "d d"], error: Float[Array, ""]) -> Float[Array, "d d"]:
-    """Move towards the sphere by the share of the squared distance to it that is `error`."""
-    sphere = jnp.diag(covariance).mean() * jnp.eye(len(covariance), dtype=covariance.dtype)
-    share = jnp.clip(safe_divide(error, ((covariance - sphere) ** 2).sum()), 0, 1)
-    return covariance + share * (sphere - covariance)
+    return shrunk(covariance, shrinkage_share(covariance, error))
 
 
 def as_form(values: Any, name: str, *, definite: bool = True) -> Any:

@@ -38,6 +38,6 @@ from ._regression import (
     surviving_columns,
 )
 from ._resolve import from_rows, resolved, warn_if_imprecise
-from ._restraint import restrained_removal
+from ._restraint import restrained_removal, shrinkage_share, shrunk
 from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
 from ._supported import Blocks, supported, with_members

@@ -22,8 +22,8 @@ def restrained_removal(moments: Moments, fit: Regression, shrinkage: Any, max_no
     cross, read = cross @ mixing, read @ mixing
     rank = xp.round((cross * read).sum())
     if shrinkage is not None:
-        shrunk = _shrunk(moments, shrinkage)
-        read = solve_psd(shrunk, cross, root=whitener(shrunk, value_noise(shrunk, moments.mean)))
+        metric = _shrunk(moments, shrinkage)
+        read = solve_psd(metric, cross, root=whitener(metric, value_noise(metric, moments.mean)))
     write = solve_psd(cross.T @ read, cross.T)
     if max_norm is not None:
         read, write = _capped(*stop_gradient((cross, read, write, rank, max_norm)))
@@ -34,17 +34,22 @@ def restrained_removal(moments: Moments, fit: Regression, shrinkage: Any, max_no
 
 
 def _shrunk(moments: Moments, shrinkage: Any) -> Float[Array, "d d"]:
-    """The covariance, moved a share of the way to the multiple of I that has its trace."""
     covariance = moments.covariance
-    identity = xp.eye(len(covariance), dtype=covariance.dtype)
-    level = xp.diag(covariance).mean()
     if shrinkage.dtype == bool:  # the share with the least squared error (Bodnar et al., 2014)
-        unevenness = ((safe_divide(covariance, level) - identity) ** 2).sum()
-        shrinkage = shrinkage * xp.minimum(
-            safe_divide(len(identity) ** 2, moments.count * unevenness), 1
-        )
-    share = shrinkage.astype(covariance.dtype)
-    return (1 - share) * covariance + share * level * identity
+        unit = safe_divide(covariance, xp.trace(covariance))
+        shrinkage = shrinkage * shrinkage_share(unit, 1 / moments.count)
+    return shrunk(covariance, shrinkage.astype(covariance.dtype))
+
+
+def shrunk(covariance: Float[Array, "d d"], share: Any) -> Float[Array, "d d"]:
+    """The covariance, moved this share of the way to the multiple of I that has its trace."""
+    sphere = xp.diag(covariance).mean() * xp.eye(len(covariance), dtype=covariance.dtype)
+    return (1 - share) * covariance + share * sphere
+
+
+def shrinkage_share(covariance: Float[Array, "d d"], error: Float[Array, ""]) -> Float[Array, ""]:
+    """The share of the squared distance to that multiple of I that is `error`."""
+    return xp.clip(safe_divide(error, ((covariance - shrunk(covariance, 1)) ** 2).sum()), 0, 1)
 
 
 def _capped(
