@@ -1,6 +1,5 @@
 """The scorecard beside scikit-learn: what each reads on the three sets, and how long it takes."""
 
-
 import jax
 import numpy as np
 from common import DATA_SETS, load, machine, parser, seconds

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import compiled, status_of
+from tcrjax.core import compiled, lightly_compiled, status_of
 from tcrjax.evaluation import Labelled, linear_scores
 
 from ._roles import Roles, Rows
@@ -45,7 +45,7 @@ class Audit(NamedTuple):
         return np.append(*aurocs).astype(np.float64)
 
 
-@compiled
+@lightly_compiled
 def _guess(known: Labelled, features: Array, C: Array, standardize: bool) -> tuple[Array, Array]:
     """The logits of each column against the rest, and their status."""
     guesses, converged = jax.lax.map(

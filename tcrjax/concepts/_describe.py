@@ -13,6 +13,8 @@ from tcrjax.core import (
     closed_form,
     compiled,
     is_traced,
+    lightly_compiled,
+    padded,
     source_codes,
     status_of,
     stop_gradient,
@@ -31,6 +33,7 @@ from tcrjax.numerics import (
 )
 
 from ._arguments import check_method, check_score, scored_sample
+from ._bce import BCE
 from ._conditional import measure_given
 from ._held_out import measure_held_out, source_folds
 from ._interactions import Interaction, Interference, Overlap, overlap
@@ -84,7 +87,7 @@ def describe(
         sample = as_sample(features, concepts, weights)
         folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)
         # The least penalty hides about as much as a grave doubt does.
-        return _describe_folds(resolved(sample, GRAVE_DOUBT), folds, score, interaction)
+        return _describe_folds(*padded((resolved(sample, GRAVE_DOUBT), folds)), score, interaction)
     from_moments = (
         isinstance(score, MSE)
         and isinstance(interaction, Overlap | Interference)
@@ -105,12 +108,15 @@ def describe(
     one_covariance = sample.concepts.known is None or len(sample.layout) == 1
     if from_moments and one_covariance and not is_traced(sample):  # rows have the cheaper gradient
         return warn_if_imprecise(from_rows(solve, sample.features, sample))
-    if isinstance(score, MSE) or getattr(score, "whiten", False):  # which whitening cannot change
+    if isinstance(score, MSE) or (isinstance(score, BCE) and score.whiten):  # affine-invariant
         sample = resolved(sample)
+    # Another score may cost n², or ignore its weights. With `given`, pooling goes by the length.
+    if isinstance(score, MSE | BCE) and score.given is None:
+        sample = padded(sample)
     return warn_if_imprecise(describe_rows(sample, score, interaction))
 
 
-@compiled
+@lightly_compiled
 def _describe_folds(sample: Sample, folds: Any, score: Any, interaction: Interaction) -> TCR:
     measured = measure_held_out(sample.clean(), folds, score.normalize)
     return _assemble(*measured, sample.layout, score, interaction)
@@ -135,10 +141,17 @@ def describe_sample(
     return _assemble(scores, pairs, layout, score, interaction), (scores.state, pairs.state)
 
 
-@compiled
 def describe_rows(sample: Sample, score: JointScore, interaction: Interaction) -> TCR:
     """`describe`, once its arguments are checked."""
+    program = _describe_briefly if isinstance(score, MSE | BCE) else _describe_at_length
+    return program(sample, score, interaction)
+
+
+def _describe_rows(sample: Sample, score: JointScore, interaction: Interaction) -> TCR:
     return describe_sample(sample.clean(), score, interaction)[0]
+
+
+_describe_briefly, _describe_at_length = lightly_compiled(_describe_rows), compiled(_describe_rows)
 
 
 @closed_form

@@ -11,6 +11,7 @@ from ._compile import (
     compiled,
     in_turn,
     is_traced,
+    lightly_compiled,
     precise,
     replace_if,
     status_of,
@@ -54,7 +55,7 @@ from ._labels import Labels, MissingLabelError, encode, few_whole_values, labels
 from ._limits import MOST_CLASSES, check_width
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
-from ._sample import Sample, as_rows, as_sample, checked_concepts
+from ._sample import Sample, as_rows, as_sample, checked_concepts, padded
 from ._shown import Shown, result_text
 from ._sources import row_identities, source_codes, with_copies
 from ._sweep import sweep

@@ -20,6 +20,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MEMORY_MAPS, MOST_MAPS = Path("/proc/self/maps"), 40_000  # Linux allows a process 65,530
+FEW_ENTRIES = 2**22
+UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # later releases have only the newer code generator
+    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 _newly_traced = threading.Event()
 
 
@@ -67,16 +71,16 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return pinned
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled(function: Callable[P, T], options: dict[str, Any] | None = None) -> Callable[P, T]:
     """Compile at full precision. Arrays are traced; every other argument is static."""
 
-    @eqx.filter_jit
-    @precise
     @functools.wraps(function)
-    def program(*args: Any, **kwargs: Any) -> T:
+    def traced(*args: Any, **kwargs: Any) -> T:
         _newly_traced.set()
         with using_numpy(False):
             return function(*args, **kwargs)
+
+    program = eqx.filter_jit(precise(traced), compiler_options=options)  # type: ignore[call-overload]
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -85,6 +89,23 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
             _newly_traced.clear()
             make_room()
         return cast(T, result)
+
+    return call
+
+
+def lightly_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`compiled`, for a program of many small steps that runs briefly, on a CPU and few rows.
+
+    Its machine code is then not optimised: it compiles in a quarter of the time, and runs in twice.
+    """
+    usual, light = compiled(function), compiled(function, UNOPTIMISED)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        entries = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs)))
+        # Inside a caller's `jit` even a new array is traced, and only that `jit` may set options.
+        eager = fits_host(args, kwargs, jax.device_put(0))
+        return (light if eager and entries <= FEW_ENTRIES else usual)(*args, **kwargs)
 
     return call
 

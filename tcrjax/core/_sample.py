@@ -18,6 +18,8 @@ from ._safe import safe_divide, safe_sqrt
 
 T = TypeVar("T")
 
+FEWEST_PADDED, MOST_DOUBLED = 256, 4096
+
 
 class Sample(eqx.Module):
     """Features, concepts and row weights. Compiled code calls `clean` on it first.
@@ -126,6 +128,23 @@ def as_rows(features: Any) -> Any:
         return features
     return (np.asarray(features) if fits_host(features) else features).reshape(
         -1, features.shape[-1]
+    )
+
+
+def padded(rows: T, length: int | None = None) -> T:
+    """A concrete `Sample`, or any tree of rows, filled up with zeros, which have weight 0.
+
+    By default the lengths are powers of two, and then four to each doubling, so that few compile.
+    """
+    count = len(jax.tree.leaves(rows)[0])
+    step = max(1 << (count - 1).bit_length(), FEWEST_PADDED)
+    missing = -count % (length or (step if count <= MOST_DOUBLED else step // 8))
+    return (
+        jax.tree.map(
+            lambda leaf: np.pad(np.asarray(leaf), [(0, missing)] + [(0, 0)] * (leaf.ndim - 1)), rows
+        )
+        if missing and (length or fits_host(rows))
+        else rows
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import compiled, to_numpy, using_numpy, widen
+from tcrjax.core import compiled, padded, to_numpy, using_numpy, widen
 
 ENTRIES_AT_ONCE, FEWEST_ROWS = 2**17, 256  # of a run that NumPy edits; it should stay in the cache
 BLOCKS = 1, 32, 512  # the only numbers of rows that are compiled for
@@ -39,8 +39,7 @@ def apply_on_host(transform: Any, rows: np.ndarray) -> np.ndarray:
         size = next((size for size in BLOCKS if size >= len(rows)), BLOCKS[-1])
 
         def edit(run: Any) -> Any:
-            padded = np.pad(run, ((0, size - len(run)), (0, 0)))
-            return np.asarray(apply_compiled(transform, padded))[: len(run)]
+            return np.asarray(apply_compiled(transform, padded(run, size)))[: len(run)]
 
     first = edit(rows[:size])
     if len(rows) <= size:

@@ -32,6 +32,7 @@ from tcrjax.core import (
     check_count,
     compiled,
     in_groups,
+    lightly_compiled,
     require_key,
     status_of,
     takes_frames,
@@ -188,17 +189,17 @@ class _Plan(eqx.Module):
     clean_target: Target | None
 
 
-@compiled
+@lightly_compiled
 def _one_batch(sample: Sample, size: int, key: PRNGKeyArray) -> Sample:
     return batch_drawer(sample.clean(), size)(key)
 
 
-@compiled
+@lightly_compiled
 def _edited(transform: Transform, sample: Sample) -> Sample:
     return sample.with_features(transform.apply(sample.clean().features))
 
 
-@compiled
+@lightly_compiled
 def _finish(transform: Transform, before: TCR, after: TCR, history: Array) -> Fit:
     status = worst([status_of((transform, history)), before.status, after.status])
     return Fit(transform, before, after, history, status)

@@ -17,12 +17,14 @@ from tcrjax.core import (
     Sample,
     Shown,
     as_features,
-    compiled,
+    closed_form,
+    lightly_compiled,
     percent,
     plain,
     require_key,
     status_of,
     takes_frames,
+    xp,
 )
 
 from ._counts import Tally, tally
@@ -66,16 +68,20 @@ class Metrics(eqx.Module):
     @property
     def leakage(self) -> Float[Array, ""]:
         """The leakage furthest from 0 among the concepts."""
-        return jnp.take_along_axis(self.leakages, self._leakiest, axis=-1)[..., 0]
+        return _of_leakiest(self.leakages, self.leakages)
 
     @property
     def leakage_interval(self) -> Float[Array, "2"]:
-        leakiest = self._leakiest[..., None]
-        return jnp.take_along_axis(self.leakage_intervals, leakiest, axis=-2)[..., 0, :]
+        return _of_leakiest(self.leakage_intervals, self.leakages)
 
-    @property
-    def _leakiest(self) -> Int[Array, "1"]:
-        return jnp.abs(self.leakages).argmax(axis=-1, keepdims=True)
+
+@closed_form
+def _of_leakiest(figures: Array, leakages: Float[Array, "k"]) -> Array:
+    axis = leakages.ndim - 1
+    leakiest = (
+        xp.abs(leakages).argmax(axis).reshape(leakages.shape[:-1] + (1,) * (figures.ndim - axis))
+    )
+    return xp.take_along_axis(figures, leakiest, axis).squeeze(axis)
 
 
 class Evaluation(Shown):
@@ -185,7 +191,7 @@ def evaluate(
     )
 
 
-@compiled
+@lightly_compiled
 def _evaluate(splits: Splits, has_task: bool) -> Evaluation:
     splits = jax.lax.stop_gradient(splits.clean())
     layout = splits.train.layout

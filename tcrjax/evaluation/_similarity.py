@@ -15,9 +15,9 @@ from tcrjax.core import (
     centre,
     check_aligned,
     check_finite,
-    compiled,
     from_frame,
     gram_rows,
+    lightly_compiled,
     safe_divide,
     safe_sqrt,
     shares,
@@ -68,7 +68,7 @@ def _same_rows(pair: dict[str, Any], weights: Any) -> tuple[Any, Any, Any]:
     return first, second, weights
 
 
-@compiled
+@lightly_compiled
 def _retained(splits: Splits) -> Float[Array, ""]:
     train, _, test = splits.clean()
     slopes = least_squares(*train.gram_pair())
@@ -83,7 +83,7 @@ def _retained(splits: Splits) -> Float[Array, ""]:
     return 1 - errors / (gram_rows(test.concepts.columns, test.weights) ** 2).sum()
 
 
-@compiled
+@lightly_compiled
 def _alignment(first: Array, second: Array, weights: Float[Array, "n"]) -> Float[Array, ""]:
     def normalised(features: Array) -> Array:
         rows = jnp.where(weights[:, None] == 0, 0, widen(features).reshape(len(weights), -1))

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import as_setting, check_count, compiled, require_key, takes_frames
+from tcrjax.core import (
+    as_setting,
+    check_count,
+    compiled,
+    lightly_compiled,
+    require_key,
+    takes_frames,
+)
 
 from ._counts import Tally
 from ._network import Network, new_network, train_network
@@ -49,7 +56,7 @@ def conditional_leakage(
     return _conditional_leakage(splits)
 
 
-@compiled
+@lightly_compiled
 def _conditional_leakage(splits: Splits) -> Float[Array, ""]:
     splits = jax.lax.stop_gradient(splits.clean())
     concept_count = len(splits.train.layout) - 1

@@ -19,6 +19,7 @@ from tcrjax.core import (
     checked_concepts,
     closed_form,
     fits_host,
+    padded,
     takes_frames,
 )
 
@@ -90,9 +91,8 @@ def summarise(features: Any, labels: Sample, exact: bool = True, checked: bool =
         part, chunk = jax.tree.map(lambda leaf: leaf[span], labels), as_features(chunk)
         check_range(chunk, "features", (part.weights != 0).reshape(chunk.shape[:-1]), start)
         part = part.with_features(chunk.reshape(-1, width))
-        missing = (size - len(chunk)) * per_entry
-        if missing and not fits_host(part):  # rows of weight 0 keep one compiled shape
-            part = jax.tree.map(lambda x: np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)), part)
+        if not fits_host(part):  # one compiled shape
+            part = padded(part, size * per_entry)
         return jax.block_until_ready(sample_moments(part, exact))
 
     parts = (summarise_chunk(*numbered) for numbered in read_chunks(features, size))

@@ -4,7 +4,15 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from tcrjax.core import Sample, as_sample, centre, check_aligned, compiled, from_frame, safe_divide
+from tcrjax.core import (
+    Sample,
+    as_sample,
+    centre,
+    check_aligned,
+    from_frame,
+    lightly_compiled,
+    safe_divide,
+)
 from tcrjax.numerics import least_squares
 
 
@@ -44,7 +52,7 @@ def recoverability(
     return _recoverability(train, test)
 
 
-@compiled
+@lightly_compiled
 def _recoverability(train: Sample, test: Sample) -> Float[Array, ""]:
     train, test = train.clean(), test.clean()
     features = test.features - centre(train.features, train.weights)[1][None]
