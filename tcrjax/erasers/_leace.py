@@ -29,6 +29,7 @@ from tcrjax.numerics import (
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
+from ._leace_fit import as_restraint, fit_without_given
 from ._rows import independent_columns
 
 MOST_ENTRIES_COPIED = 2**22
@@ -55,6 +56,8 @@ def leace(
     validation: Any = None,
     given: Any = None,
     pooled: bool | None = None,
+    shrinkage: Any = None,
+    max_norm: Any = None,
 ) -> Eraser:
     """The affine edit that moves rows least while leaving no covariance with the concept.
 
@@ -68,6 +71,12 @@ def leace(
             `Moments`, the names of those to erase; by default all that they hold.
         weights: one per row.
         task, key, validation: not used.
+        shrinkage: the share, from 0 to 1, by which the covariance is moved toward a multiple of
+            the identity, or `True` to estimate it. The guard stays exact. The edit is a little
+            larger on the fitting rows, safer on others, and depends on the columns' units.
+        max_norm: no row moves further than this multiple, at least 1, of its distance from the
+            mean. The guard stays exact, and 1 gives the orthogonal projection. With it the fit
+            has no gradient.
         given: labels, usually the task's. Only what the features say of the concept beyond them
             is erased. The eraser still needs no labels when it is applied.
         pooled: `False` removes a direction for each class of `given`, so that the concept's class
@@ -82,6 +91,12 @@ def leace(
     >>> float(tcr.describe(eraser(features), concept, given=task).scores[0])
     0.0
     """
+    restraint = as_restraint(shrinkage, max_norm)
+    by_moments = restraint or isinstance(features, Moments) or not is_traced(features, weights)
+    if given is None and pooled is None and by_moments:
+        return fit_without_given(features, concept, weights, restraint)
+    if restraint:
+        raise ValueError("`shrinkage` and `max_norm` cannot be used with `given`. Drop one.")
     if pooled is not None and given is None:
         raise ValueError("`pooled` says how to use `given`. Pass `given=` too, or drop it.")
     if isinstance(features, Moments):

@@ -24,8 +24,9 @@ def from_rows(solve: Callable[[Moments], tuple[T, ArrayLike]], features: Any, la
     Sums in float32 take half the time, and are repeated in float64 only if they leave a doubt.
     """
     result, doubt = solve(summarise(features, labels, exact=on_disk(features), checked=True))
-    reachable = getattr(features, "is_fully_addressable", True) and not on_disk(features)
-    if not is_traced(doubt) and np.asarray(doubt) > SLIGHT_DOUBT and reachable:
+    if is_traced(doubt) or on_disk(features) or not getattr(features, "is_fully_addressable", True):
+        return result
+    if np.asarray(doubt) > SLIGHT_DOUBT:
         again = hosted(lambda rows, own: solve(summarise(rows, own, checked=True))[0])
         result = to_jax(again(features, labels))
     return result

@@ -14,7 +14,9 @@ from ._psd import solve_psd, value_noise, whitener
 from ._regression import Regression, Removal, surviving_columns, unit_columns
 
 
-def restrained_removal(moments: Moments, fit: Regression, shrinkage: Any, max_norm: Any) -> Removal:
+def restrained_removal(
+    moments: Moments, fit: Regression, shrinkage: Any = None, max_norm: Any = None
+) -> Removal:
     """`leace_removal` with the options of `leace`, each `None` if it is not used."""
     # Which directions go is decided by the true covariance, as without the options.
     cross, read = unit_columns(fit)

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 
 import tcrjax as tcr
 from tcrjax.core import _inputs
-from tcrjax.erasers import _leace
 from tests.oracles import leace_map, logistic_gain, r_squared
 from tests.rows import correlated, three_classes
 
@@ -52,7 +51,7 @@ def test_what_is_passed_in_place_of_rows_is_named():
         tcr.erasers.inlp(tcr.moments(features, concept), concept)
 
 
-def test_many_rows_are_taken_in_runs_that_count_each_row_once(monkeypatch):
+def test_many_rows_are_taken_in_runs_that_count_each_row_once():
     random = np.random.default_rng(0)
     concept, weights = random.integers(0, 2, 8195), random.integers(0, 3, 8195)
     weights[:2100] = 0  # a whole run is masked, and the last overlaps the one before
@@ -63,7 +62,6 @@ def test_many_rows_are_taken_in_runs_that_count_each_row_once(monkeypatch):
     summary = tcr.moments(masked, concept, weights=weights)
     assert summary.count == weights.sum()
     assert_allclose(summary.covariance, np.cov(features[kept].T.astype(float), ddof=0), atol=1e-5)
-    monkeypatch.setattr(_leace, "MOST_ENTRIES_COPIED", 0)
     erased = tcr.erasers.leace(masked, concept, weights=weights)(features)
     assert_allclose(erased, leace_map(features[kept], concept[kept, None])(features), atol=1e-3)
 

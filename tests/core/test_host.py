@@ -1,0 +1,105 @@
+"""NumPy runs the closed forms of concrete rows, and gives what the compiled program gives."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+from tcrjax.core import _compile, as_array, compiled
+from tcrjax.editing import Rowwise
+from tests.rows import correlated, three_classes
+
+FEATURES, CONCEPT, TASK, _ = correlated()
+KINDS = three_classes(FEATURES)
+
+
+@pytest.fixture
+def compilations(caplog):
+    @contextlib.contextmanager
+    def counted():
+        found = []
+        caplog.clear()
+        with jax.log_compiles():
+            yield found
+        found += [text for text in caplog.messages if text.startswith("Compiling")]
+
+    return counted
+
+
+def closed_forms(x, count=200):
+    concept, pair = CONCEPT[:count], {"kind": KINDS[:count], "task": TASK[:count]}
+    summary = tcr.moments(x, concept).merge(tcr.moments(x, concept))
+    erasers = [
+        tcr.erasers.leace(x, pair),
+        tcr.erasers.leace(summary),
+        tcr.erasers.splince(x, concept, task=TASK[:count]),
+        tcr.erasers.sal(x, concept),
+        tcr.erasers.pca(x, 2),
+    ]
+    described = [tcr.describe(x, pair, tcr.MSE(adjusted=True)), tcr.describe(summary)]
+    return [
+        *(eraser(x) for eraser in erasers),
+        erasers[0].matrix,
+        *(part for one in described for part in (one.scores, one.saddles)),
+    ]
+
+
+@pytest.mark.parametrize("held", [np.asarray, jax.device_put])
+def test_closed_forms_compile_nothing_for_any_number_of_rows(held, compilations):
+    with compilations() as found:
+        for count in (101, 102):
+            results = closed_forms(held(FEATURES[:count]), count)
+        tokens = held(FEATURES.reshape(25, 8, 4))
+        tcr.erasers.leace(tokens, CONCEPT.reshape(25, 8))(tokens)
+    assert found == []
+    assert all(isinstance(one, jax.Array) and one.dtype == np.float32 for one in results)
+    with compilations() as found:
+        jax.jit(lambda x: x + 1)(FEATURES)
+    assert len(found) == 1
+
+
+def test_the_host_and_the_compiler_agree():
+    for own, other in zip(closed_forms(FEATURES), jax.jit(closed_forms)(FEATURES), strict=True):
+        assert_allclose(own, other, atol=2e-5)
+
+
+def test_any_other_transform_compiles_for_a_few_sizes(compilations):
+    transform = Rowwise(lambda row: jnp.tanh(row[:2]), 4)
+    rows = np.tile(FEATURES, (6, 1))
+    with compilations() as found:
+        for count in (1, 5, 31, 33, 200, 513, 1200):
+            assert_allclose(transform(rows[:count]), np.tanh(rows[:count, :2]), atol=1e-6)
+    assert len(found) == 3
+
+
+def test_many_rows_are_edited_in_runs():
+    eraser, rows = tcr.erasers.leace(FEATURES, CONCEPT), np.tile(FEATURES, (400, 1))
+    assert_allclose(eraser(rows), np.tile(eraser(FEATURES), (400, 1)), atol=1e-6)
+
+
+@pytest.mark.skipif(not _compile.MEMORY_MAPS.exists(), reason="only Linux has this limit")
+def test_programs_are_forgotten_before_their_memory_maps_run_out(monkeypatch):
+    cleared, double = [], compiled(lambda x: 2 * x)
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    monkeypatch.setattr(_compile, "MOST_MAPS", 10**9)
+    double(np.ones(1))
+    assert not cleared
+    monkeypatch.setattr(_compile, "MOST_MAPS", 0)
+    assert double(np.ones(2)).tolist() == double(np.ones(2)).tolist() == [2, 2]
+    assert cleared == [True]
+
+
+def test_a_tensor_on_a_card_is_taken_through_dlpack(monkeypatch):
+    class OnCard:
+        is_cuda, dtype = True, "torch.float32"
+        __dlpack__, __dlpack_device__ = FEATURES.__dlpack__, FEATURES.__dlpack_device__
+        detach = contiguous = cpu = lambda self: self
+        numpy = FEATURES.copy
+
+    assert isinstance(as_array(OnCard()), np.ndarray)  # for a JAX that cannot reach the card
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert isinstance(taken := as_array(OnCard()), jax.Array) and (taken == FEATURES).all()

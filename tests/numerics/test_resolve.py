@@ -1,0 +1,86 @@
+"""Rows that float32 cannot resolve: a first token in the thousands, as language models have."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tcrjax as tcr
+from tests.oracles import leace_map, r_squared
+from tests.rows import correlated
+
+
+def tokens(massive=1.0, rotated=False):
+    """64 sequences of 16 states of width 32, and each sequence's concept."""
+    random = np.random.default_rng(0)
+    states, concept = random.normal(size=(64, 16, 32)), random.integers(0, 2, 64)
+    states[:, 1:, [5, 9]] += concept[:, None, None] * np.array([1, -1])
+    states[:, 0, [5, 9, 20]] += massive * np.array([12000, 7200, -3600])
+    if rotated:
+        states = states @ np.linalg.qr(random.normal(size=(32, 32)))[0]
+    return np.float32(states), concept
+
+
+def flat(states, concept):
+    return np.reshape(states, (-1, 32)), np.repeat(concept, 16)
+
+
+def in_batches(states, concept):
+    parts = [tcr.moments(states[i : i + 10], concept[i : i + 10]) for i in range(0, 64, 10)]
+    return functools.reduce(tcr.Moments.merge, parts)
+
+
+@pytest.mark.parametrize(("massive", "rotated"), [(0.05, False), (1, False), (1, True), (4, False)])
+def test_a_massive_first_token_costs_the_others_nothing(massive, rotated, tmp_path):
+    states, concept = tokens(massive, rotated)
+    rows, labels = flat(states, concept)
+    expected, erased = r_squared(rows, labels), leace_map(rows, labels)(rows)
+    assert expected > 0.25
+    np.save(tmp_path / "states.npy", states)
+    mapped = np.load(tmp_path / "states.npy", mmap_mode="r")
+    for given in [
+        (states, concept),
+        (jnp.asarray(states), concept),
+        (mapped, concept),
+        (in_batches(states, concept),),
+    ]:
+        described, eraser = tcr.describe(*given), tcr.erasers.leace(*given)
+        assert described.status == eraser.status == tcr.Status.OK
+        assert_allclose(described.scores, expected, atol=2e-4)
+        assert_allclose(eraser(rows), erased, atol=0.02 * max(massive, 1))
+    assert r_squared(eraser(rows), labels) < 0.01
+
+
+def test_conditional_and_held_out_scores_see_past_it_too():
+    (states, concept), calm = tokens(), tokens(0.001)[0]
+    for how in ({"given": np.arange(64) % 2}, {"held_out": True}):
+        found, expected = (tcr.describe(x, concept, **how).scores for x in (states, calm))
+        assert expected > 0.15
+        assert_allclose(found, expected, atol=0.02)
+
+
+def test_float32_says_that_it_lost_the_concept():
+    describe, summarise = jax.jit(tcr.describe), jax.jit(tcr.moments)
+    for massive in (0.3, 1, 4):
+        states, concept = tokens(massive)
+        assert describe(states, concept == 1).status == tcr.Status.IMPRECISE
+        rough = summarise(states, concept == 1)
+        for summary in (rough, rough.merge(tcr.moments(states, concept == 1))):
+            for call in (tcr.describe, tcr.erasers.leace):
+                with pytest.warns(UserWarning, match="Precision was lost"):
+                    assert call(summary).status == tcr.Status.IMPRECISE
+    calm = tokens(0.001)[0]
+    repeated = np.concatenate([calm[..., :16], calm[..., :16]], axis=-1)
+    for states in (calm, repeated, tcr.erasers.leace(calm, concept)(calm)):
+        assert describe(states, concept == 1).status == tcr.Status.OK
+
+
+@pytest.mark.parametrize("offset", [0, 30, 1e4])
+def test_float64_sums_do_not_read_the_rounding_that_an_erasure_leaves(offset):
+    features, concept, *_ = correlated()
+    erased = tcr.erasers.leace(features + offset, concept)(features + offset)
+    described = tcr.describe(tcr.moments(erased, concept))
+    assert described.status == tcr.Status.OK and described.scores[0] < 0.02
