@@ -1,6 +1,6 @@
 """Scrub concepts from pretrained models: the damage, the guard, the fold, the time and the memory.
 
-    python benchmarks/scrubbing.py --data DIR [pos] [models] [gender] [memory]
+    python benchmarks/scrubbing.py --data DIR [pos] [models] [gender] [templates] [memory]
 
 DIR holds `ewt.parquet` and `winogender/all_sentences.tsv`. See docs/models.md.
 """
@@ -67,52 +67,61 @@ def plain_pass(model, batches):
         model(**inputs, use_cache=False)
 
 
+def products(tokens, width, sites):
+    """The float64 products that the sites' covariances take."""
+    block = np.random.default_rng(0).normal(size=(1024, width))
+    for _ in range(round(sites * tokens / len(block))):
+        block.T @ block
+
+
+@torch.no_grad()
 def check(model, scrubber, batches):
     """The guard with all edits active, and how far a folded, saved and reloaded model differs."""
-    readers = [f"{own[0]}:input" for own in scrubber.readers]
-    before = tcr.models.trace(model, batches, readers, held_out=False).scores
-    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        inputs = next(iter(batches))[0]
-        with scrubber.applied(model):
-            after = tcr.models.trace(model, batches, readers, held_out=False).scores
-            hooked = model(**inputs)[0]
+    readers, inputs = [f"{own[0]}:input" for own in scrubber.readers], batches[0][0]
+    with scrubber.only([]).applied(model):
+        unedited = model(**inputs)[0]
+    with scrubber.applied(model):
+        left = tcr.models.trace(model, batches, readers, held_out=False).scores.max()
+        hooked = model(**inputs)[0]
+    with tempfile.TemporaryDirectory() as folder:
         scrubber.fold(model).save_pretrained(folder)
         gap = (type(model).from_pretrained(folder)(**inputs)[0] - hooked).abs().max()
-    print(f"  {len(readers)} sites: R² at least {before.min():.2f}, then at most {after.max():.1e}")
-    print(f"  the reloaded fold differs from the hooked model by {gap:.1e}", flush=True)
+    print(f"  R² at {len(readers)} sites, with all edits active: at most {left:.1e}")
+    print(f"  with no edit, logits are the stock ones: {unedited.equal(model(**inputs)[0])}")
+    largest = hooked.abs().max()
+    print(f"  the reloaded fold differs by {gap:.1e}, in logits of up to {largest:.0f}", flush=True)
 
 
 def pos(folder):
     model, tokenizer = load(GPT2)
-    train = running_text(folder, tokenizer, "train", 320)
-    test = running_text(folder, tokenizer, "test", 64)
-    batches = list(train)
-    print(f"Part of speech in {GPT2}: {count(batches):,} tokens fit, {count(test):,} test")
-    scrubber, fitting = timed(lambda: tcr.models.scrub(model, batches))
-    _, whole = timed(lambda: plain_pass(model, batches))
-    _, body = timed(lambda: plain_pass(model.base_model, batches))
+    train = list(running_text(folder, tokenizer, "train", 300))
+    test = running_text(folder, tokenizer, "test", 56)
+    print(f"Part of speech in {GPT2}: {count(train):,} tokens fit, {count(test):,} test")
+    scrubber, fitting = timed(lambda: tcr.models.scrub(model, train))
+    _, plain = timed(lambda: plain_pass(model.base_model, train))
+    _, moments = timed(lambda: products(count(train), model.config.n_embd, len(scrubber.sites)))
     print(
-        f"  fitting took {fitting:.0f} s with its moments and solves: {fitting / whole:.2f} plain "
-        f"passes, or {fitting / body:.2f} without the language head",
+        f"  fitting {fitting:.0f} s, the moments' products {moments:.0f} s, a pass without the "
+        f"language head {plain:.0f} s: {(fitting - moments) / plain:.2f} passes and the products",
         flush=True,
     )
-    found = tcr.models.effects(scrubber, model, test, key=KEY, train=batches)
-    print(found)
-    mixed = tcr.models.scrub(model, running_text(folder, tokenizer, "train", 320, shuffled=True))
-    control = tcr.models.effects(mixed, model, test, key=KEY, attacked=0).scrubbed
-    rise = control.loss / found.unedited.loss - 1
-    print(f"  shuffled labels: loss {control.loss:.3f}, {rise:+.1%}, KL {control.kl:.3f}")
-    check(model, scrubber, batches)
+    print(tcr.models.effects(scrubber, model, test, key=KEY, train=train), flush=True)
+    mixed = tcr.models.scrub(model, running_text(folder, tokenizer, "train", 300, shuffled=True))
+    found = tcr.models.effects(mixed, model, test, attacked=0)
+    (loss, kl, _), base = found.scrubbed, found.unedited.loss
+    print(f"  shuffled labels: loss {loss:.3f}, {loss / base - 1:+.1%}, KL {kl:.3f}", flush=True)
+    check(model, scrubber, train)
 
 
 def models(folder):
     for name, kind in [
+        ("EleutherAI/pythia-70m", "AutoModelForCausalLM"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
         ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM"),
     ]:
         model, tokenizer = load(name, kind)
         train = list(running_text(folder, tokenizer, "train", 64))
-        test = running_text(folder, tokenizer, "test", 24)
+        test = running_text(folder, tokenizer, "test", 16)
         print(f"Part of speech in {name}: {count(train):,} tokens fit, {count(test):,} test")
         scrubber = tcr.models.scrub(model, train)
         mask = tokenizer.mask_token_id if "Masked" in kind else None
@@ -122,19 +131,23 @@ def models(folder):
     name = "google/vit-base-patch16-224"
     model, _ = load(name, "AutoModelForImageClassification")
     digits = tcr.data.striped_digits()
-    pixels = torch.tensor(digits["features"][:16], dtype=torch.float32).reshape(16, 1, 8, 8)
+    pixels = torch.tensor(digits["features"][:8], dtype=torch.float32).reshape(8, 1, 8, 8)
     pixels = torch.nn.functional.interpolate(pixels / pixels.max(), 224).expand(-1, 3, -1, -1)
-    batches = [({"pixel_values": 2 * pixels - 1}, digits["stripes"][:16])]
-    print(f"Stripes on 16 enlarged digits in {name}")
+    batches = [({"pixel_values": 2 * pixels - 1}, digits["stripes"][:8])]
+    print(f"Stripes on 8 enlarged digits in {name}")
     check(model, tcr.models.scrub(model, batches), batches)
 
 
-def gender(folder):
-    """How far the model prefers one pronoun after an occupation, before and after."""
-    model, tokenizer = load(GPT2)
+def winogender(folder):
     table = pd.read_csv(folder / "winogender/all_sentences.tsv", sep="\t")
     table[["job", "gender"]] = table.sentid.str.split(".", expand=True)[[0, 3]]
-    table = table[table.gender != "neutral"]
+    return table[table.gender != "neutral"]
+
+
+def gender(folder):
+    """Whether the model carries a pronoun's gender into the next sentence, before and after."""
+    model, tokenizer = load(GPT2)
+    table = winogender(folder)
     pronoun = re.compile(r"(he|she|him|her|his)\b")
     words = [text.split() for text in table.sentence]
     # The concept is known from the pronoun onwards.
@@ -143,7 +156,6 @@ def gender(folder):
     batches = tcr.models.TextBatches(tokenizer, words, labels, table.job)
     held_out = table.job.isin(sorted(set(table.job))[::3]).to_numpy()
     print(f"Gender in {GPT2}: {(~held_out).sum()} sentences fit, {held_out.sum()} test")
-    print(tcr.models.trace(model, batches))
     scrubber = tcr.models.scrub(model, batches[~held_out])
     print(tcr.models.effects(scrubber, model, batches[held_out], key=KEY))
 
@@ -169,6 +181,20 @@ def gender(folder):
     print("On EWT,", tcr.models.effects(scrubber, model, prose, key=KEY, attacked=0))
 
 
+def templates(folder):
+    """Meaningless labels on narrow texts: what their erasure costs on prose."""
+    model, tokenizer = load(GPT2)
+    texts, prose = winogender(folder).sentence[::2], running_text(folder, tokenizer, "test", 8)
+    labels = np.random.default_rng(0).integers(2, size=len(texts))
+    batches = tcr.models.TextBatches(tokenizer, texts, labels)
+    print(f"Random labels on {len(texts)} Winogender sentences, and the perplexity of EWT")
+    for options in ({"shrinkage": None, "max_norm": None}, {}):
+        scrubber = tcr.models.scrub(model, batches, **options)
+        found = tcr.models.effects(scrubber, model, prose, key=KEY, attacked=0)
+        base, own, random = np.exp([found.unedited, found.scrubbed, found.same_rank])[:, 0]
+        print(f"  {options or 'defaults'}: from {base:.0f} to {own:.0f}; random {random:.0f}")
+
+
 def _peak(folder, windows):
     model, tokenizer = load("sentence-transformers/all-MiniLM-L6-v2", "AutoModel")
     batches = running_text(folder, tokenizer, "train", windows)
@@ -185,7 +211,7 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    parts = {own.__name__: own for own in (pos, models, gender, memory)}
+    parts = {own.__name__: own for own in (pos, models, gender, templates, memory)}
     arguments = parser(__doc__)
     arguments.add_argument("parts", nargs="*", default=list(parts))
     given = arguments.parse_args()

@@ -13,6 +13,7 @@ from tcrjax.evaluation import Scorecard, headlines, scorecard, scorecard_summary
 from ._batches import is_torch
 from ._scrub import scrub
 from ._scrubber import Scrubber
+from ._solve import RESTRAINT, Recipe
 
 TITLES = {
     "unedited": "Unedited",
@@ -100,8 +101,9 @@ def effects(
     edits = [scrubber, scrubber.control(key), scrubber.control(key, same_size=True)]
     sites: tuple[str, ...] = ()
     if train is not None:
-        first = scrubber.erasers[0]
-        alone = scrub(model, train, None, first.method, in_turn=False, progress=progress)
+        method, _, options = Recipe.of(scrubber.erasers[0])
+        options = dict.fromkeys(RESTRAINT) | options
+        alone = scrub(model, train, None, method, in_turn=False, progress=progress, **options)
         sites, edits = alone.sites, edits + [alone.only([site]) for site in alone.sites]
     figures, count = compare_outputs(model, edits, held_out, mask_token, seed, progress)
     unedited, scrubbed, same_rank, same_size, *each = (Effect(*own) for own in figures.tolist())

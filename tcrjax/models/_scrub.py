@@ -9,7 +9,7 @@ from tcrjax.erasers import Eraser, Progress, quiet
 from ._batches import rows_at
 from ._passes import count_of, passes_of
 from ._scrubber import Scrubber
-from ._solve import METHODS, Recipe
+from ._solve import METHODS, RESTRAINT, Recipe
 from ._tally import Tally
 
 CACHE = 2**30
@@ -49,7 +49,8 @@ def scrub(
             rest waits in a temporary folder.
         call: for JAX, `call(model, inputs)` in place of the plain call, or Equinox's `vmap`.
         progress: is told what is being done, how much is done, and of how much.
-        options: for `tcr.erasers.leace`.
+        options: for `tcr.erasers.leace`. Here `shrinkage=True` and `max_norm=16` are the defaults,
+            which keep the edit small on unlike texts. `None` turns either off.
 
     >>> model, batches = tiny_model
     >>> scrubber = tcr.models.scrub(model, batches)
@@ -59,7 +60,7 @@ def scrub(
     if method not in METHODS:
         raise ValueError(f"`method` must be 'leace' or 'sal' inside a model, but is {method!r}.")
     check_count(cache, "cache", 0)
-    total = count_of(batches)
+    total, options = count_of(batches), RESTRAINT | options if method == "leace" else options
     passes = passes_of(model, batches, sites, call, stream=not in_turn)
     erasers: dict[str, Eraser] = {}
 

@@ -13,6 +13,8 @@ from tcrjax.numerics import Moments
 from ._tally import Tally, require_labels
 
 METHODS = "leace", "sal"
+# A much lower cap turns the edit onto a stream's massive activations, which the model needs.
+RESTRAINT = {"shrinkage": True, "max_norm": 16}
 
 
 class Recipe(NamedTuple):

@@ -174,6 +174,22 @@ def test_controls_have_the_rank_or_the_size_of_the_edit():
     assert correlation(rows + moves[2], LABELS.values, IDS > 0) > 0.1
 
 
+def test_by_default_an_edit_is_restrained_and_still_guards():
+    random, model = np.random.default_rng(0), eqx.nn.Sequential([eqx.nn.Identity()])
+    rotation = np.linalg.qr(random.normal(size=(WIDTH, WIDTH)))[0]
+    rows = np.float32(
+        random.normal(size=(*IDS.shape, WIDTH)) * np.logspace(0, -3, WIDTH) @ rotation
+    )
+
+    def norm(**options):
+        scrubber = tcr.models.scrub(model, [(rows, LABELS)], ["layers.0"], **options)
+        assert correlation(scrubber["layers.0"](rows), LABELS.values, IDS > 0) < 1e-4
+        return np.linalg.norm(np.eye(WIDTH) - scrubber["layers.0"].matrix, 2)
+
+    assert norm() == pytest.approx(norm(max_norm=None), rel=1e-3)
+    assert norm() < 15 < norm(shrinkage=None) < 16.01 < 100 < norm(shrinkage=None, max_norm=None)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
