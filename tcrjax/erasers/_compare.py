@@ -18,13 +18,14 @@ from tcrjax.evaluation import (
     evaluate_rows,
     group_warnings,
     leakage_utility_curve,
+    negative_note,
     panel_figures,
     paper_figures,
     verdict_fields,
 )
 
 from ._catalogue import CATALOGUE, Plan, check_options, plan_of
-from ._comparison import Comparison
+from ._comparison import Comparison, comparison_table, verdicts_table
 from ._search import Progress, Search, edited_rows, plan_for, quiet, reduce_width
 
 UNEDITED = "unedited"
@@ -98,7 +99,8 @@ def compare(
             runs.append(remember(name, search.seed, run))
     table = plain([_row(name, [run for run in runs if run["method"] == name]) for name in counts])
     warnings = runs[0]["scorecard"]["warnings"] + group_warnings(runs[0]) + _missed(table, limit)
-    return Comparison(table, runs, data.counts(), list(data.notes), warnings)
+    below = negative_note(verdicts_table({"table": table}), comparison_table({"table": table}))
+    return Comparison(table, runs, data.counts(), [*data.notes, *below], warnings)
 
 
 def _usual(data: Dataset) -> list[str]:

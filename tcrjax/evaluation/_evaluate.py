@@ -32,6 +32,7 @@ from ._fresh import FreshLeakage, attack
 from ._probes import labelled, labelled_splits, least_squares_probe, logistic_probe, standardised
 from ._similarity import retained
 from ._splits import Splits, as_splits
+from ._text import negative_note
 
 MOST_GROUPS = 100_000
 
@@ -136,7 +137,9 @@ class Evaluation(Shown):
         on_test = [("Retained", self.retained), *zip(fresh, self.fresh or (), strict=False)]
         figures = plain(figures | {title: [None, None, value] for title, value in on_test})
         rows = [[title, *map(percent, own)] for title, own in figures.items() if set(own) != {None}]
-        return [Grid(["", "Train", "Validation", "Test"], rows)]
+        header = ["", "Train", "Validation", "Test"]
+        leakages = Grid(header, [row for row in rows if "leakage" in row[0]])
+        return [Grid(header, rows), *negative_note(leakages)]
 
 
 @takes_frames
