@@ -4,7 +4,7 @@ Only the names that `tcrjax` exports at its top level are public.
 """
 
 from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
-from ._column import Column, Tally, UnclearColumnError, holds_text
+from ._column import Column, ColumnError, Tally, UnclearColumnError, holds_text
 from ._compile import (
     Status,
     closed_form,
@@ -62,4 +62,4 @@ from ._sweep import sweep
 from ._text import Grid, fields, percent, plain, settings_text
 from ._threads import threads
 from ._warn import warn
-from ._words import CellError, folded, is_gap, is_number, shown, unfloated
+from ._words import CellError, class_key, folded, is_gap, is_number, shown, unfloated

@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from ._words import ANSWERS, NUMBER, CellError, folded, is_gap, is_number, shown, unfloated
+from ._words import (
+    ANSWERS,
+    NUMBER,
+    CellError,
+    class_key,
+    folded,
+    is_gap,
+    is_number,
+    shown,
+    unfloated,
+)
 
 MOST_CATEGORIES, FEW_CATEGORIES = 1000, 20
 # Quantities that a spreadsheet has dressed up. As categories they would lose their order.
@@ -20,8 +30,12 @@ QUANTITY = re.compile(
 Tally = collections.Counter[tuple[str, str]]  # cells unlike any of the fit, by column and text
 
 
-class UnclearColumnError(CellError):
-    """The column is neither numbers nor categories. The table adds how to drop or declare it."""
+class ColumnError(CellError):
+    """The column cannot be a feature. The table adds how to drop it."""
+
+
+class UnclearColumnError(ColumnError):
+    """The column is neither numbers nor categories. The table also adds how to declare it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +66,7 @@ class Column:
     def encode(self, cells: np.ndarray, tally: Tally) -> Float[np.ndarray, "n outputs"]:
         if self.categories is not None:
             return self._indicators(cells, self.categories, tally)
-        numbers = _numbers(cells)
+        numbers = _numbers(cells, CellError)  # after the fit it can be neither dropped nor declared
         if numbers.shape[1] != self.size:
             found = f"{numbers.shape[1]} values in a cell, where the fit had {self.size}"
             raise CellError(-1, found, "Give it features from the same encoder.")
@@ -113,7 +127,7 @@ def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Co
             return Column(name, _categories(words, counts, classes))
     numbers = _numbers(cells)
     if fills and np.isnan(numbers).all():
-        raise CellError(-1, "no values", "Leave it out.")
+        raise ColumnError(-1, "no values", "Fill it.")
     return _filled(name, numbers) if fills else Column(name)
 
 
@@ -131,7 +145,7 @@ def _categories(words: list[str], counts: np.ndarray, declared: bool) -> Any:
         spelling.setdefault(key, key and word)
     if len(spelling) > MOST_CATEGORIES:
         found = f"{len(spelling):,} different values, and the limit is {MOST_CATEGORIES:,}"
-        raise CellError(-1, found, "Leave it out, merge rare ones, or `tcrjax embed` free text.")
+        raise ColumnError(-1, found, "Merge rare ones, or `tcrjax embed` free text.")
     if not declared and len(spelling) > max(FEW_CATEGORIES, counts.sum() / 2):
         found = f"{len(spelling)} different values in {counts.sum()} rows, like an identifier"
         raise UnclearColumnError(-1, found, "Free text needs `tcrjax embed` first.")
@@ -140,7 +154,7 @@ def _categories(words: list[str], counts: np.ndarray, declared: bool) -> Any:
 
 def _key(word: str) -> str:
     """What all spellings of one category share."""
-    return "" if is_gap(word) else unfloated(folded(word))
+    return "" if is_gap(word) else unfloated(class_key(word))
 
 
 def _word(cell: Any) -> str:
@@ -160,10 +174,12 @@ def _holds_vectors(cells: np.ndarray) -> bool:
     return cells.ndim > 1 or (cells.dtype == object and np.ndim(cells[0]) > 0)
 
 
-def _numbers(cells: np.ndarray) -> Float[np.ndarray, "n size"]:
+def _numbers(
+    cells: np.ndarray, unclear: type[CellError] = UnclearColumnError
+) -> Float[np.ndarray, "n size"]:
     """With NaN for a gap, and 1 and 0 for yes and no."""
     if cells.dtype.kind in "cmM":
-        raise UnclearColumnError(-1, f"values of type {cells.dtype}", "Give real numbers.")
+        raise unclear(-1, f"values of type {cells.dtype}", "Give real numbers.")
     if cells.dtype == object and _holds_vectors(cells):
         if (odd := np.array([np.shape(cell) != np.shape(cells[0]) for cell in cells])).any():
             raise CellError(odd.argmax(), "a vector of another length than the first")
@@ -179,5 +195,5 @@ def _numbers(cells: np.ndarray) -> Float[np.ndarray, "n size"]:
             values.append(np.nan if is_gap(word) else ANSWERS[folded(word)] == "yes")
         else:
             found = f"the text {shown(word)} in place of a number"
-            raise UnclearColumnError((rows == index).argmax(), found, "Write plain numbers.")
+            raise unclear((rows == index).argmax(), found, "Write plain numbers.")
     return np.array(values, float)[rows, None]

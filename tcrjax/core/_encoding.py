@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ._column import Column, Tally, UnclearColumnError, holds_text, learn_column
+from ._column import Column, ColumnError, Tally, UnclearColumnError, holds_text, learn_column
 from ._warn import warn
 from ._words import CellError, folded, shown
 
@@ -160,8 +160,10 @@ def is_frame(value: Any) -> bool:
 def from_frame(frame: Any, encoding: Encoding | None = None) -> tuple[Any, Encoding | None]:
     """The features of a data frame and their encoding, which is learnt unless it is given.
 
-    Anything else is returned as it is.
+    With an encoding, a Series is one row of such a frame. Anything else is returned as it is.
     """
+    if encoding is not None and _is_one_row(frame):
+        return encoding(frame.to_frame().T.infer_objects())[0], encoding
     if not is_frame(frame) or 0 in frame.shape:
         return frame, encoding
     if encoding is not None:
@@ -182,6 +184,11 @@ def from_frame(frame: Any, encoding: Encoding | None = None) -> tuple[Any, Encod
 def few(names: Sequence[str]) -> str:
     more = len(names) - MOST_LISTED
     return ", ".join(names[:MOST_LISTED]) + f" and {more} more" * (more > 0)
+
+
+def _is_one_row(value: Any) -> bool:
+    """Whether it is a Series of single values, as from `frame.iloc[0]`, and not one of vectors."""
+    return hasattr(value, "iloc") and value.ndim == 1 and not all(map(np.ndim, value))
 
 
 def _labels_of(frame: Any) -> dict[str, Any]:
@@ -210,8 +217,9 @@ def _in_frame(name: str) -> Iterator[None]:
         yield
     except CellError as error:
         place = f" in row {error.row}" * (error.row >= 0)
-        other = " Or drop the column, or if it holds classes, use `.astype('category')`."
+        declare = " If it holds classes, use `.astype('category')`."
         raise ValueError(
             f"`features`: column {name!r} has {error.found}{place}. {error.mend}"
-            + other * isinstance(error, UnclearColumnError)
+            + " Or drop the column." * isinstance(error, ColumnError)
+            + declare * isinstance(error, UnclearColumnError)
         ) from error

@@ -13,6 +13,7 @@ ANSWERS = {
     **dict.fromkeys(["no", "n", "false", "0", "0.0"], "no"),
     **dict.fromkeys(["yes", "y", "true", "1", "1.0"], "yes"),
 }
+TYPED = str.maketrans("‘’“”‐–—", "''\"\"---")  # what a word processor makes of quotes and dashes
 
 
 class CellError(ValueError):
@@ -31,6 +32,11 @@ def shown(cell: Any) -> str:
 def folded(text: str) -> str:
     """Text without differences of case, padding or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def class_key(text: str) -> str:
+    """What all spellings of one class share. The Adult census's test file ends each with a stop."""
+    return re.sub(r"(?<=[^\W_]{2})\.$", "", folded(text).translate(TYPED))
 
 
 def is_number(text: str) -> bool:

@@ -196,10 +196,15 @@ def _with_line(path: Path, complaint: str) -> str:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         for row, (number, line) in enumerate(lines):
             try:
-                if not isinstance(json.loads(line), dict):
+                if not isinstance(json.loads(line, parse_constant=_refuse_constant), dict):
                     return f"line {number} is not a JSON object"
             except ValueError as error:
                 return f"line {number} is not valid JSON: {getattr(error, 'msg', 'not UTF-8')}"
             if named and row == int(named[1]):
                 return f"line {number}: {complaint.replace(named[0], '')}"
     return complaint
+
+
+def _refuse_constant(word: str) -> None:
+    """Python writes and reads NaN and Infinity, which JSON lacks."""
+    raise json.JSONDecodeError(f"it has {word}", word, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from tcrjax.core import CellError, Column, Encoding, folded, holds_text, learn_encoding, warn
 
 from ._cells import Cells, as_matrix
-from ._names import family_pattern, listed, matching, unnumbered
+from ._names import listed, matching, unnumbered
 from ._table import Table
 
 USUAL = "features"
@@ -107,7 +107,7 @@ def _find(table: Table, part: str, option: str) -> list[str]:
 
 def _require_ordinary(table: Table, others: list[str], drop: Sequence[str]) -> None:
     """Beside an embedding, the other columns are more likely to be labels than features."""
-    pattern = family_pattern(others)
+    pattern = table.family(others)
     numbered = pattern and 2 * len(matching(others, pattern)) > len(others)
     if not others or (not drop and (numbered or table.vectors(others))):
         table.require(USUAL, "--features", others)

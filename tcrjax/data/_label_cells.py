@@ -9,6 +9,7 @@ from tcrjax.core import (
     MOST_CLASSES,
     CellError,
     Labels,
+    class_key,
     encode,
     few_whole_values,
     folded,
@@ -39,7 +40,7 @@ def tidy(values: np.ndarray, name: str, kind: Kind | None) -> tuple[np.ndarray, 
 def _from_text(values: np.ndarray, name: str, kind: Kind | None) -> tuple[np.ndarray, np.ndarray]:
     found, first, rows = np.unique(values, return_index=True, return_inverse=True)
     words = [word.strip() for word in found.tolist()]
-    keys = [folded(word) for word in words]
+    keys = [class_key(word) for word in words]
     number = np.array([is_number(word) for word in words], bool)
     empty = np.isin(keys, MISSING_TEXT)
     gap = np.array([is_gap(word) for word in words], bool)

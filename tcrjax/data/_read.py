@@ -52,7 +52,7 @@ def _open(path: Path, array_name: str) -> Stored:
     if suffix == ".npz":
         arrays = Npz(path)
         return Sparse(path, array_name) if {"format", "shape", "data"} <= set(arrays) else arrays
-    if suffix in (".csv", ".tsv", ".txt", ".vec"):
+    if suffix in (".csv", ".tsv", ".txt", ".vec", ".data"):
         return Delimited(path, array_name)
     if suffix not in READERS:
         raise ValueError(

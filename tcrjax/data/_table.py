@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import CellError, Encoding, Labels, Tally, UnclearColumnError, folded
+from tcrjax.core import CellError, ColumnError, Encoding, Labels, Tally, UnclearColumnError, folded
 from tcrjax.core._labels import Kind
 
 from ._cells import as_matrix, as_numpy, as_texts, as_values, holds_vectors
@@ -69,7 +69,7 @@ class Table:
         if (found := self.find(name)) is not None:
             return found
         names = matching(self.homes, "*") if among is None else list(among)
-        vectors, pattern = self.vectors(names), family_pattern(names)
+        vectors, pattern = self.vectors(names), self.family(names)
         numbered = set(matching(names, pattern) if pattern else ())
         if option == "--features" and (vectors or pattern):
             offers = [*vectors, *filter(None, [pattern])]
@@ -87,7 +87,12 @@ class Table:
         close = difflib.get_close_matches(folded(name), {folded(own): 0 for own in names}, 1, 0.75)
         hint = f"Did you mean {self.find(close[0])!r}? " if close else ""
         lack = "is one array, with" if self.stored.nameless and not self.beside else "has"
+        lack = "has no header, so" if self.stored.headerless and not self.beside else lack
         raise ValueError(f"{self.origin} {lack} no column {name!r}. {hint}{mend}")
+
+    def family(self, names: Sequence[str]) -> str | None:
+        """A pattern for those of these columns that are numbered as an embedding's are."""
+        return None if self.stored.headerless else family_pattern(names)
 
     def vectors(self, names: Sequence[str]) -> list[str]:
         """Those of these columns whose cells hold several values."""
@@ -234,13 +239,15 @@ class Table:
         except CellError as error:
             home = self.homes[name]
             place = f" in {home.place(start + error.row)}" if error.row >= 0 else ""
-            others = (
-                f" Or leave the column out with --drop {quote(name)}. If it holds categories, add "
-                f"{quote(name + ':classes')} to --features, after '*' and a comma for all the rest."
+            drop = f" Or leave the column out with --drop {quote(name)}."
+            declare = (
+                f" If it holds categories, add {quote(name + ':classes')} to --features, after '*' "
+                "and a comma for all the rest."
             )
             raise ValueError(
                 f"{home.subject(name)} has {error.found}{place}. {error.mend}"
-                + others * isinstance(error, UnclearColumnError)
+                + drop * isinstance(error, ColumnError)
+                + declare * isinstance(error, UnclearColumnError)
             ) from error
 
     def _by_home(self, names: Sequence[str]) -> list[tuple[Stored, list[str]]]:

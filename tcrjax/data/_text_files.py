@@ -52,6 +52,8 @@ class Delimited(Tabular):
             self.separator, samples[SPACES] = SPACES, spaced
         self.header_end, names = _header(samples[self.separator], name, self.separator == SPACES)
         self.nameless = self.header_end == 0 and names == [name]
+        above = dict(samples[self.separator]).get(self.header_end, [])
+        self.headerless = names[0] == "column_0" and len(above) != len(names)
         self._check_header(samples[self.separator], len(names))
         body = [cells for line, cells in samples[self.separator] if line > self.header_end]
         self.decimal_commas = _has_decimal_commas([cell for row in body for cell in row])
@@ -217,10 +219,14 @@ def _is_row(cells: list[str], below: list[list[str]], spaced: bool) -> bool:
     numbers = [float(cell.replace(",", ".")) for cell in cells if _is_decimal(cell)]
     if len(numbers) == len(cells):
         return len(cells) == 1 or cells != [str(index) for index in range(len(cells))]
-    counting = all(a < b for a, b in itertools.pairwise(numbers))
+    columns = list(zip(cells, *(own for own in below if own != cells), strict=True))
+    steps = {b - a for a, b in itertools.pairwise(numbers)}
+    recurring = all(_is_decimal(top) or (top and top in rest) for top, *rest in columns)
+    if numbers and recurring and steps != {1}:
+        return True  # its words are categories
+    counting = all(step > 0 for step in steps)
     if counting and not (spaced and any(number % 1 for number in numbers)):
         return False
-    columns = zip(cells, *below, strict=True)
     return not any(not _is_decimal(top) and all(map(_is_decimal, rest)) for top, *rest in columns)
 
 

@@ -21,6 +21,7 @@ from tcrjax.core import (
     as_features,
     as_numbers,
     as_weights,
+    check_aligned,
     compiled,
     spread_over,
     status_of,
@@ -62,6 +63,7 @@ def loss(
     (True, True)
     """
     _check_state(bank, teacher_tcr)
+    check_aligned(student_features=student_features, concepts=concepts, weights=weights)
     features = as_features(student_features, "student_features")
     rows, width = features.shape[:-1], bank.features.shape[1]
     if features.shape[-1] != width:

@@ -84,6 +84,18 @@ def test_features_are_any_list_or_pattern(run, flags):
     assert_allclose(found["scores"], [r_squared(by_hand(TABLE), MALE)], 1e-3)
 
 
+def test_a_table_as_the_adult_census_is_published(run):
+    """No header, a space after each comma, ? for a gap, and a stop after some labels."""
+    people = TABLE.assign(sex=PEOPLE.sex + np.where(PEOPLE.index < 100, "", "."))
+    text = people.to_csv(index=False, header=False, na_rep="?").replace(",", ", ")
+    Path("adult.data").write_text(f"|1x3 Cross validator\n{text}")
+    refused = run("describe adult.data --concepts sex").err
+    assert re.search("no header, so no column 'sex'.*one of: column_0, .*column_4", refused)
+    found = run("describe adult.data --concepts column_4 --json").json()
+    assert found["classes"] == [["Female", "Male"]]
+    assert_allclose(found["scores"], [r_squared(by_hand(TABLE), MALE)], 1e-3)
+
+
 def test_numbers_can_be_declared_categories(run):
     code = np.array([1, 3, 2])[np.where(MALE, 2, np.arange(200) % 2)]
     pd.DataFrame({"code": code, "age": PEOPLE.age, "sex": MALE}).to_csv("x.csv", index=False)
@@ -146,6 +158,9 @@ def test_rows_are_matched_by_a_key_or_refused(run):
         ("describe people.csv --concepts sex --drop idd", "no column 'idd'. Did you mean 'id'"),
         ("describe people.csv --concepts sex --drop *", "no features left"),
         ("describe typo.csv --concepts sex --drop id", r"'4o'.*line 9.*--drop age.*age:classes"),
+        ("describe blank.csv --concepts sex --drop id", "'age' has no values.*--drop age.$"),
+        ("describe named.csv --concepts sex", "'name' has 1,200 different.*--drop name.$"),
+        ("apply table.safetensors typo.csv --out y.npy", "'4o'.*line 9.*Write plain numbers.$"),
         ("describe rows.npz --concepts concpet", "mean 'concept'.*one of: concept, task, split.$"),
         ("describe named.npz --concepts concept", "as in --features vectors.$"),
         (
@@ -160,6 +175,9 @@ def test_rows_are_matched_by_a_key_or_refused(run):
 def test_advice_can_be_followed(run, line, message):
     PEOPLE.to_csv("people.csv", index=False)
     PEOPLE.assign(age=PEOPLE.age.astype(str).mask(PEOPLE.index == 7, "4o")).to_csv("typo.csv")
+    PEOPLE.assign(age=None).to_csv("blank.csv")
+    census(1200).assign(name=[f"p{row}" for row in range(1200)]).to_csv("named.csv")
+    tcr.save("table.safetensors", tcr.erasers.leace(census().iloc[:, :4], MALE))
     np.savez("named.npz", vectors=ROWS.features, concept=ROWS.concept, task=ROWS.task)
     np.save("x.npy", ROWS.features * np.nan)
     Path("erased").mkdir()
@@ -177,3 +195,12 @@ def test_equal_rows_can_be_different_people_and_negative_leakage_is_explained(ru
     assert usual["scorecard"]["copied"] > 0.5 and apart["scorecard"]["copied"] == 0
     assert min(apart["scorecard"]["findings"]["concept"]["after"]["attackers"].values()) < 0
     assert "Leakage below 0 means" in " ".join(apart["verdict"])
+
+
+def test_negative_leakage_is_explained_in_evaluations_and_comparisons_too():
+    flipped, how = ROWS.concept ^ (ROWS.split == "test"), {"split": ROWS.split}
+    usual, below = (
+        str(tcr.evaluation.evaluate(ROWS.features, own, **how)) for own in (ROWS.concept, flipped)
+    )
+    assert "Leakage below 0 means" in below and "below 0" not in usual
+    assert "Leakage below 0 means" in str(tcr.compare(["leace"], ROWS.features, flipped, **how))

@@ -40,6 +40,16 @@ def test_columns_are_matched_by_name_also_after_saving(tmp_path):
     assert_allclose(numbered(FRAME), ERASED, atol=1e-4)
 
 
+def test_one_row_as_a_series_is_matched_by_name_too():
+    eraser, of_text = tcr.erasers.leace(FRAME, CONCEPT), tcr.erasers.leace(TABLE, MALE)
+    for row in (FRAME.iloc[3], FRAME.iloc[3][::-1], pd.Series(X[3])):
+        assert_allclose(eraser(row), ERASED[3], atol=1e-4)
+    assert_allclose(of_text(PEOPLE.iloc[3][::-1]), of_text(TABLE)[3], atol=1e-4)
+    assert_allclose(eraser(pd.Series(list(X))), ERASED, atol=1e-4)
+    with pytest.raises(ValueError, match="lacks the columns a,"):
+        eraser(FRAME.iloc[3].rename({"a": "z"}))
+
+
 def test_whatever_is_fitted_on_a_frame_keeps_its_names():
     turned, summary = FRAME[list("dcba")], tcr.moments(FRAME, CONCEPT)
     first = tcr.erasers.leace(FRAME, CONCEPT)
@@ -85,6 +95,9 @@ SHUFFLED = pd.Series(CONCEPT).sample(frac=1, random_state=0)
         lambda: tcr.evaluation.evaluate(FRAME, SHUFFLED, task=TASK, split=SPLIT),
         lambda: tcr.evaluation.certify(pd.Series(TASK), SHUFFLED),
         lambda: tcr.evaluation.linear_cka(FRAME, FRAME[::-1]),
+        lambda: tcr.transfer.loss(
+            tcr.transfer.init_bank(200, 4, 1), FRAME, SHUFFLED, tcr.describe(X, CONCEPT)
+        ),
     ],
 )
 def test_rows_whose_indexes_differ_are_never_paired(call):
@@ -106,8 +119,9 @@ def test_text_is_encoded_as_pandas_would_and_saved(tmp_path):
     assert (eraser.encoding(TABLE) == rows).all()
     assert_allclose(eraser(PEOPLE), leace_map(rows, MALE)(rows), atol=1e-3)
     # These rows lack a category, and spell the others differently.
-    wives = PEOPLE[PEOPLE.role == "Wife"].assign(role=" wife")
-    assert (eraser.encoding(wives) == rows[wives.index]).all()
+    for spelling in (" wife", "Wife."):
+        wives = PEOPLE[PEOPLE.role == "Wife"].assign(role=spelling)
+        assert (eraser.encoding(wives) == rows[wives.index]).all()
 
 
 def test_unseen_categories_and_empty_cells_are_said():

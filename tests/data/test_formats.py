@@ -227,6 +227,9 @@ def test_word_vectors_keep_their_first_word_and_every_odd_one(tmp_path, top):
         ("name,2019,2020\nx,1,2\n", "name 2019 2020", 1),
         ("0,1,label\n0.5,0.2,a\n", "0 1 label", 1),
         ("3,1,label\n0.5,0.2,1\n", "3 1 label", 1),
+        ("25,Male,40\n31,Female,38\n52,Male,45\n", "column_0 column_1 column_2", 3),
+        ("sex,2019,2020\nMale,7,4\nMale,3,5\n", "sex 2019 2020", 2),
+        ("word,0,1\nword,0.7,0.4\nthe,0.3,0.5\n", "word 0 1", 2),
         ("group\nClass 1\nClass 2\n", "group", 2),
     ],
 )
@@ -236,7 +239,9 @@ def test_a_first_row_is_a_header_only_if_it_is_unlike_the_rest(tmp_path, text, n
     assert (list(table.columns), table.count(names.split()[0])) == (names.split(), count)
 
 
-@pytest.mark.parametrize("bad", ['{"label": 1', '{"label": "one"}', "[1]", "oops"])
+@pytest.mark.parametrize(
+    "bad", ['{"label": 1', '{"label": "one"}', "[1]", "oops", '{"label": NaN}']
+)
 def test_a_bad_json_line_is_named(tmp_path, bad):
     (tmp_path / "x.jsonl").write_text(f'{{"label": 0}}\n\n{bad}\n{{"label": 1}}\n')
     with pytest.raises(ValueError, match=r"x.jsonl cannot be read \(line 3"):

@@ -33,6 +33,8 @@ def load(columns, concept="concept", task="task", **options):
                 EVERY_OTHER, np.array(["ｎｏ", "ｙｅｓ"])[ROWS.concept], CLEAN["concept"]
             )
         },
+        {"concept": np.array(["<=50K", ">50K", "<=50K.", ">50K."])[ROWS.concept + 2 * EVERY_OTHER]},
+        {"concept": np.array(["A-b", "d'E", "A–b", "d’E"])[ROWS.concept + 2 * EVERY_OTHER]},
         {"task": ROWS.task.astype(float)},
         {"task": ROWS.task[:, None] == 1},
         {"split": np.where(ROWS.split == "val", "Validation ", ROWS.split)},
