@@ -1,12 +1,11 @@
 """Notice when applying a projection does not do what its fit promised."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tcrjax.core import widen
+from tcrjax.core import warn, widen
 from tcrjax.editing import Chain, Projection, Transform, apply_on_host
 
 ROWS_SEEN = 1024
@@ -38,11 +37,10 @@ def _check_size(read: np.ndarray, write: np.ndarray) -> None:
     lengths = (write.astype(float) ** 2).sum(axis=1)
     moved = (read.astype(float) ** 2).mean(axis=0) @ lengths
     if moved > FAR_LARGER**2 * lengths.sum():
-        warnings.warn(
+        warn(
             f"The eraser moves these rows over {FAR_LARGER:g} times as far as those that it was "
             "fitted on, so they are unlike those, and may be damaged. Fit it on rows like these, "
             "or restrain `leace` with its options `shrinkage=True` and `max_norm`.",
-            stacklevel=5,
         )
 
 
@@ -51,9 +49,8 @@ def _check_rounding(before: np.ndarray, after: np.ndarray, dtype: np.dtype) -> N
     before, after = (part - part.mean(axis=0, dtype=float) for part in (before, after))
     shared, whole = (before * after).sum(axis=0) ** 2, (before**2).sum(0) * (after**2).sum(0)
     if (shared > (RESTORED + CHANCE / len(before)) * whole).any():
-        warnings.warn(
+        warn(
             f"Rounding the edited rows to {dtype} put part of the concept back, since the edit is "
             "small beside that type's steps in some columns. Pass the rows as float32, and keep "
             "the result so.",
-            stacklevel=5,
         )

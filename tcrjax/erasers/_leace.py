@@ -2,41 +2,59 @@
 
 import functools
 import warnings
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.core import Layout, Sample, centre, compiled, is_traced
+from tcrjax.core import (
+    Layout,
+    Sample,
+    as_array,
+    as_scalar,
+    centre,
+    closed_form,
+    compiled,
+    is_traced,
+)
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
     Blocks,
     Moments,
     Regression,
+    Removal,
     beyond,
     check_alone,
+    from_rows,
     lazy_features,
     leace_removal,
     on_disk,
     pools_by_default,
     regress,
-    sample_moments,
+    restrained_removal,
     separate,
-    summarise,
     supported,
+    warn_if_imprecise,
     with_given,
     with_members,
 )
 
-from ._catalogue import catalogued
+from ._catalogue import Options, catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
-from ._leace_fit import as_restraint, fit_without_given
 from ._rows import independent_columns
 
-MOST_ENTRIES_COPIED = 2**22
 MOST_TAKEN = 0.25  # of what the features explain of `given`, before a warning
 
 # `None` without a given label, and else whether its classes share one direction.
 Pooling = bool | Literal["as supported"] | None
+
+
+class _Fitted(NamedTuple):
+    """`taken` is what the eraser's directions for single classes take of the given label."""
+
+    eraser: Eraser
+    taken: Array | None
 
 
 @catalogued(
@@ -91,17 +109,13 @@ def leace(
     >>> float(tcr.describe(eraser(features), concept, given=task).scores[0])
     0.0
     """
-    restraint = as_restraint(shrinkage, max_norm)
-    by_moments = restraint or isinstance(features, Moments) or not is_traced(features, weights)
-    if given is None and pooled is None and by_moments:
-        return fit_without_given(features, concept, weights, restraint)
-    if restraint:
-        raise ValueError("`shrinkage` and `max_norm` cannot be used with `given`. Drop one.")
+    restraint = _as_restraint(shrinkage, max_norm)
     if pooled is not None and given is None:
         raise ValueError("`pooled` says how to use `given`. Pass `given=` too, or drop it.")
     if isinstance(features, Moments):
         check_alone(weights=weights, given=given)
-        return _from_moments(features.select(concept, "concept"), None, None)[0]
+        fitted, _ = _from_moments(restraint, None, None, features.select(concept, "concept"))
+        return warn_if_imprecise(fitted.eraser)
     if concept is None:
         raise ValueError("`concept` is missing. Pass one label per row.")
     features = lazy_features(features)
@@ -110,16 +124,16 @@ def leace(
     if given is not None:
         sample = with_given(sample, given, features.shape[:-1])
         pooling = _check_pooling(sample, features.shape[-1], pooled)
-    if on_disk(features):
-        labels, blocks = _erased_labels(sample, pooling)
-        eraser, taken = _from_moments(summarise(features, labels), pooling, blocks)
     # Moments take less memory, and the rows have the cheaper gradient.
-    elif sample.features.size > MOST_ENTRIES_COPIED and not is_traced(sample):
-        labels, blocks = _erased_labels(sample.with_features(sample.features[:, :0]), pooling)
-        moments = sample_moments(labels.with_features(sample.features))
-        eraser, taken = _from_moments(moments, pooling, blocks)
-    else:
+    if is_traced(sample) and not (restraint or on_disk(features)):
         eraser, taken = _from_rows(sample, pooling)
+    else:
+        rows, blocks = features if on_disk(features) else sample.features, None
+        if given is not None:
+            nothing: Any = np.zeros((len(sample.weights), 0), sample.features.dtype)
+            sample, blocks = _erased_labels(sample.with_features(nothing), pooling)
+        solve = functools.partial(_from_moments, restraint, pooling, blocks)
+        eraser, taken = from_rows(solve, rows, sample)
     if taken is not None and not is_traced(taken) and taken > MOST_TAKEN:
         warnings.warn(
             f"The concept's direction differs among the classes of `given`, and erasing them all "
@@ -127,7 +141,7 @@ def leace(
             "and leave those directions, pass `pooled=True`.",
             stacklevel=2,
         )
-    return eraser
+    return warn_if_imprecise(eraser)
 
 
 @catalogued(
@@ -147,6 +161,16 @@ def _leace_given(*rows: Any, task: Any = None, given: Any = None, **options: Any
     return leace(*rows, given=task if given is None else given, **options)
 
 
+def _as_restraint(shrinkage: Any, max_norm: Any) -> Options:
+    """Those of the two options that are set, as arrays."""
+    found = {} if max_norm is None else {"max_norm": as_scalar(max_norm, "max_norm", 1)}
+    if shrinkage is None or shrinkage is False:
+        return found
+    if isinstance(shrinkage, str) or np.ndim(shrinkage) or as_array(shrinkage).dtype != bool:
+        return found | {"shrinkage": as_scalar(shrinkage, "shrinkage", 0, 1)}
+    return found | {"shrinkage": as_array(shrinkage)}
+
+
 def _check_pooling(sample: Sample, width: int, pooled: bool | None) -> Pooling:
     *concepts, given = sample.layout
     if given.classes is None and pooled is False:
@@ -163,7 +187,7 @@ def _check_pooling(sample: Sample, width: int, pooled: bool | None) -> Pooling:
     return bool(pooled)
 
 
-@compiled
+@closed_form
 def _erased_labels(sample: Sample, pooling: Pooling) -> tuple[Sample, Blocks | None]:
     """The clean sample of what may be erased. Unless `pooling` is `None`, a `given` is last."""
     sample = sample.clean()
@@ -175,27 +199,33 @@ def _erased_labels(sample: Sample, pooling: Pooling) -> tuple[Sample, Blocks | N
 
 
 @compiled
-def _from_rows(sample: Sample, pooling: Pooling) -> tuple[Eraser, Array | None]:
+def _from_rows(sample: Sample, pooling: Pooling) -> _Fitted:
     sample, blocks = _erased_labels(sample, pooling)
     mean = centre(sample.features, sample.weights)[1]
-    return _eraser(mean, regress(*sample.gram_pair()), pooling, blocks)
+    return _fitted(mean, regress(*sample.gram_pair()), pooling, blocks, leace_removal)
 
 
-@compiled
+@closed_form
 def _from_moments(
-    moments: Moments, pooling: Pooling, blocks: Blocks | None
-) -> tuple[Eraser, Array | None]:
-    return _eraser(moments.mean, moments.regression(), pooling, blocks)
+    restraint: Options, pooling: Pooling, blocks: Blocks | None, moments: Moments
+) -> tuple[_Fitted, Any]:
+    fit, restrained = moments.regression(), functools.partial(restrained_removal, moments)
+    removal = restrained if restraint else leace_removal
+    return _fitted(moments.mean, fit, pooling, blocks, removal, **restraint), fit.doubt
 
 
-def _eraser(
-    mean: Float[Array, "d"], fit: Regression, pooling: Pooling, blocks: Blocks | None
-) -> tuple[Eraser, Array | None]:
-    """The eraser, and what its directions for single classes take of the given label."""
+def _fitted(
+    mean: Float[Array, "d"],
+    fit: Regression,
+    pooling: Pooling,
+    blocks: Blocks | None,
+    removal: Callable[..., Removal],
+    **restraint: Any,
+) -> _Fitted:
     settings: Any = {} if pooling is None else {"given": True, "pooled": pooling}
-    taken = None
+    taken, doubt = None, fit.doubt
     if blocks is not None:
         fit, settings["pooled"], taken = supported(fit, blocks)
-    read, write, survives = leace_removal(fit)
+    read, write, survives = removal(fit, **restraint)
     stage = Projection(mean, read, write, survives.astype(mean.dtype))
-    return make_eraser("leace", [stage], **settings), taken
+    return _Fitted(make_eraser("leace", [stage], doubt=doubt, **settings, **restraint), taken)

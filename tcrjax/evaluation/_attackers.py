@@ -61,10 +61,10 @@ def _folds(trial: Trial, count: int = FOLDS) -> Iterator[Fold]:
 
 
 def _cross_fitted(
-    trial: Trial, scores: Callable[[Fold], list[Table]], count: int = FOLDS
+    trial: Trial, scores: Callable[[Fold], list[Table]], count: int = FOLDS, each: Any = map
 ) -> Scores:
     """Gather what each fold's models say of the rows that it scores."""
-    found = [(fold.scored, scores(fold)) for fold in _folds(trial, count)]
+    found = list(each(lambda fold: (fold.scored, scores(fold)), _folds(trial, count)))
     variants = max((len(own) for _, own in found), default=0)
     whole = np.zeros((variants, *outputs_of(trial).shape), np.float32)
     for scored, own in found:
@@ -269,7 +269,7 @@ def _conjugate_path(matrix: Table, roots: Table, targets: Table) -> Table:
     return np.concatenate(kept)
 
 
-def trees(views: Views, trial: Trial, seed: int, effort: int = 1) -> Scores:
+def trees(views: Views, trial: Trial, seed: int, effort: int = 1, each: Any = map) -> Scores:
     """Gradient-boosted trees on the columns as they came, and on the task class."""
     # Among many classes, a threshold that moves with the class's mean is found only when centred.
     centred = [views.scaled] * (len(np.unique(trial.task)) > 2)
@@ -285,12 +285,13 @@ def trees(views: Views, trial: Trial, seed: int, effort: int = 1) -> Scores:
         "early_stopping": False,
         "random_state": seed,
     }
-    models = HistGradientBoostingClassifier(**settings), HistGradientBoostingRegressor(**settings)
-    return _cross_fitted(
-        trial,
-        lambda fold: [_estimate(*models, features, trial, fold)],
-        FOLDS if effort > 1 else FOLDS // 2,
-    )
+
+    def scores(fold: Fold) -> list[Table]:
+        kinds = HistGradientBoostingClassifier, HistGradientBoostingRegressor
+        classifier, regressor = (kind(**settings) for kind in kinds)
+        return [_estimate(classifier, regressor, features, trial, fold)]
+
+    return _cross_fitted(trial, scores, FOLDS if effort > 1 else FOLDS // 2, each)
 
 
 def _binned(features: Table, count: int) -> Table:

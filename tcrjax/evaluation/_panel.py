@@ -79,7 +79,7 @@ def start_attack(
         # Large trees cost more than all the rest, so are grown only where small ones lead.
         bits = {name: v_information(trial, own) for name, own in guesses.items()}
         if bits["trees"].low > 0 and bits["trees"] == max(bits.values()):
-            larger = pool.submit(trees, shared, trial, seed, MORE_EFFORT).result()
+            larger = trees(shared, trial, seed, MORE_EFFORT, pool.map)
             guesses["trees"] = blend(np.concatenate([running["trees"].result()[0], larger]), trial)
         return guesses, shared.white.shape[1]
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tcrjax.core import (
@@ -15,13 +14,14 @@ from tcrjax.core import (
     centre,
     check_aligned,
     check_finite,
+    closed_form,
     from_frame,
     gram_rows,
-    lightly_compiled,
     safe_divide,
     safe_sqrt,
     shares,
     widen,
+    xp,
 )
 from tcrjax.numerics import least_squares
 
@@ -68,7 +68,7 @@ def _same_rows(pair: dict[str, Any], weights: Any) -> tuple[Any, Any, Any]:
     return first, second, weights
 
 
-@lightly_compiled
+@closed_form
 def _retained(splits: Splits) -> Float[Array, ""]:
     train, _, test = splits.clean()
     slopes = least_squares(*train.gram_pair())
@@ -83,10 +83,10 @@ def _retained(splits: Splits) -> Float[Array, ""]:
     return 1 - errors / (gram_rows(test.concepts.columns, test.weights) ** 2).sum()
 
 
-@lightly_compiled
+@closed_form
 def _alignment(first: Array, second: Array, weights: Float[Array, "n"]) -> Float[Array, ""]:
     def normalised(features: Array) -> Array:
-        rows = jnp.where(weights[:, None] == 0, 0, widen(features).reshape(len(weights), -1))
+        rows = xp.where(weights[:, None] == 0, 0, widen(features).reshape(len(weights), -1))
         rows = gram_rows(rows, weights.astype(rows.dtype))
         return safe_divide(rows, safe_sqrt((rows**2).sum()))
 

@@ -1,9 +1,8 @@
 """What is left of concepts once another label is known."""
 
+import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tcrjax.core import (
@@ -14,7 +13,9 @@ from tcrjax.core import (
     as_concepts,
     centre,
     gram_rows,
+    map_rows,
     safe_divide,
+    xp,
 )
 
 from ._regression import least_squares
@@ -43,7 +44,7 @@ def separate(sample: Sample, index: int) -> tuple[Sample, Concepts]:
     others = sample.concepts.select([i for i in range(len(sample.layout)) if i != index])
     if given.known is None:
         return Sample(sample.features, others, sample.weights), given
-    return Sample(sample.features, others, jnp.where(given.known[:, 0], sample.weights, 0)), given
+    return Sample(sample.features, others, xp.where(given.known[:, 0], sample.weights, 0)), given
 
 
 def pools_by_default(given: Concept, rows: int) -> bool:
@@ -56,26 +57,26 @@ def beyond(sample: Sample, given: Concepts, pooled: bool | None = None) -> Sampl
     Unless `pooled`, that is split into one column per class of `given`, which is 0 outside it.
     """
     columns, known = sample.concepts.columns, sample.concepts.known
-    labelled = jnp.ones(columns.shape, bool) if known is None else known[:, sample.layout.owners]
-    weights = jnp.where(labelled, sample.weights[:, None], 0)
+    labelled = xp.ones(columns.shape, bool) if known is None else known[:, sample.layout.owners]
+    weights = xp.where(labelled, sample.weights[:, None], 0)
     if given.layout[0].classes is None:
-        left = jax.vmap(_residual, (1, 1, None), 1)(columns, weights, given.columns)
+        left = map_rows(functools.partial(_residual, given.columns), columns.T, weights.T).T
     else:
         members = given.one_hot()
         means = safe_divide(members.T @ (weights * columns), members.T @ weights)
-        left = jnp.where(weights == 0, 0, columns - members @ means)
+        left = xp.where(weights == 0, 0, columns - members @ means)
         if not (pools_by_default(given.layout[0], len(left)) if pooled is None else pooled):
             left = (left[:, :, None] * members[:, None]).reshape(len(left), -1)
     # A concept that `given` determines leaves only rounding, which must not be scored or erased.
     blocks = left.shape[1] // columns.shape[1]
-    rounding = jnp.repeat(100 * jnp.finfo(left.dtype).eps * jnp.abs(columns).max(axis=0), blocks)
-    left = jnp.where((jnp.abs(left).max(axis=0) <= rounding)[None], 0, left)
+    rounding = xp.repeat(100 * xp.finfo(left.dtype).eps * xp.abs(columns).max(axis=0), blocks)
+    left = xp.where((xp.abs(left).max(axis=0) <= rounding)[None], 0, left)
     layout = Layout(Concept(name, width * blocks, None) for name, width, _ in sample.layout)
     return Sample(sample.features, Concepts(left, known, layout), sample.weights)
 
 
 def _residual(
-    column: Float[Array, "n"], weights: Float[Array, "n"], given: Float[Array, "n g"]
+    given: Float[Array, "n g"], column: Float[Array, "n"], weights: Float[Array, "n"]
 ) -> Float[Array, "n"]:
     slopes = least_squares(gram_rows(given, weights), gram_rows(column[:, None], weights))
     return (centre(column[:, None], weights)[0] - centre(given, weights)[0] @ slopes)[:, 0]

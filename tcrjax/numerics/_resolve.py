@@ -1,6 +1,5 @@
 """Get a closed form right where float32 cannot resolve the rows, or say that it was not."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from tcrjax.core import Sample, Status, closed_form, fits_host, hosted, is_traced, to_jax
+from tcrjax.core import Sample, Status, closed_form, fits_host, hosted, is_traced, to_jax, warn
 
 from ._moments import Moments, sample_moments
 from ._psd import whitener
@@ -54,11 +53,10 @@ def _whitened(sample: Sample, summary: Moments) -> Sample:
 def warn_if_imprecise(result: T) -> T:
     status = getattr(result, "status")  # noqa: B009
     if not is_traced(status) and np.any(np.asarray(status) == Status.IMPRECISE):
-        warnings.warn(
+        warn(
             "Precision was lost: part of the concept lies in a direction that is too faint beside "
             "the largest for float32, so this result may miss it. A language model's first token "
             "often does that. Give such rows weight 0, pass the rows or make their `moments` on a "
             "CPU outside `jit`, or turn on `jax_enable_x64` and pass float64.",
-            stacklevel=3,
         )
     return result

@@ -2,12 +2,21 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.core import Concept, Concepts, Layout, Sample, gram_rows, in_turn, safe_divide
+from tcrjax.core import (
+    Concept,
+    Concepts,
+    Layout,
+    Sample,
+    epsilon,
+    gram_rows,
+    in_turn,
+    safe_divide,
+    stop_gradient,
+    xp,
+)
 
 from ._psd import solve_psd, whitener
 from ._regression import Regression
@@ -62,13 +71,13 @@ def supported(fit: Regression, blocks: Blocks) -> Support:
     values, mixtures = values[:spare], root @ vectors[:, :spare]
 
     each = safe_divide(1, fit.concept_variance[size:])
-    whole = jnp.diag(explained)[size:] @ each
-    real = values > 100 * jnp.finfo(dtype).eps * jnp.trace(root.T @ explained[:size, :size] @ root)
-    costs = safe_divide((mixtures.T @ left[:size, size:]) ** 2 @ each, jnp.where(real, values, 0))
+    whole = xp.diag(explained)[size:] @ each
+    real = values > 100 * epsilon(dtype) * xp.trace(root.T @ explained[:size, :size] @ root)
+    costs = safe_divide((mixtures.T @ left[:size, size:]) ** 2 @ each, xp.where(real, values, 0))
     # As many directions as the features have would leave nothing, whatever they say of `given`.
     roomy = spare < len(fit.cross) / 2
     kept = (values > edge) | (roomy & (spare * costs @ (values <= edge) <= AFFORDABLE * whole))
-    mix = jnp.where(kept.all(), jnp.eye(size, dtype=dtype), jnp.hstack([sums, mixtures * kept]))
+    mix = xp.where(kept.all(), xp.eye(size, dtype=dtype), xp.hstack([sums, mixtures * kept]))
     chosen = Regression(
         fit.cross[:, :size] @ mix,
         fit.coefficients[:, :size] @ mix,
@@ -81,8 +90,8 @@ def supported(fit: Regression, blocks: Blocks) -> Support:
 
 def _leading(matrix: Float[Array, "m m"], edge: Float[Array, ""]) -> tuple[Array, Array]:
     """Eigenvalues from the largest down, and vectors whose span above `edge` has its derivative."""
-    fixed = jax.lax.stop_gradient(matrix)
-    values, vectors = (part[..., ::-1] for part in in_turn(jnp.linalg.eigh)(fixed))
+    fixed = stop_gradient(matrix)
+    values, vectors = (part[..., ::-1] for part in in_turn(xp.linalg.eigh)(fixed))
     across = (values[:, None] <= edge) & (values[None] > edge)
-    rates = safe_divide(1, jnp.where(across, values[None] - values[:, None], 0))
+    rates = safe_divide(1, xp.where(across, values[None] - values[:, None], 0))
     return values, vectors + vectors @ (rates * (vectors.T @ (matrix - fixed) @ vectors))
