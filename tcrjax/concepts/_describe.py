@@ -28,6 +28,7 @@ from tcrjax.numerics import (
     from_rows,
     moments,
     on_disk,
+    pools_by_default,
     resolved,
     warn_if_imprecise,
 )
@@ -110,8 +111,9 @@ def describe(
         return warn_if_imprecise(from_rows(solve, sample.features, sample))
     if isinstance(score, MSE) or (isinstance(score, BCE) and score.whiten):  # affine-invariant
         sample = resolved(sample)
-    # Another score may cost n², or ignore its weights. With `given`, pooling goes by the length.
-    if isinstance(score, MSE | BCE) and score.given is None:
+    # Another score may cost n², or ignore its weights. Many classes are pooled by the length.
+    many = any(own.name == score.given and pools_by_default(own, 0) for own in sample.layout)
+    if isinstance(score, BCE) or (isinstance(score, MSE) and not many):
         sample = padded(sample)
     return warn_if_imprecise(describe_rows(sample, score, interaction))
 

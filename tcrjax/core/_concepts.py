@@ -88,6 +88,8 @@ class Concepts(eqx.Module):
 
 def join(parts: Sequence[Concepts]) -> Concepts:
     """Concepts side by side."""
+    if len(parts) == 1 and isinstance(parts[0].columns, np.ndarray):
+        return parts[0]
     xp: Any = jnp if is_traced(parts) else np
     known = None
     if any(part.known is not None for part in parts):

@@ -64,8 +64,10 @@ def to_numpy(tree: T) -> T:
 
 
 def to_jax(tree: T) -> T:
-    held = np.ndarray | np.generic
-    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, held) else x, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    held = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | np.generic)}
+    moved = jax.device_put(held)  # one call for all is quicker
+    return jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def hosted(function: Callable[P, T]) -> Callable[P, T]:

@@ -31,6 +31,7 @@ class Sample(eqx.Module):
     concepts: Concepts
     weights: Float[Array, "n"]
     centred: Float[Array, "n d"] | None = None
+    __getattribute__ = object.__getattribute__  # Equinox's own is slow for methods
 
     @property
     def layout(self) -> Layout:

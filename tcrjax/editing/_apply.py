@@ -1,16 +1,18 @@
 """Apply a transform to concrete rows on a CPU, without a program for each number of rows."""
 
+import math
 import weakref
 from typing import Any
 
+import jax
 import numpy as np
 
-from tcrjax.core import compiled, padded, to_numpy, using_numpy, widen
+from tcrjax.core import compiled, fits_host, padded, to_numpy, using_numpy, widen
 
 ENTRIES_AT_ONCE, FEWEST_ROWS = 2**17, 256  # of a run that NumPy edits; it should stay in the cache
 BLOCKS = 1, 32, 512  # the only numbers of rows that are compiled for
 
-_views: dict[int, Any] = {}
+_views: dict[int, tuple[Any, tuple[tuple[int, ...], ...]]] = {}  # and the shapes to `serve`
 
 
 @compiled
@@ -21,10 +23,12 @@ def apply_compiled(transform: Any, features: Any) -> Any:
 
 def numpy_view(transform: Any) -> Any:
     """A concrete transform with NumPy's arrays. Making it anew would take longer than one row."""
-    if (view := _views.get(id(transform))) is None:
-        view = _views[id(transform)] = to_numpy(transform)
+    if id(transform) not in _views:
+        view = to_numpy(transform)
+        serves = view.portable and len(view.widths) == 1 and fits_host(transform)
+        _views[id(transform)] = view, (view.widths, (1, *view.widths)) if serves else ()
         weakref.finalize(transform, _views.pop, id(transform), None)
-    return view
+    return _views[id(transform)][0]
 
 
 def apply_on_host(transform: Any, rows: np.ndarray) -> np.ndarray:
@@ -49,6 +53,28 @@ def apply_on_host(transform: Any, rows: np.ndarray) -> np.ndarray:
     for start in range(size, len(rows), size):
         edited[start : start + size] = edit(rows[start : start + size])
     return edited
+
+
+def serve(transform: Any, row: Any) -> jax.Array | None:
+    """The edit of one sound row, by a transform that NumPy has run before. Otherwise `None`.
+
+    For a server, the general checks and `jax.device_put` would cost several times the edit.
+    """
+    view, shapes = _views.get(id(transform), (None, ()))
+    if type(row) is not np.ndarray or row.shape not in shapes or row.dtype != np.float32:
+        return None
+    rows = row.reshape(1, -1)
+    with using_numpy():
+        if not math.isfinite(np.vdot(row, row)):
+            return None
+        edited = view.apply(rows).astype(np.float32, copy=False)
+        transform._inspect(rows, edited)
+    return _unchanged(edited if row.ndim == 2 else edited[0])
+
+
+@jax.jit
+def _unchanged(row: Any) -> jax.Array:
+    return row
 
 
 def _aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:

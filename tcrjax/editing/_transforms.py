@@ -27,7 +27,7 @@ from tcrjax.core import (
 )
 from tcrjax.numerics import random_layer, random_layers, relu_network
 
-from ._apply import apply_compiled, apply_on_host
+from ._apply import apply_compiled, apply_on_host, serve
 
 FIRST_ROWS = 512  # of an accelerator's, which are inspected on the host
 
@@ -43,6 +43,8 @@ class Transform(eqx.Module):
     """
 
     encoding: Encoding | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+    # Equinox's own makes a pytree of each bound method, which takes as long as editing a row.
+    __getattribute__ = object.__getattribute__
 
     def with_encoding(self, encoding: Encoding | None) -> Self:
         """The same map, for the columns of this encoding."""
@@ -73,6 +75,8 @@ class Transform(eqx.Module):
         return None
 
     def __call__(self, features: Any) -> Float[Array, "... e"]:
+        if (served := serve(self, features)) is not None:
+            return served
         if self.encoding is not None:
             features = from_frame(features, self.encoding)[0]
         features = as_numbers(features, "features")
@@ -156,14 +160,12 @@ class Projection(Transform):
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         # One pass leaves a rounding error in proportion to what it removed, from which a whitening
         # probe reads the concept. A second corrects that, if it has enough left to remove.
-        edited = rows
+        edited, mean, dot = rows, self.mean[None], xp.dot
         for share in (1 - 2.0**-10, 1):
-            edited = edited - xp.dot(
-                share * xp.dot(edited - self.mean[None], self.read), self.write
-            )
+            edited = edited - dot(share * dot(edited - mean, self.read), self.write)
         if on_host() and self.survives.all():
             return edited
-        return xp.where(self.survives[None] == 0, self.mean[None] + 0 * edited, edited)
+        return xp.where(self.survives[None] == 0, mean + 0 * edited, edited)
 
     def as_affine(self) -> Affine:
         kept = xp.eye(len(self.mean), dtype=self.mean.dtype) - self.read @ self.write

@@ -24,14 +24,16 @@ def check_edit(method: str, stages: Sequence[Transform], rows: Any, edited: Any)
     rows = widen(rows[::step])
     if len(stages) > 1:
         rows = apply_on_host(Chain(tuple(stages[:-1])), rows)
-    read = np.dot(rows - last.mean, last.read)
     if scaled:
-        _check_size(read, np.asarray(last.write))
+        _check_size(np.dot(rows, last.read) - np.dot(last.mean, last.read), last.write)
     if narrow:
-        _check_rounding(read, np.dot(widen(edited[::step]) - last.mean, last.read), edited.dtype)
+        before, after = (
+            np.dot(own - last.mean, last.read) for own in (rows, widen(edited[::step]))
+        )
+        _check_rounding(before, after, edited.dtype)
 
 
-def _check_size(read: np.ndarray, write: np.ndarray) -> None:
+def _check_size(read: np.ndarray, write: Any) -> None:
     if np.vdot(read, read) <= FAR_LARGER**2 * len(read):
         return
     lengths = (write.astype(float) ** 2).sum(axis=1)

@@ -134,7 +134,7 @@ def leace(
             sample, blocks = _erased_labels(sample.with_features(nothing), pooling)
         solve = functools.partial(_from_moments, restraint, pooling, blocks)
         eraser, taken = from_rows(solve, rows, sample)
-    if taken is not None and not is_traced(taken) and taken > MOST_TAKEN:
+    if taken is not None and not is_traced(taken) and float(taken) > MOST_TAKEN:
         warnings.warn(
             f"The concept's direction differs among the classes of `given`, and erasing them all "
             f"takes {float(taken):.0%} of what the features say of those classes. To keep that, "

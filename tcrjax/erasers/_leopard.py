@@ -28,6 +28,7 @@ from ._rows import (
     independent_columns,
     isotropic,
     nan_unless_finite,
+    padded_for_batches,
     require_classes,
 )
 
@@ -100,6 +101,7 @@ def leopard(
     settings = as_settings(
         learning_rate=learning_rate, weight_decay=weight_decay, orthogonality=orthogonality
     )
+    sample = padded_for_batches(sample, batch_size)
     return _fit(sample, sizes, settings, require_key(key, "leopard"))
 
 

@@ -1,11 +1,14 @@
 """The rows that the iterative erasers learn from: checks, scaling and minibatches."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tcrjax.core import Layout, Sample, as_sample, centre, safe_divide, safe_sqrt, shares
+from tcrjax.core import Layout, Sample, as_sample, centre, padded, safe_divide, safe_sqrt, shares
+
+T = TypeVar("T")
 
 
 def require_classes(layout: Layout, caller: str) -> None:
@@ -40,6 +43,11 @@ def validation_sample(validation: Any, training: Sample) -> Sample:
             f"{list(training.layout)}. Encode both in the same way."
         )
     return sample
+
+
+def padded_for_batches(rows: T, batch_size: int) -> T:
+    """`padded`, for a fit that draws its batches by weight, and so never draws the padding."""
+    return padded(rows) if len(jax.tree.leaves(rows)[0]) >= batch_size else rows
 
 
 def typical_spread(centred: Float[Array, "n d"], weights: Float[Array, "n"]) -> Float[Array, ""]:

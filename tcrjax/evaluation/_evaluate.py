@@ -184,7 +184,7 @@ def evaluate(
     # A split that parts a sequence's tokens leaves no sequences to keep together.
     tokens = math.prod(shape[1:-1]) if np.ndim(split) == 1 else 1
     return dataclasses.replace(
-        _evaluate(splits, has_task),
+        _evaluate(splits.padded(), has_task),
         fresh=None
         if key is None
         else attack(splits.test, has_task, tokens, require_key(key, "evaluate")),

@@ -10,6 +10,7 @@ from tcrjax.core import (
     Layout,
     Sample,
     as_features,
+    as_rows,
     as_weights,
     centre,
     check_aligned,
@@ -49,8 +50,8 @@ def retained(features: Any, original: Any, *, split: Any, weights: Any = None) -
     check_aligned(features=features, split=split)
     features, original, weights = _same_rows({"features": features, "original": original}, weights)
     rows, width = features.shape[:-1], original.shape[-1]
-    targets = Concepts(original.reshape(-1, width), None, Layout([Concept("", width, None)]))
-    sample = Sample(features.reshape(-1, features.shape[-1]), targets, weights.ravel())
+    targets = Concepts(as_rows(original), None, Layout([Concept("", width, None)]))
+    sample = Sample(as_rows(features), targets, weights.ravel())
     return _retained(split_sample(sample, split, rows))
 
 

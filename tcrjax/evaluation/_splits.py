@@ -15,8 +15,11 @@ from tcrjax.core import (
     as_features,
     as_sample,
     first_row,
+    fits_host,
     is_traced,
+    padded,
     spread_over,
+    to_numpy,
 )
 
 SPLITS = ("train", "val", "test")
@@ -50,6 +53,9 @@ class Splits(NamedTuple):
 
     def clean(self) -> "Splits":
         return Splits(*(part.clean() for part in self))
+
+    def padded(self) -> "Splits":
+        return Splits(*map(padded, self))
 
 
 def labelled_sample(
@@ -99,4 +105,5 @@ def split_sample(sample: Sample, split: Any, rows: tuple[int, ...]) -> Splits:
         if not (codes == code).any():
             raise ValueError(f"`split` has no {SPLITS[code]!r} rows. Mark some rows as such.")
     parts = (np.flatnonzero(codes == code) for code in range(3))
+    sample = to_numpy(sample) if fits_host(sample) else sample
     return Splits(*(jax.tree.map(lambda leaf, i=own: leaf.take(i, 0), sample) for own in parts))

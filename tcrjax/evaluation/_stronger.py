@@ -53,7 +53,7 @@ def conditional_leakage(
         raise ValueError(
             "`concept` must be classes for conditional leakage. Bin continuous values."
         )
-    return _conditional_leakage(splits)
+    return _conditional_leakage(splits.padded())
 
 
 @lightly_compiled

@@ -36,6 +36,8 @@ def closed_forms(x, count=200):
     erasers = [
         tcr.erasers.leace(x, pair),
         tcr.erasers.leace(summary),
+        tcr.erasers.leace(x, KINDS[:count], given=TASK[:count]),
+        tcr.erasers.leace(x, concept, given=TASK[:count] / 2, max_norm=1.2),
         tcr.erasers.splince(x, concept, task=TASK[:count]),
         tcr.erasers.sal(x, concept),
         tcr.erasers.pca(x, 2),
@@ -44,6 +46,8 @@ def closed_forms(x, count=200):
     return [
         *(eraser(x) for eraser in erasers),
         erasers[0].matrix,
+        tcr.evaluation.linear_cka(x, erasers[0](x)),
+        tcr.evaluation.retained(erasers[0](x), x, split=np.arange(count) % 3),
         *(part for one in described for part in (one.scores, one.saddles)),
     ]
 
@@ -65,6 +69,45 @@ def test_closed_forms_compile_nothing_for_any_number_of_rows(held, compilations)
 def test_the_host_and_the_compiler_agree():
     for own, other in zip(closed_forms(FEATURES), jax.jit(closed_forms)(FEATURES), strict=True):
         assert_allclose(own, other, atol=2e-5)
+
+
+KEY = jax.random.key(0)
+ITERATIVE = {
+    "bce": lambda x, c, t, s: tcr.describe(x, c, tcr.BCE()).scores,
+    "given": lambda x, c, t, s: tcr.describe(x, c, given=t).scores,
+    "evaluate": lambda x, c, t, s: tcr.evaluation.evaluate(x, c, task=t, split=s).leakage,
+    "conditional": lambda x, c, t, s: tcr.evaluation.conditional_leakage(x, c, task=t, split=s),
+    "rlace": lambda x, c, t, s: tcr.erasers.rlace(x, c, key=KEY, steps=20).matrix,
+    "leopard": lambda x, c, t, s: tcr.erasers.leopard(x, c, key=KEY, steps=5, batch_size=64)(x),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ITERATIVE)
+def test_iterative_fits_share_a_program_and_padding_changes_no_answer(name, compilations):
+    def fit(features):
+        count = len(features)
+        return ITERATIVE[name](features, CONCEPT[:count], TASK[:count], np.arange(count) % 3)
+
+    fit(jax.device_put(FEATURES[:150]))
+    with compilations() as found:
+        result = fit(jax.device_put(FEATURES[:170]))
+    assert found == []
+    assert_allclose(result, jax.jit(fit)(FEATURES[:170]), atol=1e-3)  # which is not padded
+
+
+def test_one_row_is_served_as_it_is_edited_among_others():
+    eraser = tcr.erasers.leace(FEATURES, CONCEPT)
+    expected = np.asarray(eraser(FEATURES))
+    for index in (3, slice(3, 4)):
+        served = eraser(FEATURES[index])
+        assert isinstance(served, jax.Array) and served.shape == FEATURES[index].shape
+        assert_allclose(served, expected[index], atol=1e-6)
+        assert_allclose(jax.jit(lambda i=index: eraser(FEATURES[i]))(), served)
+    with pytest.raises(ValueError, match="NaN or infinity in row 0"):
+        eraser(FEATURES[0] * np.float32("nan"))
+    with pytest.warns(UserWarning, match="times as far"):
+        eraser(FEATURES[0] * 1000)
 
 
 def test_any_other_transform_compiles_for_a_few_sizes(compilations):

@@ -43,6 +43,22 @@ def test_the_guard_stays_exact_and_other_rows_move_less(options):
         assert_allclose(other(OTHERS), eraser(OTHERS), atol=1e-3)
 
 
+def test_the_options_keep_the_guard_within_each_given_class():
+    task = np.arange(60) % 2
+    plain, restrained = (
+        leace(NARROW, SHUFFLED == 0, given=task, pooled=False, **options)
+        for options in ({}, OPTIONS[-1])
+    )
+    assert norm(restrained) <= 3 + 1e-4 < 30 < norm(plain)
+    for own in (task == 0, task == 1):
+        before, after = (
+            np.cov(x[own].T, SHUFFLED[own] == 0)[:24, 24] for x in (NARROW, restrained(NARROW))
+        )
+        assert np.abs(after).max() < 1e-5 * np.abs(before).max()
+    again = restrained.refit(NARROW, SHUFFLED == 0, task=task)
+    assert_allclose(again(OTHERS), restrained(OTHERS), atol=1e-4)
+
+
 def test_shrinkage_is_leace_in_the_shrunk_covariance():
     rows = NARROW.astype(float)
     covariance, cross = np.cov(rows.T, ddof=0), np.cov(rows.T, SHUFFLED == 0)[:24, 24]

@@ -62,6 +62,22 @@ def test_conditional_and_held_out_scores_see_past_it_too():
         assert_allclose(found, expected, atol=0.02)
 
 
+@pytest.mark.parametrize("pooled", [None, False, True])
+def test_erasing_given_a_label_sees_past_it_too(pooled):
+    states, concept = tokens()
+    task = np.arange(64) % 2
+    rows, labels = flat(states, concept)
+    within = np.eye(2)[np.repeat(task, 16)]
+    left = within * (labels - within @ (labels @ within / within.sum(axis=0)))[:, None]
+    expected = leace_map(rows, left.sum(axis=1) if pooled else left)(rows)
+
+    def fit(states):
+        return tcr.erasers.leace(states, concept, given=task, pooled=pooled)
+
+    assert_allclose(fit(states)(rows), expected, atol=0.02)
+    assert jax.jit(fit)(states).status == tcr.Status.IMPRECISE
+
+
 def test_float32_says_that_it_lost_the_concept():
     describe, summarise = jax.jit(tcr.describe), jax.jit(tcr.moments)
     for massive in (0.3, 1, 4):
