@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
-from tcrjax.core import Grid, Shown, seed_of
+from tcrjax.core import Grid, Shown, seed_of, threads
 from tcrjax.erasers import Eraser, Progress, check_options, plan_for, quiet
 from tcrjax.evaluation import (
     TEST,
@@ -30,6 +30,7 @@ from ._procedure import Procedure
 from ._stages import is_method
 
 FEWEST_FRESH_ROWS = 20
+USUAL_MAPS, FIRST_CONDITION = 2, 100
 
 
 class Examination(Shown):
@@ -71,7 +72,7 @@ def examine(
     limit: float = 0.1,
     options: Mapping[str, Any] | None = None,
     procedure: str = "euclidean",
-    maps: int = 2,
+    maps: int = USUAL_MAPS,
     seen: Int[np.ndarray, "n"] | None = None,
     fitted_on: int | None = None,
     score_val: bool = True,
@@ -83,7 +84,8 @@ def examine(
     Args:
         eraser: a fitted edit, or the name of a method to fit on the train rows at its `options`.
         procedure: the preset that counts erasures.
-        maps: as for `equivariance`.
+        maps: as for `equivariance`. Unless it is above 2, a method that trains is first tried
+            after one map, which is enough if that changes its edit.
         seen: 0, 1 or 2 as each row fitted the edit, chose it or did neither, if not as in `split`.
         fitted_on: the number of rows that fitted it, if not all are here.
         labels: `task`, `given`, `split`, `source`, `weights` and `copies`. They and the rest are
@@ -122,20 +124,32 @@ def examine(
     shared: dict[str, Any] = {"key": key, "groups": data.source, "weights": data.weights}
     progress("counting directions", 1, 5)
     counted, ranks = erasure_count(*rows, counting, **shared), dimensions(*rows, **shared)
+    how: Any = {"key": key, "limit": limit, "score_val": score_val}
     # The results carry their warnings, and each is given once.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with warnings.catch_warnings(action="ignore", category=UserWarning), threads(1) as beside:
+        # Compiling and refitting keep one core busy, so the panel works meanwhile.
+        panel = TEST in seen and beside.submit(
+            scorecard, data.noting(split=seen), edited, None, **how
+        )
         progress("attacking with fresh rows", 2, 5)
         roles = _roles(data, seen, seed)
         attack = fresh_attacker(eraser, *rows, roles=roles, fitted_on=fitted_on, **shared)
         progress("refitting in other coordinates", 3, 5)
-        roles = _roles(data, data.split, seed)
-        mapped = refit and equivariance(refit, *rows, maps=maps, roles=roles, task=task, **shared)
-    progress("attacking with the scorecard's panel", 4, 5)
-    card, cautions = None, [text for text in attack.warnings if "fitted_on" not in text]
-    if TEST in seen:
-        how: Any = {"key": key, "limit": limit, "score_val": score_val}
-        card = scorecard(data.noting(split=seen), edited, None, **how)
-        cautions += card.warnings
+        shared |= {"roles": _roles(data, data.split, seed), "task": task}
+        mapped = None
+        if refit and maps <= USUAL_MAPS and _is_trained(eraser):
+            mapped = equivariance(refit, *rows, conditions=[FIRST_CONDITION], maps=1, **shared)
+        if refit and (mapped is None or mapped.equivariant):
+            mapped = equivariance(refit, *rows, maps=maps, **shared)
+        elif refit:
+            data = data.noting(
+                f"Each map trains {name} again, so the test ended at the first that changed the "
+                f"edit. With over {USUAL_MAPS} maps, every condition number is tried."
+            )
+        progress("attacking with the scorecard's panel", 4, 5)
+        card = panel.result() if panel else None
+    cautions = [text for text in attack.warnings if "fitted_on" not in text]
+    cautions += card.warnings if card else []
     if not (plan or isinstance(features, Dataset)) and unknown:
         cautions.append(
             "The rows that fitted the eraser may be among the held-out ones. Pass `split`."
@@ -145,7 +159,7 @@ def examine(
             "The eraser removes only what goes beyond the task or label that it was given. "
             "The AUROC's linear attacker may still read the concept through that label."
         )
-    return Examination(name, card, attack, mapped or None, ranks, counted, data.notes, (*cautions,))
+    return Examination(name, card, attack, mapped, ranks, counted, data.notes, (*cautions,))
 
 
 def _refit(eraser: Any, data: Dataset) -> Callable[..., Eraser] | None:
@@ -154,6 +168,10 @@ def _refit(eraser: Any, data: Dataset) -> Callable[..., Eraser] | None:
         return refit if refit and plan_for("+".join(eraser.options), data) else None
     except ValueError:  # it is no method of the catalogue, or needs a label that these rows lack
         return None
+
+
+def _is_trained(eraser: Eraser) -> bool:
+    return eraser.history is not None and eraser.probe_scores is None
 
 
 def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -25,7 +24,7 @@ def ledoit_wolf(
 
 def oas(covariance: Float[Array, "d d"], count: Float[Array, ""]) -> Float[Array, "d d"]:
     """Oracle approximating shrinkage, as in scikit-learn."""
-    return _shrink(covariance, ((covariance**2).sum() + jnp.trace(covariance) ** 2) / (count + 1))
+    return _shrink(covariance, ((covariance**2).sum() + covariance.trace() ** 2) / (count + 1))
 
 
 def _shrink(covariance: Float[Array, "d d"], error: Float[Array, ""]) -> Float[Array, "d d"]:

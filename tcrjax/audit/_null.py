@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from tcrjax.core import compiled
+from tcrjax.core import hosted
 from tcrjax.erasers import leace
 from tcrjax.evaluation import Z
 
@@ -54,7 +54,7 @@ def _fit_model(rows: Rows) -> _Model:
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=live)
     shifts, residuals = shifts * scale, residuals * scale
     covariance = residuals.T @ residuals / count
-    shrunk = np.asarray(compiled(oas)(covariance, jnp.asarray(float(count))), np.float64)
+    shrunk = np.array(hosted(oas)(covariance, np.float64(count)))
     shrunk += 1e-6 * np.eye(len(shrunk))
 
     sums, sizes = _by_source(residuals, sources), np.bincount(sources)

@@ -28,7 +28,7 @@ from ._models import export, scrub, trace
 from ._sweep import sweep
 
 OWN_PROCESS = "own process"
-MOSTLY_COMPILING = ("demo", "erase")
+MOSTLY_COMPILING = ("audit", "demo", "erase")
 
 app = typer.Typer(
     no_args_is_help=True,

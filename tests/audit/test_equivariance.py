@@ -100,3 +100,15 @@ def test_bad_settings_are_refused(change, message):
     arguments = {"eraser": tcr.erasers.leace, "features": FEATURES, "concept": CONCEPT}
     with pytest.raises(ValueError, match=message):
         equivariance(**arguments | change)
+
+
+@pytest.mark.slow
+def test_examining_a_trained_eraser_stops_at_the_first_map_that_changes_it():
+    features, concept, task, split = correlated()
+    key, how = jax.random.key(0), {"task": task, "split": split, "procedure": "covariance"}
+    guard = tcr.erasers.tcr_guard(features[:100], concept[:100], task=task[:100], key=key, steps=20)
+    brief, whole = (tcr.audit.examine(guard, features, concept, maps=n, **how) for n in (2, 3))
+    assert brief.equivariance.conditions.tolist() == [1, 100] and "test ended" in brief.notes[-1]
+    assert whole.equivariance.discrepancies.shape == (4, 3) and not whole.notes
+    assert not brief.equivariance.equivariant and not whole.equivariance.equivariant
+    assert brief.scorecard.leakage == whole.scorecard.leakage
