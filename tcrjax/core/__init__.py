@@ -27,6 +27,7 @@ from ._host import (
     hosted,
     map_rows,
     on_host,
+    stays_on_host,
     stop_gradient,
     to_jax,
     to_numpy,

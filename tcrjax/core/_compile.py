@@ -24,6 +24,8 @@ FEW_ENTRIES = 2**22
 UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):  # later releases have only the newer code generator
     UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+# Products that give tensor cores each float32 in several pieces, and so keep its digits.
+IN_PIECES = "BF16_BF16_F32_X6", "BF16_BF16_F32_X9", "TF32_TF32_F32_X3"
 _newly_traced = threading.Event()
 
 
@@ -60,12 +62,15 @@ def worst(codes: Any) -> Int[Array, ""]:
 def precise(function: Callable[P, T]) -> Callable[P, T]:
     """Run every product in `function` at full precision; accelerators default to less.
 
+    A caller who has chosen one of `IN_PIECES` keeps it.
     Derivative rules need this too, because JAX traces them after their caller has returned.
     """
 
     @functools.wraps(function)
     def pinned(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"):
+        asked = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        wide = jax.dtypes.canonicalize_dtype(float) == jnp.float64  # which those would round
+        with jax.default_matmul_precision(asked if asked in IN_PIECES and not wide else "highest"):
             return function(*args, **kwargs)
 
     return pinned

@@ -16,6 +16,8 @@ import numpy as np
 P = ParamSpec("P")
 T = TypeVar("T")
 
+MOST_KEPT = 2**24  # entries; for more, an accelerator is worth a program of their own
+
 _ON_HOST = contextvars.ContextVar("on_host", default=False)
 
 
@@ -56,6 +58,13 @@ def fits_host(*trees: Any) -> bool:
     places = {device for array in arrays for device in array.devices()}
     platforms = {getattr(place, "platform", place) for place in (default, *places)}
     return platforms == {"cpu"} and len(places) <= 1
+
+
+def stays_on_host(rows: Any) -> bool:
+    """Whether NumPy may pad or edit these rows: even beside an accelerator, if they are its own."""
+    leaves = jax.tree.leaves(rows)
+    own = all(isinstance(leaf, np.ndarray) for leaf in leaves)
+    return (own and sum(leaf.size for leaf in leaves) <= MOST_KEPT) or fits_host(rows)
 
 
 def to_numpy(tree: T) -> T:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from ._centre import centre, gram_rows, shares
 from ._compile import is_traced
 from ._concepts import Concepts, Layout, as_concepts, join
-from ._host import fits_host, xp
+from ._host import fits_host, stays_on_host, xp
 from ._inputs import as_features, as_weights, check_range, widen
 from ._safe import safe_divide, safe_sqrt
 
@@ -144,7 +144,7 @@ def padded(rows: T, length: int | None = None) -> T:
         jax.tree.map(
             lambda leaf: np.pad(np.asarray(leaf), [(0, missing)] + [(0, 0)] * (leaf.ndim - 1)), rows
         )
-        if missing and (length or fits_host(rows))
+        if missing and (length or stays_on_host(rows))
         else rows
     )
 

@@ -23,7 +23,8 @@ def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) 
     Args:
         fn: a function of one element of each argument, returning a pytree of arrays.
         batched_args: pytrees of arrays with the same leading length, which may be any.
-        chunk: the most elements that a device holds at once. `None` runs all together.
+        chunk: the most elements that a device holds at once. `None` runs all together, or
+            as many as the device's memory turns out to hold.
 
     >>> def score(key):
     ...     return tcr.describe(features + jax.random.normal(key, features.shape), concept).scores
@@ -40,22 +41,30 @@ def sweep(fn: Callable[..., Any], *batched_args: Any, chunk: int | None = None) 
             "Close over the arguments that do not vary, and stack lists into arrays."
         )
     (total,) = shapes[0]
-    chunk = total if chunk is None else check_count(chunk, "chunk")
+    most = total if chunk is None else check_count(chunk, "chunk")
     if is_traced(batched_args):
-        return jax.lax.map(lambda args: fn(*args), batched_args, batch_size=chunk)
+        return jax.lax.map(lambda args: fn(*args), batched_args, batch_size=most)
 
     share = -(-total // jax.process_count())
     first = share * jax.process_index()
     devices = tuple(jax.local_devices()[:share])
-    size = len(devices) * min(chunk, -(-share // len(devices)))
+    most = min(most, -(-share // len(devices)))
 
-    def run_chunk(start: int) -> Any:
+    def run_chunk(start: int, size: int) -> Any:
         # The last chunk repeats its final element, so that every chunk has one shape.
         rows = np.minimum(np.arange(start, start + size), total - 1)
         args = jax.tree.map(lambda leaf: leaf[rows], batched_args)
         return jax.block_until_ready(_run(fn, devices, args))
 
-    results = [run_chunk(start) for start in range(first, first + share, size)]
+    while True:
+        size = len(devices) * most
+        try:
+            results = [run_chunk(start, size) for start in range(first, first + share, size)]
+            break
+        except jax.errors.JaxRuntimeError as error:
+            if chunk is not None or most == 1 or "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            most = -(-most // 4)  # each size compiles again, so the steps are long
     own = jax.tree.map(lambda *parts: jnp.concatenate(parts)[:share], *results)
     if jax.process_count() == 1:
         return own

@@ -7,7 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from tcrjax.core import compiled, fits_host, padded, to_numpy, using_numpy, widen
+from tcrjax.core import (
+    compiled,
+    fits_host,
+    is_traced,
+    padded,
+    stays_on_host,
+    to_numpy,
+    using_numpy,
+    widen,
+)
 
 ENTRIES_AT_ONCE, FEWEST_ROWS = 2**17, 256  # of a run that NumPy edits; it should stay in the cache
 BLOCKS = 1, 32, 512  # the only numbers of rows that are compiled for
@@ -19,6 +28,11 @@ _views: dict[int, tuple[Any, tuple[tuple[int, ...], ...]]] = {}  # and the shape
 def apply_compiled(transform: Any, features: Any) -> Any:
     rows = transform.apply(widen(features).reshape(-1, features.shape[-1]))
     return rows.reshape(*features.shape[:-1], rows.shape[-1]).astype(features.dtype)
+
+
+def runs_on_host(transform: Any, features: Any) -> bool:
+    alone = jax.device_count() == 1 and not is_traced(transform)
+    return stays_on_host(features) if alone else fits_host(transform, features)
 
 
 def numpy_view(transform: Any) -> Any:

@@ -18,7 +18,6 @@ from tcrjax.core import (
     as_rows,
     check_count,
     check_finite,
-    fits_host,
     from_frame,
     is_traced,
     on_host,
@@ -27,7 +26,7 @@ from tcrjax.core import (
 )
 from tcrjax.numerics import random_layer, random_layers, relu_network
 
-from ._apply import apply_compiled, apply_on_host, serve
+from ._apply import apply_compiled, apply_on_host, runs_on_host, serve
 
 FIRST_ROWS = 512  # of an accelerator's, which are inspected on the host
 
@@ -91,7 +90,7 @@ class Transform(eqx.Module):
                 f"`features` has shape {features.shape}, but this was fitted on {width} columns. "
                 "Pass features from the same encoder, with the width last."
             )
-        if not fits_host(self, features) or not features.size:
+        if not runs_on_host(self, features) or not features.size:
             check_finite(features, "features")
             edited = apply_compiled(self.with_encoding(None), features)  # whatever the names
             if not is_traced(edited) and len(edited.devices()) == 1 and features.size:

@@ -9,27 +9,28 @@ from tcrjax.core import warn, widen
 from tcrjax.editing import Chain, Projection, Transform, apply_on_host
 
 ROWS_SEEN = 1024
-UNIT_READERS = "leace", "splince"  # what they read has variance 1 on the fitting rows, or less
+# What their last projection reads has variance 1 on the fitting rows, or less.
+UNIT_READERS = "leace", "splince", "tcr-guard", "blur"
 FAR_LARGER = 10.0  # times the root mean square edit of the fitting rows
 RESTORED, CHANCE = 0.02, 25  # a squared correlation, and what is added to it for one over the rows
 
 
 def check_edit(method: str, stages: Sequence[Transform], rows: Any, edited: Any) -> None:
     """Warn of an edit that is far too large, or that rounding undid. All arrays are NumPy's."""
-    last = stages[-1]
     narrow, scaled = edited.dtype.itemsize < 4, method.endswith(UNIT_READERS)
-    if not isinstance(last, Projection) or not (narrow or scaled):
+    places = [index for index, stage in enumerate(stages) if type(stage) is Projection]
+    if not places or not (narrow or scaled):
         return
+    last: Any = stages[places[-1]]
     step = len(rows) // ROWS_SEEN | 1  # odd, so as not to keep time with the sequences
-    rows = widen(rows[::step])
-    if len(stages) > 1:
-        rows = apply_on_host(Chain(tuple(stages[:-1])), rows)
+    inputs = rows = widen(rows[::step])
+    if places[-1]:
+        rows = apply_on_host(Chain(tuple(stages[: places[-1]])), rows)
     if scaled:
         _check_size(np.dot(rows, last.read) - np.dot(last.mean, last.read), last.write)
-    if narrow:
-        before, after = (
-            np.dot(own - last.mean, last.read) for own in (rows, widen(edited[::step]))
-        )
+    if narrow and edited.shape[1] == len(last.mean):
+        rounding = widen(edited[::step]) - apply_on_host(Chain(tuple(stages)), inputs)
+        before, after = np.dot(rows - last.mean, last.read), np.dot(rounding, last.read)
         _check_rounding(before, after, edited.dtype)
 
 

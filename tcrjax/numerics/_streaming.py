@@ -79,7 +79,8 @@ def summarise(features: Any, labels: Sample, exact: bool = True, checked: bool =
     if not on_disk(features):
         if not checked:
             check_range(features, "features", (labels.weights != 0).reshape(rows))
-        return sample_moments(labels.with_features(as_rows(features)), exact)
+        sample = labels.with_features(as_rows(features))
+        return sample_moments(sample if fits_host(sample) else padded(sample), exact)
     if labels.concepts.known is not None:  # a gap takes the mean of all rows, not of its chunk
         labels = _pooled(labels)
     labels = jax.tree.map(np.asarray, labels)

@@ -146,3 +146,21 @@ def test_a_tensor_on_a_card_is_taken_through_dlpack(monkeypatch):
     assert isinstance(as_array(OnCard()), np.ndarray)  # for a JAX that cannot reach the card
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert isinstance(taken := as_array(OnCard()), jax.Array) and (taken == FEATURES).all()
+
+
+def test_beside_an_accelerator_numpy_batches_share_their_programs(monkeypatch, compilations):
+    def streamed():
+        spans = slice(0, 90), slice(90, 200)
+        first, second = (tcr.moments(FEATURES[own], CONCEPT[own]) for own in spans)
+        eraser = tcr.erasers.leace(first.merge(second))
+        return first, np.vstack([eraser(FEATURES[own]) for own in spans])
+
+    expected = streamed()[1]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    summary, edited = streamed()
+    assert isinstance(summary.covariance, jax.Array)
+    assert_allclose(edited, expected, atol=1e-4)
+    with compilations() as found:
+        eraser = tcr.erasers.leace(tcr.moments(FEATURES[:77], CONCEPT[:77]))
+        eraser(FEATURES[:77])
+    assert found == []

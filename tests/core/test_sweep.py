@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tcrjax as tcr
+from tcrjax.core import _sweep
 
 
 def test_chunks_equal_vmap_and_trace_once():
@@ -27,3 +28,19 @@ def test_a_range_is_swept_as_an_array():
 def test_unequal_lengths_are_refused():
     with pytest.raises(ValueError, match="leading length"):
         tcr.sweep(jnp.add, np.ones(2), np.ones(3))
+
+
+def test_without_a_chunk_it_runs_as_many_as_the_memory_holds(monkeypatch):
+    run, sizes = _sweep._run, []
+
+    def small_device(fn, devices, args):
+        sizes.append(len(args[0]))
+        if sizes[-1] > 5:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return run(fn, devices, args)
+
+    monkeypatch.setattr(_sweep, "_run", small_device)
+    assert tcr.sweep(lambda x: 2 * x, range(40)).tolist() == list(range(0, 80, 2))
+    assert sizes == [40, 10, *[3] * 14]
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        tcr.sweep(lambda x: 2 * x, range(40), chunk=8)

@@ -106,12 +106,18 @@ def test_an_edit_far_larger_than_on_the_fitting_rows_is_warned_of():
         plain(NARROW), plain(NARROW[0]), leace(NARROW, SHUFFLED, shrinkage=True)(OTHERS)
 
 
-def test_rounding_that_puts_the_concept_back_is_warned_of():
+def guard(rows, concept):
+    task, key = np.arange(len(rows)) % 2, jax.random.key(0)
+    return tcr.erasers.tcr_guard(rows, concept, task=task, key=key, steps=2, strength=0.1)
+
+
+@pytest.mark.parametrize("method", [leace, sal, pytest.param(guard, marks=pytest.mark.slow)])
+def test_rounding_that_puts_the_concept_back_is_warned_of(method):
     concept = RANDOM.integers(0, 2, 1000)
     rows = RANDOM.normal(size=(1000, 8)) + concept[:, None]
     for offset in (0, 1000):
         narrow = (rows + offset * (np.arange(8) < 3)).astype(jnp.bfloat16)
-        eraser = leace(narrow, concept)
+        eraser = method(narrow, concept)
         with warnings.catch_warnings(record=True, action="always") as caught:
             left = r_squared(eraser(narrow).astype("f4"), concept)
             assert r_squared(eraser(narrow.astype("f4")), concept) < 0.01

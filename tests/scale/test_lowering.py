@@ -75,10 +75,14 @@ ENTRY_POINTS = {
 }
 
 
+def products(function, rows=WIDE, platforms=("cuda", "tpu")):
+    traced = jax.jit(function).trace(rows)
+    text = "".join(traced.lower(lowering_platforms=(name,)).as_text() for name in platforms)
+    return re.findall(r"stablehlo\.dot_general.*", text)
+
+
 def precisions(function):
-    traced = jax.jit(function).trace(WIDE)
-    text = "".join(traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "tpu"))
-    return {"HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text)}
+    return {"HIGHEST" in line for line in products(function)}
 
 
 @pytest.mark.filterwarnings("ignore:With 260 columns")
@@ -89,3 +93,22 @@ def test_lowers_for_cuda_and_tpu_at_full_precision(name):
 
 def test_a_product_at_default_precision_is_noticed():
     assert precisions(lambda x: x.T @ x) == {False}
+
+
+@pytest.mark.filterwarnings("ignore:With 260 columns")
+@pytest.mark.parametrize("name", ["moments", "leace", "tcr_dis", "count"])
+def test_tensor_cores_are_used_on_request_but_never_for_float64(name):
+    with jax.default_matmul_precision("BF16_BF16_F32_X6"):
+        lines = products(ENTRY_POINTS[name], platforms=["cuda"])
+    in_pieces = {"num_primitive_operations = 6" in line for line in lines}
+    assert in_pieces == {name != "count"}
+    with jax.default_matmul_precision("bfloat16"):
+        assert precisions(ENTRY_POINTS[name]) == {True}
+
+
+def test_bfloat16_rows_are_summed_in_float32_a_run_at_a_time():
+    concept = np.arange(10_000) % 2
+    rows = jax.ShapeDtypeStruct((10_000, 260), "bfloat16")
+    lines = products(lambda x: tcr.moments(x, concept), rows, ["cuda"])
+    assert any("-> tensor<260x260xf32>" in line for line in lines)
+    assert not any("bf16" in line or "10000x260" in line for line in lines)
