@@ -54,7 +54,7 @@ def _fit_model(rows: Rows) -> _Model:
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=live)
     shifts, residuals = shifts * scale, residuals * scale
     covariance = residuals.T @ residuals / count
-    shrunk = np.array(hosted(oas)(covariance, np.float64(count)))
+    shrunk = np.array(hosted(oas)(covariance, count))  # type: ignore[arg-type]
     shrunk += 1e-6 * np.eye(len(shrunk))
 
     sums, sizes = _by_source(residuals, sources), np.bincount(sources)

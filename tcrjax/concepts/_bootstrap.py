@@ -20,10 +20,11 @@ from tcrjax.core import (
     takes_frames,
     worst,
 )
+from tcrjax.numerics import warn_if_imprecise
 from tcrjax.topology import bottleneck
 
 from ._arguments import check_method, check_score, scored_sample
-from ._describe import describe_sample
+from ._describe import describe_sample, resolved_for
 from ._interactions import Interaction, Overlap
 from ._mse import MSE
 from ._record import TCR
@@ -94,8 +95,8 @@ def bootstrap(
     check_method(score, interaction)
     sample, score = scored_sample(features, concepts, weights, score, given)
     check_score(sample, score)
-    return _bootstrap(
-        sample,
+    bands = _bootstrap(
+        resolved_for(score, sample),
         len(features),
         score,
         interaction,
@@ -103,6 +104,7 @@ def bootstrap(
         as_setting(level, "level", 0, 1, strict=True),
         require_key(key, "bootstrap"),
     )
+    return warn_if_imprecise(bands)
 
 
 @compiled

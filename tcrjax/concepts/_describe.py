@@ -109,13 +109,18 @@ def describe(
     one_covariance = sample.concepts.known is None or len(sample.layout) == 1
     if from_moments and one_covariance and not is_traced(sample):  # rows have the cheaper gradient
         return warn_if_imprecise(from_rows(solve, sample.features, sample))
-    if isinstance(score, MSE) or (isinstance(score, BCE) and score.whiten):  # affine-invariant
-        sample = resolved(sample)
+    sample = resolved_for(score, sample)
     # Another score may cost n², or ignore its weights. Many classes are pooled by the length.
     many = any(own.name == score.given and pools_by_default(own, 0) for own in sample.layout)
     if isinstance(score, BCE) or (isinstance(score, MSE) and not many):
         sample = padded(sample)
     return warn_if_imprecise(describe_rows(sample, score, interaction))
+
+
+def resolved_for(score: JointScore, sample: Sample) -> Sample:
+    """The sample `resolved`, if no affine map changes the score."""
+    invariant = isinstance(score, MSE) or (isinstance(score, BCE) and score.whiten)
+    return resolved(sample) if invariant else sample
 
 
 @lightly_compiled

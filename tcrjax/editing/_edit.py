@@ -38,7 +38,7 @@ from tcrjax.core import (
     takes_frames,
     worst,
 )
-from tcrjax.numerics import batch_drawer
+from tcrjax.numerics import batch_drawer, warn_if_imprecise
 
 from ._noise import noise_source
 from ._scaling import input_scale
@@ -167,7 +167,8 @@ def edit(
     before = describe_rows(shown, score, interaction)
     trained, history = _train(sample, transform, before, plan, key)
     edited = _edited(trained, shown)
-    return _finish(trained, before, describe_rows(edited, score, interaction), history)
+    after = describe_rows(edited, score, interaction)
+    return _finish(trained, warn_if_imprecise(before), after, history)
 
 
 def check_optimizer(optimizer: Any) -> None:

@@ -23,7 +23,8 @@ def check_edit(method: str, stages: Sequence[Transform], rows: Any, edited: Any)
         return
     last: Any = stages[places[-1]]
     step = len(rows) // ROWS_SEEN | 1  # odd, so as not to keep time with the sequences
-    inputs = rows = widen(rows[::step])
+    inputs: Any = widen(rows[::step])
+    rows = inputs
     if places[-1]:
         rows = apply_on_host(Chain(tuple(stages[: places[-1]])), rows)
     if scaled:

@@ -26,6 +26,7 @@ from tcrjax.core import (
     takes_frames,
     xp,
 )
+from tcrjax.numerics import resolved_alike
 
 from ._counts import Tally, tally
 from ._fresh import FreshLeakage, attack
@@ -184,7 +185,7 @@ def evaluate(
     # A split that parts a sequence's tokens leaves no sequences to keep together.
     tokens = math.prod(shape[1:-1]) if np.ndim(split) == 1 else 1
     return dataclasses.replace(
-        _evaluate(splits.padded(), has_task),
+        _resolving_values(_evaluate(splits.padded(), has_task), splits, has_task),
         fresh=None
         if key is None
         else attack(splits.test, has_task, tokens, require_key(key, "evaluate")),
@@ -192,6 +193,20 @@ def evaluate(
         if original is None
         else retained(features, original, split=split, weights=weights),
     )
+
+
+def _resolving_values(found: Evaluation, splits: Splits, has_task: bool) -> Evaluation:
+    """With the R² of continuous concepts from whitened rows, if float32 cannot resolve these."""
+    values = np.array([own.classes is None for own in splits.train.layout[: len(found.concepts)]])
+    if not values.any() or (white := resolved_alike(splits)) is splits:
+        return found
+
+    def leakages(one: Evaluation) -> list[Array]:
+        return [own.leakages for own in (one.train, one.val, one.test)]
+
+    again = leakages(_evaluate(Splits(*white).padded(), has_task))
+    mixed = [jnp.where(values, new, old) for new, old in zip(again, leakages(found), strict=True)]
+    return eqx.tree_at(leakages, found, mixed)
 
 
 @lightly_compiled

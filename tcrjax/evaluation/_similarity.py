@@ -24,7 +24,7 @@ from tcrjax.core import (
     widen,
     xp,
 )
-from tcrjax.numerics import least_squares
+from tcrjax.numerics import least_squares, resolved_alike
 
 from ._splits import Splits, split_sample
 
@@ -52,7 +52,7 @@ def retained(features: Any, original: Any, *, split: Any, weights: Any = None) -
     rows, width = features.shape[:-1], original.shape[-1]
     targets = Concepts(as_rows(original), None, Layout([Concept("", width, None)]))
     sample = Sample(as_rows(features), targets, weights.ravel())
-    return _retained(split_sample(sample, split, rows))
+    return _retained(Splits(*resolved_alike(split_sample(sample, split, rows))))
 
 
 def _same_rows(pair: dict[str, Any], weights: Any) -> tuple[Any, Any, Any]:

@@ -37,7 +37,7 @@ from ._regression import (
     ridge_regression,
     surviving_columns,
 )
-from ._resolve import from_rows, resolved, warn_if_imprecise
+from ._resolve import from_rows, resolved, resolved_alike, warn_if_imprecise
 from ._restraint import restrained_removal, shrinkage_share, shrunk
 from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
 from ._supported import Blocks, supported, with_members

@@ -1,6 +1,6 @@
 """Get a closed form right where float32 cannot resolve the rows, or say that it was not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +11,7 @@ from tcrjax.core import Sample, Status, closed_form, fits_host, hosted, is_trace
 
 from ._moments import Moments, sample_moments
 from ._psd import whitener
-from ._regression import SLIGHT_DOUBT
+from ._regression import GRAVE_DOUBT, SLIGHT_DOUBT
 from ._streaming import on_disk, summarise
 
 T = TypeVar("T")
@@ -33,9 +33,15 @@ def from_rows(solve: Callable[[Moments], tuple[T, ArrayLike]], features: Any, la
 
 def resolved(sample: Sample, doubt: float = SLIGHT_DOUBT) -> Sample:
     """The sample, whitened in float64 if float32 would leave this much doubt of its regression."""
-    if not fits_host(sample) or not float(_doubt(sample_moments(sample))) > doubt:
-        return sample
-    return _whitened(sample, sample_moments(sample, exact=True))
+    return resolved_alike([sample], doubt)[0]
+
+
+def resolved_alike(samples: Sequence[Sample], doubt: float = GRAVE_DOUBT) -> Sequence[Sample]:
+    """The first sample `resolved`, and the others in its coordinates. If all is well, `samples`."""
+    if not fits_host(samples) or not float(_doubt(sample_moments(samples[0]))) > doubt:
+        return samples
+    summary = sample_moments(samples[0], exact=True)
+    return [_whitened(sample, summary) for sample in samples]
 
 
 @closed_form

@@ -9,11 +9,11 @@ from tcrjax.core import (
     as_sample,
     centre,
     check_aligned,
+    closed_form,
     from_frame,
-    lightly_compiled,
     safe_divide,
 )
-from tcrjax.numerics import least_squares
+from tcrjax.numerics import least_squares, resolved_alike
 
 
 def recoverability(
@@ -49,10 +49,10 @@ def recoverability(
         )
     if train.concepts.known is not None or test.concepts.known is not None:
         raise ValueError("`recoverability` takes no ignored labels. Give those rows a weight of 0.")
-    return _recoverability(train, test)
+    return _recoverability(*resolved_alike([train, test]))
 
 
-@lightly_compiled
+@closed_form
 def _recoverability(train: Sample, test: Sample) -> Float[Array, ""]:
     train, test = train.clean(), test.clean()
     features = test.features - centre(train.features, train.weights)[1][None]

@@ -78,6 +78,30 @@ def test_erasing_given_a_label_sees_past_it_too(pooled):
     assert jax.jit(fit)(states).status == tcr.Status.IMPRECISE
 
 
+def test_least_squares_probes_of_other_rows_see_past_it_too():
+    rows, labels = flat(*tokens())
+    values, split = labels + np.float32(np.arange(1024) % 7) / 100, np.arange(1024) // 512 * 2
+    train, test = split == 0, split == 2
+    inputs = np.c_[rows.astype(float), np.ones(1024)]
+    missed = values[test] - inputs[test] @ np.linalg.lstsq(inputs[train], values[train])[0]
+    expected = 1 - (missed**2).sum() / ((values[test] - values[train].mean()) ** 2).sum()
+    assert expected > 0.15
+    found = tcr.transfer.recoverability(rows[train], values[train], rows[test], values[test])
+    assert_allclose(found, expected, atol=1e-3)
+    assert_allclose(tcr.evaluation.evaluate(rows, values, split=split).leakage, expected, atol=1e-3)
+    kept = tcr.evaluation.retained(rows, values[:, None], split=split)
+    assert_allclose(kept, 1 - (missed**2).mean() / values[test].var(), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_bootstrap_sees_past_it_and_training_says_that_it_cannot():
+    (states, concept), key = tokens(), jax.random.key(0)
+    bands = tcr.bootstrap(states, concept, key=key, resamples=5)
+    assert_allclose(bands.described.scores, r_squared(*flat(states, concept)), atol=1e-3)
+    with pytest.warns(UserWarning, match="Precision was lost"):
+        assert tcr.edit(states, concept, tcr.erase(0), key=key, steps=1).status == 3
+
+
 def test_float32_says_that_it_lost_the_concept():
     describe, summarise = jax.jit(tcr.describe), jax.jit(tcr.moments)
     for massive in (0.3, 1, 4):
