@@ -29,7 +29,8 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     Args:
         method: a name as for `tcr.fit`, or a function with the erasers' shared signature.
-        options: that method's own keyword arguments, such as `{"steps": 400}`.
+        options: that method's own keyword arguments, such as `{"steps": 400}`. Those of "auto"
+            are `tcr.fit`'s, such as `max_leakage`, and it warns if that is not met.
         random_state: the seed of a random method.
         erase_y: whether `fit` without a concept may erase `y`. `None` does so with a warning.
 
@@ -63,7 +64,9 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None, concept: Any = None, sample_weight: Any = None) -> Self:
         method: Any = self.method
         options = self.options or {}
-        if not callable(method):
+        if method == erasers.AUTO:
+            method = _within_budget
+        elif not callable(method):
             plan = erasers.plan_of(method)
             # Arguments such as `then` or `given` are no options, and go to the first method.
             passed = {name: options[name] for name in options if name in plan[0].defaults}
@@ -131,3 +134,10 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags.target_tags.required = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _within_budget(features: Any, concept: Any, **arguments: Any) -> erasers.Eraser:
+    found = erasers.fit(erasers.AUTO, features, concept, **arguments)
+    if not found.met:
+        warn(erasers.opening(found)[0])
+    return found.eraser

@@ -63,3 +63,13 @@ def tiny_model():
     layers = [eqx.nn.Linear(4, 8, key=keys[0]), eqx.nn.LayerNorm(8)]
     layers += [eqx.nn.Linear(8, 8, key=keys[1]), eqx.nn.LayerNorm(8)]
     return eqx.nn.Sequential(layers), [(rows.features, rows.concept)]
+
+
+def spread_apart(count=6000, seed=0):
+    """The concept shifts column 0 and widens column 3, and an unrelated task shifts column 1."""
+    random = np.random.default_rng(seed)
+    concept, task = random.integers(0, 2, (2, count))
+    features = random.normal(size=(count, 4)) + 3 * np.c_[concept, task, np.zeros((count, 2))]
+    features[:, 3] *= np.where(concept, 1.3, 0.4)
+    split = np.array(["train", "val", "test", "test"])[np.arange(count) % 4]
+    return Rows(features.astype(np.float32), concept, task, split)

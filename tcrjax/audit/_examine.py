@@ -105,6 +105,7 @@ def examine(
     key, seen = jax.random.key(seed), data.split if seen is None else seen
     plan = plan_for(eraser, data) if isinstance(eraser, str) else None
     conditional = getattr(plan or eraser, "conditional", False)
+    conditional &= not plan or bool(data.task or data.given)
     # A conditional method takes the label that it erases beyond as its task.
     task = data.given if conditional and data.given else data.task
     if plan:

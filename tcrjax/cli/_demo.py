@@ -6,8 +6,9 @@ from ._job import Summary, job
 
 ABOUT = (
     "The stripes are planted: they agree with the digit's parity in 90% of train rows and half "
-    "of the rest. The network sees the parity labels, so part of the gain may be it learning them."
+    "of the rest. Each digit has several rows, all in one split, with stripes of their own."
 )
+COPIES = 5  # a verdict needs more held-out rows than there are digits
 
 
 @job(print_erasure, "digits.npz, eraser.safetensors, metrics.json")
@@ -17,8 +18,9 @@ def demo(
     """Erase a planted background from handwritten digits. Needs no download."""
     from tcrjax import data, workflows
 
-    digits, columns = data.striped_digits(), workflows.Columns(["stripes"], task="parity")
+    digits = data.striped_digits(copies=COPIES)
+    columns = workflows.Columns(["stripes"], task="parity", source="image")
     rows = workflows.load_dataset(data.Table("striped digits", digits), columns, seed)
-    summary = workflows.erase(rows.noting(ABOUT), None, workflows.Options(seed), out, progress)
+    summary = workflows.erase(rows.noting(ABOUT), "auto", workflows.Options(seed), out, progress)
     data.write_files({out / "digits.npz": data.as_npz(digits)})
     return summary

@@ -24,8 +24,9 @@ def erase(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="One of `tcrjax methods`, alone or after 'tcr-dis+'. By default tcr-dis+leace "
-            "with --task, and leace without it or with --given.",
+            help="auto finds the eraser that keeps most within --max-leakage. Or name one of "
+            "`tcrjax methods`, alone or after 'tcr-dis+'. By default tcr-dis+leace with --task, "
+            "and leace without it or with --given.",
         ),
     ] = None,
     pca: option.Pca = None,

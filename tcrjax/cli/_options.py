@@ -91,7 +91,13 @@ Intersect = Annotated[
 ]
 Seed = Annotated[int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="The random seed.")]
 Limit = Annotated[
-    float, typer.Option(metavar="X", help="The leakage that can be borne, as a fraction.")
+    float,
+    typer.Option(
+        "--limit",
+        "--max-leakage",
+        metavar="X",
+        help="The leakage that can be borne, as a fraction.",
+    ),
 ]
 Pca = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="First reduce to N principal components.")

@@ -18,8 +18,8 @@ import safetensors.numpy
 
 import tcrjax
 from tcrjax.core import Column, Encoding
-from tcrjax.editing import MLP, Affine, Chain, Projection, Rowwise, Scale, Transform
-from tcrjax.erasers import Eraser, KernelStage
+from tcrjax.editing import MLP, Affine, Cells, Chain, Noise, Projection, Rowwise, Scale, Transform
+from tcrjax.erasers import Eraser, KernelStage, Oracle
 from tcrjax.models import Scrubber
 from tcrjax.transfer import Dictionary
 
@@ -33,6 +33,7 @@ DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError,
 # The only classes that a file can ask for. These names and their fields are the file format.
 KINDS: dict[str, type] = {
     "affine": Affine,
+    "cells": Cells,
     "chain": Chain,
     "column": Column,
     "dictionary": Dictionary,
@@ -40,6 +41,8 @@ KINDS: dict[str, type] = {
     "eraser": Eraser,
     "kernel_stage": KernelStage,
     "mlp": MLP,
+    "noise": Noise,
+    "oracle": Oracle,
     "projection": Projection,
     "scale": Scale,
     "scrubber": Scrubber,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tcrjax.core import Sample, centre, safe_divide, safe_sqrt, shares, standardise
+from tcrjax.core import Sample, centre, safe_divide, safe_sqrt, shares, standardise, xp
 from tcrjax.numerics import gram, inverse_root
 
 from ._transforms import Scale
@@ -28,11 +28,7 @@ def input_scale(sample: Sample) -> Scale:
     cross = centred.T @ (targets * share[:, None])
 
     spread = safe_sqrt(jnp.diag(covariance))
-    median = jnp.nan_to_num(jnp.nanmedian(jnp.where(spread > 0, spread, jnp.nan)), nan=1)
-    outlying = spread > OUTLYING * median
-    common = safe_sqrt((jnp.where(outlying, median, spread) ** 2).mean())
-    together = jnp.where(outlying, spread / median, 1) * jnp.where(common > 0, common, 1)
-    apart = jnp.where(spread > 0, spread, median)
+    together, apart = common_units(spread), jnp.where(spread > 0, spread, _median(spread))
 
     def held_out_error(divisor: Float[Array, "d"]) -> Float[Array, ""]:
         """Generalised cross-validation of the ridge probe that the noise amounts to."""
@@ -44,3 +40,16 @@ def input_scale(sample: Sample) -> Scale:
 
     divisor = jnp.where(held_out_error(apart) < held_out_error(together), apart, together)
     return Scale(mean, safe_divide(1, divisor))
+
+
+def common_units(spread: Float[Array, "d"]) -> Float[Array, "d"]:
+    """One unit for all columns, but for those whose spread shows that they have their own."""
+    median = _median(spread)
+    outlying = spread > OUTLYING * median
+    common = safe_sqrt((xp.where(outlying, median, spread) ** 2).mean())
+    return xp.where(outlying, spread / median, 1) * xp.where(common > 0, common, 1)
+
+
+def _median(spread: Float[Array, "d"]) -> Float[Array, ""]:
+    """Of the columns that vary, or 1 if none does."""
+    return xp.nanmedian(xp.where(spread > 0, spread, xp.where((spread > 0).any(), xp.nan, 1)))

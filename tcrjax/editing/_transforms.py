@@ -64,6 +64,10 @@ class Transform(eqx.Module):
     ) -> Float[Array, "n e"]:
         """The map itself, unchecked. A `key` means that it is being trained."""
 
+    def continued(self, rows: Array, original: Array, key: PRNGKeyArray | None = None) -> Array:
+        """`apply`, as a stage of a whole whose input was `original`."""
+        return self.apply(rows, key)
+
     @property
     def portable(self) -> bool:
         """Whether `apply` is written with `xp`, so that NumPy can run it."""
@@ -73,9 +77,8 @@ class Transform(eqx.Module):
         """The same map as one matrix and bias, or `None` if it is not linear."""
         return None
 
-    def __call__(self, features: Any) -> Float[Array, "... e"]:
-        if (served := serve(self, features)) is not None:
-            return served
+    def _checked(self, features: Any) -> Any:
+        """The features as numbers of the right width."""
         if self.encoding is not None:
             features = from_frame(features, self.encoding)[0]
         features = as_numbers(features, "features")
@@ -90,6 +93,12 @@ class Transform(eqx.Module):
                 f"`features` has shape {features.shape}, but this was fitted on {width} columns. "
                 "Pass features from the same encoder, with the width last."
             )
+        return features
+
+    def __call__(self, features: Any) -> Float[Array, "... e"]:
+        if (served := serve(self, features)) is not None:
+            return served
+        features = self._checked(features)
         if not runs_on_host(self, features) or not features.size:
             check_finite(features, "features")
             edited = apply_compiled(self.with_encoding(None), features)  # whatever the names
@@ -99,7 +108,7 @@ class Transform(eqx.Module):
         features = np.asarray(features)
         if not np.isfinite(features).all():
             check_finite(features, "features")
-        rows = features.reshape(-1, width)
+        rows = features.reshape(-1, features.shape[-1])
         self._inspect(rows, edited := apply_on_host(self, rows))
         return jax.device_put(edited.reshape(*features.shape[:-1], edited.shape[-1]))
 
@@ -201,8 +210,12 @@ class Chain(Transform):
         return all(stage.portable for stage in self.stages)
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        return self.continued(rows, rows, key)
+
+    def continued(self, rows: Array, original: Array, key: PRNGKeyArray | None = None) -> Array:
         for index, stage in enumerate(self.stages):
-            rows = stage.apply(rows, None if key is None else jax.random.fold_in(key, index))
+            own = None if key is None else jax.random.fold_in(key, index)
+            rows = stage.continued(rows, original, own)
         return rows
 
     def as_affine(self) -> Affine | None:

@@ -1,6 +1,8 @@
 """Erasers behind one signature, their catalogue, and `fit`. An eraser enters it by its import."""
 
+from ._blur import blur as blur
 from ._catalogue import (
+    AUTO,
     CATALOGUE,
     Method,
     catalogue_table,
@@ -9,6 +11,7 @@ from ._catalogue import (
     next_method,
     plan_of,
 )
+from ._cells import cells as cells
 from ._compare import compare
 from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
@@ -16,9 +19,13 @@ from ._fit import Erasure, fit
 from ._inlp import inlp as inlp
 from ._kernel_stage import KernelStage
 from ._kram import kram as kram
+from ._labelled import Oracle
 from ._leace import leace as leace
 from ._leopard import leopard as leopard
 from ._obliviator import obliviator as obliviator
+from ._opening import opening
+from ._oracle import oracle_leace as oracle_leace
+from ._oracle import qleace as qleace
 from ._pca import pca
 from ._rlace import rlace as rlace
 from ._rounds import first_rounds

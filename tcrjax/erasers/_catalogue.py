@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tcrjax.core import renamed, takes_frames
+from tcrjax.evaluation import AUTO_ADVICE
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = dict[str, Any]
 
+AUTO = "auto"
 ROWS_ARGUMENTS = "features", "concept", "task", "weights", "key", "validation"
-NOT_OPTIONS = *ROWS_ARGUMENTS, "then", "given", "score", "optimizer"
+NOT_OPTIONS = *ROWS_ARGUMENTS, "then", "given", "units", "score", "optimizer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Method:
         guarantee: what holds on the fitting rows, in a sentence or two.
         linear: whether the fitted eraser has a `matrix`.
         needs_task, needs_key, needs_classes: what it cannot be fitted without.
-        conditional: whether it leaves what the task implies of the concept.
+        needs_label: whether the fitted eraser takes each row's concept when it is applied.
+        conditional: whether it leaves what a task implies of the concept.
         precedes: whether it is a network that another eraser may follow, as `then`.
         traceable: whether it can be fitted under `jit` and `vmap`.
         stronger: how to make it leak less to nonlinear attackers, if it fights those.
@@ -48,6 +51,7 @@ class Method:
     needs_task: bool = False
     needs_key: bool = False
     needs_classes: bool = False
+    needs_label: bool = False
     conditional: bool = False
     precedes: bool = False
     traceable: bool = True
@@ -130,6 +134,11 @@ class Plan(tuple[Method, ...]):
 def plan_of(name: str, has_given: bool = False) -> Plan:
     """The methods in a name such as "tcr-dis+leace", in conditional form if a label is given."""
     parts = [part.strip() for part in str(name).lower().replace("_", "-").split("+")]
+    if AUTO in parts:
+        raise ValueError(
+            "auto chooses among erasers by their scorecards, so it stands alone, in `tcrjax erase` "
+            "or `tcr.fit`. Use the eraser that it gives there, or name one method here."
+        )
     if len(parts) == 1 and parts[0] in CATALOGUE:
         then = CATALOGUE[parts[0]].defaults.get("then")
         parts += [own.name for own in CATALOGUE.values() if own.fit is then]
@@ -139,8 +148,8 @@ def plan_of(name: str, has_given: bool = False) -> Plan:
     chained = len(parts) == 2 and parts[0] in networks and parts[1] not in networks
     if not set(parts) <= set(CATALOGUE) or not (len(parts) == 1 or chained):
         raise ValueError(
-            f"There is no method {name!r}. Use one of {', '.join(sorted(CATALOGUE))}, or another "
-            f"after {' or '.join(repr(f'{own}+') for own in networks)}."
+            f"There is no method {name!r}. Use one of {', '.join(sorted([AUTO, *CATALOGUE]))}, "
+            f"or another after {' or '.join(repr(f'{own}+') for own in networks)}."
         )
     return Plan(CATALOGUE[part] for part in parts)
 
@@ -157,17 +166,11 @@ def check_options(fixed: Mapping[str, Any], methods: Sequence[Method]) -> None:
 
 def next_method(name: str, has_task: bool, has_classes: bool) -> str:
     """What to try if a nonlinear attacker still reads the output of this method, or of any."""
+    if name == AUTO:
+        return "label more train rows, or raise the limit"
     last = CATALOGUE.get(name.split("+")[-1])
-    if last and last.stronger and (last.conditional or not (has_task and has_classes)):
-        return last.stronger
-    usable = [
-        own.name
-        for own in CATALOGUE.values()
-        if own.stronger
-        and own.conditional == (has_task and has_classes)
-        and has_classes >= own.needs_classes
-    ]
-    return f"try the method {' or '.join(sorted(usable))}"
+    own = last and last.stronger and (last.conditional or not (has_task and has_classes))
+    return f"{last.stronger}, or {AUTO_ADVICE}" if last and own else AUTO_ADVICE
 
 
 def catalogue_table() -> list[list[str]]:
@@ -176,6 +179,7 @@ def catalogue_table() -> list[list[str]]:
     def cells(own: Method) -> list[str]:
         needs = {"task": own.needs_task, "key": own.needs_key, "classes": own.needs_classes}
         kind = ["linear" if own.linear else "nonlinear", *["conditional"] * own.conditional]
+        needs["labels to apply"] = own.needs_label
         return [
             own.name,
             ", ".join(kind),

@@ -75,6 +75,11 @@ def compare(
     names = [methods] if isinstance(methods, str) else methods or _usual(data)
     plans = {plan.name: plan for plan in (plan_for(name, data) for name in names)}
     check_options(options, [method for plan in plans.values() for method in plan])
+    for name in (name for name, plan in plans.items() if plan[-1].needs_label):
+        raise ValueError(
+            f"{name} takes each row's concept when it is applied, so it cannot be ranked beside "
+            "methods that do not. Run it alone, with `erase` or `tcr.fit`."
+        )
     unable = [name for name, plan in plans.items() if not plan.conditional]
     if data.given is not None and unable:
         data = data.noting(f"These methods do not use the given label: {', '.join(unable)}.")
@@ -127,7 +132,7 @@ def _run(name: str, plan: Plan | None, search: Search, judge: Judge) -> Run:
         return plain(figures(data.features, evaluate_rows(data.features, data)))
     try:
         candidates, chosen, feasible, _ = search.run(plan)
-        run = figures(edited_rows(chosen.eraser, data.features), chosen.evaluation)
+        run = figures(edited_rows(chosen.eraser, data), chosen.evaluation)
     except Exception as error:  # whatever one method does, the others must still run
         return run | {"error": str(error) if isinstance(error, ValueError) else repr(error)}
     run |= {"feasible": feasible, "settings": chosen.settings, "seconds": chosen.seconds.running}

@@ -16,6 +16,7 @@ from tcrjax.core import (
     as_concepts,
     as_features,
     as_sample,
+    check_aligned,
     closed_form,
     precise,
     settings_text,
@@ -27,11 +28,12 @@ from tcrjax.numerics import GRAVE_DOUBT, labels_only, lazy_features, on_disk
 
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
+from ._labelled import Oracle, apply_labelled
 from ._torch import to_torch
 
 
 class Eraser(Shown, Transform):
-    """A fitted eraser. Call it on features of shape (..., d); it needs no labels.
+    """A fitted eraser. Call it on features of shape (..., d), with no labels unless `needs_label`.
 
     Attributes:
         stages: the transforms that it applies in turn.
@@ -62,9 +64,23 @@ class Eraser(Shown, Transform):
         return all(stage.portable for stage in self.stages)
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        edited = rows
         for stage in self.stages:
-            rows = stage.apply(rows)
-        return rows
+            edited = stage.continued(edited, rows)
+        return edited
+
+    @property
+    def needs_label(self) -> bool:
+        """Whether it is called as `eraser(features, concept)`, with each row's true label."""
+        return any(isinstance(stage, Oracle) for stage in self.stages)
+
+    def __call__(self, features: Any, concept: Any = None) -> Float[Array, "... e"]:
+        if concept is None:
+            return super().__call__(features)
+        if not self.needs_label:
+            raise ValueError(f"{self.method} takes no labels. Call it on the features alone.")
+        check_aligned(features=features, concept=concept)
+        return apply_labelled(self.stages, self._checked(features), concept)
 
     def _inspect(self, rows: Any, edited: Any) -> None:
         check_edit(self.method, numpy_view(self).stages, rows, edited)
@@ -114,7 +130,8 @@ class Eraser(Shown, Transform):
     @property
     def conditional(self) -> bool:
         """Whether it erases only what goes beyond a task or a given label."""
-        return any(CATALOGUE[name].conditional for name, _ in self._parts() if name in CATALOGUE)
+        named = (name for name, settings in self._parts() if "unconditional" not in settings)
+        return any(CATALOGUE[name].conditional for name in named if name in CATALOGUE)
 
     @property
     def options(self) -> dict[str, dict[str, Any]]:

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.core import Shown, plain, seed_of, settings_text, threads
+from tcrjax.editing import Cells
 from tcrjax.evaluation import (
     TRAIN,
     Dataset,
@@ -20,19 +22,31 @@ from tcrjax.evaluation import (
     paper_figures,
 )
 
-from ._catalogue import Options, check_options
+from ._auto import Choice, climb, holds
+from ._catalogue import AUTO, Options, Plan, check_options
 from ._eraser import Eraser
+from ._opening import opening
 from ._search import (
     MOST_JUDGED,
     Outcome,
     Progress,
     Search,
+    applied,
     edited_rows,
     is_costly,
     plan_for,
     quiet,
     reduce_width,
     settings_to_try,
+)
+
+COARSE = (
+    "Many rows equal another row with a different concept, so equal rows were taken for different "
+    "people. Noise cannot hide a row that an attacker has seen before."
+)
+TRY_AUTO = "No method was named. The method auto finds the eraser that keeps most within the limit."
+REFITTED = (
+    "The choice was fitted again on the train and validation rows, so only test rows are held out."
 )
 
 
@@ -42,14 +56,18 @@ class Erasure(Shown):
     Attributes:
         eraser: the chosen one, with any reduction before it.
         scorecard: its verdicts and costs, on rows that neither fitted nor chose it.
-        method, settings: its name, and the options that were chosen or fixed.
+        method, settings: its name, and the options that were chosen or fixed. After "auto",
+            they are those of the choice.
         candidates: wherever there was a choice, each one's settings and validation figures.
         feasible: whether its linear leakage was within the limit on train and validation rows;
-            `None` for a conditional method.
+            `None` for a conditional method. After "auto", whether validation rows met the budget.
         split: 0, 1 or 2 for each row of positive weight, as it served to train, choose or test.
         paper, described: with `details`, the TCR paper's figures "before" and "after", and the TCR
             of the train rows at each stage.
         notes: what was decided on the caller's behalf.
+        within_budget: after "auto", `met`; otherwise `None`.
+        bounds: for an eraser that ends in cells, by concept, a leakage that no attacker exceeds,
+            with probability 95%. See `tcr.evaluation.certify`.
 
     >>> found = tcr.fit("leace-given", features, concept, task=task, split=split)
     >>> found.eraser.conditional, found.met, found.candidates
@@ -67,16 +85,23 @@ class Erasure(Shown):
     paper: dict[str, Any]
     described: dict[str, TCR]
     notes: tuple[str, ...]
+    within_budget: bool | None = None
+    bounds: dict[str, float] = eqx.field(default_factory=dict)
     _unstacked = "split", 1
 
     @property
     def met(self) -> bool:
-        """Whether the scorecard says "removed" of every concept."""
-        return set(self.scorecard.verdicts.values()) == {"removed"}
+        """Whether the scorecard says "removed" of every concept.
+
+        After "auto": whether the choice met the budget on validation rows, and the test rows, being
+        enough to overturn that, read less than it too.
+        """
+        removed = set(self.scorecard.verdicts.values()) == {"removed"}
+        return removed if self.within_budget is None else self.within_budget
 
     def _text(self) -> list[Any]:
         method = ", ".join(filter(None, [self.method, settings_text(self.settings)]))
-        return [str(self.scorecard), "", *self.notes, f"Method: {method}."]
+        return [*opening(self), str(self.scorecard), "", *self.notes, f"Method: {method}."]
 
     def _drawn(self) -> Scorecard:
         return self.scorecard
@@ -105,12 +130,14 @@ def fit(
     This is `tcrjax erase` on arrays. It runs on the host.
 
     Args:
-        method: a name in `tcr.erasers.CATALOGUE`, or two as in "tcr-dis+inlp". `None` is
-            "tcr-dis+leace" with a task, and "leace" without one or with `given`.
+        method: "auto", for the eraser that meets `max_leakage` and keeps most; a name in
+            `tcr.erasers.CATALOGUE`; or two as in "tcr-dis+inlp". `None` is "tcr-dis+leace" with a
+            task, and "leace" without one or with `given`.
         features, concept, task, source, weights, key, copies: as for `scorecard`.
         given: erase only what goes beyond these labels, which needs a conditional method.
         split: "train", "val" or "test" for each row. By default 60%, 20% and 20% are drawn.
-        max_leakage: the scorecard's limit, and the most linear leakage that selection allows.
+        max_leakage: the scorecard's limit. It is the budget of "auto", and for other methods the
+            most linear leakage that selection allows.
         options: the method's own, which are then not searched. "inlp.rounds" names one of two.
         pca: first reduce to this many principal components of the train rows.
         details: also measure the rest of what the report shows, which takes longer.
@@ -131,16 +158,17 @@ def fit(
         data = data.noting(
             "No task was given, so the method is LEACE and only leakage is measured."
         )
-    trains = data.task is not None and data.given is None
-    plan = plan_for(method or ("tcr-dis" if trains else "leace"), data)
-    if data.given is not None and not plan.conditional:
-        raise ValueError(
-            f"{plan[-1].name} cannot use --given. Use a conditional method, or drop it."
-        )
+    if method is None:
+        data = data.noting(TRY_AUTO)
+    auto = method is not None and method.strip().lower() == AUTO
+    plan = Plan() if auto else _plan(method, data)
     check_options(options, plan)
-    chooses = any(m.rounds or sum(map(len, settings_to_try(m, data, options))) > 1 for m in plan)
+    grids = (m.rounds or sum(map(len, settings_to_try(m, data, options))) > 1 for m in plan)
+    chooses = auto or any(grids)
+    if data.copies and (auto or plan[-1].name == "blur") and data.is_coarse:
+        data = data.noting(COARSE, copies=False)
     data, reduction = reduce_width(data.with_validation(seed) if chooses else data, pca)
-    if plan[0].precedes and is_costly(data):
+    if plan and plan[0].precedes and is_costly(data):
         data = data.noting(
             "Training is slow at this width and number of classes, so the first setting that met "
             "the leakage limit was kept. Fix others as options, or narrow the features by PCA."
@@ -155,36 +183,54 @@ def fit(
         if details:
             paper["before"] = beside.submit(figures, data.features)
             stages["Before"] = beside.submit(_described, data, len(plan) > 1, None)
-        outcome = Search(data, seed, limit, options, progress, in_pairs=True).run(plan)
-        eraser = outcome.chosen.eraser
+        evaluation, first = None, None
+        if auto:
+            choice, data = climb(data, limit, seed, progress), data.noting(REFITTED)
+        else:
+            outcome = Search(data, seed, limit, options, progress, in_pairs=True).run(plan)
+            choice = _choice(plan, outcome)
+            evaluation, first = outcome.chosen.evaluation, outcome.first_stage
+        eraser = choice.eraser
         progress("attacking the erased features", 0, 1)
-        edited = edited_rows(eraser, data.features)
+        edited = edited_rows(eraser, data)
         if details:
-            if first := outcome.first_stage:
+            if first:
                 stages["After the network"] = beside.submit(
                     _described, data, True, first.chosen.eraser
                 )
             stages["After erasure"] = beside.submit(_described, data, len(plan) > 1, eraser)
-            paper["after"] = beside.submit(figures, edited, outcome.chosen.evaluation)
+            paper["after"] = beside.submit(figures, edited, evaluation)
         judge = Judge(data, key=jax.random.key(seed), limit=limit, score_val=not chooses)
         card = judge.scorecard(edited)
     return Erasure(
         (reduction.followed_by(eraser) if reduction else eraser).with_encoding(data.encoding),
         card,
-        plan.name,
-        outcome.chosen.settings,
-        _tried(outcome),
-        outcome.feasible,
+        choice.method,
+        choice.settings,
+        choice.candidates,
+        choice.feasible,
         chooses,
         data.split,
         {side: own.result() for side, own in paper.items()},
         {name: own.result() for name, own in stages.items()},
         data.notes,
+        bool(choice.feasible and holds(judge, card)) if auto else None,
+        judge.bounds(edited) if isinstance(eraser.stages[-1], Cells) else {},
     )
 
 
-def _tried(outcome: Outcome) -> tuple[dict[str, Any], ...]:
-    return tuple(
+def _plan(method: str | None, data: Dataset) -> Plan:
+    trains = data.task is not None and data.given is None
+    plan = plan_for(method or ("tcr-dis" if trains else "leace"), data)
+    if data.given is not None and not plan.conditional:
+        raise ValueError(
+            f"{plan[-1].name} cannot use --given. Use a conditional method, or drop it."
+        )
+    return plan
+
+
+def _choice(plan: Plan, outcome: Outcome) -> Choice:
+    tried = tuple(
         plain(
             {
                 "method": candidate.eraser.method,
@@ -200,6 +246,9 @@ def _tried(outcome: Outcome) -> tuple[dict[str, Any], ...]:
         if stage and len(stage.candidates) > 1
         for candidate in stage.candidates
     )
+    return Choice(
+        outcome.chosen.eraser, plan.name, outcome.chosen.settings, tried, outcome.feasible
+    )
 
 
 def _described(data: Dataset, has_network: bool, eraser: Eraser | None) -> TCR:
@@ -209,5 +258,5 @@ def _described(data: Dataset, has_network: bool, eraser: Eraser | None) -> TCR:
     # With R² a saddle cannot fall below the labels' own correlation, whatever a network does.
     logistic = has_network and all(labels.classes for labels in named.values())
     how = (BCE(), Interference()) if logistic else (MSE(adjusted=True), Overlap())
-    rows = eraser(train.features) if eraser else train.features
+    rows = applied(eraser, train) if eraser else train.features
     return describe(rows, named, how[0], how[1], train.weights)

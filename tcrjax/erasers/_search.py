@@ -91,14 +91,18 @@ def reduce_width(data: Dataset, components: int | None) -> tuple[Dataset, Eraser
     return data.noting(note, features=np.asarray(reduction(data.features))), reduction
 
 
-def edited_rows(eraser: Eraser, features: np.ndarray) -> np.ndarray:
+def applied(eraser: Eraser, data: Dataset) -> np.ndarray:
+    return np.asarray(eraser(data.features, data.concepts if eraser.needs_label else None))
+
+
+def edited_rows(eraser: Eraser, data: Dataset) -> np.ndarray:
     """The eraser's output, padded with zero columns if its width is new.
 
     Probes ignore such columns, and widths that depend on the data then share compiled code.
     """
-    rows = np.asarray(eraser(features))
+    rows = applied(eraser, data)
     width = rows.shape[1]
-    return rows if width == features.shape[1] else np.pad(rows, ((0, 0), (0, -width % 128)))
+    return rows if width == data.features.shape[1] else np.pad(rows, ((0, 0), (0, -width % 128)))
 
 
 def is_costly(data: Dataset) -> bool:
@@ -176,7 +180,7 @@ class Search:
         def judge(tried: Options) -> list[Candidate]:
             found = []
             for eraser, settings, seconds in self._fits(method, tried, data, key):
-                rows = edited_rows(eraser, judged.features)
+                rows = edited_rows(eraser, judged)
                 if judge_erased:
                     train = judged.noting(features=rows).part(TRAIN)
                     finish = leace(train.features, train.concepts, weights=train.weights)
@@ -199,7 +203,8 @@ class Search:
         if not candidates:
             raise ValueError(f"{method.name} diverged at every setting. Try learning_rate=1e-3.")
         position, feasible = choice()
-        return Outcome(candidates, candidates[position], None if method.conditional else feasible)
+        conditional = candidates[position].eraser.conditional
+        return Outcome(candidates, candidates[position], None if conditional else feasible)
 
     def _fits(
         self, method: Method, settings: Options, data: Dataset, key: Any
@@ -212,6 +217,7 @@ class Search:
         arguments |= (
             {"given": train.given} if method.conditional and "given" in method.defaults else {}
         )
+        arguments |= {"units": train.units} if "units" in method.defaults else {}
         eraser, seconds = timed(
             lambda: method.fit(train.features, train.concepts, key=key, **arguments, **settings)
         )

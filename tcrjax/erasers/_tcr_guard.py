@@ -9,7 +9,9 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tcrjax.core import (
+    Concept,
     Concepts,
+    Layout,
     Sample,
     as_settings,
     check_count,
@@ -44,10 +46,9 @@ NEGLIGIBLE = 1e-5  # of the largest variance; what LEACE removed is below this
 
 @catalogued(
     "tcr-guard",
-    guarantee="LEACE's linear guard within each task class. Its lower nonlinear leakage is "
-    "measured, not proved.",
+    guarantee="LEACE's linear guard, given the task if there is one. Its lower nonlinear leakage "
+    "is measured, not proved.",
     linear=True,
-    needs_task=True,
     needs_key=True,
     needs_classes=True,
     conditional=True,
@@ -79,10 +80,10 @@ def tcr_guard(
     Args:
         features, weights: as for `leace`.
         concept: one or several concepts that have classes.
-        task: the class labels to keep. Required.
+        task: the class labels to keep. Without them, all rows are one class.
         key: the source of randomness. Required.
         validation: not used.
-        strength: 0 is `leace(..., given=task)`, and more gives up more of the representation for
+        strength: 0 is that LEACE alone, and more gives up more of the representation for
             less leakage. It may be traced.
         steps: the number of updates.
         batch_size: the rows compared at a time, from one task class.
@@ -93,10 +94,9 @@ def tcr_guard(
     >>> float(tcr.describe(eraser(features), concept, given=task).scores[0])
     0.0
     """
-    sample, tasks = concept_and_task(features, concept, task, weights, required_by="tcr_guard")
-    assert tasks is not None
+    sample, tasks = concept_and_task(features, concept, task, weights)
     require_classes(sample.layout, "tcr_guard")
-    if len(tasks.layout) > 1 or tasks.layout[0].classes is None:
+    if tasks is not None and (len(tasks.layout) > 1 or tasks.layout[0].classes is None):
         raise ValueError(
             "`tcr_guard` compares rows within task classes, so `task` must be one label with "
             "classes. Bin continuous values, or combine labels with `tcr.evaluation.intersect`."
@@ -113,11 +113,12 @@ def tcr_guard(
 
 @compiled
 def _fit(
-    sample: Sample, tasks: Concepts, sizes: Options, settings: Options, key: PRNGKeyArray
+    sample: Sample, tasks: Concepts | None, sizes: Options, settings: Options, key: PRNGKeyArray
 ) -> Eraser:
     steps, batch_size, max_keep = sizes["steps"], sizes["batch_size"], sizes["max_keep"]
     linear = leace(sample.features, sample.concepts, weights=sample.weights, given=tasks)
-    sample = jax.lax.stop_gradient(sample.with_concepts(sample.concepts, tasks).clean())
+    everyone = Concepts(jnp.ones((len(sample.weights), 1)), None, Layout([Concept("", 1, (0,))]))
+    sample = jax.lax.stop_gradient(sample.with_concepts(sample.concepts, tasks or everyone).clean())
     scale = input_scale(sample)
     erased = sample.with_features(scale.apply(linear.apply(sample.features)))
     centred = gram_rows(erased.features, erased.weights)
@@ -162,6 +163,7 @@ def _fit(
     # `like=` relies on the usual fit's arrays, so these are noted only if they were changed.
     settings |= {"batch_size": batch_size} if batch_size != BATCH_SIZE else {}
     settings |= {"max_keep": max_keep} if max_keep != MAX_KEEP else {}
+    settings |= {"unconditional": True} if tasks is None else {}
     return make_eraser("tcr-guard", stages, history, steps=steps, **settings)
 
 

@@ -130,6 +130,7 @@ def _operations(torch: Any, sizes: Callable[[Any], list[Any]]) -> dict[str, Call
         "not": operator.invert,
         "max": torch.maximum,
         "min": torch.minimum,
+        "rem": torch.fmod,
         "logistic": torch.sigmoid,
         "erfc": lambda x: 1 - torch.erf(x),  # ONNX has no erfc
         "is_finite": torch.isfinite,

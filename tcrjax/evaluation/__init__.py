@@ -35,6 +35,7 @@ from ._similarity import linear_cka, retained
 from ._splits import SPELLINGS, SPLITS, split_codes
 from ._stronger import conditional_leakage, mlp_leakage
 from ._text import (
+    AUTO_ADVICE,
     headlines,
     leakage_table,
     negative_note,

@@ -18,7 +18,7 @@ from tcrjax.core import compiled
 from ._network import SCHEDULE, WIDTH, network_scores
 from ._probes import Labelled
 from ._trial import FOLDS, Trial, at_most
-from ._views import Table, Views
+from ._views import Table, Views, sum_by
 
 Scores = Float[np.ndarray, "variants n m"]
 Attacker = Callable[[Views, Trial, int], Scores]
@@ -150,6 +150,17 @@ def rounding(views: Views, trial: Trial, seed: int) -> Scores:
     return _cross_fitted(trial, lambda fold: [_probe(views.residue, trial, fold)])
 
 
+def lookup(views: Views, trial: Trial, seed: int) -> Scores:
+    """What equal rows of the same task class said. No edit that keeps rows apart hides this."""
+    kinds = trial.kinds(views.raw)
+
+    def scores(fold: Fold) -> list[Table]:
+        sums = sum_by(kinds, fold.weights[:, None] * fold.targets)
+        return [(sums / (np.bincount(kinds, fold.weights) + 1)[:, None])[kinds[fold.scored]]]
+
+    return _cross_fitted(trial, scores)
+
+
 def quadratic(views: Views, trial: Trial, seed: int) -> Scores:
     """Second moments, and kernel ridge regression with a polynomial kernel of degree 2."""
     unit = views.plain / np.maximum(np.linalg.norm(views.plain, axis=1, keepdims=True), 1e-30)
@@ -256,11 +267,14 @@ def _conjugate_path(matrix: Table, roots: Table, targets: Table) -> Table:
     """
     unit = roots / np.linalg.norm(roots, axis=1, keepdims=True)
     solution, residual, direction, kept = 0 * targets, targets, targets, []
-    error = (residual**2).sum(axis=1, keepdims=True)
+    error = start = (residual**2).sum(axis=1, keepdims=True)
     for step in range(1, KERNEL_STOPS[-1] + 1):
         image = roots * ((roots * direction) @ matrix)
         image += direction - unit * (unit * image).sum(axis=1, keepdims=True)
-        length = error / ((direction * image).sum(axis=1, keepdims=True) + 1e-20)
+        # A kernel of low rank is solved in a few steps, after which only rounding is left.
+        curvature = (direction * image).sum(axis=1, keepdims=True)
+        going = (error > 1e-8 * start) & (curvature > 0)
+        length = np.divide(error, curvature, out=np.zeros_like(error), where=going)
         solution, residual = solution + length * direction, residual - length * image
         error, before = (residual**2).sum(axis=1, keepdims=True), error
         direction = residual + error / (before + 1e-20) * direction
@@ -341,7 +355,7 @@ def network(views: Views, trial: Trial, seed: int) -> Scores:
 
 ATTACKERS: dict[str, Attacker] = {
     attacker.__name__: attacker
-    for attacker in (linear, quadratic, kernel, trees, network, rounding)
+    for attacker in (linear, quadratic, kernel, trees, network, rounding, lookup)
 }
 
 

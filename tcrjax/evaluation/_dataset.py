@@ -22,6 +22,7 @@ from tcrjax.core import (
     from_frame,
     is_frame,
     is_traced,
+    row_identities,
     source_codes,
     spread_over,
 )
@@ -31,6 +32,7 @@ from ._draw import SHARES, draw_split, split_units
 from ._splits import SPLITS, labelled_sample, split_codes
 
 TRAIN, VAL, TEST = range(3)
+COARSE = 0.02  # of the rows
 ON_THE_HOST = "This call runs on the host. Make it outside `jit` and `vmap`."
 
 
@@ -173,6 +175,24 @@ class Dataset:
         own = self.encoding
         return own is not None and own.has_text and len(own.outputs) == self.features.shape[1]
 
+    @property
+    def units(self) -> Float[np.ndarray, "d"] | None:
+        """What counts as 1 in each column of a table with text, as `evenly` has it."""
+        if not (self.encoding and self.has_text):
+            return None
+        blocks = [block for _, block in self.encoding.blocks(self.features)]
+        return np.concatenate([np.full(own.shape[1], _spread(own)) for own in blocks])
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether many rows equal another of a different concept, which no copy of them would."""
+        labels = np.column_stack([np.nan_to_num(own.values) for own in self.concepts.values()])
+        _, first, kind = np.unique(row_identities(self.features), True, True)
+        marks = row_identities(labels)
+        return bool(
+            np.bincount(kind, marks != marks[first][kind]).astype(bool)[kind].mean() > COARSE
+        )
+
     def evenly(self, rows: np.ndarray, numbers_only: bool = False) -> Float[np.ndarray, "n d"]:
         """These rows' features, with equal variance for each column of a table with text."""
         if not (self.encoding and self.has_text):
@@ -181,7 +201,7 @@ class Dataset:
             block[:, : column.size * (column.categories is None)] if numbers_only else block
             for column, block in self.encoding.blocks(self.features[rows])
         ]
-        return np.hstack([own / (np.sqrt(own.var(axis=0).sum()) or 1) for own in blocks])
+        return np.hstack([own / _spread(own) for own in blocks])
 
     def with_validation(self, seed: int) -> "Dataset":
         """The same rows, with a fifth of the train rows set aside if none are for validation."""
@@ -195,6 +215,10 @@ class Dataset:
             )
         note = f"The split has no validation rows, so {count} train rows serve as such."
         return self.noting(note, split=split)
+
+
+def _spread(block: np.ndarray) -> float:
+    return np.sqrt(block.var(axis=0).sum()) or 1
 
 
 def as_dataset(

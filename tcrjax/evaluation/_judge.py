@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from tcrjax.core import check_aligned, seed_of
+from tcrjax.core import check_aligned, row_identities, seed_of
 
 from ._cautions import FEW_WILD, cautions, trace_on_new_rows
+from ._certify import certify
 from ._dataset import TEST, as_dataset, as_limit, class_codes, known_rows
 from ._held_out import HeldOut
 from ._panel import start_attack, workers
 from ._probes import PENALTY_GRID
-from ._reading import UNREAD, Leakage, read
+from ._reading import UNREAD, Leakage, independent_rows, margin, read
 from ._scorecard import Scorecard
 from ._similarity import retained
 from ._trial import MOST_ROWS, RARE, at_most
 from ._utility import Head, combined, equalised, judge_head, predict
-from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
+from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for, too_few
 from ._views import wild_rows
 
 BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
@@ -88,6 +89,8 @@ class Side(NamedTuple):
 
 class Judge:
     """Takes the arguments of `scorecard` but `edited`, and measures the original only once."""
+
+    most_rows = MOST_ROWS  # that are attacked
 
     def __init__(
         self,
@@ -169,6 +172,35 @@ class Judge:
         """What the panel reads of the original alone."""
         with workers() as pool:
             return self._attack(self.data.features, self._wild(self.data.features), pool)()
+
+    def independent_rows(self) -> dict[str, float]:
+        """By concept, the independent rows in equal classes that the held-out ones are worth."""
+        return {name: independent_rows(own) if own else 0 for name, own in self.trials.items()}
+
+    def margins(self, factor: float = 1) -> dict[str, float]:
+        """By concept, where a guesser's interval would end on `factor` times the held-out rows."""
+        rows = self.independent_rows()
+        return {
+            name: margin(own, factor * rows[name]) if own else 1.0
+            for name, own in self.trials.items()
+        }
+
+    def suffices(self, name: str, directions: int) -> bool:
+        """Whether the held-out rows would show a leak of this concept above the limit."""
+        trial = self.trials[name]
+        return trial is not None and not too_few(trial, directions, self.limit)
+
+    def bounds(self, cells: Table) -> dict[str, float]:
+        """By concept with classes, `certify` on one held-out row of each source that is new."""
+        held, found = self.rows, {}
+        for name, labels in self.classed.items():
+            rows = np.flatnonzero(held.rows & ~held.seen & known_rows(labels) & (held.task >= 0))
+            rows = np.random.default_rng(self.seed).permutation(rows)
+            rows = rows[np.unique(held.sources[rows], return_index=True)[1]]
+            measurable = len(rows) and len(labels.classes or ()) > 1
+            own = row_identities(cells[rows]), labels[rows], held.task[rows]
+            found[name] = certify(*own, 0.05 / len(self.classed)) if measurable else 1.0
+        return found
 
     def _finding(self, name: str, before: Side, after: Side, trace: float) -> Finding:
         trial, rows = self.trials[name], self.rows

@@ -54,6 +54,9 @@ def start_attack(
     """Set the panel to work. Calling the result gives its guesses, and the rank."""
     from ._attackers import ATTACKERS, Scores, trees, within_class
 
+    # A large task class that lies far from the rest is no sentinel, and must not be cut back.
+    sizes, far = np.bincount(trial.task), np.bincount(trial.task, wild)
+    wild = wild & ~((sizes >= LARGE_CLASS) & (2 * far > sizes))[trial.task]
     shared = views_of(features, trial.task, wild)
     apart = [
         (own, part, views_of(features[own], 0 * part.task, wild[own]))
@@ -70,7 +73,8 @@ def start_attack(
             scores = np.concatenate([scores, within])
         return scores, blend(scores, trial)
 
-    names = [name for name in ATTACKERS if name != "rounding" or shared.residue.size]
+    applies = {"rounding": shared.residue.size, "lookup": trial.repeats(shared.raw)}
+    names = [name for name in ATTACKERS if applies.get(name, True)]
     # The slowest come last in the table, and start first.
     running = {name: pool.submit(attack, name) for name in reversed(names)}
 

@@ -16,7 +16,9 @@ ATTACKERS = {
     "trees": "boosted trees",
     "network": "a network",
     "rounding": "a probe of rounding errors",
+    "lookup": "a table of the rows that it had seen",
 }
+AUTO_ADVICE = "try the method auto, which erases until the limit is met"
 HEADS = {"plain": "Plain head", "balanced": "Balanced head"}
 FAIRNESS = {
     "tpr_gap": "TPR gap, root mean square",
@@ -113,7 +115,7 @@ Advice = Callable[[bool, bool], str]
 
 
 def _any_method(has_task: bool, has_classes: bool) -> str:
-    return f"try a stronger eraser, such as {'tcr-guard' if has_task and has_classes else 'kram'}"
+    return AUTO_ADVICE
 
 
 def headlines(card: dict[str, Any], within: str | None, advice: Advice = _any_method) -> list[str]:

@@ -5,10 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from tcrjax.core import row_identities
+
 from ._views import sum_by, tamed
 
 FOLDS = 6
 RARE = 0.4  # of an even share of the rows
+REPEATED = 0.02  # of the rows
 MOST_ROWS = 20_000  # that are attacked, and that fit a head
 
 
@@ -38,6 +41,17 @@ class Trial(NamedTuple):
     @property
     def cells(self) -> Int[np.ndarray, "n"]:
         return self.task * self.targets.shape[1] + self.classes
+
+    def kinds(self, features: Float[np.ndarray, "n d"]) -> Int[np.ndarray, "n"]:
+        """A number for each distinct row of each task class."""
+        distinct = np.unique(row_identities(features), return_inverse=True)[1]
+        return np.unique(distinct * (self.task.max() + 1) + self.task, return_inverse=True)[1]
+
+    def repeats(self, features: Float[np.ndarray, "n d"]) -> bool:
+        """Whether enough rows have an equal in another fold for an attacker to look them up."""
+        kinds = self.kinds(features)
+        folds = np.bincount(np.unique(kinds * FOLDS + self.folds) // FOLDS)
+        return bool((folds[kinds] > 1).mean() > REPEATED)
 
     def totals(self, values: np.ndarray) -> Float[np.ndarray, "tasks k"]:
         """The sum of `values` for each task class and concept class."""

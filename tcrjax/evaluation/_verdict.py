@@ -58,7 +58,7 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
     counts = trial.totals(np.ones(len(trial.rows)))
     power = _shortfall(trial, counts, after.directions, limit)
     at_best = (counts > 0) * MOST_ROWS / (counts > 0).sum()
-    short = max(margin(trial) / (WIDEST_MARGIN * limit + 1e-12), power) > 1
+    short = too_few(trial, after.directions, limit)
     lower = after.high < before.low
     # On few rows a fluke is large, so more must be shown.
     readable = after.low > (limit / 2 if short else 0)
@@ -88,6 +88,12 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
         room = min(EASY_MARGIN * limit, max(limit - after.value * readable, limit / 10))
         more = _rounded(rows * (max(_narrowing(trial, room), power, 1.5) - 1))
     return Finding(verdict, obstacle, before, after, rows, more)
+
+
+def too_few(trial: Trial, directions: int, limit: float) -> bool:
+    """Whether the interval would be too wide, or a planted leak could be missed."""
+    power = _shortfall(trial, trial.totals(np.ones(len(trial.rows))), directions, limit)
+    return max(margin(trial) / (WIDEST_MARGIN * limit + 1e-12), power) > 1
 
 
 def rows_for(limit: float) -> int:

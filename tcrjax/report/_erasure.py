@@ -28,6 +28,7 @@ def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: An
         figures=before_and_after(summary),
         groups=groups_table(summary, cards),
         candidates=candidates_table(summary),
+        frontier=budget_figure(summary) if summary["auto"] else None,
         card=scorecard_parts(summary["scorecard"]),
         group_accuracy=_groups_before_and_after(summary) if summary["task"] else None,
         diagram=diagram_figure(stages, unit),
@@ -45,6 +46,29 @@ def description_page(summary: dict[str, Any], described: TCR) -> str:
         diagram=diagram_figure({"": described}, summary["unit"]),
         merge_tree=merge_tree_figure({"": described}, summary["unit"]),
     )
+
+
+def budget_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
+    """What each candidate of `auto` leaks and keeps, with the budget and the choice marked."""
+    tried, card = summary["candidates"], summary["scorecard"]
+    read, allowed, kept = (
+        100 * np.array([own[name] for own in tried], float)
+        for name in ("val_leakage", "expected_leakage", "val_retained")
+    )
+    chosen = [own["chosen"] for own in tried]
+    tested = [found["after"]["value"] for found in card["findings"].values()]
+    final = 100 * np.array(tested, float).max(), 100 * np.array(card["retained"], float)
+    figure = new_figure(8, 3.6, panel)
+    axes = figure.subplots()
+    axes.axvline(100 * card["limit"], color=INK, linewidth=1, linestyle=":", label="The budget")
+    axes.plot(read, kept, "o", color=BEFORE, label="Read on validation rows")
+    axes.plot(allowed, kept, "o-", color=AFTER, label="With allowances")
+    axes.plot(allowed[chosen], kept[chosen], "o", c=INK, ms=14, mfc="none", label="The choice")
+    axes.plot(*final, "*", color=INK, markersize=12, label="Refitted, on test rows")
+    axes.set(xlabel="Strongest attacker's leakage (%)", ylabel="Variance retained (%)")
+    axes.set(xlim=(-2, None), ylim=(-3, 103))
+    figure.legend(loc="outside right center")
+    return figure
 
 
 def group_figure(names: list[str], accuracy: Any, intervals: Any, panel: Any = None) -> Figure:

@@ -13,13 +13,13 @@ from tcrjax.audit._fresh_attacker import attack_rows, attack_summary
 from tcrjax.concepts import TCR, Bands
 from tcrjax.core import Shown, Status
 from tcrjax.editing import Fit
-from tcrjax.erasers import Comparison, Eraser
+from tcrjax.erasers import Comparison, Eraser, Erasure
 from tcrjax.evaluation import Evaluation, Scorecard, titled_summary
 from tcrjax.models import Effects, Trace, effects_summary, trace_summary
 
 from ._audit import auroc_figure, coordinates_figure, sweep_figure
 from ._comparison import frontier_figure
-from ._erasure import group_figure, series_figure
+from ._erasure import budget_figure, group_figure, series_figure
 from ._models import effects_figure, trace_figure
 from ._page import as_png, drawing, label, new_figure
 from ._scorecard import scorecard_figure
@@ -69,6 +69,9 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
             return partial(_groups_figure, one)
         case Scorecard():
             return partial(scorecard_figure, titled_summary(one))
+        case Erasure() if one.within_budget is not None:
+            card = titled_summary(one.scorecard)
+            return partial(budget_figure, {"candidates": one.candidates, "scorecard": card})
         case Comparison():
             return lambda _: frontier_figure(vars(one))
         case Trace():

@@ -51,15 +51,21 @@ def groups_table(summary: dict[str, Any], cards: dict[str, dict[str, Any]]) -> G
 
 
 def candidates_table(summary: dict[str, Any]) -> Grid:
-    figures = "train_leakage", "val_leakage", "val_accuracy", "val_wga"
+    titles = {"train_leakage": "Train leakage", "val_leakage": "Val. leakage"}
+    if summary["auto"]:
+        titles = {"val_leakage": "Val. leakage", "expected_leakage": "With allowances"}
+        titles["val_retained"] = "Val. retained"
+    titles |= {"val_accuracy": "Val. accuracy", "val_wga": "Val. worst group"}
     rows = [
-        [f"{tried['method']}: {settings_text(tried['settings'])}" + " (chosen)" * tried["chosen"]]
-        + [percent(tried[name]) for name in figures]
+        [candidate_name(tried) + " (chosen)" * tried["chosen"]]
+        + [percent(tried[name]) for name in titles]
         for tried in summary["candidates"]
     ]
-    return Grid(
-        ["Settings", "Train leakage", "Val. leakage", "Val. accuracy", "Val. worst group"], rows
-    )
+    return Grid(["Settings", *titles.values()], rows)
+
+
+def candidate_name(tried: dict[str, Any]) -> str:
+    return ": ".join(filter(None, [tried["method"], settings_text(tried["settings"])]))
 
 
 def description_table(summary: dict[str, Any]) -> Grid:

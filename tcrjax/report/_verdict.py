@@ -18,7 +18,7 @@ NOT_FAIRNESS = (
 def erasure_verdict(summary: dict[str, Any]) -> list[str]:
     """The headlines of `erase`, and then what else its reader must know."""
     lines = list(summary["headlines"])
-    if summary["feasible"] is False:
+    if summary["feasible"] is False and not summary["auto"]:
         lines.append(
             f"No setting brought linear leakage under {summary['leakage_limit']:.0%} on both train "
             "and validation rows, so the least leaky was kept."

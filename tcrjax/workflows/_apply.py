@@ -9,6 +9,7 @@ import numpy as np
 
 from tcrjax.core import Tally, warn
 from tcrjax.data import Table, carried_columns, check_order, load_eraser, read_notes, write_rows
+from tcrjax.erasers import Oracle
 
 from ._columns import features_note
 from ._fitted import fitted_features
@@ -26,11 +27,14 @@ def apply(
     if others or not set(names) <= set(table.columns):
         check_order(table, set(names))
 
+    labels = _labels(table, eraser, names[0])
+
     def edited() -> Iterator[tuple[np.ndarray, Any]]:
         done = 0
         for rows, cells in table.feature_batches(names, others, encoding, tally):
             progress("editing rows", done, max(rough_count, done))
-            yield np.asarray(eraser(rows)), cells
+            own = {name: column[done : done + len(rows)] for name, column in labels.items()}
+            yield np.asarray(eraser(rows, *[own] * bool(own))), cells
             done += len(rows)
 
     shape = write_rows(out, edited(), table, names, encoding)
@@ -39,6 +43,21 @@ def apply(
     for message in warnings:
         warn(message)
     return {"out": str(out), "shape": list(shape), "notes": notes, "warnings": warnings}
+
+
+def _labels(table: Table, eraser: Any, features: str) -> dict[str, np.ndarray]:
+    """The columns of the concepts, if the eraser needs them."""
+    oracle = next((own for own in getattr(eraser, "stages", ()) if isinstance(own, Oracle)), None)
+    found = {}
+    for name, _, classes in oracle.layout if oracle else ():
+        if not (column := table.find(name)):
+            raise ValueError(
+                f"This eraser needs each row's {name!r}, and {table.origin} has no such column. "
+                "Add it, or name a file that has it with --labels."
+            )
+        own = table.labels(column, table.count(features), "classes" if classes else "continuous")
+        found[name] = own.decoded() if classes else np.asarray(own.values)
+    return found
 
 
 def check_arguments(saved: Path, file: Path) -> None:

@@ -165,12 +165,29 @@ def test_a_mistake_is_one_message_and_status_2(run, line, message):
 
 
 @pytest.mark.slow
-def test_the_demo_recovers_the_worst_group(run):
+def test_the_demo_ends_in_removed(run):
     summary = run("demo --json").json()
-    assert summary["before"]["wga"] < 0.75 < 0.85 < summary["after"]["wga"]
-    assert summary["after"]["leakage"] == 0 < 0.5 < summary["after"]["mlp_leakage"]
+    assert (summary["verdicts"], summary["met"]) == ({"stripes": "removed"}, True)
+    assert summary["before"]["wga"] < 0.75 < summary["after"]["wga"]
+    assert summary["verdict"][0].startswith("The budget of 10% leakage is MET")
+    assert "The candidates" in Path("tcrjax-demo/report.html").read_text("utf-8")
     assert "planted" in Path("tcrjax-demo/report.html").read_text("utf-8")
     assert run("apply tcrjax-demo tcrjax-demo/digits.npz --out x.npy --json").json()["shape"] == [
-        1797,
+        5 * 1797,
         64,
     ]
+
+
+@pytest.mark.slow
+def test_an_oracle_eraser_is_applied_with_the_files_labels(run):
+    features, concept, _, split = correlated()
+    names = np.array(["no", "yes"])[concept]
+    np.savez("fit.npz", features=features, seen=names, split=split)
+    np.savez("new.npz", features=features[concept == 1], seen=names[concept == 1])
+    np.savez("bare.npz", features=features)
+    summary = run("erase fit.npz --concept seen --method qleace --out q --json").json()
+    assert summary["verdict"][0].startswith("This eraser was given each row's true concept")
+    run("apply q new.npz --out new.npy")
+    expected = tcr.load("q")(features, names)[concept == 1]
+    np.testing.assert_allclose(np.load("new.npy"), expected, atol=1e-5)
+    assert "needs each row's 'seen'" in run("apply q bare.npz --out bare.npy").err

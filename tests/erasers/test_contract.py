@@ -36,11 +36,16 @@ def fit(name, features=FEATURES, concept=CONCEPT, **options):
     )
 
 
+def edited(eraser, features=FEATURES):
+    return eraser(features, CONCEPT if eraser.needs_label else None)
+
+
 @each()
 def test_it_is_what_it_declares(name):
     method, eraser = CATALOGUE[name], fit(name)
     assert (next(iter(eraser.options)), eraser.status) == (name, tcr.Status.OK)
     assert (hasattr(eraser, "matrix"), eraser.conditional) == (method.linear, method.conditional)
+    assert eraser.needs_label == method.needs_label
     assert (eraser.probe_scores is not None) == method.probed
     assert method.fit.__name__ in tcr.erasers.__all__
     for needed, lacking, message in [
@@ -52,7 +57,7 @@ def test_it_is_what_it_declares(name):
             with pytest.raises(ValueError, match=message):
                 fit(name, **lacking)
     if not method.needs_key:
-        assert_array_equal(fit(name, key=None)(FEATURES), eraser(FEATURES))
+        assert_array_equal(edited(fit(name, key=None)), edited(eraser))
 
 
 @each()
@@ -61,10 +66,10 @@ def test_it_saves_loads_and_refits_itself(name, tmp_path):
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(eraser))
     tcr.save(tmp_path / "eraser.safetensors", eraser)
     loaded = tcr.load(tmp_path / "eraser.safetensors")
-    assert_array_equal(loaded(FEATURES), eraser(FEATURES))
+    assert_array_equal(edited(loaded), edited(eraser))
     assert quick(name).keys() <= loaded.options[name].keys()
     again = loaded.refit(FEATURES, CONCEPT, task=TASK, key=KEY)
-    assert_array_equal(again(FEATURES), eraser(FEATURES))
+    assert_array_equal(edited(again), edited(eraser))
 
 
 @each()
@@ -74,16 +79,14 @@ def test_a_weight_of_zero_masks_even_nan(name):
     flipped = np.where(weights == 0, 1 - CONCEPT, CONCEPT)
     masked = fit(name, spoiled, flipped, weights=weights)
     assert masked.status == tcr.Status.OK
-    assert_array_equal(masked(FEATURES), fit(name, weights=weights)(FEATURES))
-    assert not np.array_equal(masked(FEATURES), fit(name)(FEATURES))
+    assert_array_equal(edited(masked), edited(fit(name, weights=weights)))
+    assert not np.array_equal(edited(masked), edited(fit(name)))
 
 
 @each()
 def test_token_axes_are_rows(name):
     labels = {"concept": CONCEPT.reshape(50, 4), "task": TASK.reshape(50, 4)}
-    assert_array_equal(
-        fit(name, FEATURES.reshape(50, 4, 4), **labels)(FEATURES), fit(name)(FEATURES)
-    )
+    assert_array_equal(edited(fit(name, FEATURES.reshape(50, 4, 4), **labels)), edited(fit(name)))
 
 
 @each()
@@ -94,6 +97,9 @@ def test_scale_and_offset_need_no_tuning(name, scale):
     plain, other = fit(name, features), fit(name, scale * (features + 1024))
     if CATALOGUE[name].linear:
         assert_allclose(other.matrix, matrix_of(plain).T, atol=1e-3)
+    elif plain.history is None:
+        moved = edited(other, scale * (features + 1024)) / scale - 1024
+        assert_allclose(moved, edited(plain, features), atol=2e-3)
     else:
         assert_allclose(other.history[:5], plain.history[:5], rtol=0.02, atol=1e-3)
 
@@ -105,11 +111,11 @@ def test_it_follows_a_network(name):
     eraser = fit("tcr-dis", then=then)
     assert (list(eraser.options), eraser.status) == (["tcr-dis", name], tcr.Status.OK)
     again = eraser.refit(FEATURES, CONCEPT, task=TASK, key=KEY)
-    assert_array_equal(again(FEATURES), eraser(FEATURES))
+    assert_array_equal(edited(again), edited(eraser))
     if CATALOGUE[name].rounds:
         shorter = tcr.erasers.first_rounds(eraser, 1)
         assert shorter.settings[f"{name}.rounds"] == 1
-        assert not np.array_equal(shorter(FEATURES), eraser(FEATURES))
+        assert not np.array_equal(edited(shorter), edited(eraser))
 
 
 @each(lambda method: method.traceable)
@@ -123,8 +129,8 @@ def test_jit_and_vmap_over_keys_and_data_isolate_nan(name):
     assert erasers.status.tolist() == [0, 0, tcr.Status.NON_FINITE]
     second = jax.tree.map(lambda leaf: np.asarray(leaf)[1], erasers)
     alone = fit(name, key=keys[1])
-    if CATALOGUE[name].linear:
-        assert_allclose(second(FEATURES), alone(FEATURES), atol=0.01)
+    if CATALOGUE[name].linear or alone.history is None:
+        assert_allclose(edited(second), edited(alone), atol=0.01)
     else:  # long training amplifies rounding
         assert_allclose(second.history[:5], alone.history[:5], rtol=1e-3)
 
@@ -140,7 +146,7 @@ def test_a_new_learning_rate_does_not_recompile(name, caplog):
     assert not np.array_equal(other.history, usual.history)
 
 
-@each()
+@each(lambda method: not method.needs_label)
 def test_it_is_a_scikit_learn_step(name):
     step = ConceptEraser(name, quick(name)).fit(FEATURES, TASK, concept=CONCEPT)
     assert step.eraser_.options == fit(name).options
@@ -165,12 +171,15 @@ def test_the_commands_agree_with_fit(name, tmp_path, monkeypatch, capsys):
     found = tcr.fit(name, FEATURES, CONCEPT, task=TASK, split=SPLIT, options=options)
 
     erased = run(f"erase --method {name} --out erased{flags}")
-    assert_array_equal(tcr.load("erased")(FEATURES), found.eraser(FEATURES))
+    assert_array_equal(edited(tcr.load("erased")), edited(found.eraser))
     assert erased["strongest_leakage"] == found.scorecard.leakage
+    assert erased["needs_label"] == CATALOGUE[name].needs_label
     assert (erased["method"], erased["given"] == "task") == (
         plan_of(name).name,
         CATALOGUE[name].conditional,
     )
+    if erased["needs_label"]:
+        return
     compared = run(f"compare --methods {name}{flags}")["table"][1]
     assert (compared["failed"], compared["wga"]) == (0, erased["after"]["wga"])
     audited = run("audit --eraser erased --procedure covariance --maps 1")

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tcrjax as tcr
 from tests.erasers.methods import KEY, held_out_accuracy
+from tests.rows import spread_apart
 
 guard = functools.partial(tcr.erasers.tcr_guard, steps=300, learning_rate=1e-2, key=KEY)
 
@@ -88,3 +89,17 @@ def test_units_and_masked_rows_do_not_matter():
 def test_refuses_what_it_cannot_do(change, message):
     with pytest.raises(ValueError, match=message):
         guard(FEATURES, **{"concept": CONCEPT, "task": TASK} | change)
+
+
+def test_without_a_task_it_hides_a_difference_in_spread_and_is_not_conditional():
+    features, concept, *_ = spread_apart(2000)
+    eraser = tcr.erasers.tcr_guard(features, concept, key=jax.random.key(0), steps=200)
+
+    def ratio(rows):
+        return np.asarray(rows)[concept == 1, 3].std() / features[concept == 1, 3].std()
+
+    assert (
+        ratio(eraser(features)) < 0.3 < 0.9 < ratio(tcr.erasers.leace(features, concept)(features))
+    )
+    assert float(tcr.describe(eraser(features), concept).scores[0]) < 1e-5
+    assert not eraser.conditional

@@ -1,0 +1,169 @@
+"""BLUR: after LEACE, the noise that hides most of a concept for the variance that it costs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from tcrjax.core import as_scalar, check_count, hosted, is_traced, require_key, seed_of, to_jax
+from tcrjax.editing import PRIME, Affine, Noise
+
+from ._catalogue import catalogued
+from ._eraser import Eraser, make_eraser
+from ._white import Matrix, White, class_numbers, leading, whitened
+
+RATE_WEIGHT = 0.003  # of the information let through, beside the classes' differences
+BORROWED = 200  # rows that a concept class lends from all task classes to each
+MOST_TASK_CLASSES, MOST_CONCEPT_CLASSES, MOST_CONTRASTS = 9, 17, 8
+FAINT = 0.01  # a share of signal for which a direction is not kept
+STEPS, MAX_KEEP = 300, 256
+
+
+@catalogued(
+    "blur",
+    guarantee="LEACE's linear guard, given the task if there is one, up to the noise's own chance "
+    "correlation. Its lower nonlinear leakage is measured, not proved.",
+    needs_key=True,
+    conditional=True,
+    traceable=False,
+    stronger="double its strength, which is 1 by default",
+)
+def blur(
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    validation: Any = None,
+    given: Any = None,
+    units: Any = None,
+    strength: float = 1.0,
+    steps: int = STEPS,
+    max_keep: int = MAX_KEEP,
+) -> Eraser:
+    """Hide the concept from nonlinear attackers, by LEACE and then noise where it still shows.
+
+    Directions in which the concept's classes differ in covariance get much noise, and those that
+    hold the task or much variance get little. The noise is a hash of the row, so one row always
+    gives one output, in the input's coordinates. It is fitted on the host.
+
+    Args:
+        features, concept, weights: as for `leace`.
+        task: labels to keep. Only what goes beyond them is erased.
+        key: the seed of the noise. Required.
+        validation: not used.
+        given: labels to erase beyond, in place of the task's.
+        units: what counts as 1 in each column, when variance is weighed. By default the columns
+            share a unit, but for any with over 30 times the median spread.
+        strength: more gives up more of the representation for less leakage.
+        steps: the number of updates of the noise.
+        max_keep: the most directions kept at any strength.
+
+    >>> eraser = tcr.erasers.blur(features, concept, task=task, key=jax.random.key(0))
+    >>> np.allclose(eraser(features[:3]), eraser(features)[:3], atol=1e-6)
+    True
+    """
+    if is_traced(strength):
+        raise ValueError("`blur` is fitted on the host. Try each `strength` in a loop.")
+    strength = float(as_scalar(strength, "strength", 0, np.inf, strict=True))
+    steps, max_keep = check_count(steps, "steps"), check_count(max_keep, "max_keep")
+    seed = seed_of(require_key(key, "blur"), "blur")
+    white = whitened("blur", features, concept, task, given, weights, units)
+    return Channels(white, max_keep, units is not None).eraser(strength, seed, steps)
+
+
+class Channels:
+    """What the erasers of all strengths share, for one set of rows."""
+
+    def __init__(self, white: White, max_keep: int = MAX_KEEP, customised: bool = False) -> None:
+        self.white = white
+        self.settings = {"max_keep": max_keep}
+        self.settings |= {"customised": True} if customised else {}
+        self.settings |= {"unconditional": True} if white.given is None else {}
+        self.worth, self.axes = leading(white.worth, max_keep)
+        self.contrasts = _fewer(list(_contrasts(white, self.axes)), len(self.worth))
+
+    def eraser(self, strength: float, seed: int, steps: int = STEPS) -> Eraser:
+        passed, history = best_channel(self.worth, self.contrasts, strength, steps)
+        signal, axes = leading(passed)
+        rank = int((signal >= FAINT).sum())
+        # An eraser that keeps nothing still needs a column.
+        signal = np.append(np.minimum(signal[:rank], 1), [0] * (not rank))
+        axes = np.pad(self.axes @ axes[:, :rank], ((0, 0), (0, int(not rank))))
+        white, amplitude = self.white, axes * np.sqrt(signal)
+        noise_seed: Any = np.random.default_rng(seed).integers(PRIME, size=2, dtype=np.int32)
+        stages = [
+            *white.stages_into(amplitude),
+            Noise(white.cast(np.sqrt(1 - signal))[0], to_jax(noise_seed)),
+            Affine(*white.restoring(amplitude.T)),
+        ]
+        settings: Any = {"strength": strength, "steps": steps, "rank": rank} | self.settings
+        return to_jax(hosted(make_eraser)("blur", stages, white.cast(history)[0], **settings))
+
+
+def best_channel(
+    worth: Float[np.ndarray, "k"],
+    contrasts: Float[np.ndarray, "m k k"],
+    strength: float,
+    steps: int,
+) -> tuple[Matrix, Float[np.ndarray, "steps"]]:
+    """The share of signal `0 ≤ P ≤ I` to let through in white coordinates, and each step's loss.
+
+    The loss is `-tr(P diag(worth)) + strength (Σ tr(PΔPΔ) - RATE_WEIGHT log det(I - P))`. The sum
+    over `contrasts` is the leading term of the divergence between the classes' outputs. The last
+    term is twice the information let through, which limits what covariances do not show. The steps
+    are accelerated proximal ones, and without contrasts they end in reverse water-filling.
+    """
+    gains, contrasts = np.diag(worth).astype(np.float32), contrasts.astype(np.float32)
+    steepest = np.linalg.eigvalsh((contrasts @ contrasts).sum(axis=0)).max(initial=0)
+    size, price = 1 / (2 * strength * float(steepest) + 1e-3), strength * RATE_WEIGHT
+    passed = apart = earlier = earlier_apart = np.zeros_like(gains)
+    history = []
+    for step in range(steps):
+        momentum = step / (step + 3)
+        slope = 2 * strength * (apart + momentum * (apart - earlier_apart)) - gains
+        values, axes = np.linalg.eigh(passed + momentum * (passed - earlier) - size * slope)
+        short = 1 - values.astype(float)
+        noise = np.minimum((short + np.sqrt(short**2 + 4 * size * price)) / 2, 1)
+        earlier, passed = passed, (axes * (1 - noise).astype(np.float32)) @ axes.T
+        earlier_apart, apart = apart, (contrasts @ passed @ contrasts).sum(axis=0)
+        history.append(np.vdot(passed, strength * apart - gains) - price * np.log(noise).sum())
+    return passed.astype(float), np.array(history)
+
+
+def _contrasts(white: White, axes: Matrix) -> Iterator[Matrix]:
+    """How each concept class's covariance departs from the others', in each task class."""
+    rows, weights, concepts = (
+        white.sample.features @ axes,
+        white.sample.weights,
+        white.sample.concepts,
+    )
+    weights = weights / weights.mean()
+    by_class = white.given is not None and white.given.layout[0].classes
+    tasks = class_numbers(white.given, MOST_TASK_CLASSES) if by_class else np.zeros(len(rows), int)
+    for index in range(len(concepts.layout)):
+        classes = class_numbers(concepts.select([index]), MOST_CONCEPT_CLASSES)
+        sizes = np.zeros((tasks.max() + 1, classes.max() + 1))
+        sums = np.zeros((*sizes.shape, rows.shape[1], rows.shape[1]))
+        for cell in np.ndindex(sizes.shape):
+            own = (tasks == cell[0]) & (classes == cell[1])
+            sizes[cell], sums[cell] = weights[own].sum(), (rows[own].T * weights[own]) @ rows[own]
+        pooled = sums.sum(axis=0) / np.maximum(sizes.sum(axis=0), 1e-300)[:, None, None]
+        covariances = (sums + BORROWED * pooled) / (sizes + BORROWED)[..., None, None]
+        # A task class counts by its classes' harmonic mean size, which is how much it can teach.
+        counts = [own[own > 0] for own in sizes]
+        teaches = np.array([len(own) / (1 / own).sum() if len(own) > 1 else 0 for own in counts])
+        for task in np.flatnonzero(teaches):
+            present = covariances[task, sizes[task] > 0]
+            share = teaches[task] / teaches.sum() / len(present)
+            yield from 2 * np.sqrt(share) * (present - present.mean(axis=0))
+
+
+def _fewer(contrasts: list[Matrix], width: int) -> Float[np.ndarray, "m k k"]:
+    """The leading orthogonal mixtures. All of them together would give the same loss."""
+    flat = np.reshape(contrasts, (len(contrasts), width * width))
+    sizes, mixtures = leading(flat @ flat.T, MOST_CONTRASTS)
+    mixtures = mixtures[:, sizes > 1e-9 * sizes.sum()]
+    return (mixtures.T @ flat).reshape(mixtures.shape[1], width, width)

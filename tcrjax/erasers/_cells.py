@@ -1,0 +1,86 @@
+"""CELLS: quantise to a few outputs that serve the task, so that leakage can be bounded."""
+
+from typing import Any
+
+import numpy as np
+
+from tcrjax.core import check_count, hosted, to_jax
+from tcrjax.editing import Cells
+
+from ._catalogue import catalogued
+from ._eraser import Eraser, make_eraser
+from ._white import White, class_numbers, whitened
+
+
+@catalogued(
+    "cells",
+    guarantee="At most `levels` outputs for each task class. On held-out rows, `certify` then "
+    "bounds what any attacker reads, and `fit` reports that bound.",
+    needs_task=True,
+    conditional=True,
+    traceable=False,
+)
+def cells(
+    features: Any,
+    concept: Any,
+    *,
+    task: Any = None,
+    weights: Any = None,
+    key: Any = None,
+    validation: Any = None,
+    given: Any = None,
+    levels: int = 1,
+) -> Eraser:
+    """Keep only which task class a row seems to have, and how clearly.
+
+    After `leace(..., given=task)`, a linear discriminant that weights the task's classes equally
+    puts each row in a cell. The output is that cell's mean, in the input's coordinates, so nothing
+    but the task survives. It is fitted on the host.
+
+    Args:
+        features, concept, weights: as for `leace`.
+        task: the class labels to keep. Required.
+        key, validation: not used.
+        given: labels to erase beyond, in place of the task's.
+        levels: the cells for each task class, from its doubtful rows to its clear ones.
+
+    >>> eraser = tcr.erasers.cells(features, concept, task=task, levels=2)
+    >>> len(np.unique(eraser(features), axis=0))
+    4
+    """
+    if task is None:
+        raise ValueError("`cells` needs the task that it should keep. Pass `task=`.")
+    levels = check_count(levels, "levels")
+    return quantiser(whitened("cells", features, concept, task, given, weights, None), levels)
+
+
+def quantiser(white: White, levels: int) -> Eraser:
+    if len(white.task.layout) > 1 or white.task.layout[0].classes is None:
+        raise ValueError(
+            "`cells` needs `task` to be one label with classes. Bin continuous values, or combine "
+            "labels with `tcr.evaluation.intersect`."
+        )
+    rows, weights = white.rows @ white.task_axes, white.sample.weights
+
+    def means(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        members = [codes == code for code in np.unique(codes[codes >= 0])]
+        return np.array([np.average(values[own], 0, weights[own]) for own in members])
+
+    def nearness(points: np.ndarray) -> np.ndarray:
+        return rows @ points.T - (points**2).sum(axis=1) / 2
+
+    points = means(rows, class_numbers(white.task, len(rows)))
+    if levels > 1 and len(points) > 1:
+        scores = nearness(points)
+        guesses, leads = scores.argmax(axis=1), np.ptp(np.sort(scores)[:, -2:], axis=1)
+        codes = guesses * levels
+        for own in (guesses == guess for guess in np.unique(guesses)):
+            edges = np.quantile(leads[own], np.arange(1, levels) / levels)
+            codes[own] += np.searchsorted(edges, leads[own])
+        points = means(rows, codes)
+    codes = nearness(points).argmax(axis=1)
+    points = points[np.unique(codes)]
+    *stages, last = white.stages_into(white.task_axes @ points.T, -(points**2).sum(axis=1) / 2)
+    centres, origin = map(np.asarray, white.restoring(means(white.rows, codes)))
+    stages.append(Cells(last, *white.cast(centres + origin)))  # type: ignore[arg-type]
+    return to_jax(hosted(make_eraser)("cells", stages, levels=levels))

@@ -1,0 +1,150 @@
+"""The rows after LEACE, in coordinates that are white within task classes. All is in NumPy."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from tcrjax.core import (
+    Concepts,
+    Sample,
+    as_concepts,
+    gram_rows,
+    hosted,
+    is_traced,
+    safe_divide,
+    to_jax,
+    widen,
+)
+from tcrjax.editing import Affine, Scale, Transform, common_units
+from tcrjax.numerics import principal_axes
+
+from ._eraser import Eraser, concept_and_task
+from ._leace import leace
+
+BETWEEN = 0.01  # of the variance between classes is whitened too, for a task that has no noise
+NEGLIGIBLE = 1e-7  # of the largest variance of standardised columns; what LEACE removed is below it
+TASK_WEIGHT = 0.5  # of its best direction, where all the variance counts 1
+
+Matrix = Float[np.ndarray, "a b"]
+
+
+class White(NamedTuple):
+    """The fitting rows of positive weight.
+
+    Attributes:
+        linear: LEACE, given the label if there is one.
+        scale, read, write: its output is `scale`, then `@ read`, to be `rows`, and `write` undoes
+            `read`.
+        sample: the concepts and weights, with what the label leaves of `rows` as features.
+        given, task: the label within which they are white, and the one to keep.
+        worth: a quadratic form, for the share of variance and of the task that a direction holds.
+        task_axes: orthonormal directions of the task, the clearest first.
+    """
+
+    linear: Eraser
+    scale: Scale
+    read: Matrix
+    write: Matrix
+    rows: Matrix
+    sample: Any
+    given: Any
+    task: Any
+    worth: Matrix
+    task_axes: Matrix
+
+    def stages_into(self, matrix: Matrix, bias: Any = 0.0) -> list[Transform]:
+        """From the eraser's input to `rows @ matrix + bias`."""
+        into = Affine(*self.cast(self.read @ matrix, bias + np.zeros(matrix.shape[1])))
+        return [*self.linear.stages, *self.cast(self.scale), into]
+
+    def restoring(self, matrix: Matrix) -> tuple[Any, Any]:
+        """A matrix and bias that take `x` to `x @ matrix`, in the coordinates of the input."""
+        return self.cast(matrix @ self.write / self.scale.factor, self.scale.origin)
+
+    def cast(self, *trees: Any) -> Any:
+        dtype = jax.tree.leaves(self.linear.stages)[0].dtype
+        return to_jax(jax.tree.map(lambda leaf: np.asarray(leaf, dtype), trees))
+
+
+def whitened(
+    caller: str, features: Any, concept: Any, task: Any, given: Any, weights: Any, units: Any
+) -> White:
+    """`given` is the task by default. `units` is what counts as 1 in each column."""
+    if is_traced(features, concept, task, given, weights):
+        raise ValueError(f"`{caller}` is fitted on the host. Call it outside `jit` and `vmap`.")
+    sample: Any
+    sample, tasks = concept_and_task(features, concept, task, weights)
+    shape = np.shape(features)[:-1]
+    used = np.asarray(sample.weights) != 0
+    label = tasks if given is None else as_concepts(given, shape, "given", used.reshape(shape))
+    if units is not None and (np.shape(units) != sample.features.shape[1:] or min(units) <= 0):
+        raise ValueError("`units` must hold one positive number for each column of the features.")
+    sample, label, tasks = jax.tree.map(lambda leaf: np.asarray(leaf)[used], (sample, label, tasks))
+    linear = leace(sample.features, sample.concepts, weights=sample.weights, given=label)
+    erased = np.asarray(linear(widen(sample.features)), float)
+    spread = np.linalg.norm(
+        hosted(gram_rows)(sample.features.astype(float), sample.weights), axis=0
+    )
+    return White(linear, *_coordinates(sample.with_features(erased), spread, label, tasks, units))
+
+
+@hosted
+def _coordinates(sample: Any, spread: Any, given: Any, task: Any, units: Any) -> tuple[Any, ...]:
+    """`spread` is the columns' before LEACE, beside which its rounding is seen to be nothing."""
+    sample = sample.clean()
+    shares = sample.weights / sample.weights.sum()
+    mean = shares @ sample.features
+    rows = sample.features - mean
+    scale = Scale(mean, 1 / np.asarray(common_units(spread) if units is None else units, float))
+    rows, spread = rows * scale.factor, spread * scale.factor
+
+    left = rows - _explained(rows, given, shares)
+    within, whole = ((own.T * shares) @ own for own in (left, rows))
+    inverse = safe_divide(1, spread)
+    values, axes = leading((within + BETWEEN * (whole - within)) * np.outer(inverse, inverse))
+    kept = values > NEGLIGIBLE * max(float(values[0]), 1)
+    read = inverse[:, None] * axes[:, kept] / np.sqrt(values[kept])
+    write = (spread[:, None] * axes[:, kept] * np.sqrt(values[kept])).T
+    rows = rows @ read
+
+    between = _explained(rows, task, shares)
+    ratios, task_axes = leading((between.T * shares) @ between)
+    clarity = (ratios / (1 + ratios))[ratios > NEGLIGIBLE]
+    task_axes = task_axes[:, : len(clarity)]
+    worth = write @ write.T / (np.trace(whole) or 1)
+    worth += TASK_WEIGHT * (task_axes * clarity / clarity.max(initial=NEGLIGIBLE)) @ task_axes.T
+    sample = Sample(left @ read, sample.concepts, sample.weights)
+    return scale, read, write, rows, sample, given, task, worth, task_axes
+
+
+def _explained(rows: Matrix, label: Concepts | None, shares: np.ndarray) -> Matrix:
+    """The centred rows' regression on a label, and 0 where that is unknown."""
+    if label is None:
+        return np.zeros_like(rows)
+    columns: Any = Sample(rows, label, shares).clean().pooled().concepts.columns  # type: ignore[arg-type]
+    columns = columns - shares @ columns
+    columns = columns * safe_divide(1, np.sqrt(shares @ columns**2))
+    weighted = columns.T * shares
+    return columns @ (np.linalg.pinv(weighted @ columns, 1e-9, hermitian=True) @ (weighted @ rows))
+
+
+def leading(matrix: Matrix, most: int | None = None) -> tuple[Any, Any]:
+    """The largest eigenvalues and their vectors, also of an empty matrix."""
+    if not len(matrix):
+        return np.zeros(0), matrix
+    values, vectors = hosted(principal_axes)(matrix)  # type: ignore[arg-type]
+    return values[:most], vectors[:, :most]
+
+
+def class_numbers(label: Any, most: int) -> np.ndarray:
+    """For one label, each row's class or -1. The smallest are merged, and values are binned."""
+    known = np.ones(len(label.columns), bool) if label.known is None else label.known.all(axis=1)
+    if label.layout[0].classes is None:
+        values = label.columns[:, 0]
+        codes = np.searchsorted(np.quantile(values[known], [0.25, 0.5, 0.75]), values)
+    else:
+        codes = hosted(Concepts.one_hot)(label).argmax(axis=1)
+    places = np.argsort(np.argsort(-np.bincount(codes, known), kind="stable"))
+    return np.where(known, np.minimum(places[codes], most - 1), -1)
