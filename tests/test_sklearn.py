@@ -77,6 +77,19 @@ def test_names_and_index_are_kept_and_checked():
         step.fit(frame, concept=pd.Series(CONCEPT))
 
 
+def test_float64_leaves_nothing_in_the_sums_of_a_tables_categories():
+    people = census(3000)
+    table, male = people.drop(columns="sex"), (people.sex == "Male").to_numpy(float)
+
+    def read(rows):
+        rows = np.asarray(rows, np.float32).astype(float)
+        axes = np.linalg.svd((rows - rows.mean(0)) / rows.std(0), full_matrices=False)[0]
+        return ((axes.T @ (male - male.mean())) ** 2).sum() / male.var() / len(male)
+
+    edited = ConceptEraser(erase_y=True).fit_transform(table, people.sex)
+    assert read(edited) < 0.01 < 0.5 < read(edited + 3e-7 * male[:, None])
+
+
 def test_a_raw_table_goes_through_a_routed_pipeline():
     people = census()
     table = people.drop(columns=["sex", "rich"])

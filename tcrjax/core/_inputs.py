@@ -14,11 +14,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ._compile import is_traced
 from ._host import fits_host
+from ._warn import warn
 
 T = TypeVar("T")
 
 # Beyond these magnitudes the squares in a float32 covariance overflow or vanish.
 LARGEST, SMALLEST = 1e16, 1e-14
+ROWS_SEEN, MOST_ROUNDED = 64, 0.01  # the latter is a share of a column's variance
 SAVED_BFLOAT16 = np.dtype("V2")  # what `np.save` and `np.load` make of bfloat16
 
 
@@ -64,12 +66,33 @@ def as_numbers(values: Any, name: str) -> Any:
         raise ValueError(
             f"`{name}` must be an array, not {type(values).__name__}. Pass its output."
         )
+    if isinstance(array, np.ndarray) and array.dtype != dtype == np.float32:
+        _check_narrowing(array, name)
     try:
         with np.errstate(over="ignore"):
             return array if array.dtype == dtype else array.astype(dtype)
     except (TypeError, ValueError) as error:
         mend = " To have text columns encoded, pass a data frame." * (name == "features")
         raise ValueError(f"`{name}` must hold only numbers, but {error}.{mend}") from error
+
+
+def _check_narrowing(array: np.ndarray, name: str) -> None:
+    """Warn of a column, such as times in seconds since 1970, whose offset takes all the digits."""
+    if array.dtype.kind not in "fiu" or not array.size or not array.ndim or len(array) < 3:
+        return
+    rows = array[:: max(len(array) // ROWS_SEEN, 1)]
+    while rows.ndim > 2:
+        rows = rows[:, -1]
+    rows = rows.reshape(len(rows), -1).astype(float)
+    with np.errstate(all="ignore"):
+        spread, size = rows.var(axis=0), np.abs(rows[0])
+        lost = (rows - rows.astype(np.float32)).var(axis=0) > MOST_ROUNDED * spread
+        lost &= spread > (1e-11 * size) ** 2  # or else it is a constant, with float64's rounding
+    if lost.any():
+        warn(
+            f"`{name}` has a column near {rows[0, lost.argmax()]:.1e} whose values are too close "
+            "together for float32, so part of what it says is lost. Subtract its mean first."
+        )
 
 
 def _stacked(array: Any, name: str) -> Any:

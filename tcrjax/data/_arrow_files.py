@@ -31,6 +31,9 @@ class Tabular(Stored):
         super().__init__(origin, schema.names)
         self.rows, self.class_names = rows, _class_names(schema)
         self.fetched: Batch = {}
+        for index in (schema.pandas_metadata or {}).get("index_columns", []):
+            if isinstance(index, dict):
+                self.row_numbers = range(index["start"], index["stop"], index["step"])
 
     @abc.abstractmethod
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """Pair the rows of two files: by a key, or by position if nothing in them speaks against it."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -9,13 +10,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tcrjax.core import CellError, folded, is_gap, shown, unfloated
+from tcrjax.core import CellError, folded, is_gap, shown, unfloated, warn
 
-from ._cells import Cells, plain_arrow
+from ._cells import Cells, as_numpy, holds_vectors, plain_arrow
 from ._label_cells import tidy
 from ._names import ROW_INDEX
 from ._stored import Batch, Stored
 from ._table import Table
+
+# The search for keys that nobody named stays small beside the job.
+SAMPLED_ROWS, MOST_COLUMNS, LONGEST_KEY = 200, 20, 200
+FEWEST_KEYS, MOST_KEYS = 20, 500_000
 
 
 class Reordered(Stored):
@@ -104,6 +109,8 @@ def check_order(table: Table, features: Collection[str]) -> None:
     """Refuse two files whose rows, by a column that both have, are other rows."""
     for one, other in itertools.combinations([table, *table.beside], 2):
         own = {_identity(name): name for name in one.columns if name not in features}
+        if not table.key and own.keys().isdisjoint(map(_identity, other.columns)):
+            _warn_of_unshared_keys(one, other, features)
         for twin in other.columns:
             name = own.get(_identity(twin))
             # Rows that were matched by a key have kept their old numbers.
@@ -123,6 +130,36 @@ def check_order(table: Table, features: Collection[str]) -> None:
                     + f"To match them by that column, add --on {quote(name)}. " * unique
                     + "If the columns only share a name, rename one."
                 )
+
+
+def _warn_of_unshared_keys(one: Table, other: Table, features: Collection[str]) -> None:
+    """Keys that have another name in each file show by holding the same values."""
+    theirs = _possible_keys(other, features)
+    ours = _possible_keys(one, features) if theirs else {}
+    for (name, here), (twin, there) in itertools.product(ours.items(), theirs.items()):
+        if here != there and len(here) == len(there) and set(here) == set(there):
+            warn(
+                f"Rows are matched by position, but {name} in {one.origin} and {twin} in "
+                f"{other.origin} hold the same values in different orders. If those identify the "
+                "rows, save both as columns of one name, and give it to --on."
+            )
+            return
+
+
+def _possible_keys(table: Table, features: Collection[str]) -> dict[str, list[str]]:
+    """The columns whose every value is different, by what a message calls them."""
+    found, numbers = {}, table.stored.row_numbers
+    if numbers is not None and FEWEST_KEYS <= len(numbers) <= MOST_KEYS:
+        found["pandas' index"] = list(map(str, numbers))
+    for name in [own for own in table.columns if own not in features][:MOST_COLUMNS]:
+        with contextlib.suppress(ValueError, StopIteration):  # an unused column stops nothing
+            cells = next(table.stored.batches([name], SAMPLED_ROWS))[name]
+            first = [] if holds_vectors(cells) else list(map(str, as_numpy(cells).tolist()))
+            distinct = FEWEST_KEYS <= len(set(first)) == len(first)
+            if distinct and max(map(len, first)) <= LONGEST_KEY and table.count(name) <= MOST_KEYS:
+                title = f"column {name!r}" if _identity(name) else "pandas' index"
+                found[title] = _keys(table, name)
+    return found
 
 
 def _identity(name: str) -> str:

@@ -20,6 +20,7 @@ class Stored(Mapping[str, np.ndarray]):
     ragged = True  # whether its columns can differ in length
     nameless = False  # whether it is one array, whose name is not the file's own
     headerless = False  # whether it is a table with text, whose columns are only numbered
+    row_numbers: range | None = None  # pandas' index, if it was saved as a range and no column
     parts: Sequence[str] = ()  # the values of a `split` column that stands for its folders
 
     def __init__(self, origin: Path | str, names: Sequence[str]) -> None:

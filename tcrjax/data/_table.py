@@ -11,7 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import CellError, ColumnError, Encoding, Labels, Tally, UnclearColumnError, folded
+from tcrjax.core import (
+    CellError,
+    ColumnError,
+    Encoding,
+    Labels,
+    Tally,
+    UnclearColumnError,
+    as_numbers,
+    folded,
+)
 from tcrjax.core._labels import Kind
 
 from ._cells import as_matrix, as_numpy, as_texts, as_values, holds_vectors
@@ -178,7 +187,7 @@ class Table:
         own, values = dict(zip(encoding.inputs, batch, strict=True)), self.values(batch, start)
         cells = {name: values[column] for name, column in own.items()}
         rows = encoding.encode(cells, lambda name: self.locating(own[name], start), tally)
-        return rows.astype(np.float32)
+        return as_numbers(rows, "features").astype(np.float32, copy=False)
 
     def _matrix(
         self, name: str, cells: object, start: int, widths: dict[str, int] | None = None

@@ -151,6 +151,33 @@ def test_rows_are_matched_by_a_key_or_refused(run):
     assert "x.npy is one array, with no column 'key'" in error("x.npy --labels labels.csv --on key")
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_keys_of_different_names_are_not_passed_over_in_silence(run, shuffle):
+    labels = PEOPLE.sample(frac=1, random_state=0) if shuffle else PEOPLE
+    PEOPLE[["id", "age", "role"]].to_parquet("x.parquet")  # whose index is saved as a range
+    labels[["id", "sex"]].rename(columns={"id": "who"}).to_csv("named.csv", index=False)
+    labels[["sex"]].to_parquet("indexed.parquet")
+    for file, said in [
+        ("named.csv", "'id' in x.parquet and column 'who' in named.csv hold the same values"),
+        ("indexed.parquet", "pandas' index in x.parquet and pandas' index in"),
+    ]:
+        result = run(f"describe x.parquet --drop id --labels {file} --concepts sex")
+        assert result.status == 0 and (said in result.err if shuffle else not result.err)
+
+
+@pytest.mark.parametrize("others", [["age"], ["age", "role"]])
+def test_a_column_that_float32_cannot_resolve_is_said(run, others):
+    seconds = 30 * MALE + PEOPLE.age % 30
+    for start, lost in [(1_700_000_000, True), (1_700_000, False)]:
+        table = PEOPLE[[*others, "sex"]].assign(time=start + seconds)
+        table.to_csv("x.csv", index=False)
+        result = run("describe x.csv --concepts sex --json")
+        assert ("near 1.7e+09 whose values are too close" in result.err) == lost
+        assert (result.json()["scores"][0] < r_squared(seconds.to_frame(), MALE) - 0.01) == lost
+    with pytest.warns(UserWarning, match="too close together for float32"):
+        tcr.describe(PEOPLE[others].assign(time=1_700_000_000 + seconds), MALE)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
