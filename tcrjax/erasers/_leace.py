@@ -1,7 +1,6 @@
 """LEACE: least-squares concept erasure (Belrose et al., 2023)."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +16,7 @@ from tcrjax.core import (
     closed_form,
     compiled,
     is_traced,
+    warn,
 )
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
@@ -120,26 +120,12 @@ def leace(
         raise ValueError("`concept` is missing. Pass one label per row.")
     features = lazy_features(features)
     sample, _ = concept_and_task(features, concept, None, weights, lazy=True)
-    pooling: Pooling = None
-    if given is not None:
-        sample = with_given(sample, given, features.shape[:-1])
-        pooling = _check_pooling(sample, features.shape[-1], pooled)
-    # Moments take less memory, and the rows have the cheaper gradient.
-    if is_traced(sample) and not (restraint or on_disk(features)):
-        eraser, taken = _from_rows(sample, pooling)
-    else:
-        rows, blocks = features if on_disk(features) else sample.features, None
-        if given is not None:
-            nothing: Any = np.zeros((len(sample.weights), 0), sample.features.dtype)
-            sample, blocks = _erased_labels(sample.with_features(nothing), pooling)
-        solve = functools.partial(_from_moments, restraint, pooling, blocks)
-        eraser, taken = from_rows(solve, rows, sample)
+    eraser, taken = fit_rows(features, sample, given, pooled, **restraint)
     if taken is not None and not is_traced(taken) and float(taken) > MOST_TAKEN:
-        warnings.warn(
+        warn(
             f"The concept's direction differs among the classes of `given`, and erasing them all "
             f"takes {float(taken):.0%} of what the features say of those classes. To keep that, "
             "and leave those directions, pass `pooled=True`.",
-            stacklevel=2,
         )
     return warn_if_imprecise(eraser)
 
@@ -161,6 +147,24 @@ def _leace_given(*rows: Any, task: Any = None, given: Any = None, **options: Any
     return leace(*rows, given=task if given is None else given, **options)
 
 
+def fit_rows(
+    features: Any, sample: Sample, given: Any, pooled: bool | None = None, **restraint: Any
+) -> _Fitted:
+    """LEACE of `lazy_features` and their checked sample, without its warnings of the result."""
+    pooling: Pooling = None
+    if given is not None:
+        sample = with_given(sample, given, features.shape[:-1])
+        pooling = _check_pooling(sample, features.shape[-1], pooled)
+    # Moments take less memory, and the rows have the cheaper gradient.
+    if is_traced(sample) and not (restraint or on_disk(features)):
+        return _from_rows(sample, pooling)
+    rows, blocks = features if on_disk(features) else sample.features, None
+    if given is not None:
+        nothing: Any = np.zeros((len(sample.weights), 0), sample.features.dtype)
+        sample, blocks = _erased_labels(sample.with_features(nothing), pooling)
+    return from_rows(functools.partial(_from_moments, restraint, pooling, blocks), rows, sample)
+
+
 def _as_restraint(shrinkage: Any, max_norm: Any) -> Options:
     """Those of the two options that are set, as arrays."""
     found = {} if max_norm is None else {"max_norm": as_scalar(max_norm, "max_norm", 1)}
@@ -179,10 +183,9 @@ def _check_pooling(sample: Sample, width: int, pooled: bool | None) -> Pooling:
         return pools_by_default(given, len(sample.weights)) or "as supported"
     directions = len(independent_columns(Layout(concepts))) * len(given.classes or "-")
     if not pooled and directions >= width:
-        warnings.warn(
+        warn(
             f"Erasing within each class of `given` takes {directions} directions, and the features "
             f"have only {width}, so nothing may be left. Drop `pooled=False`.",
-            stacklevel=3,
         )
     return bool(pooled)
 

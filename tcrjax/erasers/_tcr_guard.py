@@ -13,6 +13,7 @@ from tcrjax.core import (
     Concepts,
     Layout,
     Sample,
+    Status,
     as_settings,
     check_count,
     compiled,
@@ -29,12 +30,19 @@ from tcrjax.numerics import (
     principal_axes,
     row_drawer,
     summed_mmd,
+    warn_if_imprecise,
 )
 
 from ._catalogue import Options, catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
-from ._leace import leace
-from ._rows import each_concept, independent_columns, nan_unless_finite, require_classes
+from ._leace import fit_rows
+from ._rows import (
+    each_concept,
+    independent_columns,
+    nan_unless_finite,
+    padded_for_batches,
+    require_classes,
+)
 
 # At strength 1: the share of variance that sets the rank, and the weight of MMD² in the loss.
 RANK_SHARE, MMD_WEIGHT = 0.7, 100.0
@@ -108,15 +116,21 @@ def tcr_guard(
         "batch_size": check_count(batch_size, "batch_size", 4),
         "max_keep": check_count(max_keep, "max_keep"),
     }
-    return _fit(sample, tasks, sizes, settings, key)
+    linear = fit_rows(sample.features, sample, tasks).eraser
+    sample, tasks = padded_for_batches((sample, tasks), batch_size)
+    return warn_if_imprecise(_fit(linear, sample, tasks, sizes, settings, key))
 
 
 @compiled
 def _fit(
-    sample: Sample, tasks: Concepts | None, sizes: Options, settings: Options, key: PRNGKeyArray
+    linear: Eraser,
+    sample: Sample,
+    tasks: Concepts | None,
+    sizes: Options,
+    settings: Options,
+    key: PRNGKeyArray,
 ) -> Eraser:
     steps, batch_size, max_keep = sizes["steps"], sizes["batch_size"], sizes["max_keep"]
-    linear = leace(sample.features, sample.concepts, weights=sample.weights, given=tasks)
     everyone = Concepts(jnp.ones((len(sample.weights), 1)), None, Layout([Concept("", 1, (0,))]))
     sample = jax.lax.stop_gradient(sample.with_concepts(sample.concepts, tasks or everyone).clean())
     scale = input_scale(sample)
@@ -164,7 +178,8 @@ def _fit(
     settings |= {"batch_size": batch_size} if batch_size != BATCH_SIZE else {}
     settings |= {"max_keep": max_keep} if max_keep != MAX_KEEP else {}
     settings |= {"unconditional": True} if tasks is None else {}
-    return make_eraser("tcr-guard", stages, history, steps=steps, **settings)
+    doubt = linear.status == Status.IMPRECISE.value
+    return make_eraser("tcr-guard", stages, history, doubt=doubt, steps=steps, **settings)
 
 
 def _orthonormal(columns: Float[Array, "d k"], kept: Array) -> Float[Array, "d k"]:

@@ -77,6 +77,7 @@ ITERATIVE = {
     "given": lambda x, c, t, s: tcr.describe(x, c, given=t).scores,
     "evaluate": lambda x, c, t, s: tcr.evaluation.evaluate(x, c, task=t, split=s).leakage,
     "conditional": lambda x, c, t, s: tcr.evaluation.conditional_leakage(x, c, task=t, split=s),
+    "guard": lambda x, c, t, s: tcr.erasers.tcr_guard(x, c, key=KEY, steps=5, batch_size=64)(x),
     "rlace": lambda x, c, t, s: tcr.erasers.rlace(x, c, key=KEY, steps=20).matrix,
     "leopard": lambda x, c, t, s: tcr.erasers.leopard(x, c, key=KEY, steps=5, batch_size=64)(x),
 }

@@ -102,6 +102,18 @@ def test_the_bootstrap_sees_past_it_and_training_says_that_it_cannot():
         assert tcr.edit(states, concept, tcr.erase(0), key=key, steps=1).status == 3
 
 
+@pytest.mark.slow
+def test_the_guard_keeps_its_guarantee_or_says_that_it_could_not():
+    states, concept = tokens()
+    rows, labels = flat(states, concept)
+
+    def guard(states):
+        return tcr.erasers.tcr_guard(states, concept, key=jax.random.key(0), steps=1, strength=0)
+
+    assert_allclose(guard(states).stages[0](rows), leace_map(rows, labels)(rows), atol=0.02)
+    assert jax.jit(guard)(states).status == tcr.Status.IMPRECISE
+
+
 def test_float32_says_that_it_lost_the_concept():
     describe, summarise = jax.jit(tcr.describe), jax.jit(tcr.moments)
     for massive in (0.3, 1, 4):
