@@ -27,6 +27,7 @@ nav:
       - Train with Flax: flax.md
       - Distil a classifier: distill.md
       - Use scikit-learn: sklearn.md
+      - Handle real activations: precision.md
       - Scale up: scale.md
   - Reference:
       - API: api.md

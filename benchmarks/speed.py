@@ -98,13 +98,13 @@ def time_scripts(folder, turns):
     for name, rows in zip("xc", made_up(20_000, 768), strict=True):
         np.save(folder / f"{name}.npy", rows)
     times, answers = {who: [] for who in SCRIPTS}, {}
-    for _ in range(turns):
+    for _ in range(1 + turns):  # the first reads the disk, and may write that bytecode
         for who, work in SCRIPTS.items():
             line, start = [sys.executable, "-c", SCRIPT.format(work), folder], time.perf_counter()
             printed = subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout
             times[who].append(time.perf_counter() - start)
             answers[who] = np.array(json.loads(printed))
-    return {who: Timing(np.median(times[who]), None, None, answers[who]) for who in SCRIPTS}
+    return {who: Timing(np.median(times[who][1:]), None, None, answers[who]) for who in SCRIPTS}
 
 
 def print_row(*cells):
@@ -158,15 +158,13 @@ def time_command(name, data, folder):
 
 def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one card
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # `pip` leaves every package with its bytecode
     usual = ["script", *JOBS, *COMMANDS]
     arguments = parser(__doc__)
     arguments.add_argument("--jobs", nargs="+", choices=[*usual, *LARGE_JOBS], default=usual)
     arguments.add_argument("--turns", type=int, default=3, help="of warm calls, for each")
     arguments = arguments.parse_args()
     jobs, turns, differing = arguments.jobs, arguments.turns, []
-    # A checkout has no bytecode until something writes it, where an installed package has.
-    package = Path(sys.modules["tcrjax"].__file__).parent
-    subprocess.run([sys.executable, "-m", "compileall", "-q", package], check=False)
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         if set(jobs) - set(COMMANDS):

@@ -16,7 +16,7 @@ import tcrjax as tcr
 
 DIS_STEPS, PEER_STEPS, COMPARED_STEPS = 200, 15, 5
 RLACE_STEPS, INLP_ROUNDS, SEEDS = 5000, 35, 256
-BATCHES, SERVED_ROWS = 40, 1000
+BATCHES, SERVED_ROWS, DIS_SEEDS = 40, 1000, 64
 PLAIN_LEACE = {"shrinkage": False, "constrain_cov_trace": False}
 
 
@@ -91,9 +91,8 @@ def leace(count, width, who, data):
     return Entry(lambda: fit().proj_left.cpu(), answer=lambda: fit()(rows[:100]).cpu())
 
 
-def batches(width, who, data):
+def batches(lengths, width, who, data):
     """Merge each batch into the moments, fit once, and then edit each batch."""
-    lengths = np.random.default_rng(0).integers(200, 2001, BATCHES)
     columns = (np.split(part, lengths.cumsum()[:-1]) for part in made_up(lengths.sum(), width))
     parts = list(zip(*columns, strict=True))
 
@@ -103,6 +102,8 @@ def batches(width, who, data):
         return [eraser(rows).block_until_ready() for rows, _ in parts][-1]
 
     if who == "tcrjax":
+        if jax.default_backend() == "gpu":  # where the peer's are
+            parts = [(jax.device_put(rows), concept) for rows, concept in parts]
         return Entry(ours)
     from concept_erasure import LeaceFitter
 
@@ -222,6 +223,17 @@ def many_seeds(who, data):
     return Entry(runner(None), answer=runner(optax.sgd(0.1)))
 
 
+def dis_seeds(who, data):
+    features, concept, task = train_rows(data)
+    keys = jax.random.split(jax.random.key(0), DIS_SEEDS)[: None if who == "tcrjax" else 1]
+
+    def eraser(key):
+        return tcr.erasers.tcr_dis(features, concept, task=task, key=key)
+
+    run = functools.partial(tcr.sweep, eraser, keys)
+    return Entry(run, answer=lambda: run().history[0, :COMPARED_STEPS])
+
+
 class Job(NamedTuple):
     """`tolerance` bounds the largest difference of answers, as a share of their largest entry."""
 
@@ -234,7 +246,7 @@ class Job(NamedTuple):
 JOBS = {
     "batches": Job(
         f"{BATCHES} batches of 200 to 2000 × 768, merged and edited",
-        functools.partial(batches, 768),
+        functools.partial(batches, np.random.default_rng(0).integers(200, 2001, BATCHES), 768),
         ["concept-erasure"],
         1e-4,
     ),
@@ -271,12 +283,25 @@ JOBS = {
 }
 
 # Sizes for an accelerator, which run only when they are named.
+LARGE_SIZES = (100_000, 768), (200_000, 4096)
 LARGE_JOBS = {
-    f"leace-{count}": Job(
-        f"LEACE fit, {count} × {width}",
-        functools.partial(leace, count, width),
-        ["concept-erasure"],
-        1e-3,
-    )
-    for count, width in [(100_000, 768), (200_000, 4096)]
+    **{
+        f"leace-{count}": Job(
+            f"LEACE fit, {count} × {width}",
+            functools.partial(leace, count, width),
+            ["concept-erasure"],
+            1e-3,
+        )
+        for count, width in LARGE_SIZES
+    },
+    **{
+        f"stream-{count}": Job(
+            f"{count} × {width} in batches of 10000, merged and edited",
+            functools.partial(batches, np.full(count // 10_000, 10_000), width),
+            ["concept-erasure"],
+            1e-3,
+        )
+        for count, width in LARGE_SIZES
+    },
+    "dis-seeds": Job(f"{DIS_SEEDS} seeds of TCR-DIS by `sweep`", dis_seeds, ["one seed"], 0.02),
 }
