@@ -278,13 +278,14 @@ def _merge(a: Moments, b: Moments, layout: Layout) -> Moments:
         mixed += between
         return mixed
 
-    gap_x, gap_c = (gap * safe_sqrt(share * rest) for gap in (gap_x, gap_c))
+    sign = xp.sign(share * rest)  # a negative count takes rows out, as a transfer bank does
+    gap_x, gap_c = (gap * safe_sqrt(sign * share * rest) for gap in (gap_x, gap_c))
     return Moments(
         count,
         origin,
         mix(mean_a, mean_b),
-        mix(a.covariance, b.covariance, xp.outer(gap_x, gap_x)),
-        mix(a.cross, b.cross, xp.outer(gap_x, gap_c)),
-        mix(a.concept_variance, b.concept_variance, gap_c**2),
+        mix(a.covariance, b.covariance, xp.outer(sign * gap_x, gap_x)),
+        mix(a.cross, b.cross, xp.outer(sign * gap_x, gap_c)),
+        mix(a.concept_variance, b.concept_variance, sign * gap_c**2),
         layout,
     )
