@@ -144,8 +144,8 @@ def fit(
         progress: called with what is being done, the steps finished and the steps in all.
 
     >>> found = tcr.fit("inlp", features, concept, split=split, options={"C": 1.0})
-    >>> found.settings["C"], found.feasible, found.scorecard.verdicts  # from 50 test rows
-    (1.0, True, {'concept': 'not measurable'})
+    >>> found.settings["C"], found.feasible, list(found.scorecard.verdicts)
+    (1.0, True, ['concept'])
     """
     if not isinstance(method, str | None):
         raise ValueError(

@@ -9,7 +9,7 @@ from tcrjax.erasers import Eraser, Progress, quiet
 from ._batches import rows_at
 from ._passes import count_of, passes_of
 from ._scrubber import Scrubber
-from ._solve import METHODS, RESTRAINT, Recipe
+from ._solve import METHODS, ORTHOGONAL, RESTRAINT, Recipe
 from ._tally import Tally
 
 CACHE = 2**30
@@ -60,7 +60,7 @@ def scrub(
     if method not in METHODS:
         raise ValueError(f"`method` must be 'leace' or 'sal' inside a model, but is {method!r}.")
     check_count(cache, "cache", 0)
-    total, options = count_of(batches), RESTRAINT | options if method == "leace" else options
+    total, options = count_of(batches), options if ORTHOGONAL[method] else RESTRAINT | options
     passes = passes_of(model, batches, sites, call, stream=not in_turn)
     erasers: dict[str, Eraser] = {}
 

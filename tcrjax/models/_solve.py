@@ -12,7 +12,8 @@ from tcrjax.numerics import Moments
 
 from ._tally import Tally, require_labels
 
-METHODS = "leace", "sal"
+ORTHOGONAL = {"leace": False, "sal": True}
+METHODS = tuple(ORTHOGONAL)
 # A much lower cap turns the edit onto a stream's massive activations, which the model needs.
 RESTRAINT = {"shrinkage": True, "max_norm": 16}
 
@@ -41,7 +42,7 @@ class Recipe(NamedTuple):
             found,
             origin=kept * found.origin,
             shift=kept * found.shift,
-            covariance=white if self.method == "sal" else about_zero,
+            covariance=white if ORTHOGONAL[self.method] else about_zero,
         )
         eraser = leace(found, **self.options)
         settings = eraser.settings | {"offset": jnp.asarray(self.offset, bool)}

@@ -1,6 +1,7 @@
 """Files that a release wrote must always load. Never rewrite them: a new format adds a folder.
 
 A new kind needs a file in the newest folder, saved with `notes={"rows": x, "outputs": value(x)}`.
+A scrubber's notes also name a "site", and an oracle eraser's hold the rows' "concept".
 """
 
 import json
@@ -23,7 +24,9 @@ def test_gives_the_output_that_it_gave_when_saved(path):
     recorded, loaded = read_notes(path), tcr.load(path)
     if "outputs" not in recorded:
         recorded = json.loads((path.parent / "outputs.json").read_bytes())
-    found = getattr(loaded, "encode", loaded)(np.float32(recorded["rows"]))
+    loaded = loaded[recorded["site"]] if "site" in recorded else loaded
+    labels = [np.array(recorded["concept"])] if "concept" in recorded else []
+    found = getattr(loaded, "encode", loaded)(np.float32(recorded["rows"]), *labels)
     expected = recorded.get("outputs", recorded.get(path.stem))
     np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-3)
     if "table" in recorded:
