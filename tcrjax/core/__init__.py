@@ -13,6 +13,7 @@ from ._compile import (
     is_traced,
     lightly_compiled,
     precise,
+    promptly_compiled,
     replace_if,
     status_of,
     worst,

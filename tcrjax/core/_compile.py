@@ -3,6 +3,7 @@
 import enum
 import functools
 import gc
+import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,9 +22,9 @@ T = TypeVar("T")
 
 MEMORY_MAPS, MOST_MAPS = Path("/proc/self/maps"), 40_000  # Linux allows a process 65,530
 FEW_ENTRIES = 2**22
-UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):  # later releases have only the newer code generator
-    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+# Later releases have only the newer code generator.
+OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+UNOPTIMISED = {"xla_backend_optimization_level": 0, **OLDER_GENERATOR}
 # Products that give tensor cores each float32 in several pieces, and so keep its digits.
 IN_PIECES = "BF16_BF16_F32_X6", "BF16_BF16_F32_X9", "TF32_TF32_F32_X3"
 _newly_traced = threading.Event()
@@ -103,14 +104,23 @@ def lightly_compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     Its machine code is then not optimised: it compiles in a quarter of the time, and runs in twice.
     """
-    usual, light = compiled(function), compiled(function, UNOPTIMISED)
+    return _eagerly_with(UNOPTIMISED, function, FEW_ENTRIES)
+
+
+def promptly_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`compiled`, for a loop of small products. On a CPU it compiles a third sooner."""
+    return _eagerly_with(OLDER_GENERATOR, function, math.inf)
+
+
+def _eagerly_with(options: dict[str, Any], function: Callable[P, T], most: float) -> Callable[P, T]:
+    usual, quick = compiled(function), compiled(function, options)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         entries = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs)))
         # Inside a caller's `jit` even a new array is traced, and only that `jit` may set options.
         eager = fits_host(args, kwargs, jax.device_put(0))
-        return (light if eager and entries <= FEW_ENTRIES else usual)(*args, **kwargs)
+        return (quick if eager and entries <= most else usual)(*args, **kwargs)
 
     return call
 

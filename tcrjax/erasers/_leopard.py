@@ -14,8 +14,8 @@ from tcrjax.core import (
     cast_like,
     check_count,
     check_width,
-    compiled,
     gram_rows,
+    promptly_compiled,
     require_key,
 )
 from tcrjax.numerics import batch_drawer, descend, pair_bandwidths, summed_mmd
@@ -105,7 +105,7 @@ def leopard(
     return _fit(sample, sizes, settings, require_key(key, "leopard"))
 
 
-@compiled
+@promptly_compiled
 def _fit(sample: Sample, sizes: Options, settings: Options, key: PRNGKeyArray) -> Eraser:
     sample = isotropic(sample.clean())
     rows = sample.features

@@ -13,7 +13,7 @@ from tcrjax.core import (
     cast_like,
     check_count,
     check_width,
-    compiled,
+    promptly_compiled,
     require_key,
 )
 from tcrjax.editing import linear
@@ -131,7 +131,7 @@ def nearest_relaxed(matrix: Float[Array, "d d"], rank: int, tracked: int) -> Rel
     return Relaxed(jnp.clip(values - jnp.interp(rank, traces, kinks), 0, 1), vectors)
 
 
-@compiled
+@promptly_compiled
 def _fit(sample: Sample, sizes: Options, settings: Options, key: PRNGKeyArray) -> Eraser:
     sample = isotropic(sample.clean())
     rows, layout = sample.features, sample.layout

@@ -16,8 +16,8 @@ from tcrjax.core import (
     Status,
     as_settings,
     check_count,
-    compiled,
     gram_rows,
+    promptly_compiled,
     require_key,
     safe_divide,
     safe_sqrt,
@@ -121,7 +121,7 @@ def tcr_guard(
     return warn_if_imprecise(_fit(linear, sample, tasks, sizes, settings, key))
 
 
-@compiled
+@promptly_compiled
 def _fit(
     linear: Eraser,
     sample: Sample,

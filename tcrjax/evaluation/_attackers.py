@@ -13,7 +13,7 @@ from scipy.linalg import cholesky, solve_triangular
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from tcrjax.core import compiled
+from tcrjax.core import promptly_compiled
 
 from ._network import SCHEDULE, WIDTH, network_scores
 from ._probes import Labelled
@@ -30,7 +30,7 @@ KERNEL_STOPS = 6, 15
 TREE_ROUNDS, MOST_TREES, TREE_BINS = 50, 300, 48
 MOST_HEADS = 64
 
-_network_scores = compiled(network_scores)
+_network_scores = promptly_compiled(network_scores)
 
 
 class Fold(NamedTuple):

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tcrjax.core import (
     as_setting,
     check_count,
-    compiled,
     lightly_compiled,
+    promptly_compiled,
     require_key,
     takes_frames,
 )
@@ -121,7 +121,7 @@ def mlp_leakage(
     )
 
 
-@compiled
+@promptly_compiled
 def _mlp_leakage(
     splits: Splits, key: PRNGKeyArray, depths: tuple[int, ...], rates: Array, epochs: int
 ) -> Float[Array, ""]:
