@@ -8,7 +8,7 @@ ABOUT = (
     "The stripes are planted: they agree with the digit's parity in 90% of train rows and half "
     "of the rest. Each digit has several rows, all in one split, with stripes of their own."
 )
-COPIES = 5  # a verdict needs more held-out rows than there are digits
+COPIES = 8  # a verdict needs more held-out rows than there are digits
 
 
 @job(print_erasure, "digits.npz, eraser.safetensors, metrics.json")

@@ -21,7 +21,7 @@ MILDEST, HARSHEST = -10, 10  # rungs, whose strength doubles at every second
 USUAL_STEPS = 8
 MOST_ATTACKED, MOST_FITTED = 4_000, 50_000  # rows, while choosing
 TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE given the task
-# Leakage grows as the first power of the attackers' rows, and falls as the second of the eraser's.
+# Nonlinear leakage grows as this power of the attackers' rows, and falls as that of the eraser's.
 ATTACKER_POWER, ERASER_POWER = 0.25, 0.35
 # Of the margin of a difference between validation and test readings. A full one is 95% sure, and
 # this is about 90%, which allows for having taken the first reading under the budget.
@@ -37,6 +37,31 @@ class Step(NamedTuple):
     @property
     def settings(self) -> Options:
         return {} if self.rung is None else {"strength": float(f"{2 ** (self.rung / 2):.3g}")}
+
+
+class Outlook(NamedTuple):
+    """How a concept's leakage on test rows follows from what the validation rows read.
+
+    Attributes:
+        more: the test rows, as a multiple of the validation rows.
+        gain: the precision of the last fit, as a multiple of the candidates'.
+        allowance: for chance.
+    """
+
+    more: float
+    gain: float
+    allowance: float
+
+    def expected(self, strongest: float, linear: float) -> float:
+        """What is linear is LEACE's error, whose square falls with the gain. Squares add.
+
+        An attacker with rows enough reads that error, and one with few its square times √rows.
+        """
+        linear, more = min(max(linear, 0), max(strongest, 0)), max(self.more, 1)
+        rest = (max(strongest, 0) ** 2 - linear**2) ** 0.5
+        linear *= max(self.gain**-0.5, more**0.5 / self.gain)
+        rest *= max(more**ATTACKER_POWER / self.gain**ERASER_POWER, 1)
+        return min(float(np.hypot(linear, rest)) + self.allowance, 1.0)
 
 
 class Choice(NamedTuple):
@@ -105,12 +130,14 @@ class _Ladder:
         more = min(data.counts()["test"], Judge.most_rows) / few.counts()["val"]
         first, final = precision(train), precision(rows)
         here, there = self.judge.margins(), self.judge.margins(more)
-        self.growth: dict[str, float] = {}
-        self.allowance: dict[str, float] = {}
-        for name in data.concepts:
-            gain = max(final[name] / max(first[name], 1), 1)
-            self.growth[name] = max(more**ATTACKER_POWER / gain**ERASER_POWER, 1)
-            self.allowance[name] = LUCK * float(np.hypot(here[name], min(there[name], limit / 2)))
+        self.outlooks = {
+            name: Outlook(
+                more,
+                max(final[name] / max(first[name], 1), 1),
+                LUCK * float(np.hypot(here[name], min(there[name], limit / 2))),
+            )
+            for name in data.concepts
+        }
 
     def steps(self, ending: bool = False) -> tuple[int, int]:
         return len(self.cards), max(len(self.cards) + 1, USUAL_STEPS * (not ending))
@@ -122,16 +149,15 @@ class _Ladder:
             self.cards[step] = self.judge.scorecard(edited)
         return self.cards[step]
 
-    def reading(self, steps: list[Step], name: str) -> float:
-        """The most that one attacker reads of a concept on average, or that one class leaks."""
+    def readings(self, steps: list[Step], name: str) -> tuple[float, float]:
+        """On average, the most that one attacker or one class shows, and what is linear."""
         found = [self.card(step).findings[name].after for step in steps]
         if found[0].attacker is None:
-            return 1.0
-        means = [
-            np.mean([own.attackers.get(one, 0) for own in found]) for one in found[0].attackers
-        ]
+            return 1.0, 0.0
+        names = found[0].attackers
+        means = {one: float(np.mean([own.attackers.get(one, 0) for own in found])) for one in names}
         spots = [max((spot.leakage.low for spot in own.hotspots), default=0) for own in found]
-        return float(np.max([*means, np.mean(spots)]))
+        return max(*means.values(), float(np.mean(spots))), means["linear"]
 
     def expected(self, step: Step) -> float:
         """What the test rows should read at most. One reading is noisy, so neighbours count."""
@@ -139,8 +165,7 @@ class _Ladder:
         if step.rung is not None:
             pair = [step._replace(rung=step.rung + side) for side in (-1, 1)]
             near += pair if self.cards.keys() >= {*pair} else []
-        ends = (self.reading(near, n) * own + self.allowance[n] for n, own in self.growth.items())
-        return min(max(ends), 1.0)
+        return max(own.expected(*self.readings(near, name)) for name, own in self.outlooks.items())
 
     def meets(self, step: Step) -> bool:
         return self.expected(step) <= self.limit
@@ -173,7 +198,8 @@ class _Ladder:
         steps = [step for step in self.in_order() if self.keeps_task(step)]
         serving = [step for step in steps if self.meets(step)]
         # Those within the readings' noise of the least leaky are as good as it.
-        least = min(map(self.expected, steps)) + max(self.allowance.values()) / 2
+        noise = max(own.allowance for own in self.outlooks.values())
+        least = min(map(self.expected, steps)) + noise / 2
         return (serving or [step for step in steps if self.expected(step) <= least])[0]
 
     def in_order(self) -> list[Step]:
