@@ -8,7 +8,8 @@ ABOUT = (
     "The stripes are planted: they agree with the digit's parity in 90% of train rows and half "
     "of the rest. Each digit has several rows, all in one split, with stripes of their own."
 )
-COPIES = 8  # a verdict needs more held-out rows than there are digits
+COPIES = 6  # a verdict needs more held-out rows than there are digits
+SHIFTED = 0.25
 
 
 @job(print_erasure, "digits.npz, eraser.safetensors, metrics.json")
@@ -18,7 +19,7 @@ def demo(
     """Erase a planted background from handwritten digits. Needs no download."""
     from tcrjax import data, workflows
 
-    digits = data.striped_digits(copies=COPIES)
+    digits = data.striped_digits(copies=COPIES, shifted=SHIFTED)
     columns = workflows.Columns(["stripes"], task="parity", source="image")
     rows = workflows.load_dataset(data.Table("striped digits", digits), columns, seed)
     summary = workflows.erase(rows.noting(ABOUT), "auto", workflows.Options(seed), out, progress)

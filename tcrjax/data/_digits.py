@@ -8,12 +8,13 @@ from tcrjax.evaluation import SPLITS
 SHARES = (0.6, 0.15, 0.25)
 
 
-def striped_digits(seed: int = 0, copies: int = 1) -> dict[str, np.ndarray]:
+def striped_digits(seed: int = 0, copies: int = 1, shifted: float = 0.0) -> dict[str, np.ndarray]:
     """scikit-learn's 8×8 digits, with planted stripes that are a shortcut to odd or even.
 
     The stripes are vertical or horizontal, with an amplitude from 1 to 4 and unit noise. Their
     direction agrees with the parity in 90% of train rows and in half of the others. Each digit
-    gives `copies` rows of one split, with stripes of their own.
+    gives `copies` rows of one split, with stripes of their own. A `shifted` share of them start
+    one line later, which no linear eraser can hide.
 
     Returns:
         The columns `features` (64 pixels), `stripes`, `parity` and `split`, and with several
@@ -33,7 +34,8 @@ def striped_digits(seed: int = 0, copies: int = 1) -> dict[str, np.ndarray]:
     vertical = odd == (random.random(count) < np.where(place == 0, 0.9, 0.5))
     bars = np.tile([1.0, 0.0], (8, 4))
     stripes = np.where(vertical[:, None], bars.ravel(), bars.T.ravel())
-    background = random.uniform(1, 4, (count, 1)) * stripes + random.normal(size=pixels.shape)
+    amplitude, noise = random.uniform(1, 4, (count, 1)), random.normal(size=pixels.shape)
+    background = amplitude * np.abs(stripes - (random.random((count, 1)) < shifted)) + noise
     return {
         "features": (pixels + background).astype(np.float32),
         "stripes": np.where(vertical, "vertical", "horizontal"),

@@ -1,6 +1,7 @@
 """Climb from the mildest edit to the harshest, until the scorecard's attackers meet a budget."""
 
 import dataclasses
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from tcrjax.core import settings_text
-from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Judge, Scorecard
+from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Judge, Leakage, Scorecard
 
 from ._blur import Channels
 from ._catalogue import Options
@@ -17,26 +18,25 @@ from ._eraser import Eraser
 from ._search import Progress
 from ._white import White, whitened
 
-MILDEST, HARSHEST = -10, 10  # rungs, whose strength doubles at every second
-USUAL_STEPS = 8
+MILDEST, HARSHEST = -5, 5  # rungs, whose strength doubles at each
+BETWEEN = 4  # the steps from one rung to the next
+USUAL_STEPS = 7
 MOST_ATTACKED, MOST_FITTED = 4_000, 50_000  # rows, while choosing
 TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE given the task
 # Nonlinear leakage grows as this power of the attackers' rows, and falls as that of the eraser's.
 ATTACKER_POWER, ERASER_POWER = 0.25, 0.35
-# Of the margin of a difference between validation and test readings. A full one is 95% sure, and
-# this is about 90%, which allows for having taken the first reading under the budget.
-LUCK = 0.75
+LUCK = 0.5  # of the 95% margin of a difference between validation and test readings
 
 
 class Step(NamedTuple):
     """One candidate. A `rung` places `blur` on its ladder."""
 
     method: str
-    rung: int | None = None
+    rung: float | None = None
 
     @property
     def settings(self) -> Options:
-        return {} if self.rung is None else {"strength": float(f"{2 ** (self.rung / 2):.3g}")}
+        return {} if self.rung is None else {"strength": float(f"{2.0**self.rung:.3g}")}
 
 
 class Outlook(NamedTuple):
@@ -52,15 +52,18 @@ class Outlook(NamedTuple):
     gain: float
     allowance: float
 
-    def expected(self, strongest: float, linear: float) -> float:
+    def expected(self, found: Leakage) -> float:
         """What is linear is LEACE's error, whose square falls with the gain. Squares add.
 
         An attacker with rows enough reads that error, and one with few its square times √rows.
         """
-        linear, more = min(max(linear, 0), max(strongest, 0)), max(self.more, 1)
-        rest = (max(strongest, 0) ** 2 - linear**2) ** 0.5
+        if found.attacker is None:
+            return 1.0
+        strongest = max([found.value, *(spot.leakage.low for spot in found.hotspots)])
+        linear, more = min(max(found.attackers["linear"], 0), strongest), max(self.more, 1)
+        rest = (strongest**2 - linear**2) ** 0.5
         linear *= max(self.gain**-0.5, more**0.5 / self.gain)
-        rest *= max(more**ATTACKER_POWER / self.gain**ERASER_POWER, 1)
+        rest *= more**ATTACKER_POWER / self.gain**ERASER_POWER
         return min(float(np.hypot(linear, rest)) + self.allowance, 1.0)
 
 
@@ -77,12 +80,7 @@ class Choice(NamedTuple):
 def climb(data: Dataset, limit: float, seed: int, progress: Progress) -> Choice:
     """Choose on the validation rows, and then fit on those too. Test rows are only counted."""
     ladder = _Ladder(data, limit, seed, progress)
-    if not ladder.meets(ladder.linear):
-        ladder.search()
-        classed = data.task is not None and data.task.classes
-        if classed and not any(map(ladder.serves, list(ladder.cards))):
-            ladder.card(Step("cells"))
-    chosen = ladder.best()
+    chosen = ladder.best(has_cells=data.task is not None and data.task.classes is not None)
     progress("fitting the choice on train and validation rows", *ladder.steps(ending=True))
     eraser = _Maker(data.take(data.split != TEST), seed)(chosen)
     tried = tuple(ladder.described(step, chosen) for step in ladder.in_order())
@@ -149,23 +147,20 @@ class _Ladder:
             self.cards[step] = self.judge.scorecard(edited)
         return self.cards[step]
 
-    def readings(self, steps: list[Step], name: str) -> tuple[float, float]:
-        """On average, the most that one attacker or one class shows, and what is linear."""
-        found = [self.card(step).findings[name].after for step in steps]
-        if found[0].attacker is None:
-            return 1.0, 0.0
-        names = found[0].attackers
-        means = {one: float(np.mean([own.attackers.get(one, 0) for own in found])) for one in names}
-        spots = [max((spot.leakage.low for spot in own.hotspots), default=0) for own in found]
-        return max(*means.values(), float(np.mean(spots))), means["linear"]
+    def alone(self, step: Step) -> float:
+        findings = self.card(step).findings
+        return max(own.expected(findings[name].after) for name, own in self.outlooks.items())
 
     def expected(self, step: Step) -> float:
         """What the test rows should read at most. One reading is noisy, so neighbours count."""
-        near = [step]
-        if step.rung is not None:
-            pair = [step._replace(rung=step.rung + side) for side in (-1, 1)]
-            near += pair if self.cards.keys() >= {*pair} else []
-        return max(own.expected(*self.readings(near, name)) for name, own in self.outlooks.items())
+        if step.rung is None:
+            return self.alone(step)
+        if step.rung % 1:
+            ends = [self.expected(Step("blur", step.rung // 1 + side)) for side in (0, 1)]
+            return float(np.interp(step.rung % 1, [0, 1], ends))
+        sides = (-1, 0, 1) if self.checked(step) else (0,)
+        # Leakage falls about as a power of the strength, so the mean is geometric.
+        return statistics.geometric_mean(self.alone(Step("blur", step.rung + n)) for n in sides)
 
     def meets(self, step: Step) -> bool:
         return self.expected(step) <= self.limit
@@ -175,32 +170,44 @@ class _Ladder:
         return not own < first - TASK_COST
 
     def serves(self, step: Step) -> bool:
-        return self.meets(step) and self.keeps_task(step)
+        return self.keeps_task(step) and self.meets(step)
 
-    def search(self) -> None:
-        """Find the mildest rung that meets the budget, or else the harshest that keeps the task."""
+    def search(self) -> Step:
+        """The mildest blur that meets the budget, or else one that loses the task, or the last."""
 
-        def far_enough(rung: int) -> bool:
+        def far_enough(rung: float) -> bool:
+            for side in (0, -1, 1):
+                self.card(Step("blur", rung + side))
             return self.meets(Step("blur", rung)) or not self.keeps_task(Step("blur", rung))
 
-        low, high = MILDEST - 1, HARSHEST
-        while high - low > 1:
-            middle = (low + high + 1) // 2
-            low, high = (low, middle) if far_enough(middle) else (middle, high)
-        # A lucky rung is found out by its neighbours.
-        for rung in range(high, HARSHEST + 1):
-            for near in range(max(rung - 1, MILDEST), min(rung + 1, HARSHEST) + 1):
-                self.card(Step("blur", near))
-            if far_enough(rung):
-                break
+        rung = 0
+        while rung < HARSHEST and not far_enough(rung):
+            rung += 1
+        while far_enough(rung) and rung > MILDEST and far_enough(rung - 1):
+            rung -= 1
+        below = range(BETWEEN - 1, 0, -1) if rung > MILDEST else ()
+        return next(
+            filter(self.meets, (Step("blur", rung - n / BETWEEN) for n in below)),
+            Step("blur", rung),
+        )
 
-    def best(self) -> Step:
-        steps = [step for step in self.in_order() if self.keeps_task(step)]
-        serving = [step for step in steps if self.meets(step)]
-        # Those within the readings' noise of the least leaky are as good as it.
+    def best(self, has_cells: bool) -> Step:
+        if self.serves(self.linear):
+            return self.linear
+        if self.serves(found := self.search()):
+            return found
+        if has_cells and self.serves(Step("cells")):
+            return Step("cells")
+        # None serves, so of those within chance of the least leaky, this keeps most.
+        steps = [step for step in self.in_order() if self.keeps_task(step) and self.checked(step)]
         noise = max(own.allowance for own in self.outlooks.values())
-        least = min(map(self.expected, steps)) + noise / 2
-        return (serving or [step for step in steps if self.expected(step) <= least])[0]
+        least = min(map(self.expected, steps))
+        return next(step for step in steps if self.expected(step) <= least + noise)
+
+    def checked(self, step: Step) -> bool:
+        """Whether it has the neighbours that would show a lucky reading, or needs none."""
+        rung = step.rung
+        return rung is None or all(Step("blur", rung + side) in self.cards for side in (-1, 1))
 
     def in_order(self) -> list[Step]:
         """From the one that keeps most."""

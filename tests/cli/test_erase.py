@@ -173,7 +173,7 @@ def test_the_demo_ends_in_removed(run):
     assert "The candidates" in Path("tcrjax-demo/report.html").read_text("utf-8")
     assert "planted" in Path("tcrjax-demo/report.html").read_text("utf-8")
     assert run("apply tcrjax-demo tcrjax-demo/digits.npz --out x.npy --json").json()["shape"] == [
-        5 * 1797,
+        6 * 1797,
         64,
     ]
 

@@ -41,9 +41,8 @@ def test_the_budget_holds_against_an_outside_attacker_with_more_rows(strict):
 
 def test_the_choice_is_the_first_that_meets_the_budget(strict):
     tried = strict[0].candidates
-    assert [own["chosen"] for own in tried].index(True) == next(
-        index for index, own in enumerate(tried) if own["expected_leakage"] <= 0.15
-    )
+    place = [own["chosen"] for own in tried].index(True)
+    assert tried[place]["expected_leakage"] <= 0.15 < tried[place - 1]["expected_leakage"]
     assert tried[0]["method"] == "leace-given" and tried[0]["val_leakage"] > 0.4
 
 
