@@ -45,7 +45,7 @@ def test_a_method_gets_the_task_its_options_and_a_seed():
         ConceptEraser(method, {"steps": 3}, seed).fit(FEATURES, TASK, concept=CONCEPT)
     assert calls[0]["task"] is TASK and calls[0]["steps"] == 3
     assert calls[0]["key"] == calls[1]["key"] != calls[2]["key"]
-    with pytest.raises(ValueError, match="one of inlp"):
+    with pytest.raises(ValueError, match=r"one of .*inlp"):
         ConceptEraser("magic").fit(FEATURES, CONCEPT)
     with pytest.raises(ValueError, match="'round': no chosen method has it"):
         ConceptEraser("inlp", {"round": 2}).fit(FEATURES, CONCEPT)

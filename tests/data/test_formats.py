@@ -240,7 +240,7 @@ def test_a_first_row_is_a_header_only_if_it_is_unlike_the_rest(tmp_path, text, n
 
 
 @pytest.mark.parametrize(
-    "bad", ['{"label": 1', '{"label": "one"}', "[1]", "oops", '{"label": NaN}']
+    "bad", ['{"label": 1', '{"label": "one"}', "[1]", "oops", '{"label": NaN}\noops']
 )
 def test_a_bad_json_line_is_named(tmp_path, bad):
     (tmp_path / "x.jsonl").write_text(f'{{"label": 0}}\n\n{bad}\n{{"label": 1}}\n')

@@ -62,7 +62,7 @@ def test_a_clean_erasure_meets_the_limit():
 @pytest.mark.parametrize(
     ("method", "change", "message"),
     [
-        ("magic", {}, "no method 'magic'. Use one of inlp, kram"),
+        ("magic", {}, "no method 'magic'. Use one of .*inlp, kram"),
         (FEATURES, {}, "name comes first"),
         ("leace+tcr-dis", {}, "no method"),
         ("splince", {"task": None}, "`task=`"),
