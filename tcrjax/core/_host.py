@@ -3,10 +3,9 @@
 Such a formula is written once, with `xp` in place of `jnp`.
 """
 
-import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import jax
@@ -37,14 +36,20 @@ else:
     xp = _Namespace()
 
 
-@contextlib.contextmanager
-def using_numpy(wanted: bool = True) -> Iterator[None]:
-    token = _ON_HOST.set(wanted)
-    try:
-        with np.errstate(all="ignore"):  # NaN is passed on in silence, as in compiled code
-            yield
-    finally:
-        _ON_HOST.reset(token)
+class using_numpy:
+    """A block in which `xp` is NumPy, or is not. A generator would slow the edit of one row."""
+
+    def __init__(self, wanted: bool = True) -> None:
+        self.wanted = wanted
+        self.silence = np.errstate(all="ignore")  # NaN is passed on, as in compiled code
+
+    def __enter__(self) -> None:
+        self.token = _ON_HOST.set(self.wanted)
+        self.silence.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self.silence.__exit__(*failure)
+        _ON_HOST.reset(self.token)
 
 
 def fits_host(*trees: Any) -> bool:

@@ -171,7 +171,7 @@ class Projection(Transform):
         edited, mean, dot = rows, self.mean[None], xp.dot
         for share in (1 - 2.0**-10, 1):
             edited = edited - dot(share * dot(edited - mean, self.read), self.write)
-        if on_host() and self.survives.all():
+        if on_host() and np.count_nonzero(self.survives) == len(self.survives):
             return edited
         return xp.where(self.survives[None] == 0, mean + 0 * edited, edited)
 
