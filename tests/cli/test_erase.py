@@ -168,7 +168,7 @@ def test_a_mistake_is_one_message_and_status_2(run, line, message):
 def test_the_demo_ends_in_removed(run):
     summary = run("demo --json").json()
     assert (summary["verdicts"], summary["met"]) == ({"stripes": "removed"}, True)
-    assert summary["before"]["wga"] < 0.75 < summary["after"]["wga"]
+    assert summary["scorecard"]["retained"] > 0.5 and summary["after"]["wga"] > 0.8
     assert summary["verdict"][0].startswith("The budget of 10% leakage is MET")
     assert "The candidates" in Path("tcrjax-demo/report.html").read_text("utf-8")
     assert "planted" in Path("tcrjax-demo/report.html").read_text("utf-8")
