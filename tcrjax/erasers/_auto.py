@@ -145,6 +145,7 @@ class _Ladder:
             self.progress(f"trying {step.method} {settings_text(step.settings)}", *self.steps())
             edited = np.asarray(self.make(step)(self.judge.data.features))
             self.cards[step] = self.judge.scorecard(edited)
+            self.judge.redeal((self.judge.seed + 1_000_003) % 2**32)
         return self.cards[step]
 
     def alone(self, step: Step) -> float:

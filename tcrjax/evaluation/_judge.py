@@ -173,6 +173,11 @@ class Judge:
         with workers() as pool:
             return self._attack(self.data.features, self._wild(self.data.features), pool)()
 
+    def redeal(self, seed: int) -> None:
+        """Deal new folds, so that the luck of the next reading is its own."""
+        self.seed = seed
+        self.trials = {name: self.rows.trial(name, seed) for name in self.trials}
+
     def independent_rows(self) -> dict[str, float]:
         """By concept, the independent rows in equal classes that the held-out ones are worth."""
         return {name: independent_rows(own) if own else 0 for name, own in self.trials.items()}
