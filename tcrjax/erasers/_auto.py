@@ -1,6 +1,5 @@
 """Climb from the mildest edit to the harshest, until the scorecard's attackers meet a budget."""
 
-import dataclasses
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from tcrjax.core import settings_text
-from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Judge, Leakage, Scorecard
+from tcrjax.evaluation import EASY_MARGIN, TEST, TRAIN, VAL, Dataset, Judge, Leakage, Scorecard
 
 from ._blur import Channels
 from ._catalogue import Options
@@ -26,6 +25,7 @@ TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE given th
 # Nonlinear leakage grows as this power of the attackers' rows, and falls as that of the eraser's.
 ATTACKER_POWER, ERASER_POWER = 0.25, 0.35
 LUCK = 0.5  # of the 95% margin of a difference between validation and test readings
+ROOM = 1.2  # times the test rows' margin, under which "removed" is the usual verdict
 
 
 class Step(NamedTuple):
@@ -114,10 +114,8 @@ class _Ladder:
         self.cards: dict[Step, Scorecard] = {}
 
         def judge(rows: Dataset, tested: np.ndarray) -> Judge:
-            roles = np.where(tested, TEST, TRAIN)
-            return Judge(
-                dataclasses.replace(rows, split=roles), key=jax.random.key(seed), limit=limit
-            )
+            rows = rows.noting(split=np.where(tested, TEST, TRAIN))
+            return Judge(rows, key=jax.random.key(seed), limit=limit)
 
         def precision(rows: Dataset) -> dict[str, float]:
             return judge(rows, np.ones(len(rows.split), bool)).independent_rows()
@@ -132,7 +130,7 @@ class _Ladder:
             name: Outlook(
                 more,
                 max(final[name] / max(first[name], 1), 1),
-                LUCK * float(np.hypot(here[name], min(there[name], limit / 2))),
+                _allowance(here[name], there[name], limit),
             )
             for name in data.concepts
         }
@@ -187,10 +185,8 @@ class _Ladder:
         while far_enough(rung) and rung > MILDEST and far_enough(rung - 1):
             rung -= 1
         below = range(BETWEEN - 1, 0, -1) if rung > MILDEST else ()
-        return next(
-            filter(self.meets, (Step("blur", rung - n / BETWEEN) for n in below)),
-            Step("blur", rung),
-        )
+        between = (Step("blur", rung - count / BETWEEN) for count in below)
+        return next(filter(self.meets, between), Step("blur", rung))
 
     def best(self, has_cells: bool) -> Step:
         if self.serves(self.linear):
@@ -227,6 +223,12 @@ class _Ladder:
             "val_wga": card.balanced_wga,
             "keeps_task": self.keeps_task(step),
         }
+
+
+def _allowance(val_margin: float, test_margin: float, limit: float) -> float:
+    """For chance, and for the test rows' interval if they are so many that it takes little."""
+    interval = ROOM * test_margin * (test_margin <= EASY_MARGIN * limit)
+    return max(LUCK * float(np.hypot(val_margin, min(test_margin, limit / 2))), interval)
 
 
 def _accuracy(card: Scorecard) -> float:

@@ -23,7 +23,9 @@ def _budget(found: Any) -> str:
     card, chosen = found.scorecard, next(own for own in found.candidates if own["chosen"])
     budget, read = f"budget of {100 * card.limit:g}% leakage", max(card.leakage.values())
     if found.within_budget:
-        return f"The {budget} is MET, with {read:.0%} on test rows."
+        high = max(own.after.high for own in card.findings.values())
+        unsure = f' Their interval reaches {high:.0%}, so the verdict stops short of "removed".'
+        return f"The {budget} is MET, with {read:.0%} on test rows." + unsure * (high >= card.limit)
     if not found.feasible:
         return (
             f"The {budget} is NOT MET. On validation rows, no eraser that keeps the task was "

@@ -46,7 +46,7 @@ from ._text import (
     utility_table,
 )
 from ._utility import Fairness, Head, equalised
-from ._verdict import VERDICTS, Finding
+from ._verdict import EASY_MARGIN, VERDICTS, Finding
 
 __all__ = [
     "Estimate",
