@@ -1,3 +1,6 @@
+import functools
+
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,6 +10,7 @@ from tcrjax.erasers import first_rounds, inlp
 from tests.erasers.methods import (
     CONCEPT,
     FEATURES,
+    KEY,
     PARTLY,
     SEVERAL,
     THREE,
@@ -63,6 +67,59 @@ def test_one_round_on_white_features_guards():
     white = np.linalg.svd(centred, full_matrices=False)[0]
     values = FEATURES[:, 0] ** 2
     assert_allclose(cross_covariance(inlp(white, values, rounds=1)(white), values), 0, atol=1e-5)
+
+
+def test_the_strongest_penalty_guards_in_one_round_at_any_scale_spectrum_and_weight():
+    for units, weight in ((1, 1), (1e6, 1), (np.float32([300, 1, 1, 0.1]), 1e4)):
+        rows, weights = FEATURES * units, np.full(200, weight, np.float32)
+        gap = cross_covariance(rows, CONCEPT).reshape(1, -1)
+        limit, usual = (inlp(rows, CONCEPT, weights=weights, rounds=1, C=C) for C in (0, 1e-2))
+        assert_allclose(matrix_of(limit), without(gap), atol=1e-4)
+        assert np.abs(matrix_of(usual) - without(gap)).max() > 1e-2
+
+
+def test_by_class_removes_the_probe_of_one_task_class_drawn_at_random():
+    task = np.arange(200) % 3
+    weights, rows = task < 2, scaled(FEATURES[task < 2])  # the third class is masked
+    own = [without(logistic(rows[task[weights] == k], CONCEPT[task == k])) for k in (0, 1)]
+    drawn = set()
+    for key in jax.random.split(KEY, 8):
+        eraser = inlp(
+            FEATURES, CONCEPT, task=task, weights=weights, key=key, rounds=1, by_class=True
+        )
+        errors = [np.abs(matrix_of(eraser) - matrix).max() for matrix in own]
+        assert min(errors) < 1e-3 < max(errors)
+        drawn.add(np.argmin(errors))
+    assert drawn == {0, 1} and eraser.options["inlp"]["by_class"]
+
+
+def test_dropout_finds_the_copy_that_a_probe_of_unprojected_features_never_needs():
+    # The concept is in two equal columns, so a plain probe only ever finds their sum.
+    rows = np.c_[FEATURES[:, :1], FEATURES[:, :3]]
+    fit = functools.partial(inlp, rows, CONCEPT, key=KEY, rounds=4, autoregressive=False)
+    plain = matrix_of(fit())
+    assert_orthogonal_projection(plain, 3)
+    assert_allclose(matrix_of(fit(dropout=0.0)), plain, atol=1e-5)
+    assert_orthogonal_projection(matrix_of(fit(dropout=0.5)), 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"by_class": True, "key": KEY}, "task="),
+        ({"by_class": True, "key": KEY, "task": FEATURES[:, 0]}, "has classes"),
+        ({"by_class": True, "task": THREE}, "key="),
+        ({"dropout": 0.1}, "key="),
+        ({"dropout": 2, "key": KEY}, "dropout"),
+        (
+            {"by_class": True, "task": THREE, "min_score": 0, "validation": (FEATURES, CONCEPT)},
+            "concept, task",
+        ),
+    ],
+)
+def test_the_random_modes_name_what_they_lack(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        inlp(FEATURES, CONCEPT, **arguments)
 
 
 def test_nothing_is_removed_for_a_constant_concept_or_constant_features():
