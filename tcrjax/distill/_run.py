@@ -106,7 +106,7 @@ def _variants(methods: Sequence[str], settings: Settings) -> list[list[Variant]]
     if unknown := [name for name in names if name not in METHODS]:
         raise ValueError(f"There is no method {unknown[0]!r}. Use any of: {', '.join(METHODS)}.")
     return [
-        [Variant(name, beta, concepts) for beta in settings.betas(name)]
+        [Variant(name, beta, concepts) for beta in settings.betas(name, concepts)]
         for name in names
         for concepts in (settings.concepts if name == "tcr" else [None])
     ]

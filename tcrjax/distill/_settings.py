@@ -12,6 +12,14 @@ LEAST = {"shift": 0, "batch": 2, "bank": 2}
 DROPS = 150 / 240, 180 / 240, 210 / 240
 STUDENT = "student", "epochs", "learning_rate"
 SHARED = "schedule", "batch", "weight_decay", "shift"  # by the teacher and the students
+# The paper's Table 7: TCR's β for each crop grid, at each of these numbers of concepts.
+PAPER_CONCEPTS = 2, 5, 10, 20
+PAPER_BETAS = {
+    1: (30.0, 20.0, 10.0, 1.0),
+    2: (5.0, 2.0, 0.2, 0.9),
+    3: (6.0, 1.3, 1.0, 0.8),
+    4: (0.9, 1.0, 2.0, 2.0),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Settings:
     batch: int = 64
     weight_decay: float = 5e-4
     shift: int = 4
-    concepts: tuple[int, ...] = (20,)
+    concepts: tuple[int, ...] = (20, 10)
     grid: int = 3
     crop_images: int = 50_000
     bank: int = 2048
@@ -36,13 +44,17 @@ class Settings:
     fitnet_beta: tuple[float, ...] = (100.0,)
     spkd_beta: tuple[float, ...] = (3000.0,)
     topkd_beta: tuple[float, ...] = (4.0,)
-    tcr_beta: tuple[float, ...] = (0.8,)
+    tcr_beta: tuple[float, ...] = ()  # none means the paper's
     rips_passes: int = 16
     rips_clouds: int = 200_000
     rips_epochs: int = 1000
     checkpoint_seconds: float = 60.0
 
-    def betas(self, method: str) -> tuple[float, ...]:
+    def betas(self, method: str, concepts: int | None = None) -> tuple[float, ...]:
+        if concepts is not None and not self.tcr_beta:
+            # Off the paper's table, its nearest entry stands in.
+            nearest = min(PAPER_CONCEPTS, key=lambda count: abs(math.log(count / concepts)))
+            return (PAPER_BETAS[min(self.grid, max(PAPER_BETAS))][PAPER_CONCEPTS.index(nearest)],)
         return getattr(self, f"{method}_beta", (0.0,))
 
     def rate_at(self, epoch: int, part: float) -> float:
@@ -65,6 +77,7 @@ PRESETS = {
         learning_rate=0.1,
         schedule="cosine",
         shift=2,
+        concepts=(20,),
         crop_images=2000,
         fitnet_beta=(10.0,),
         spkd_beta=(300.0,),
@@ -89,6 +102,10 @@ def settings_of(preset: str, changes: Mapping[str, Any]) -> Settings:
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:
+    if name == "tcr_beta" and isinstance(default, tuple):
+        if value in ("paper", (), []):
+            return ()
+        default = (0.0,)
     if isinstance(default, tuple):
         values = value if value and isinstance(value, tuple | list) else [value]
         return tuple(dict.fromkeys(_checked(name, one, default[0]) for one in values))

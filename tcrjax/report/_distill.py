@@ -25,7 +25,10 @@ GAP = 2
 
 
 def distill_page(summary: dict[str, Any], crops: np.ndarray, teacher: TCR) -> str:
-    settings = [[n, ", ".join(map(str, np.atleast_1d(v)))] for n, v in summary["settings"].items()]
+    settings = [
+        [name, ", ".join(map(str, np.atleast_1d(value))) or "the paper's"]
+        for name, value in summary["settings"].items()
+    ]
     with drawing():
         return render(
             "distill.html",

@@ -11,7 +11,8 @@ import tcrjax as tcr
 from tcrjax.distill._experiment import best_of
 from tcrjax.distill._methods import Extras
 from tcrjax.distill._networks import ARCHITECTURES
-from tcrjax.distill._settings import Settings
+from tcrjax.distill._run import _variants
+from tcrjax.distill._settings import Settings, settings_of
 from tcrjax.distill._training import initial_state
 from tcrjax.workflows._distill import Folder
 from tests.distill.tiny import DATA, SETTINGS, TINY
@@ -103,3 +104,19 @@ def test_the_choice_is_the_most_recoverable_that_keeps_accuracy():
 def test_the_papers_rate_drops_after_epochs_150_180_and_210():
     factors = [Settings(learning_rate=1).rate_at(epoch, 0.5) for epoch in range(240)]
     assert_allclose(factors, np.repeat([1, 0.1, 0.01, 0.001], [150, 30, 30, 30]))
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "expected"),
+    [
+        ("paper", {}, {20: [0.8], 10: [1]}),
+        ("paper-shufflenet", {"grid": 1, "concepts": [2, 5]}, {2: [30], 5: [20]}),
+        ("paper", {"grid": 7, "concepts": [1, 100]}, {1: [0.9], 100: [2]}),
+        ("paper", {"tcr_beta": [3, 4]}, {20: [3, 4], 10: [3, 4]}),
+        ("small", {"concepts": 10, "grid": 2}, {10: [1]}),
+        ("small", {"concepts": 10, "grid": 2, "tcr_beta": "paper"}, {10: [0.2]}),
+    ],
+)
+def test_the_papers_beta_goes_by_concepts_and_grid(preset, changes, expected):
+    groups = _variants(["tcr"], settings_of(preset, changes))
+    assert {group[0].concepts: [one.beta for one in group] for group in groups} == expected
