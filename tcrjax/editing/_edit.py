@@ -1,8 +1,9 @@
 """Train a transform so that the TCR of its output meets a target."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import jax
@@ -46,6 +47,9 @@ from ._targets import Target, loss
 from ._transforms import Chain, Rowwise, Scale, Transform, mlp
 
 ROWS_IN_CACHE = 4096  # of all the edits that `vmap` trains at once on a CPU
+OPTIMIZERS: dict[str, Any] = {"adam": optax.adam, "sgd": functools.partial(optax.sgd, momentum=0.9)}
+
+Optimizer: TypeAlias = optax.GradientTransformation | Literal["adam", "sgd"] | None
 
 
 class Fit(Shown):
@@ -89,7 +93,7 @@ def edit(
     key: PRNGKeyArray,
     steps: int = 200,
     learning_rate: Any = 1e-2,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer = None,
     transform: Callable[..., Array] | None = None,
     score: JointScore = MSE(),
     interaction: Interaction = Overlap(),
@@ -112,7 +116,8 @@ def edit(
             `preserve` then keeps the scores of the same batch, and `before` and `after` describe
             one batch.
         learning_rate: the peak of Adam's cosine decay. It may be traced.
-        optimizer: any optax optimiser, in place of that Adam and its `learning_rate`.
+        optimizer: "sgd" for SGD with momentum 0.9 on that schedule, or any optax optimiser, which
+            brings its own rate.
         transform: the starting point: `tcr.linear`, `tcr.mlp`, or any Equinox module of one row.
             It sees the features as they are. The default is a residual MLP that starts as the
             identity, scales its own inputs, and returns the features' units.
@@ -172,8 +177,11 @@ def edit(
 
 
 def check_optimizer(optimizer: Any) -> None:
-    if optimizer is not None and not hasattr(optimizer, "init"):
-        raise ValueError(f"`optimizer` must be one such as `optax.sgd(0.1)`, not {optimizer!r}.")
+    named = optimizer is None or (isinstance(optimizer, str) and optimizer in OPTIMIZERS)
+    if not named and not hasattr(optimizer, "init"):
+        raise ValueError(
+            f"`optimizer` must be 'adam', 'sgd' or one such as `optax.sgd(0.1)`, not {optimizer!r}."
+        )
 
 
 class _Plan(eqx.Module):
@@ -184,7 +192,7 @@ class _Plan(eqx.Module):
     steps: int = eqx.field(static=True)
     batch_size: int | None = eqx.field(static=True)
     learning_rate: Float[Array, ""]
-    optimizer: optax.GradientTransformation | None = eqx.field(static=True)
+    optimizer: Optimizer = eqx.field(static=True)
     noise: Float[Array, "..."] | None
     clean_share: Float[Array, ""]
     clean_target: Target | None
@@ -220,7 +228,10 @@ def _train(
         transform, eqx.is_inexact_array, is_leaf=lambda node: isinstance(node, Scale)
     )
     schedule = optax.cosine_decay_schedule(plan.learning_rate, plan.steps)
-    optimizer = optax.with_extra_args_support(plan.optimizer or optax.adam(schedule))
+    chosen = plan.optimizer or "adam"
+    optimizer = optax.with_extra_args_support(
+        OPTIMIZERS[chosen](schedule) if isinstance(chosen, str) else chosen
+    )
     shape = plan.batch_size or len(sample.features), sample.features.shape[1]
     add_noise = noise_source(shape, sample.features.dtype, plan.noise, noise_key)
     draw_batch = None if plan.batch_size is None else batch_drawer(sample, plan.batch_size)

@@ -56,7 +56,7 @@ class Recipe(NamedTuple):
     options: Options  # for `edit`
     hidden: int
     settings: Options  # also for `edit`, and recorded in the eraser
-    target_weights: Options  # only recorded
+    recorded: Options  # only recorded
     own_score: bool
 
 
@@ -130,13 +130,16 @@ def _train(
     fit = edit(
         inputs, sample.concepts, key=edit_key, transform=network, weights=sample.weights, **options
     )
-    settings = recipe.settings | recipe.target_weights
+    settings = recipe.settings | recipe.recorded
     settings |= {"steps": options["steps"], "hidden": recipe.hidden}
-    if recipe.own_score or options["optimizer"] is not None:
+    own_optimizer = hasattr(options["optimizer"], "init")
+    if options["optimizer"] == "sgd":
+        settings["sgd"] = True
+    if recipe.own_score or own_optimizer:
         settings["customised"] = True
     if options["batch_size"] < len(inputs):
         settings["batch_size"] = options["batch_size"]
-    if options["optimizer"] is not None:
+    if own_optimizer:
         del settings["learning_rate"]
     # Scores ignore the output's mean, so Adam moves it by rounding error alone. It is set to 0.
     outputs = fit.transform.apply(inputs)

@@ -13,9 +13,8 @@ from ._catalogue import catalogued, table
 from ._eraser import Eraser
 from ._network import GivenRows, Method, Recipe, all_classes, fit_network, positions, rows_per_step
 
-# TCR-ERA's probes pay this times half their logits' variance, whatever the number of rows.
-LOGIT_PENALTY = 0.07
 SEARCHED = "task_weight", "clean_task_weight", "noise", "clean_share"
+PAPER_PROBES = {"whiten": False, "task_weight": 0.3, "noise": 0.6, "clean_share": 0.25}
 
 
 @catalogued(
@@ -24,10 +23,18 @@ SEARCHED = "task_weight", "clean_task_weight", "noise", "clean_share"
     needs_key=True,
     precedes=True,
     # A trace of a rare concept escapes an unweighted probe, and of a balanced one does not.
-    grid=lambda width, rank: table(
-        SEARCHED, (1.0, 0.9, 0.28, 0.25), (0.85, 0.85, 0.33, 0.3), (0.3, 0.0, 0.7, 0.25)
-    ),
-    fallback=table(SEARCHED, (0.3, 0.0, 0.7, 0.5), (0.1, 0.0, 0.7, 0.5), (0.03, 0.0, 0.5, 0.6)),
+    grid=lambda width, rank: [
+        *table(SEARCHED, (1.0, 0.9, 0.28, 0.25), (0.3, 0.0, 0.7, 0.25)),
+        *table(
+            [*SEARCHED, "logit_penalty"], (1.0, 0.6, 0.33, 0.25, 0.15), (0.85, 0.7, 0.33, 0.3, 0.15)
+        ),
+        PAPER_PROBES | {"learning_rate": 1e-2},
+    ],
+    fallback=[
+        *table(SEARCHED, (0.3, 0.0, 0.7, 0.5), (0.1, 0.0, 0.7, 0.5), (0.03, 0.0, 0.5, 0.6)),
+        PAPER_PROBES | {"learning_rate": 1e-2, "steps": 400},
+        PAPER_PROBES | {"learning_rate": 0.1, "sgd": True},
+    ],
     compared=5,
 )
 def tcr_era(
@@ -46,6 +53,9 @@ def tcr_era(
     task_weight: Any = 0.3,
     clean_task_weight: Any = 0.0,
     hidden: int = 256,
+    whiten: bool = True,
+    logit_penalty: Any = 0.07,
+    sgd: bool = False,
     score: JointScore | None = None,
     optimizer: optax.GradientTransformation | None = None,
     then: Method | None = None,
@@ -62,8 +72,13 @@ def tcr_era(
         task_weight: the weight of keeping the task. Less leaks less, and keeps less.
         clean_task_weight: that weight during the steps without noise. Any weight leaves a trace of
             the concept, which a probe can read if the concept's classes are of equal size.
-        score: by default `BCE` with the whitened penalty, which a network cannot evade by
-            changing coordinates, or `MSE()` if any label is continuous.
+        whiten: penalise the probes' logits, which a network cannot evade by changing coordinates.
+            Otherwise they are the paper's, `BCE(C=0.01)`, which let it keep more of the task, and
+            leave more of the concept to nonlinear probes.
+        logit_penalty: what a whitened probe pays for half its logits' variance, whatever the
+            number of rows.
+        sgd: train by SGD with momentum, which needs a larger `learning_rate`, in place of Adam.
+        score: in place of those probes. If any label is continuous, the default is `MSE()`.
         then: an eraser to finish with, as for `tcr_dis`. `leace` makes the linear guard exact,
             but takes most of the task too unless `task_weight` is small.
 
@@ -78,18 +93,20 @@ def tcr_era(
     keeping = as_settings(task_weight=task_weight, clean_task_weight=clean_task_weight)
     batch_size = rows_per_step(sample, batch_size)
     count = batch_size if batch_size < len(sample.weights) else widen(sample.weights).sum()
-    whitened = BCE(1 / (LOGIT_PENALTY * count), whiten=True)
+    penalty = as_setting(logit_penalty, "logit_penalty", strict=True)
+    probes = BCE(widen(1 / (penalty * count)), whiten=True) if whiten else BCE()
     options = {
         "target": erase(concepts) + preserve(kept) * keeping["task_weight"],
         "clean_target": erase(concepts) + preserve(kept) * keeping["clean_task_weight"],
-        "score": score or (whitened if all_classes(sample, tasks) else MSE()),
+        "score": score or (probes if all_classes(sample, tasks) else MSE()),
         "interaction": Overlap(),
         "q": 1,  # at 2 the push on a small score fades, and training stalls while it still leaks
         "steps": check_count(steps, "steps"),
         "batch_size": batch_size,
-        "optimizer": optimizer,
+        "optimizer": optimizer or ("sgd" if sgd else None),
     }
     hidden = check_count(hidden, "hidden")
     settings["clean_share"] = as_setting(clean_share, "clean_share", 0, 1)
-    recipe = Recipe("tcr-era", options, hidden, settings, keeping, own_score=score is not None)
+    recorded = keeping | {"whiten": bool(whiten), "logit_penalty": penalty}
+    recipe = Recipe("tcr-era", options, hidden, settings, recorded, own_score=score is not None)
     return fit_network(rows, sample, tasks, recipe, require_key(key, "tcr_era"), then)

@@ -15,7 +15,7 @@ from ._dataset import (
     known_rows,
 )
 from ._draw import draw_split, split_units
-from ._evaluate import Evaluation, Metrics, evaluate
+from ._evaluate import Evaluation, Metrics, evaluate, largest_leakage
 from ._figures import (
     evaluate_rows,
     group_warnings,

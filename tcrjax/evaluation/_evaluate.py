@@ -236,6 +236,13 @@ def _evaluate(splits: Splits, has_task: bool) -> Evaluation:
     return Evaluation(train, val, test, status, concepts.names, task_classes, groups)
 
 
+def largest_leakage(train: Sample, val: Sample) -> Float[Array, ""]:
+    """The linear leakage that `select` limits, of clean rows."""
+    splits = Splits(train, val, val)
+    leakages = [_linear_leakage(splits, index)[0] for index in range(len(train.layout))]
+    return jnp.abs(jnp.stack(leakages)).max()
+
+
 def _at_least_two(classes: Any) -> tuple[Any, ...]:
     """A constant label is encoded as the second of two classes."""
     return classes if len(classes) > 1 else (None, *classes)

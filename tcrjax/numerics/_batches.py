@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from tcrjax.core import Sample, shares
+from tcrjax.core import Sample, replace_if, shares
 
 T = TypeVar("T")
+
+CHECK_EVERY = 50
 
 
 def row_drawer(weights: Float[Array, "n"], size: int) -> Callable[[PRNGKeyArray], Array]:
@@ -48,8 +50,12 @@ def descend(
     optimizer: optax.GradientTransformation,
     steps: int,
     key: PRNGKeyArray,
+    done: Callable[[T], Bool[Array, ""]] | None = None,
 ) -> tuple[T, Float[Array, "steps"]]:
-    """The parameters after `steps` updates on a random loss, and that loss at each step."""
+    """The parameters after `steps` updates on a random loss, and that loss at each step.
+
+    `done` is asked every `CHECK_EVERY` steps. Once it holds, updates end and the last loss repeats.
+    """
 
     def step(state: tuple[Any, Any], key: PRNGKeyArray) -> tuple[tuple[Any, Any], Array]:
         value, gradient = jax.value_and_grad(loss)(state[0], key)
@@ -57,5 +63,18 @@ def descend(
         return (optax.apply_updates(state[0], updates), moments), value
 
     start = parameters, optimizer.init(parameters)  # type: ignore[arg-type]
-    (parameters, _), history = jax.lax.scan(step, start, jax.random.split(key, steps))
-    return parameters, history
+    keys = jax.random.split(key, steps)
+    if done is None:
+        (parameters, _), history = jax.lax.scan(step, start, keys)
+        return parameters, history
+
+    def step_until_done(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, Array]:
+        (last, stopped), (key, due) = carry, inputs
+        state, value = last = replace_if(~stopped, lambda: step(last[0], key), last)
+        stopped = replace_if(due & ~stopped, lambda: done(state[0]), stopped)
+        return (last, stopped), value
+
+    first = start, jnp.zeros((), jax.eval_shape(loss, parameters, key).dtype)
+    due = jnp.arange(1, steps + 1) % CHECK_EVERY == 0
+    (last, _), history = jax.lax.scan(step_until_done, (first, jnp.array(False)), (keys, due))
+    return last[0][0], history

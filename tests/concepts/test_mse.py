@@ -129,3 +129,21 @@ def test_stability():
             distance = tcr.topology.bottleneck(original.diagram, moved.diagram)
             assert 0 < distance <= np.abs(moved.saddles - original.saddles).max() + 1e-7
             assert distance <= 0.02 * size * np.linalg.norm(direction)
+
+
+def test_corollary_1_the_diagram_moves_in_proportion_to_a_networks_weights():
+    weights, direction = np.random.default_rng(0).normal(size=(2, 4, 4))
+
+    def ratios(activation):
+        first, *moved = (
+            tcr.describe(activation(FEATURES @ (weights + size * direction)), MIXED).diagram
+            for size in (0, 1e-3, 1e-2)
+        )
+        return np.array([tcr.topology.bottleneck(first, one) for one in moved]) / [1e-3, 1e-2]
+
+    smooth = ratios(np.tanh)
+    assert_allclose(smooth[0], smooth[1], rtol=0.2)
+    # A network that jumps at these weights is not Lipschitz in them, and no constant serves.
+    start = FEATURES @ weights
+    jumping = ratios(lambda rows: np.tanh(rows) + np.sign(rows - start))
+    assert jumping[0] > 5 * jumping[1] > 5 * smooth[1]

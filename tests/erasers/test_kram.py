@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -58,6 +60,39 @@ def test_the_published_objective_is_a_cost_on_two_rate_distortion_scores():
     bound = 200 / 2 * np.log2(1 + 4 / (200 * 0.5))
     assert_allclose(cost - bound, frozen.history[0], atol=1e-4)
     assert abs(after.scores[1] - before.scores[1]) > 0.01
+
+
+def test_spread_sets_the_inputs_scale_and_anneal_lowers_the_rate():
+    fit = functools.partial(kram, FEATURES, CONCEPT, key=KEY, steps=1, learning_rate=0)
+    assert_allclose(
+        fit(spread=0.01).stages[0](FEATURES) * 100, fit().stages[0](FEATURES), atol=1e-5
+    )
+    # Both take the same first step, and halfway down its cosine the second is half as long.
+    start = fit().stages[1].layers[0].matrix
+    one, plain, annealed = (
+        fit(steps=steps, learning_rate=1e-4, anneal=anneal).stages[1].layers[0].matrix - start
+        for steps, anneal in ((1, 0), (2, 0), (2, 1))
+    )
+    assert_allclose(annealed - one, (plain - one) / 2, atol=1e-6)
+    assert np.abs(plain - one).max() > 1e-4
+
+
+def test_stops_at_the_first_check_within_the_leakage_limit():
+    (train, concept, _), (val, val_concept, _) = shifted(0), shifted(1)
+    rows, labels, split = np.r_[train, val], np.r_[concept, val_concept], np.repeat([0, 1], 1400)
+    split[-1] = 2
+    validation = val[:-1], val_concept[:-1]
+
+    def fit(limit):
+        eraser = kram(train, concept, key=KEY, validation=validation, leakage_limit=limit)
+        found = tcr.evaluation.evaluate(eraser(rows), labels, split=split)
+        updates = (eraser.history != eraser.history[-1]).sum() + 1
+        return updates, max(abs(found.train.leakage), abs(found.val.leakage))
+
+    first, leakage = fit(1.0)
+    later, less = fit(float(leakage) - 0.01)
+    assert first == 50 < later < 500 and later % 50 == 0 and less <= leakage - 0.01
+    assert fit(0.0)[0] == 500
 
 
 def test_refusals():

@@ -2,10 +2,12 @@ import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA
 
+from tcrjax.concepts import BCE
 from tcrjax.erasers import leace, tcr_dis, tcr_era
 from tests.oracles import leace_map, logistic_gain, r_squared
 from tests.rows import correlated, three_classes
@@ -88,6 +90,14 @@ def test_direct_erasure_of_several_concepts_keeps_the_task():
     # In float64, or the probe would read the task from the rounding in the erased directions.
     by_leace = leace_map(FEATURES, np.c_[CONCEPT, np.eye(3)[concepts["kind"]]])(FEATURES)
     assert r_squared(erased, TASK) > 0.3 > 0.05 > r_squared(by_leace, TASK)
+
+
+def test_the_papers_probes_and_sgd_are_options_that_an_eraser_remembers():
+    named = tcr_era(FEATURES, CONCEPT, key=KEY, whiten=False, sgd=True, learning_rate=0.1, **SHORT)
+    sgd = optax.sgd(optax.cosine_decay_schedule(0.1, 20), momentum=0.9)
+    spelled = tcr_era(FEATURES, CONCEPT, key=KEY, score=BCE(C=0.01), optimizer=sgd, **SHORT)
+    assert_allclose(named.history, spelled.history, atol=1e-5)
+    assert (named.refit(FEATURES, CONCEPT, task=TASK, key=KEY).history == named.history).all()
 
 
 @pytest.mark.parametrize("method", [tcr_dis, tcr_era])
