@@ -1,65 +1,70 @@
-"""The TCR paper's Figure 2 on HateXplain: worst-group accuracy as the train rows change."""
+"""The TCR paper's Figure 2 on HateXplain: worst-group accuracy as the train rows change.
 
-import dataclasses
-import json
-import sys
+Finished runs are kept in --out, so the same command resumes. Delete them after changing the code.
+"""
+
 from pathlib import Path
 
 import numpy as np
-from common import DATA_SETS, parser
+from common import load, parser
 from matplotlib.figure import Figure
+from protocol import BASELINES, dataset, mean_and_spread, percent, print_table, runs_of
 
 import tcrjax as tcr
-from tcrjax import data, workflows
 
-METHODS = ["leace", "leace-given", "tcr-dis+leace"]
-SEEDS = 3
-# Each sweep keeps one number of train rows, which its scarcest group allows at every value.
+METHODS = [*BASELINES, "tcr-era", "tcr-dis+leace", "leace-given"]
+ROWS = 800  # as many as the scarcest group allows at every value
+USUAL = {"imbalance": 0.5, "agreement": 0.9}
 SWEEPS = {
-    "imbalance": ("Label imbalance P(y = 0)", [0.5, 0.6, 0.7, 0.8], 1600),
-    "agreement": ("Spurious correlation P(y = c)", [0.5, 0.65, 0.8, 0.9], 800),
+    "imbalance": ("Label imbalance P(y = 0)", [0.5, 0.6, 0.75]),
+    "agreement": ("Spurious correlation P(y = c)", [0.5, 0.7, 0.9]),
 }
 
 
-def resampled(table, **regime):
-    """The table with its train rows resampled. Validation and test rows stay as they are."""
-    columns = {name: np.asarray(values) for name, values in table.columns.items()}
-    train = np.flatnonzero(columns["split"] == "train")
-    chosen = tcr.evaluation.resample(columns["concept"][train], columns["task"][train], **regime)
-    rows = np.concatenate([train[chosen], np.flatnonzero(columns["split"] != "train")])
-    return dataclasses.replace(table, columns={name: v[rows] for name, v in columns.items()})
+def resampled(features, concept, task, split, **regime):
+    """The set with its train rows resampled. Validation and test rows stay as they are."""
+    train = np.flatnonzero(split == "train")
+    chosen = tcr.evaluation.resample(concept[train], task[train], size=ROWS, **regime)
+    rows = np.concatenate([train[chosen], np.flatnonzero(split != "train")])
+    return dataset(features[rows], concept[rows], task[rows], split[rows])
 
 
-def draw(axes, values, tables):
-    for index, rows in enumerate(zip(*tables, strict=True)):
-        colour = f"C{index - 1}" if index else "grey"
-        mean, spread = 100 * np.array([(row["wga"], row["wga_sd"] or 0) for row in rows]).T
-        axes.errorbar(values, mean, spread, marker="o", color=colour, label=rows[0]["method"])
-        missed = np.array([row["feasible"] not in (None, row["runs"]) for row in rows])
+def draw(axes, values, results):
+    """A hollow point missed the leakage limit in some run."""
+    rows = []
+    for method in results[0]:
+        colour = f"C{METHODS.index(method)}" if method in METHODS else "black"
+        runs = [found[method] for found in results]
+        mean = np.array([percent(own, "wga").mean() for own in runs])
+        missed = np.array([any(run.get("feasible") is False for run in own) for own in runs])
+        line = ":" if method == "unedited" else "-"
+        axes.plot(values, mean, f"o{line}", color=colour, label=method)
         axes.plot(np.array(values)[missed], mean[missed], "o", color=colour, mfc="white", zorder=3)
+        cells = zip(runs, missed, strict=True)
+        rows.append(
+            [method, *(mean_and_spread(percent(r, "wga")) + "*" * int(m) for r, m in cells)]
+        )
+    print_table([axes.get_xlabel(), *map(str, values)], rows)
 
 
-def main():
+def main(argv=None):
     arguments = parser(__doc__)
     arguments.add_argument("--out", type=Path, default=Path("runs/regimes"))
-    arguments = arguments.parse_args()
-    table = data.read_table(arguments.data / DATA_SETS["hatexplain"])
-    columns = workflows.Columns(["concept"], task="task")
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    arguments.add_argument("--seeds", type=int, default=3)
+    arguments = arguments.parse_args(argv)
+    rows = load(arguments.data, "hatexplain")
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    def runs(regime):
+        out = arguments.out / "imbalance-{imbalance}-agreement-{agreement}".format(**regime)
+        data = resampled(*rows, **regime)
+        return runs_of(data, arguments.methods, arguments.seeds, out, details=False)
+
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
     panels = figure.subplots(1, 2)
-    for axes, (name, (title, values, size)) in zip(panels, SWEEPS.items(), strict=True):
-        tables = []
-        for value in values:
-            rows = workflows.load_dataset(resampled(table, size=size, **{name: value}), columns, 0)
-            out = arguments.out / f"{name}-{value}"
-            tables.append(
-                workflows.compare(rows, METHODS, SEEDS, workflows.Options(), out)["table"]
-            )
-            found = {row["method"]: (round(row["wga"], 3), row["feasible"]) for row in tables[-1]}
-            print(name, value, json.dumps(found), file=sys.stderr, flush=True)
-        draw(axes, values, tables)
-        axes.set(xlabel=f"{title}, {size} train rows", ylabel="Test worst-group accuracy (%)")
+    for axes, (name, (title, values)) in zip(panels, SWEEPS.items(), strict=True):
+        axes.set(xlabel=title, ylabel="Test worst-group accuracy (%)")
+        draw(axes, values, [runs(USUAL | {name: value}) for value in values])
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(arguments.out / "regimes.png", dpi=110)
 
