@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from tcrjax.core import settings_text
-from tcrjax.evaluation import EASY_MARGIN, TEST, TRAIN, VAL, Dataset, Judge, Leakage, Scorecard
+from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Judge, Scorecard
 
 from ._blur import Channels
 from ._catalogue import Options
 from ._cells import quantiser
 from ._eraser import Eraser
+from ._outlook import Outlook, allowance
 from ._search import Progress
 from ._white import White, whitened
 
@@ -22,10 +23,6 @@ BETWEEN = 4  # the steps from one rung to the next
 USUAL_STEPS = 7
 MOST_ATTACKED, MOST_FITTED = 4_000, 50_000  # rows, while choosing
 TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE given the task
-# Nonlinear leakage grows as this power of the attackers' rows, and falls as that of the eraser's.
-ATTACKER_POWER, ERASER_POWER = 0.25, 0.35
-LUCK = 0.5  # of the 95% margin of a difference between validation and test readings
-ROOM = 1.2  # times the test rows' margin, under which "removed" is the usual verdict
 
 
 class Step(NamedTuple):
@@ -37,34 +34,6 @@ class Step(NamedTuple):
     @property
     def settings(self) -> Options:
         return {} if self.rung is None else {"strength": float(f"{2.0**self.rung:.3g}")}
-
-
-class Outlook(NamedTuple):
-    """How a concept's leakage on test rows follows from what the validation rows read.
-
-    Attributes:
-        more: the test rows, as a multiple of the validation rows.
-        gain: the precision of the last fit, as a multiple of the candidates'.
-        allowance: for chance.
-    """
-
-    more: float
-    gain: float
-    allowance: float
-
-    def expected(self, found: Leakage) -> float:
-        """What is linear is LEACE's error, whose square falls with the gain. Squares add.
-
-        An attacker with rows enough reads that error, and one with few its square times √rows.
-        """
-        if found.attacker is None:
-            return 1.0
-        strongest = max([found.value, *(spot.leakage.low for spot in found.hotspots)])
-        linear, more = min(max(found.attackers["linear"], 0), strongest), max(self.more, 1)
-        rest = (strongest**2 - linear**2) ** 0.5
-        linear *= max(self.gain**-0.5, more**0.5 / self.gain)
-        rest *= more**ATTACKER_POWER / self.gain**ERASER_POWER
-        return min(float(np.hypot(linear, rest)) + self.allowance, 1.0)
 
 
 class Choice(NamedTuple):
@@ -128,9 +97,10 @@ class _Ladder:
         here, there = self.judge.margins(), self.judge.margins(more)
         self.outlooks = {
             name: Outlook(
+                self.judge.independent_rows()[name],
                 more,
                 max(final[name] / max(first[name], 1), 1),
-                _allowance(here[name], there[name], limit),
+                allowance(here[name], there[name], limit),
             )
             for name in data.concepts
         }
@@ -223,12 +193,6 @@ class _Ladder:
             "val_wga": card.balanced_wga,
             "keeps_task": self.keeps_task(step),
         }
-
-
-def _allowance(val_margin: float, test_margin: float, limit: float) -> float:
-    """For chance, and for the test rows' interval if they are so many that it takes little."""
-    interval = ROOM * test_margin * (test_margin <= EASY_MARGIN * limit)
-    return max(LUCK * float(np.hypot(val_margin, min(test_margin, limit / 2))), interval)
 
 
 def _accuracy(card: Scorecard) -> float:

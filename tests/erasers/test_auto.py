@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy
 from numpy.testing import assert_array_equal
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 
 import tcrjax as tcr
+from tcrjax.erasers._outlook import Outlook
 from tcrjax.sklearn import ConceptEraser
 from tests.erasers.methods import CONCEPT, FEATURES, TASK
 from tests.rows import correlated, spread_apart
@@ -110,3 +112,15 @@ def test_it_stands_alone_and_has_no_options():
         tcr.fit("tcr-dis+auto", FEATURES, CONCEPT, task=TASK)
     with pytest.raises(ValueError, match="no chosen method has it"):
         auto(options={"strength": 2})
+
+
+def test_the_growth_of_a_reading_is_that_of_a_simulated_attacker():
+    random, width, gap = np.random.default_rng(0), 200, 0.6
+
+    def leakage(rows):
+        learnt = gap * np.eye(width)[0] + random.normal(size=(500, width)) * 2 / rows**0.5
+        found = gap * learnt[:, 0] / np.linalg.norm(learnt, axis=1)
+        return (2 * scipy.stats.norm.cdf(found / 2) - 1).mean()
+
+    growth = Outlook(1000, 5, 1, 0).growth(leakage(1000), width)
+    assert growth == pytest.approx(leakage(5000) / leakage(1000), rel=0.03) and growth > 1.4
