@@ -15,7 +15,8 @@ from tcrjax.core import (
     cast_like,
     centre,
     check_count,
-    compiled,
+    padded,
+    promptly_compiled,
     require_key,
     safe_divide,
     safe_sqrt,
@@ -105,7 +106,7 @@ def inlp(
         parts += [] if validation is None else [_held_out(validation, parts[0])]
     key = require_key(key, "inlp") if by_class or dropout is not None else None
     rounds = check_count(usual if rounds is None else rounds, "rounds")
-    return _fit(parts, rounds, bool(autoregressive), settings, key)
+    return _fit(list(map(padded, parts)), rounds, bool(autoregressive), settings, key)
 
 
 class _Rows(NamedTuple):
@@ -146,7 +147,7 @@ class _Round(NamedTuple):
     remaining: list[Float[Array, "_ d"]]  # of the fitting rows, and of any held-out rows
 
 
-@compiled
+@promptly_compiled
 def _fit(
     parts: list[_Rows],
     rounds: int,

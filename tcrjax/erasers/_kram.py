@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import Sample, as_sample, as_setting, cast_like, check_count, compiled, require_key
+from tcrjax.core import (
+    Sample,
+    as_sample,
+    as_setting,
+    cast_like,
+    check_count,
+    padded,
+    promptly_compiled,
+    require_key,
+)
 from tcrjax.editing import MLP, Scale, input_scale, mlp
 from tcrjax.evaluation import largest_leakage
 from tcrjax.numerics import (
@@ -22,7 +31,7 @@ from tcrjax.numerics import (
 
 from ._catalogue import Options, catalogued, table
 from ._eraser import Eraser, make_eraser
-from ._rows import each_concept, nan_unless_finite, validation_sample
+from ._rows import each_concept, nan_unless_finite, padded_for_batches, validation_sample
 
 DISTORTION = 0.5  # ε²
 SEARCHED = "version", "rate_weight", "batch_size"
@@ -130,10 +139,12 @@ def kram(
     if leakage_limit is not None:
         settings["leakage_limit"] = as_setting(leakage_limit, "leakage_limit", 0, 1)
         held_out = None if validation is None else validation_sample(validation, sample)
+    sample = padded_for_batches(sample, sizes["batch_size"])
+    held_out = held_out and padded(held_out)
     return _fit(sample, held_out, sizes, settings, require_key(key, "kram"))
 
 
-@compiled
+@promptly_compiled
 def _fit(
     sample: Sample, held_out: Sample | None, sizes: Options, settings: Options, key: PRNGKeyArray
 ) -> Eraser:

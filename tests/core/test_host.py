@@ -78,6 +78,8 @@ ITERATIVE = {
     "evaluate": lambda x, c, t, s: tcr.evaluation.evaluate(x, c, task=t, split=s).leakage,
     "conditional": lambda x, c, t, s: tcr.evaluation.conditional_leakage(x, c, task=t, split=s),
     "guard": lambda x, c, t, s: tcr.erasers.tcr_guard(x, c, key=KEY, steps=5, batch_size=64)(x),
+    "inlp": lambda x, c, t, s: tcr.erasers.inlp(x, c, task=t, key=KEY, rounds=2, by_class=True)(x),
+    "kram": lambda x, c, t, s: tcr.erasers.kram(x, c, key=KEY, steps=5, batch_size=64)(x),
     "rlace": lambda x, c, t, s: tcr.erasers.rlace(x, c, key=KEY, steps=20).matrix,
     "leopard": lambda x, c, t, s: tcr.erasers.leopard(x, c, key=KEY, steps=5, batch_size=64)(x),
 }
