@@ -149,7 +149,7 @@ def test_describe_scores_beyond_a_given_column(run):
         (f"{ERASE} --task task --set noise=high", "`noise` must be a number, but is 'high'"),
         ("apply rows.npz rows.npz --out x.npy", "the eraser comes first"),
         (f"{ERASE} --given task --method inlp", "cannot use --given"),
-        (f"{ERASE} --method tcr-guard", "Add --task"),
+        (f"{ERASE} --method cells", "Add --task"),
         (f"{ERASE} --given concept", "both given and a concept"),
         ("describe rows.npz --concepts task:continuous --score bce", "Use --score mse"),
         ("embed rows.npz --out x.parquet", "no column 'text'. Give --text"),

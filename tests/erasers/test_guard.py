@@ -80,7 +80,6 @@ def test_units_and_masked_rows_do_not_matter():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"task": None}, "needs the task"),
         ({"task": FEATURES[:, 0]}, "one label with classes"),
         ({"concept": FEATURES[:, 0]}, "needs classes"),
         ({"strength": -1}, "`strength`"),
