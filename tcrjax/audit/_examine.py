@@ -26,6 +26,7 @@ from ._count import Count, erasure_count
 from ._dimensions import Dimensions, dimensions
 from ._equivariance import Equivariance, equivariance
 from ._fresh_attacker import Attack, fresh_attacker
+from ._problem import check_rows, sourced_sample
 from ._procedure import Procedure
 from ._stages import is_method
 
@@ -123,19 +124,20 @@ def examine(
 
     rows = data.features, data.concepts
     shared: dict[str, Any] = {"key": key, "groups": data.source, "weights": data.weights}
-    progress("counting directions", 1, 5)
-    counted, ranks = erasure_count(*rows, counting, **shared), dimensions(*rows, **shared)
+    check_rows(*sourced_sample(*rows, data.weights, data.source), counting)  # before the long work
     how: Any = {"key": key, "limit": limit, "score_val": score_val}
     # The results carry their warnings, and each is given once.
     with warnings.catch_warnings(action="ignore", category=UserWarning), threads(1) as beside:
-        # Compiling and refitting keep one core busy, so the panel works meanwhile.
+        # Compiling and refitting keep one core busy, so the counts and the panel run meanwhile.
+        counted = beside.submit(erasure_count, *rows, counting, **shared)
+        ranks = beside.submit(dimensions, *rows, **shared)
         panel = TEST in seen and beside.submit(
             scorecard, data.noting(split=seen), edited, None, **how
         )
-        progress("attacking with fresh rows", 2, 5)
+        progress("attacking with fresh rows", 1, 4)
         roles = _roles(data, seen, seed)
         attack = fresh_attacker(eraser, *rows, roles=roles, fitted_on=fitted_on, **shared)
-        progress("refitting in other coordinates", 3, 5)
+        progress("refitting in other coordinates", 2, 4)
         shared |= {"roles": _roles(data, data.split, seed), "task": task}
         mapped = None
         if refit and maps <= USUAL_MAPS and _is_trained(eraser):
@@ -147,7 +149,7 @@ def examine(
                 f"Each map trains {name} again, so the test ended at the first that changed the "
                 f"edit. With over {USUAL_MAPS} maps, every condition number is tried."
             )
-        progress("attacking with the scorecard's panel", 4, 5)
+        progress("counting directions, and attacking with the scorecard's panel", 3, 4)
         card = panel.result() if panel else None
     cautions = [text for text in attack.warnings if "fitted_on" not in text]
     cautions += card.warnings if card else []
@@ -160,7 +162,8 @@ def examine(
             "The eraser removes only what goes beyond the task or label that it was given. "
             "The AUROC's linear attacker may still read the concept through that label."
         )
-    return Examination(name, card, attack, mapped, ranks, counted, data.notes, (*cautions,))
+    counts = ranks.result(), counted.result()
+    return Examination(name, card, attack, mapped, *counts, data.notes, (*cautions,))
 
 
 def _refit(eraser: Any, data: Dataset) -> Callable[..., Eraser] | None:

@@ -34,7 +34,7 @@ def audit(
     """Write `audit.json` and `report.html`, and return the findings."""
     if saved is not None and (method or options.settings):
         raise ValueError("--eraser is already fitted. Leave out --method and --set.")
-    progress("preparing the eraser", 0, 5)
+    progress("preparing the eraser", 0, 4)
     prepare_folder(out)
     eraser, notes = (load_eraser(saved), read_notes(saved)) if saved else (method or "leace", {})
     wanted = None if columns.features == USUAL else columns.features
