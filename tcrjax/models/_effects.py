@@ -1,4 +1,4 @@
-"""Did the edit matter? What it costs a PyTorch model on held-out documents, beside controls."""
+"""Did the edit matter? What it costs a model on held-out documents, beside controls."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from tcrjax.erasers import Progress, quiet
 from tcrjax.evaluation import Scorecard, headlines, scorecard, scorecard_summary
 
 from ._batches import is_torch
+from ._outputs import compare_outputs, last_states
+from ._passes import outputs_of
 from ._scrub import scrub
 from ._scrubber import Scrubber
 from ._solve import RESTRAINT, Recipe
@@ -47,8 +49,9 @@ class Effects(Shown):
     Attributes:
         unedited, scrubbed: the `Effect` of no edit, and of the scrubber.
         same_rank, same_size: of its two random controls.
-        layers: by site, of erasing at that point of the residual stream alone.
-        scorecard: whether the concept can still be read from the last hidden state.
+        layers: by site, of erasing at that point of the residual stream alone; in JAX, at that one
+            of the scrubber's sites.
+        scorecard: whether the concept can still be read at the output.
         predictions: how many tokens or sequences each figure is the mean of.
     """
 
@@ -74,43 +77,50 @@ def effects(
     key: PRNGKeyArray | None = None,
     train: Iterable[Any] | None = None,
     mask_token: int | None = None,
+    output: str | None = None,
     attacked: int = 6000,
     limit: float = 0.1,
+    call: Any = None,
     progress: Progress = quiet,
 ) -> Effects:
-    """Measure what a scrubber does to a PyTorch model's predictions, beside random edits.
+    """Measure what a scrubber does to a model's predictions, beside random edits.
 
     Args:
-        held_out: batches as for `trace`, of documents that the scrubber did not see.
+        held_out: batches as for `trace`, of documents that the scrubber did not see. If their
+            inputs hold `labels`, those give the loss, and the model does not get them.
         key: draws the controls. By default, that of seed 0.
         train: the fitting batches. With them, the concept is also erased at each layer alone.
         mask_token: the id of a masked language model's mask, which then hides 15% of the tokens.
-        attacked: about how many rows of the last hidden state the scorecard gets. 0 skips it.
+        output: the module path that the scorecard attacks. By default a PyTorch model's last
+            hidden state, and what a JAX model returns.
+        attacked: about how many of its rows the scorecard gets. 0 skips it.
         limit: as for `tcr.scorecard`.
-        progress: as for `scrub`.
-    """
-    if not is_torch(model):
-        raise ValueError(
-            "`effects` runs PyTorch models. For JAX, pass `scrubber.wrap(model)` and "
-            "`scrubber.control(key).wrap(model)` to your own loss."
-        )
-    from ._torch._outputs import compare_outputs, last_states
+        call, progress: as for `scrub`. A JAX model, or `call`, must return logits.
 
+    >>> model, batches = tiny_model
+    >>> found = tcr.models.effects(tcr.models.scrub(model, batches), model, batches, attacked=0)
+    >>> found.scrubbed.kl > found.unedited.kl == 0
+    True
+    """
+    if not scrubber.sites:
+        raise ValueError("`scrubber` has no sites. Pass one that edits something.")
+    outputs = outputs_of(model, output, call)
     seed, held_out = seed_of(key, "effects"), list(held_out)
     key = jax.random.key(seed)
     edits = [scrubber, scrubber.control(key), scrubber.control(key, same_size=True)]
     sites: tuple[str, ...] = ()
     if train is not None:
         method, _, options = Recipe.of(scrubber.erasers[0])
-        options = dict.fromkeys(RESTRAINT) | options
-        alone = scrub(model, train, None, method, in_turn=False, progress=progress, **options)
+        options = dict.fromkeys(RESTRAINT) | options | {"call": call, "progress": progress}
+        named = None if is_torch(model) else scrubber.sites
+        alone = scrub(model, train, named, method, in_turn=False, **options)
         sites, edits = alone.sites, edits + [alone.only([site]) for site in alone.sites]
-    figures, count = compare_outputs(model, edits, held_out, mask_token, seed, progress)
+    figures, count = compare_outputs(outputs, edits, held_out, mask_token, seed, progress)
     unedited, scrubbed, same_rank, same_size, *each = (Effect(*own) for own in figures.tolist())
     card = None
     if attacked:
-        progress("attacking the last hidden state", 0, 1)
-        before, after, concepts, sources = last_states(model, scrubber, held_out, attacked)
+        progress("attacking the output", 0, 1)
+        before, after, concepts, sources = last_states(outputs, scrubber, held_out, attacked)
         card = scorecard(before, after, concepts, key=key, limit=limit, source=sources)
     layers = dict(zip(sites, each, strict=True))
     return Effects(unedited, scrubbed, same_rank, same_size, layers, card, count)
@@ -120,7 +130,7 @@ def effects_summary(found: Effects) -> dict[str, Any]:
     summary = plain({name: getattr(found, name) for name in (*TITLES, "layers", "predictions")})
     card = found.scorecard and scorecard_summary(found.scorecard)
     lines = headlines(card, None, lambda *_: GUARD_THE_OUTPUT) if card else []
-    lines = [_headline(summary), *(f"At the last hidden state, {line}" for line in lines)]
+    lines = [_headline(summary), *(f"At the output, {line}" for line in lines)]
     return summary | {"scorecard": card, "headlines": lines}
 
 

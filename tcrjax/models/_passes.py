@@ -1,11 +1,11 @@
-"""Choose how to run a model to its sites, by its framework."""
+"""Choose how to run a model, by its framework."""
 
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ._batches import each_batch, is_torch
-from ._jax import JaxPasses
+from ._jax import JaxOutputs, JaxPasses
 
 
 def passes_of(
@@ -16,13 +16,25 @@ def passes_of(
         sites = [sites] if isinstance(sites, str) else list(dict.fromkeys(sites))
         if not sites or not all(isinstance(site, str) for site in sites):
             raise ValueError("`sites` must be a list of module paths, such as ['blocks.0.norm'].")
-    if not is_torch(model):
+    if _is_jax(model, call):
         return JaxPasses(model, each_batch(batches), sites, call)
-    if call is not None:
-        raise ValueError("`call` is for JAX models. Put a PyTorch model's arguments in `inputs`.")
     from ._torch._passes import TorchPasses
 
     return TorchPasses(model, each_batch(batches), sites, stream)
+
+
+def outputs_of(model: Any, output: str | None, call: Any) -> Any:
+    if _is_jax(model, call):
+        return JaxOutputs(model, output, call)
+    from ._torch._outputs import TorchOutputs
+
+    return TorchOutputs(model, output)
+
+
+def _is_jax(model: Any, call: Any) -> bool:
+    if is_torch(model) and call is not None:
+        raise ValueError("`call` is for JAX models. Put a PyTorch model's arguments in `inputs`.")
+    return not is_torch(model)
 
 
 def count_of(batches: Iterable[Any]) -> int:

@@ -174,6 +174,32 @@ def test_controls_have_the_rank_or_the_size_of_the_edit():
     assert correlation(rows + moves[2], LABELS.values, IDS > 0) > 0.1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["equinox", "nnx", "linen"])
+def test_effects_agree_with_a_loss_of_ones_own(name):
+    parameters, make, _ = family(name)
+    model, targets = make(parameters), np.where(IDS > 9, IDS % WIDTH, -100)
+    batches = [({"ids": IDS, "labels": targets}, LABELS)]
+
+    def call(model, inputs):
+        return (jax.vmap(model) if name == "equinox" else model)(inputs["ids"])[0]
+
+    scrubber = tcr.models.scrub(model, batches, call=call)
+    options = {"attacked": 6000 * (name == "equinox"), "output": "blocks.norm[1/2]"}
+    found = tcr.models.effects(scrubber, model, batches, train=batches, call=call, **options)
+    stock, edited = (call(own, batches[0][0])[IDS > 9] for own in (model, scrubber.wrap(model)))
+    loss = optax.softmax_cross_entropy_with_integer_labels(edited, targets[IDS > 9]).mean()
+    kl = optax.kl_divergence(jax.nn.log_softmax(edited), jax.nn.softmax(stock)).mean()
+    assert_allclose(found.scrubbed[:2], [loss, kl], 1e-4)
+    assert tuple(found.layers) == scrubber.sites and min(e.kl for e in found.layers.values()) > 0
+    if name == "equinox":  # a token's class is still a function of what is left of its row
+        assert found.scorecard.verdicts["concept"] != "removed"
+        with pytest.raises(ValueError, match="one array of logits"):
+            tcr.models.effects(scrubber, model, BATCHES)
+        with pytest.raises(ValueError, match="`labels` holds"):
+            tcr.models.effects(scrubber, model, [({"ids": IDS, "labels": IDS}, LABELS)], call=call)
+
+
 def test_by_default_an_edit_is_restrained_and_still_guards():
     random, model = np.random.default_rng(0), eqx.nn.Sequential([eqx.nn.Identity()])
     rotation = np.linalg.qr(random.normal(size=(WIDTH, WIDTH)))[0]
