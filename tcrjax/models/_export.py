@@ -1,7 +1,6 @@
 """Write an eraser in a form that runs without tcrjax and JAX."""
 
 import contextlib
-import copy
 import importlib.util
 import io
 import logging
@@ -12,12 +11,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from scipy.linalg import block_diag
-
-from tcrjax.editing import MLP, Chain, Transform
-from tcrjax.erasers import Eraser
+from tcrjax.editing import Transform
 from tcrjax.erasers._torch import to_torch
+
+from ._sentences import save_encoder
 
 # What each needs to be written.
 FORMATS = {
@@ -25,7 +22,6 @@ FORMATS = {
     "torch": ("torch",),
     "sentence-transformers": ("torch", "sentence_transformers"),
 }
-Dense = tuple[np.ndarray, np.ndarray, bool]  # a matrix, a bias, and whether ReLU follows
 
 
 def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = None) -> None:
@@ -37,7 +33,8 @@ def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = N
         to: "onnx", for a graph from `features` to `edited`; "torch", for `torch.export.load`;
             both take float32 of shape (rows, width). Or "sentence-transformers".
         model: for the last, the encoder whose output the eraser was fitted on: its name, its
-            folder or the loaded model. The eraser is appended to a copy.
+            folder or the loaded model. The eraser is appended to a copy. Unless it is linear or a
+            ReLU network, it is written as code, which `trust_remote_code=True` loads.
     """
     if to not in FORMATS:
         raise ValueError(f"`to` must be one of {', '.join(FORMATS)}, but is {to!r}.")
@@ -60,7 +57,7 @@ def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = N
         if model is None:
             staged.write_bytes(_program(eraser, to))
         else:
-            _ending_in(eraser, model).save(str(staged), create_model_card=False)
+            save_encoder(eraser, model, staged)
         staged.replace(path)
 
 
@@ -91,48 +88,3 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
-
-
-def _ending_in(eraser: Transform, model: Any) -> Any:
-    import torch
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Dense as Layer
-
-    layers = _dense_layers(eraser)
-    named = isinstance(model, str | PathLike)
-    encoder = SentenceTransformer(str(model), device="cpu") if named else copy.deepcopy(model)
-    if (width := encoder.get_embedding_dimension()) != eraser.widths[-1]:
-        raise ValueError(
-            f"The encoder gives {width} columns, but the eraser was fitted on {eraser.widths[-1]}. "
-            "Name the encoder that made its features."
-        )
-    for matrix, bias, rectified in layers:
-        weight, shift = (torch.tensor(own, dtype=torch.float32) for own in (matrix.T.copy(), bias))
-        activation = torch.nn.ReLU() if rectified else torch.nn.Identity()  # the default is Tanh
-        encoder.append(Layer(len(matrix), len(bias), True, activation, weight, shift))
-    return encoder.float()
-
-
-def _dense_layers(stage: Transform) -> list[Dense]:
-    if isinstance(stage, Eraser | Chain):
-        return [layer for own in stage.stages for layer in _dense_layers(own)]
-    if (affine := stage.as_affine()) is not None:
-        return [(np.asarray(affine.matrix), np.asarray(affine.bias), False)]
-    if not isinstance(stage, MLP):
-        raise ValueError(
-            f"sentence-transformers has no layer for this eraser's {type(stage).__name__}. "
-            "Export it to onnx or torch, and apply that to the embeddings."
-        )
-    layers = [(np.asarray(own.matrix), np.asarray(own.bias), True) for own in stage.layers]
-    layers[-1] = (*layers[-1][:2], False)
-    if not stage.residual:
-        return layers
-    # The input passes the ReLUs beside the hidden units, as its positive and negative parts.
-    identity = np.eye(stage.widths[-1])
-    both, (first, *middle, last) = np.hstack([identity, -identity]), layers
-    zeros = np.zeros(both.shape[1])
-    return [
-        (np.hstack([first[0], both]), np.r_[first[1], zeros], True),
-        *((block_diag(m, np.eye(len(zeros))), np.r_[b, zeros], True) for m, b, _ in middle),
-        (np.vstack([last[0], both.T]), last[1], False),
-    ]

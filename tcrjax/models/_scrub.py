@@ -58,7 +58,10 @@ def scrub(
     [[0.0], [0.0]]
     """
     if method not in METHODS:
-        raise ValueError(f"`method` must be 'leace' or 'sal' inside a model, but is {method!r}.")
+        raise ValueError(
+            f"`method` must be 'leace' or 'sal' inside a model, but is {method!r}. An edit there "
+            "must be linear, and need no label when it is applied. Fit others on the output."
+        )
     check_count(cache, "cache", 0)
     total, options = count_of(batches), options if ORTHOGONAL[method] else RESTRAINT | options
     passes = passes_of(model, batches, sites, call, stream=not in_turn)

@@ -98,6 +98,8 @@ def export(saved: Path, to: str, model: str | None, out: Path) -> dict[str, Any]
         notes.append("It does not encode the table: give it a 0/1 column for each category.")
     if named:
         notes.append(f"Their columns are {listed(named.outputs)}, in that order. See --json.")
+    if model and (out / "eraser.py").exists():
+        notes.append("The eraser is code, in eraser.py. Load it with trust_remote_code=True.")
     columns = named and named.outputs
     return {"out": str(out), "to": to, "model": model, "columns": columns, "notes": notes}
 
