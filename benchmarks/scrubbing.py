@@ -1,10 +1,11 @@
 """Scrub concepts from pretrained models: the damage, the guard, the fold, the time and the memory.
 
-    python benchmarks/scrubbing.py --data DIR [pos] [models] [gender] [templates] [memory]
+    python benchmarks/scrubbing.py --data DIR [memory] [pos] [models] [images] [gender] [templates]
 
 DIR holds `ewt.parquet` and `winogender/all_sentences.tsv`. See docs/models.md.
 """
 
+import copy
 import re
 import tempfile
 import time
@@ -15,6 +16,7 @@ import pandas as pd
 import torch
 import transformers
 from common import in_new_process, machine, parser, peak_gigabytes
+from sklearn.datasets import load_sample_images
 
 import tcrjax as tcr
 
@@ -75,6 +77,12 @@ def products(tokens, width, sites):
 
 
 @torch.no_grad()
+def rounding(model, inputs):
+    """How far the stock model's logits are from its own in float64."""
+    return (copy.deepcopy(model).double()(**inputs)[0] - model(**inputs)[0]).abs().max()
+
+
+@torch.no_grad()
 def check(model, scrubber, batches):
     """The guard with all edits active, and how far a folded, saved and reloaded model differs."""
     readers, inputs = [f"{own[0]}:input" for own in scrubber.readers], batches[0][0]
@@ -88,8 +96,7 @@ def check(model, scrubber, batches):
         gap = (type(model).from_pretrained(folder)(**inputs)[0] - hooked).abs().max()
     print(f"  R² at {len(readers)} sites, with all edits active: at most {left:.1e}")
     print(f"  with no edit, logits are the stock ones: {unedited.equal(model(**inputs)[0])}")
-    largest = hooked.abs().max()
-    print(f"  the reloaded fold differs by {gap:.1e}, in logits of up to {largest:.0f}", flush=True)
+    print(f"  the reloaded fold differs by {gap:.1e}; rounding gives {rounding(model, inputs):.1e}")
 
 
 def pos(folder):
@@ -128,13 +135,14 @@ def models(folder):
         print(tcr.models.effects(scrubber, model, test, key=KEY, mask_token=mask, attacked=0))
         check(model, scrubber, train)
 
+
+def images(_):
     name = "google/vit-base-patch16-224"
     model, _ = load(name, "AutoModelForImageClassification")
-    digits = tcr.data.striped_digits()
-    pixels = torch.tensor(digits["features"][:8], dtype=torch.float32).reshape(8, 1, 8, 8)
-    pixels = torch.nn.functional.interpolate(pixels / pixels.max(), 224).expand(-1, 3, -1, -1)
-    batches = [({"pixel_values": 2 * pixels - 1}, digits["stripes"][:8])]
-    print(f"Stripes on 8 enlarged digits in {name}")
+    photographs = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2)
+    crops = [photographs[..., y : y + 224, x : x + 224] for y in (0, 200) for x in (0, 400)]
+    batches = [({"pixel_values": torch.cat(crops) / 127.5 - 1}, np.arange(8) % 2)]
+    print(f"Which of two photographs 8 crops are from, in {name}")
     check(model, tcr.models.scrub(model, batches), batches)
 
 
@@ -211,10 +219,11 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    parts = {own.__name__: own for own in (pos, models, gender, templates, memory)}
+    # A new process inherits its parent's peak, so `memory` goes first.
+    parts = {own.__name__: own for own in (memory, pos, models, images, gender, templates)}
     arguments = parser(__doc__)
     arguments.add_argument("parts", nargs="*", default=list(parts))
     given = arguments.parse_args()
     print(machine(), f"PyTorch {torch.__version__} on {torch.get_num_threads()} threads")
-    for part in given.parts:
+    for part in sorted(given.parts, key=list(parts).index):
         parts[part](given.data)

@@ -3,14 +3,16 @@
 import copy
 import json
 import textwrap
+import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from scipy.linalg import block_diag
 
-from tcrjax.editing import MLP, Chain, Transform
+from tcrjax.editing import MLP, Chain, Noise, Transform
 from tcrjax.erasers import Eraser
 from tcrjax.erasers._torch import to_torch
 
@@ -57,7 +59,7 @@ def save_encoder(eraser: Transform, model: Any, folder: Path) -> None:
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense as Layer
 
-    layers = dense_layers(eraser)
+    layers = _dense_layers(eraser)
     program = None if layers else to_torch(eraser)
     named = isinstance(model, str | PathLike)
     encoder = SentenceTransformer(str(model), device="cpu") if named else copy.deepcopy(model)
@@ -71,6 +73,12 @@ def save_encoder(eraser: Transform, model: Any, folder: Path) -> None:
             "The encoder has a `truncate_dim`, which would cut its rows after the eraser and not "
             "before. Fit the eraser on whole rows, and load the encoder without it."
         )
+    if any(map(_is_noise, jax.tree.leaves(eraser, is_leaf=_is_noise))):
+        warnings.warn(
+            "The encoder rounds a text differently in each batch, which gives it new noise, and "
+            "averaging such outputs removes the noise. Encode each text once, and keep the result.",
+            stacklevel=3,
+        )
     for matrix, bias, rectified in layers or ():
         weight, shift = (torch.tensor(own, dtype=torch.float32) for own in (matrix.T.copy(), bias))
         activation = torch.nn.ReLU() if rectified else torch.nn.Identity()  # the default is Tanh
@@ -78,6 +86,10 @@ def save_encoder(eraser: Transform, model: Any, folder: Path) -> None:
     encoder.float().save(str(folder), create_model_card=False)
     if program is not None:
         _append_code(program, program(torch.zeros(1, width)).shape[-1], folder)
+
+
+def _is_noise(stage: Any) -> bool:
+    return isinstance(stage, Noise)
 
 
 def _append_code(program: Any, width: int, folder: Path) -> None:
@@ -94,10 +106,10 @@ def _append_code(program: Any, width: int, folder: Path) -> None:
     (folder / "eraser.py").write_text(SOURCE.format(folder=own, width=width, erase=erase))
 
 
-def dense_layers(stage: Transform) -> list[Dense] | None:
+def _dense_layers(stage: Transform) -> list[Dense] | None:
     """The stage as that library's own layers, if it can be."""
     if isinstance(stage, Eraser | Chain):
-        parts = [own for own in map(dense_layers, stage.stages) if own]
+        parts = [own for own in map(_dense_layers, stage.stages) if own]
         return (
             [layer for own in parts for layer in own] if len(parts) == len(stage.stages) else None
         )

@@ -1,5 +1,6 @@
 """Every eraser that needs no label, in PyTorch, ONNX and sentence-transformers."""
 
+import os
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from numpy.testing import assert_allclose
 import tcrjax as tcr
 from tcrjax.editing import Rowwise
 from tcrjax.erasers import CATALOGUE, make_eraser
-from tests.erasers.methods import CONCEPT, FEATURES, KEY
+from tests.erasers.methods import CONCEPT, FEATURES, KEY, TASK
 from tests.erasers.test_contract import fit
 
 torch = pytest.importorskip("torch")
@@ -22,7 +23,8 @@ ALONE = "import sys\nsys.modules.update(jax=None, tcrjax=None)\nimport numpy as 
 
 
 def test_every_eraser_runs_without_tcrjax_or_jax(tmp_path):
-    erasers = {name: fit(name) for name in CATALOGUE}
+    erasers = {name: fit(name) for name, own in CATALOGUE.items() if not own.needs_label}
+    erasers["auto"] = tcr.fit("auto", FEATURES, CONCEPT, task=TASK, key=KEY).eraser
     erasers["pca"] = tcr.erasers.pca(FEATURES, 3)
     rows = FEATURES + np.random.default_rng(0).normal(size=FEATURES.shape).astype(np.float32)
     for name, eraser in erasers.items():
@@ -48,6 +50,18 @@ for name in {list(erasers)}:
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
 
 
+@pytest.mark.parametrize("name", [name for name, own in CATALOGUE.items() if own.needs_label])
+def test_an_eraser_that_needs_labels_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match="needs each row's concept"):
+        fit(name).to_torch()
+    for to, model in [("onnx", None), ("torch", None), ("sentence-transformers", "./absent")]:
+        with pytest.raises(ValueError, match="needs each row's concept"):
+            tcr.models.export(fit(name), tmp_path / "out", to, model)
+    with pytest.raises(ValueError, match="need no label"):
+        tcr.models.scrub(torch.nn.Identity(), [], method=name)
+    assert not list(tmp_path.iterdir())
+
+
 def test_gradients_pass_through_the_module():
     eraser, rows = tcr.erasers.leace(FEATURES, CONCEPT), torch.tensor(FEATURES, requires_grad=True)
     eraser.to_torch()(rows).square().sum().backward()
@@ -63,25 +77,38 @@ def test_an_encoder_ends_in_the_eraser(tmp_path):
     from sentence_transformers import SentenceTransformer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    texts = [f"{who} is {age} years old." for who in ("He", "She") for age in range(20, 40)]
-    rows, gender = SentenceTransformer(name).encode(texts), np.arange(40) // 20
+    texts = [f"{who} is {age} years old." for who in ("He", "She") for age in range(100)]
+    stock, gender, old = SentenceTransformer(name), np.arange(200) // 100, np.arange(200) % 100 > 49
+    rows = stock.encode(texts)
     network = tcr.mlp(384, hidden=(8, 8), residual=True, key=KEY)
     network = jax.tree.map(lambda leaf: leaf + 0.05, network)
     first = make_eraser("custom", [network, tcr.mlp(384, 16, key=KEY)])
     eraser = first.followed_by(tcr.erasers.leace(first(rows), gender))
-    tcr.models.export(eraser, tmp_path / "encoder", "sentence-transformers", name)
-    np.save(tmp_path / "edited.npy", eraser(rows))
+    few = tcr.erasers.pca(rows, 4)
+    coded = {own: fit(own, few(rows), gender, task=old) for own in ("cells", "blur")}
+    erasers = {"encoder": eraser} | {own: few.followed_by(coded[own]) for own in coded}
+    for own in ("encoder", "cells"):
+        tcr.models.export(erasers[own], tmp_path / own, "sentence-transformers", stock)
+    with pytest.warns(UserWarning, match="new noise"):
+        tcr.models.export(erasers["blur"], tmp_path / "blur", "sentence-transformers", name)
+    np.savez(tmp_path / "edited.npz", **{own: erasers[own](rows) for own in erasers})
     program = f"""{ALONE}
 from sentence_transformers import SentenceTransformer
-found = SentenceTransformer("encoder").encode({texts})
-np.testing.assert_allclose(found, np.load("edited.npy"), atol=1e-4)
+SentenceTransformer("blur", trust_remote_code=True).save("blur/again", create_model_card=False)
+for name, edited in np.load("edited.npz").items():
+    folder = name.replace("blur", "blur/again")
+    model = SentenceTransformer(folder, trust_remote_code=name != "encoder")
+    np.testing.assert_allclose(model.encode({texts}), edited, atol=1e-4, err_msg=name)
+    assert model.get_embedding_dimension() == edited.shape[1]
 """
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
+    modules = {"HF_MODULES_CACHE": str(tmp_path / "blur" / "modules")}
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, cwd=tmp_path, env=os.environ | modules
+    )
     for own, path, message in [
         (eraser, "encoder", "folder that exists"),
         (fit("leace"), "other", "gives 384 columns"),
-        (fit("obliviator"), "other", "no layer for this eraser's KernelStage"),
     ]:
         with pytest.raises(ValueError, match=message):
             tcr.models.export(own, tmp_path / path, "sentence-transformers", name)
-    assert {path.name for path in tmp_path.iterdir()} == {"encoder", "edited.npy"}
+    assert {path.name for path in tmp_path.iterdir()} == {*erasers, "edited.npz"}
