@@ -121,7 +121,10 @@ def effects(
     if attacked:
         progress("attacking the output", 0, 1)
         before, after, concepts, sources = last_states(outputs, scrubber, held_out, attacked)
-        card = scorecard(before, after, concepts, key=key, limit=limit, source=sources)
+        # Texts that start alike give equal rows, which as copies would join all their documents.
+        card = scorecard(
+            before, after, concepts, key=key, limit=limit, source=sources, copies=False
+        )
     layers = dict(zip(sites, each, strict=True))
     return Effects(unedited, scrubbed, same_rank, same_size, layers, card, count)
 

@@ -263,6 +263,7 @@ def test_a_trace_equals_describing_the_hidden_states(scrubbed):
 def test_effects_agree_with_the_models_own_loss(scrubbed):
     model, batches, scrubber = scrubbed
     held_out = batches_for(count=1, size=64, seed=1)
+    held_out[0][0]["input_ids"][:, 0] = 2  # a shared first token must not make them one document
     found = tcr.models.effects(scrubber, model, held_out, train=batches)
     inputs = held_out[0][0]
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
@@ -275,7 +276,7 @@ def test_effects_agree_with_the_models_own_loss(scrubbed):
     kl = torch.nn.functional.kl_div(*pair, reduction="batchmean", log_target=True)
     assert_allclose([found.unedited.kl, found.scrubbed.kl], [0, kl], 1e-4)
     assert len(found.layers) == 3 and min(own.kl for own in found.layers.values()) > 0
-    assert found.scorecard.verdicts["concept"] != "removed"  # the skip path is not edited
+    assert found.scorecard.verdicts["concept"] == "not removed"  # the skip path is not edited
     assert "Random, of the same size" in str(found)
 
 
