@@ -18,6 +18,7 @@ nav:
       - Use the command line: command-line.md
       - Work with tables: tables.md
       - Embed texts and images: embed.md
+      - Erase inside a model, and export: models.md
       - Describe: describing.md
       - Edit: editing.md
       - Check that it is gone: scorecard.md

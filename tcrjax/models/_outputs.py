@@ -126,7 +126,8 @@ def last_states(
     for batch in each_batch(batches, "held_out"):
         sides, inputs = [], _without_labels(batch.inputs)
         for own in changes:
-            states, used = tokens_at(*outputs.states(own, inputs), batch.mask)
+            site, states = outputs.states(own, inputs)
+            states, used = tokens_at(site, states, batch.mask)
             used = np.asarray(used)
             if states.ndim == 3 and all(
                 np.ndim(getattr(c, "values", c)) == 1 for c in batch.concept.values()
