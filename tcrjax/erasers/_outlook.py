@@ -7,7 +7,6 @@ import numpy as np
 
 from tcrjax.evaluation import EASY_MARGIN, Leakage
 
-ERASER_POWER = 0.3  # of its rows, as which nonlinear leakage falls; about 0.35 on fewer rows
 LUCK = 0.5  # of the 95% margin of a difference between validation and test readings
 ROOM = 1.2  # times the test rows' margin, under which "removed" is the usual verdict
 
@@ -28,14 +27,17 @@ class Outlook(NamedTuple):
     allowance: float
 
     def expected(self, found: Leakage) -> float:
-        """Leaks add as squares. The linear one is LEACE's own error, which the last fit lessens."""
+        """Leaks add as squares. The linear one is LEACE's own error, which the last fit lessens.
+
+        The rest may be what the eraser lets through by design, so more rows earn it nothing.
+        """
         if found.attacker is None:
             return 1.0
         strongest = max([found.value, *(spot.leakage.low for spot in found.hotspots)])
         linear, rank = min(max(found.attackers["linear"], 0), strongest), found.directions
         rest = (strongest**2 - linear**2) ** 0.5
         linear *= max(self.gain**-0.5, max(self.more, 1) ** 0.5 / self.gain)
-        rest *= self.growth(rest, rank * (rank + 3) / 2) / self.gain**ERASER_POWER
+        rest *= self.growth(rest, rank * (rank + 3) / 2)
         return min(float(np.hypot(linear, rest)) + self.allowance, 1.0)
 
     def growth(self, leakage: float, parameters: float) -> float:
