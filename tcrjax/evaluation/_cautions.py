@@ -14,6 +14,7 @@ from ._views import sum_by, tamed
 FEW_WILD = 0.1  # of the rows. More are a part of the data, and count for every figure
 MOST_NAMED = 5
 NEXT_TO_NOTHING = 0.05
+ROWS_PER_COLUMN = 4
 COLUMNS_TESTED, FEWEST_TESTED = 16, 3
 EXACT = 0.01  # standard errors. Chance brings a covariance this near 0 once in 125 times
 
@@ -41,6 +42,16 @@ def trace_on_new_rows(
                 error = rank / (independent_rows(trial) * used.sum() / len(trial.rows))
                 return min(error if trial.continuous else np.sqrt(2 / np.pi * error), 1)
     return 0
+
+
+def understated(retained: float, rows: int, edited: Float[np.ndarray, "n d"]) -> tuple[str, ...]:
+    """Least squares on n rows and d columns overstates what is lost by n / (n - d)."""
+    width = np.count_nonzero(np.ptp(edited[:1000], axis=0))
+    line = (
+        f"The variance retained may be understated, since only {rows:,} train rows fit its map "
+        f"from {width:,} columns. Add train rows, or narrow the features."
+    )
+    return (line,) * bool(rows < ROWS_PER_COLUMN * width and retained < 0.9)
 
 
 def cautions(

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from tcrjax.core import check_aligned, row_identities, seed_of
 
-from ._cautions import FEW_WILD, cautions, trace_on_new_rows
+from ._cautions import FEW_WILD, ROWS_PER_COLUMN, cautions, trace_on_new_rows, understated
 from ._certify import certify
 from ._dataset import TEST, as_dataset, as_limit, class_codes, known_rows
 from ._held_out import HeldOut
@@ -163,7 +163,8 @@ class Judge:
             float(rows.copied[rows.rows].mean()),
             cautions(
                 rows, data.places[named], share, [name for name, trace in traces.items() if trace]
-            ),
+            )
+            + understated(share, len(self.parts[0][0]), edited),
             data.carriers,
             data.names.concept,
         )
@@ -291,4 +292,11 @@ class Judge:
             return 1.0
         pair = edited[own], self.data.evenly(own)
         share = retained(*pair, split=self.rows.split[own], weights=weights)
+        alike = edited.shape == self.data.features.shape and not self.data.has_text
+        if alike and len(train) < ROWS_PER_COLUMN * edited.shape[1]:
+            # With about as many train rows as columns the fit fails, where doing nothing would not.
+            original, weights = pair[1][len(train) :].astype(float), weights[len(train) :]
+            spread = original - np.average(original, 0, weights)
+            lost, whole = (weights @ (own**2).sum(1) for own in (edited[test] - original, spread))
+            share = np.fmax(share, 1 - lost / whole) if whole else share
         return float(np.clip(np.asarray(share), 0, 1))

@@ -88,3 +88,17 @@ def test_intervals_cover_the_truth_also_when_rows_come_in_sources():
 
     assert coverage(1, None).min() > 0.9 and coverage(5, np.arange(2000) // 5).min() > 0.9
     assert coverage(5, None)[0] < 0.8
+
+
+@pytest.mark.slow
+def test_retained_survives_as_many_train_rows_as_columns_or_says_so():
+    random = np.random.default_rng(0)
+    features, concept = random.normal(size=(200, 99)), random.integers(0, 2, 200)
+    split = np.repeat(["train", "test"], 100)
+    edited = features + 0.2 * random.normal(size=features.shape)
+    card = tcr.scorecard(features, edited, concept, split=split)
+    assert card.retained == pytest.approx(0.96, abs=0.01)
+    assert tcr.evaluation.retained(edited, features, split=split) < 0.5
+    turned = tcr.scorecard(features, edited[:, ::-1], concept, split=split)
+    assert any("understated" in line for line in turned.warnings)
+    assert not any("understated" in line for line in card.warnings)
