@@ -39,6 +39,7 @@ nav:
       - Limits: limits.md
   - Measured:
       - Results: results.md
+      - The papers: papers.md
       - Speed: speed.md
   - Project:
       - Internals: internals.md
