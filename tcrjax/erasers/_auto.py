@@ -60,7 +60,8 @@ class _Maker:
     """Fits any step on one set of rows, and does the work that they share once."""
 
     def __init__(self, rows: Dataset, seed: int) -> None:
-        labels = rows.task, rows.given, rows.weights
+        other = rows.names.given != rows.names.task
+        labels = rows.task, rows.given if other else None, rows.weights
         self.white: White = whitened("auto", rows.features, rows.concepts, *labels, rows.units)
         self.seed, self.customised = seed, rows.units is not None
         self.channels: Channels | None = None

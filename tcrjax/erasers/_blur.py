@@ -83,10 +83,12 @@ class Channels:
         self.settings |= {"customised": True} if customised else {}
         self.settings |= {"unconditional": True} if white.given is None else {}
         self.worth, self.axes = leading(white.worth, max_keep)
+        self.shifts = _shifts(white, self.axes)
         self.contrasts = _fewer(list(_contrasts(white, self.axes)), len(self.worth))
 
     def eraser(self, strength: float, seed: int, steps: int = STEPS) -> Eraser:
-        passed, history = best_channel(self.worth, self.contrasts, strength, steps)
+        gains = np.diag(self.worth) - strength * self.shifts
+        passed, history = best_channel(gains, self.contrasts, strength, steps)
         signal, axes = leading(passed)
         rank = int((signal >= FAINT).sum())
         # An eraser that keeps nothing still needs a column.
@@ -104,19 +106,19 @@ class Channels:
 
 
 def best_channel(
-    worth: Float[np.ndarray, "k"],
+    gains: Float[np.ndarray, "k k"],
     contrasts: Float[np.ndarray, "m k k"],
     strength: float,
     steps: int,
 ) -> tuple[Matrix, Float[np.ndarray, "steps"]]:
     """The share of signal `0 ≤ P ≤ I` to let through in white coordinates, and each step's loss.
 
-    The loss is `-tr(P diag(worth)) + strength (Σ tr(PΔPΔ) - RATE_WEIGHT log det(I - P))`. The sum
+    The loss is `-tr(P gains) + strength (Σ tr(PΔPΔ) - RATE_WEIGHT log det(I - P))`. The sum
     over `contrasts` is the leading term of the divergence between the classes' outputs. The last
     term is twice the information let through, which limits what covariances do not show. The steps
     are accelerated proximal ones, and without contrasts they end in reverse water-filling.
     """
-    gains, contrasts = np.diag(worth).astype(np.float32), contrasts.astype(np.float32)
+    gains, contrasts = gains.astype(np.float32), contrasts.astype(np.float32)
     steepest = np.linalg.eigvalsh((contrasts @ contrasts).sum(axis=0)).max(initial=0)
     size, price = 1 / (2 * strength * float(steepest) + 1e-3), strength * RATE_WEIGHT
     passed = apart = earlier = earlier_apart = np.zeros_like(gains)
@@ -159,6 +161,18 @@ def _contrasts(white: White, axes: Matrix) -> Iterator[Matrix]:
             present = covariances[task, sizes[task] > 0]
             share = teaches[task] / teaches.sum() / len(present)
             yield from 2 * np.sqrt(share) * (present - present.mean(axis=0))
+
+
+def _shifts(white: White, axes: Matrix) -> Matrix:
+    """The scatter of the means of each continuous concept's quarters, which LEACE does not join."""
+    sample, scatter = white.sample, np.zeros((axes.shape[1],) * 2)
+    for index in (index for index, own in enumerate(sample.layout) if own.classes is None):
+        quarters = class_numbers(sample.concepts.select([index]), MOST_CONCEPT_CLASSES)
+        members = (quarters == np.unique(quarters[quarters >= 0])[:, None]) * sample.weights
+        means = members @ sample.features @ axes / members.sum(axis=1, keepdims=True)
+        # In a divergence, a squared gap of means counts twice as much as one of covariances.
+        scatter += 8 * np.atleast_2d(np.cov(means.T, ddof=0))
+    return scatter
 
 
 def _fewer(contrasts: list[Matrix], width: int) -> Float[np.ndarray, "m k k"]:

@@ -11,7 +11,8 @@ from tcrjax.editing import Transform
 
 NEEDS_LABEL = (
     "This eraser needs each row's concept when it is applied, so it cannot stand where labels are "
-    "unknown. Call `eraser(features, concept)`, or fit one that needs none, such as leace."
+    "unknown. Fit one that needs none, such as leace, or apply it with `tcrjax apply` or as "
+    "`eraser(features, concept)`."
 )
 
 

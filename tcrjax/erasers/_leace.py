@@ -47,7 +47,7 @@ from ._rows import independent_columns
 MOST_TAKEN = 0.25  # of what the features explain of `given`, before a warning
 
 # `None` without a given label, and else whether its classes share one direction.
-Pooling = bool | Literal["as supported"] | None
+Pooling = bool | Literal["as supported", "only as supported"] | None
 
 
 class _Fitted(NamedTuple):
@@ -88,7 +88,8 @@ def leace(
         concept: classes, continuous values, or several concepts as for `describe`. With
             `Moments`, the names of those to erase; by default all that they hold.
         weights: one per row.
-        task, key, validation: not used.
+        task: if there is one beside `given`, no direction goes that may be sampling noise.
+        key, validation: not used.
         shrinkage: the share, from 0 to 1, by which the covariance is moved toward a multiple of
             the identity, or `True` to estimate it. The guard stays exact. The edit is a little
             larger on the fitting rows, safer on others, and depends on the columns' units.
@@ -120,7 +121,8 @@ def leace(
         raise ValueError("`concept` is missing. Pass one label per row.")
     features = lazy_features(features)
     sample, _ = concept_and_task(features, concept, None, weights, lazy=True)
-    eraser, taken = fit_rows(features, sample, given, pooled, **restraint)
+    other_task = task is not None and task is not given
+    eraser, taken = fit_rows(features, sample, given, pooled, other_task, **restraint)
     if taken is not None and not is_traced(taken) and float(taken) > MOST_TAKEN:
         warn(
             f"The concept's direction differs among the classes of `given`, and erasing them all "
@@ -144,17 +146,24 @@ def leace(
 def _leace_given(*rows: Any, task: Any = None, given: Any = None, **options: Any) -> Eraser:
     if task is None and given is None:
         raise ValueError("`leace-given` needs the task that it should keep. Pass `task=`.")
-    return leace(*rows, given=task if given is None else given, **options)
+    return leace(*rows, task=task, given=task if given is None else given, **options)
 
 
 def fit_rows(
-    features: Any, sample: Sample, given: Any, pooled: bool | None = None, **restraint: Any
+    features: Any,
+    sample: Sample,
+    given: Any,
+    pooled: bool | None = None,
+    other_task: bool = False,
+    **restraint: Any,
 ) -> _Fitted:
     """LEACE of `lazy_features` and their checked sample, without its warnings of the result."""
     pooling: Pooling = None
     if given is not None:
         sample = with_given(sample, given, features.shape[:-1])
         pooling = _check_pooling(sample, features.shape[-1], pooled)
+        # A direction that costs `given` nothing may still hold another task.
+        pooling = "only as supported" if other_task and pooling == "as supported" else pooling
     # Moments take less memory, and the rows have the cheaper gradient.
     if is_traced(sample) and not (restraint or on_disk(features)):
         return _from_rows(sample, pooling)
@@ -198,7 +207,7 @@ def _erased_labels(sample: Sample, pooling: Pooling) -> tuple[Sample, Blocks | N
         return sample.pooled(), None
     concepts, given = separate(sample, len(sample.layout) - 1)
     left = beyond(concepts, given, pooling is True).pooled()
-    return with_members(left, given) if pooling == "as supported" else (left, None)
+    return with_members(left, given) if isinstance(pooling, str) else (left, None)
 
 
 @compiled
@@ -228,7 +237,7 @@ def _fitted(
     settings: Any = {} if pooling is None else {"given": True, "pooled": pooling}
     taken, doubt = None, fit.doubt
     if blocks is not None:
-        fit, settings["pooled"], taken = supported(fit, blocks)
+        fit, settings["pooled"], taken = supported(fit, blocks, pooling == "as supported")
     read, write, survives = removal(fit, **restraint)
     stage = Projection(mean, read, write, survives.astype(mean.dtype))
     return _Fitted(make_eraser("leace", [stage], doubt=doubt, **settings, **restraint), taken)

@@ -212,10 +212,13 @@ class Search:
         """One fit, after its shorter prefixes if it has any; nothing if it diverged."""
         train, val = data.part(TRAIN), data.part(VAL)
         validation = (val.features, val.concepts, val.task) if len(val.features) else None
+        other = data.names.given != data.names.task
         arguments = {"task": train.task, "weights": train.weights, "validation": validation}
         arguments |= {"then": None} if method.precedes else {}
         arguments |= (
-            {"given": train.given} if method.conditional and "given" in method.defaults else {}
+            {"given": train.given}
+            if other and method.conditional and "given" in method.defaults
+            else {}
         )
         arguments |= {"units": train.units} if "units" in method.defaults else {}
         eraser, seconds = timed(

@@ -82,7 +82,8 @@ def whitened(
     if units is not None and (np.shape(units) != sample.features.shape[1:] or min(units) <= 0):
         raise ValueError("`units` must hold one positive number for each column of the features.")
     sample, label, tasks = jax.tree.map(lambda leaf: np.asarray(leaf)[used], (sample, label, tasks))
-    linear = leace(sample.features, sample.concepts, weights=sample.weights, given=label)
+    labels: Any = {"task": None if given is None or given is task else tasks, "given": label}
+    linear = leace(sample.features, sample.concepts, weights=sample.weights, **labels)
     erased = np.asarray(linear(widen(sample.features)), float)
     spread = np.linalg.norm(
         hosted(gram_rows)(sample.features.astype(float), sample.weights), axis=0

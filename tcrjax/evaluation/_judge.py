@@ -15,7 +15,7 @@ from ._dataset import TEST, as_dataset, as_limit, class_codes, known_rows
 from ._held_out import HeldOut
 from ._panel import start_attack, workers
 from ._probes import PENALTY_GRID
-from ._reading import UNREAD, Leakage, independent_rows, margin, read
+from ._reading import QUARTERS, UNREAD, Leakage, independent_rows, margin, read, with_quarters
 from ._scorecard import Scorecard
 from ._similarity import retained
 from ._trial import MOST_ROWS, RARE, at_most
@@ -236,11 +236,11 @@ class Judge:
         self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor, unedited: bool = False
     ) -> Callable[[], Side]:
         heads = pool.submit(self._heads, features, wild, unedited)
-        leakage = self._attack(features, wild, pool)
+        leakage = self._attack(features, wild, pool, unedited)
         return lambda: Side(leakage(), heads.result(), wild)
 
     def _attack(
-        self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor
+        self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor, unedited: bool = False
     ) -> Callable[[], dict[str, Leakage]]:
         tasks = (None,) if self.data.within is None else self.data.within.classes or ()
 
@@ -248,8 +248,19 @@ class Judge:
             trial, classes = self.trials[name], self.data.concepts[name].classes or ()
             if trial is None:
                 return lambda: UNREAD
-            finish = start_attack(features[trial.rows], wild[trial.rows], trial, self.seed, pool)
-            return lambda: read(trial, *finish(), tasks, classes)
+            rows = features[trial.rows], wild[trial.rows]
+            finish = start_attack(*rows, trial, self.seed, pool)
+
+            def ended() -> Leakage:
+                found = read(trial, *finish(), tasks, classes)
+                number = trial.continuous and trial.targets.shape[1] == 1
+                if unedited or not number or found.low > self.limit:
+                    return found
+                binned = trial.in_quarters()
+                guesses = start_attack(*rows, binned, self.seed, pool)()
+                return with_quarters(found, read(binned, *guesses, tasks, QUARTERS))
+
+            return ended
 
         # Each concept holds several copies of its rows, so the next starts when one has ended.
         first, *others = self.trials

@@ -16,6 +16,7 @@ from ._views import sum_by
 RISK = 0.05  # that an end of an interval is wrong
 # Where nothing leaks, each pair of folds meets twice, and a blend has seen the folds that it mixes.
 CHANCE_SPREAD = 2**0.5
+QUARTERS = "lowest quarter", "second quarter", "third quarter", "highest quarter"
 MOST_SEARCHED = 100  # classes, for one that leaks more than the others
 FAR_MORE = 0.1
 
@@ -170,6 +171,15 @@ def read(
         tuple(sorted(spots, key=lambda spot: -spot.leakage.value)),
         rank,
     )
+
+
+def with_quarters(found: Leakage, quarters: Leakage) -> Leakage:
+    """R² sees only what shifts a concept's mean. Its quarters also show a U, or a spread."""
+    whole = Hotspot("concept", "quarters", Estimate(*quarters[:3]))
+    spots = [whole, *(spot for spot in quarters.hotspots if spot.of == "concept")]
+    far = [spot for spot in spots if spot.leakage.low > found.value + FAR_MORE]
+    both = sorted([*found.hotspots, *far], key=lambda spot: -spot.leakage.value)
+    return found._replace(hotspots=tuple(both))
 
 
 def _largest(codes: Int[np.ndarray, "n"]) -> Int[np.ndarray, "..."]:

@@ -42,6 +42,12 @@ class Trial(NamedTuple):
     def cells(self) -> Int[np.ndarray, "n"]:
         return self.task * self.targets.shape[1] + self.classes
 
+    def in_quarters(self) -> "Trial":
+        """A continuous concept of one number, as four classes."""
+        values = self.targets[:, 0]
+        classes = np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75]), values)
+        return self._replace(targets=np.eye(4)[classes], classes=classes, continuous=False)
+
     def kinds(self, features: Float[np.ndarray, "n d"]) -> Int[np.ndarray, "n"]:
         """A number for each distinct row of each task class."""
         distinct = np.unique(row_identities(features), return_inverse=True)[1]

@@ -53,11 +53,12 @@ def with_members(blocks: Sample, given: Concepts) -> tuple[Sample, Blocks]:
     return blocks.with_concepts(blocks.concepts, last), described
 
 
-def supported(fit: Regression, blocks: Blocks) -> Support:
+def supported(fit: Regression, blocks: Blocks, cheap_too: bool = True) -> Support:
     """From the regression of `with_members`, that of the columns which should be erased.
 
     They are the sums over classes, and then each mixture of blocks whose canonical correlation
-    with what those leave of the features is more than noise reaches.
+    with what those leave of the features is more than noise reaches. With `cheap_too`, so are the
+    others if they hold little of the given label.
     """
     size, dtype = len(blocks.covariance), fit.cross.dtype
     sums = np.kron(np.eye(size // blocks.classes), np.ones((blocks.classes, 1))).astype(dtype)
@@ -75,7 +76,7 @@ def supported(fit: Regression, blocks: Blocks) -> Support:
     real = values > 100 * epsilon(dtype) * xp.trace(root.T @ explained[:size, :size] @ root)
     costs = safe_divide((mixtures.T @ left[:size, size:]) ** 2 @ each, xp.where(real, values, 0))
     # As many directions as the features have would leave nothing, whatever they say of `given`.
-    roomy = spare < len(fit.cross) / 2
+    roomy = cheap_too and spare < len(fit.cross) / 2
     kept = (values > edge) | (roomy & (spare * costs @ (values <= edge) <= AFFORDABLE * whole))
     mix = xp.where(kept.all(), xp.eye(size, dtype=dtype), xp.hstack([sums, mixtures * kept]))
     chosen = Regression(

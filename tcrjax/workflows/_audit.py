@@ -44,6 +44,11 @@ def audit(
     if saved is not None:
         data, known, caution = _its_rows(data, notes)
         cautions += [f"{saved} does not record which rows fitted it, so {caution}"] * bool(caution)
+    if (limit := notes.get("limit", options.limit)) != options.limit:
+        cautions.append(
+            f"The eraser was made for a limit of {100 * limit:g}%, and is judged here at "
+            f"{100 * options.limit:g}%. To use its own, add --limit {limit:g}."
+        )
     how: Any = {"limit": options.limit, "options": options.settings, "maps": maps, **known}
     key = jax.random.key(options.seed)
     found = examine(eraser, data, key=key, procedure=procedure, progress=progress, **how)

@@ -39,6 +39,7 @@ def erase(
     page = report.erasure_page(summary, found.described, eraser.history)
     fitted = data.noting(split=np.where(data.split == VAL, TRAIN, data.split)) if auto else data
     notes = fitting_notes(fitted) | {"chosen_on_val": found.chosen_on_val, "seed": options.seed}
+    notes["limit"] = options.limit
     return write_outputs(
         out, "metrics.json", summary, page, {ERASER_FILE: serialise(eraser, notes)}
     )

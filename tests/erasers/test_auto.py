@@ -124,3 +124,15 @@ def test_the_growth_of_a_reading_is_that_of_a_simulated_attacker():
 
     growth = Outlook(1000, 5, 1, 0).growth(leakage(1000), width)
     assert growth == pytest.approx(leakage(5000) / leakage(1000), rel=0.03) and growth > 1.4
+
+
+@pytest.mark.slow
+def test_a_continuous_concept_that_shows_as_a_u_is_not_removed_by_leace():
+    random = np.random.default_rng(0)
+    age, noise = random.uniform(-1, 1, 4000), random.normal(size=(4000, 4))
+    features = (noise + np.c_[5 * age, 10 * np.abs(age), 0 * noise[:, :2]]).astype(np.float32)
+    linear = tcr.fit("leace", features, age, split=ROWS.split).scorecard.findings["concept"]
+    assert linear.after.value < 0.02 and linear.obstacle == "hotspot"
+    found = auto(features, age, task=None)
+    assert found.method == "blur" and found.met
+    assert abs(np.corrcoef(np.abs(age), np.asarray(found.eraser(features))[:, 1])[0, 1]) < 0.4

@@ -19,7 +19,7 @@ SEED = np.array([3, 4], np.int32)
 
 def test_without_contrasts_the_channel_is_reverse_water_filling():
     worth = np.array([0.5, 0.1, 0.02, 0.004, 0.001])
-    passed, _ = best_channel(worth, np.zeros((0, 5, 5)), 2.0, 300)
+    passed, _ = best_channel(np.diag(worth), np.zeros((0, 5, 5)), 2.0, 300)
     assert_allclose(passed, np.diag(np.maximum(1 - 2 * RATE_WEIGHT / worth, 0)), atol=1e-4)
 
 
@@ -37,7 +37,7 @@ def test_the_channel_is_as_good_as_a_general_optimiser_finds():
 
     eye = np.eye(4)
     best = min(scipy.optimize.minimize(of_root, random.normal(size=16)).fun for _ in range(3))
-    passed, history = best_channel(worth, contrasts, 1.0, 300)
+    passed, history = best_channel(np.diag(worth), contrasts, 1.0, 300)
     assert loss(passed) == pytest.approx(history[-1], abs=1e-4) and history[-1] < best + 1e-3
     assert history[1] > best + 0.01
 

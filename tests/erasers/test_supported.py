@@ -106,3 +106,18 @@ def test_the_guard_keeps_many_task_classes():
     key = jax.random.key(0)
     eraser = tcr.erasers.tcr_guard(features, concept, task=task, key=key, strength=0.0, steps=5)
     assert accuracy(eraser(features), task) > accuracy(features, task) - 0.03
+
+
+def test_a_task_beside_the_given_label_keeps_its_directions():
+    def lowest(use_task):
+        kept = []
+        for seed in range(10):
+            random = np.random.default_rng(seed)
+            given, (concept, task) = random.integers(0, 3, 2000), random.integers(0, 2, (2, 2000))
+            shifts = np.c_[2 * concept, 2 * given, 3 * task, np.zeros((2000, 3))]
+            rows = (random.normal(size=(2000, 6)) + shifts).astype(np.float32)
+            eraser = tcr.erasers.leace(rows, concept, given=given, task=task if use_task else None)
+            kept.append(np.corrcoef(np.asarray(eraser(rows))[:, 2], task)[0, 1])
+        return min(kept)
+
+    assert lowest(False) < 0.7 < 0.8 < lowest(True)
