@@ -33,7 +33,8 @@ class Outlook(NamedTuple):
         """
         if found.attacker is None:
             return 1.0
-        strongest = max([found.value, *(spot.leakage.low for spot in found.hotspots)])
+        spots = (spot.leakage.low for spot in found.hotspots)
+        strongest = max(found.value, found.quarters or 0, *spots)
         linear, rank = min(max(found.attackers["linear"], 0), strongest), found.directions
         rest = (strongest**2 - linear**2) ** 0.5
         linear *= max(self.gain**-0.5, max(self.more, 1) ** 0.5 / self.gain)

@@ -39,6 +39,7 @@ class Leakage(NamedTuple):
         bits: the largest V-information, given the task, with a 95% interval.
         hotspots: the classes that leak far more than `value`, the leakiest first.
         directions: the number in which the features vary.
+        quarters: the leakage of a continuous concept's quarters as classes, if that was measured.
 
     >>> card = tcr.scorecard(features, features, concept, split=split)
     >>> sorted(card.findings["concept"].after.attackers)
@@ -53,6 +54,7 @@ class Leakage(NamedTuple):
     bits: Estimate
     hotspots: tuple[Hotspot, ...]
     directions: int
+    quarters: float | None = None
 
 
 UNKNOWN = Estimate(np.nan, np.nan, np.nan)
@@ -179,7 +181,7 @@ def with_quarters(found: Leakage, quarters: Leakage) -> Leakage:
     spots = [whole, *(spot for spot in quarters.hotspots if spot.of == "concept")]
     far = [spot for spot in spots if spot.leakage.low > found.value + FAR_MORE]
     both = sorted([*found.hotspots, *far], key=lambda spot: -spot.leakage.value)
-    return found._replace(hotspots=tuple(both))
+    return found._replace(hotspots=tuple(both), quarters=quarters.value)
 
 
 def _largest(codes: Int[np.ndarray, "n"]) -> Int[np.ndarray, "..."]:
