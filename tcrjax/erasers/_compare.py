@@ -116,7 +116,7 @@ def _usual(data: Dataset) -> list[str]:
     return [
         own.name
         for own in usual
-        if not (own.needs_task and data.task is None)
+        if not ((own.needs_task or own.conditional) and data.task is None)
         and not (own.conditional and given_other and "given" not in own.defaults)
     ]
 

@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tcrjax as tcr
+from tcrjax.erasers._compare import _usual
+from tcrjax.evaluation import as_dataset
 from tests.oracles import leace_map
 from tests.rows import correlated
 
@@ -85,3 +87,9 @@ def test_no_code_outside_the_erasers_tests_a_methods_name():
     assert compared.search('if "tcr-guard" in parts') and compared.search("method == 'inlp'")
     for path in Path(tcr.__file__).parent.rglob("*.py"):
         assert path.parent.name == "erasers" or not compared.search(path.read_text("utf-8")), path
+
+
+def test_compare_without_a_task_leaves_out_the_conditional_methods():
+    features, concept, task, _ = correlated()
+    alone, both = (_usual(as_dataset(features, concept, task=own)) for own in (None, task))
+    assert "tcr-guard" in both and "leace" in alone and "tcr-guard" not in alone
