@@ -12,6 +12,7 @@ from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.core import Shown, plain, seed_of, settings_text, threads
 from tcrjax.editing import Cells
 from tcrjax.evaluation import (
+    AUTO_ADVICE,
     TRAIN,
     Dataset,
     Judge,
@@ -23,7 +24,7 @@ from tcrjax.evaluation import (
 )
 
 from ._auto import Choice, climb, holds
-from ._catalogue import AUTO, Options, Plan, check_options
+from ._catalogue import AUTO, Options, Plan, check_options, next_method
 from ._eraser import Eraser
 from ._opening import opening
 from ._search import (
@@ -101,7 +102,10 @@ class Erasure(Shown):
 
     def _text(self) -> list[Any]:
         method = ", ".join(filter(None, [self.method, settings_text(self.settings)]))
-        return [*opening(self), str(self.scorecard), "", *self.notes, f"Method: {method}."]
+        card = str(self.scorecard)
+        if self.within_budget is not None:
+            card = card.replace(AUTO_ADVICE, next_method(AUTO, True, True))
+        return [*opening(self), card, "", *self.notes, f"Method: {method}."]
 
     def _drawn(self) -> Scorecard:
         return self.scorecard

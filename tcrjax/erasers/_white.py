@@ -1,5 +1,6 @@
 """The rows after LEACE, in coordinates that are white within task classes. All is in NumPy."""
 
+import copy
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from ._leace import leace
 
 BETWEEN = 0.01  # of the variance between classes is whitened too, for a task that has no noise
 NEGLIGIBLE = 1e-7  # of the largest variance of standardised columns; what LEACE removed is below it
+NARROW = 16  # columns for each further class of the label
 TASK_WEIGHT = 0.5  # of its best direction, where all the variance counts 1
 
 Matrix = Float[np.ndarray, "a b"]
@@ -82,8 +84,14 @@ def whitened(
     if units is not None and (np.shape(units) != sample.features.shape[1:] or min(units) <= 0):
         raise ValueError("`units` must hold one positive number for each column of the features.")
     sample, label, tasks = jax.tree.map(lambda leaf: np.asarray(leaf)[used], (sample, label, tasks))
-    labels: Any = {"task": None if given is None or given is task else tasks, "given": label}
-    linear = leace(sample.features, sample.concepts, weights=sample.weights, **labels)
+    # With a task beside `given`, LEACE spares directions that may be noise. In narrow features each
+    # is a large and random part of the whole, so there the label stands in for such a task.
+    classes = len(label.layout[0].classes or "-") if label else 0
+    other = None if given is None or given is task else tasks
+    other = copy.copy(label) if sample.features.shape[1] < NARROW * (classes - 1) else other
+    linear = leace(
+        sample.features, sample.concepts, weights=sample.weights, task=other, given=label
+    )
     erased = np.asarray(linear(widen(sample.features)), float)
     spread = np.linalg.norm(
         hosted(gram_rows)(sample.features.astype(float), sample.weights), axis=0

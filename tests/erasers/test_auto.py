@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 
 import tcrjax as tcr
@@ -52,8 +52,10 @@ def test_a_loose_budget_stops_at_leace():
     found = auto(max_leakage=0.8)
     assert (found.met, found.method, len(found.candidates)) == (True, "leace-given", 1)
     seen = ROWS.split != "test"
-    again = tcr.erasers.leace(ROWS.features[seen], ROWS.concept[seen], given=ROWS.task[seen])
-    assert_array_equal(found.eraser(ROWS.features), again(ROWS.features))
+    again = tcr.erasers.leace(
+        ROWS.features[seen], ROWS.concept[seen], given=ROWS.task[seen], pooled=True
+    )
+    assert_allclose(found.eraser(ROWS.features), again(ROWS.features), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -64,6 +66,7 @@ def test_test_rows_choose_nothing_and_can_overturn_the_budget(strict):
     assert_array_equal(found.eraser(features), strict[0].eraser(features))
     assert (found.feasible, found.met) == (True, False)
     assert "NOT MET. Validation rows met it, but the test rows leak more" in str(found)
+    assert "try the method auto" not in str(found)
 
 
 @pytest.mark.slow

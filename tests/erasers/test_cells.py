@@ -10,7 +10,7 @@ from tests.rows import spread_apart
 
 
 def test_the_cells_are_the_classes_of_a_balanced_discriminant_after_leace():
-    erased = np.asarray(tcr.erasers.leace(FEATURES, CONCEPT, given=THREE, pooled=None)(FEATURES))
+    erased = np.asarray(tcr.erasers.leace(FEATURES, CONCEPT, given=THREE, pooled=True)(FEATURES))
     oracle = LinearDiscriminantAnalysis(priors=np.ones(3) / 3).fit(erased, THREE).predict(erased)
     edited = np.asarray(tcr.erasers.cells(FEATURES, CONCEPT, task=THREE)(FEATURES))
     centres = np.array([erased[oracle == k].mean(0) for k in range(3)])
