@@ -59,7 +59,7 @@ from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_rows, as_sample, checked_concepts, padded
 from ._shown import Shown, result_text
-from ._sources import row_identities, source_codes, with_copies
+from ._sources import equal_rows, row_identities, source_codes, with_copies
 from ._sweep import sweep
 from ._text import Grid, fields, percent, plain, settings_text
 from ._threads import threads

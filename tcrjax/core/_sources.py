@@ -45,6 +45,15 @@ def row_identities(table: Float[Any, "n d"]) -> UInt64[np.ndarray, "n"]:
     return hashes
 
 
+def equal_rows(features: Float[Any, "n d"], labels: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """The first row of each kind, each row's kind, the kinds' sizes, and whose `labels` agree."""
+    _, first, kind, sizes = np.unique(
+        row_identities(features), return_index=True, return_inverse=True, return_counts=True
+    )
+    marks = row_identities(np.column_stack([np.zeros(len(features)), *labels]))
+    return first, kind, sizes, np.bincount(kind, marks != marks[first][kind]) == 0
+
+
 def with_copies(
     sources: Int[np.ndarray, "n"] | None,
     features: Float[Any, "n d"],
@@ -57,13 +66,9 @@ def with_copies(
     """
     count = len(features)
     sources = np.arange(count) if sources is None else np.unique(sources, return_inverse=True)[1]
-    _, first, kind, sizes = np.unique(
-        row_identities(features), return_index=True, return_inverse=True, return_counts=True
-    )
+    first, kind, sizes, agrees = equal_rows(features, labels)
     if len(first) == count:
         return sources
-    marks = row_identities(np.column_stack([np.zeros(count), *labels]))
-    agrees = np.bincount(kind, marks != marks[first][kind]) == 0
     copies = np.flatnonzero((agrees | (sizes < FEW_COPIES))[kind])
     links = np.ones(len(copies)), (sources[copies], sources[first[kind[copies]]])
     graph = scipy.sparse.coo_array(links, shape=(sources.max() + 1,) * 2)

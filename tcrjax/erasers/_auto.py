@@ -1,7 +1,6 @@
 """Climb from the mildest edit to the harshest, until the scorecard's attackers meet a budget."""
 
 import statistics
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from ._cells import quantiser
 from ._eraser import Eraser
 from ._outlook import Outlook, allowance
 from ._search import Progress
-from ._white import White, whitened
+from ._white import whitened
 
 MILDEST, HARSHEST = -5, 5  # rungs, whose strength doubles at each
 BETWEEN = 4  # the steps from one rung to the next
@@ -62,8 +61,9 @@ class _Maker:
     def __init__(self, rows: Dataset, seed: int) -> None:
         other = rows.names.given != rows.names.task
         labels = rows.task, rows.given if other else None, rows.weights
-        self.white: White = whitened("auto", rows.features, rows.concepts, *labels, rows.units)
-        self.seed, self.customised = seed, rows.units is not None
+        units = rows.units
+        self.white = whitened("auto", rows.features, rows.concepts, *labels, units)
+        self.seed, self.customised = seed, units is not None
         self.channels: Channels | None = None
 
     def __call__(self, step: Step) -> Eraser:
@@ -78,7 +78,7 @@ class _Ladder:
 
     def __init__(self, data: Dataset, limit: float, seed: int, progress: Progress) -> None:
         train = data.part(TRAIN).at_most(MOST_FITTED)
-        self.make: Callable[[Step], Eraser] = _Maker(train, seed)
+        self.make = _Maker(train, seed)
         self.limit, self.progress = limit, progress
         self.linear = Step("leace-given" if data.task or data.given else "leace")
         self.cards: dict[Step, Scorecard] = {}

@@ -18,11 +18,11 @@ from tcrjax.core import (
     as_features,
     check_aligned,
     check_finite,
+    equal_rows,
     few,
     from_frame,
     is_frame,
     is_traced,
-    row_identities,
     source_codes,
     spread_over,
 )
@@ -186,12 +186,9 @@ class Dataset:
     @property
     def is_coarse(self) -> bool:
         """Whether many rows equal another of a different concept, which no copy of them would."""
-        labels = np.column_stack([np.nan_to_num(own.values) for own in self.concepts.values()])
-        _, first, kind = np.unique(row_identities(self.features), True, True)
-        marks = row_identities(labels)
-        return bool(
-            np.bincount(kind, marks != marks[first][kind]).astype(bool)[kind].mean() > COARSE
-        )
+        labels = [np.nan_to_num(own.values) for own in self.concepts.values()]
+        _, kind, _, agrees = equal_rows(self.features, labels)
+        return bool((~agrees)[kind].mean() > COARSE)
 
     def evenly(self, rows: np.ndarray, numbers_only: bool = False) -> Float[np.ndarray, "n d"]:
         """These rows' features, with equal variance for each column of a table with text."""

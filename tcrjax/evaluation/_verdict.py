@@ -58,7 +58,7 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
     counts = trial.totals(np.ones(len(trial.rows)))
     power = _shortfall(trial, counts, after.directions, limit)
     at_best = (counts > 0) * MOST_ROWS / (counts > 0).sum()
-    short = too_few(trial, after.directions, limit)
+    short = _is_short(trial, power, limit)
     lower = after.high < before.low
     # On few rows a fluke is large, so more must be shown.
     readable = after.low > (limit / 2 if short else 0)
@@ -93,6 +93,10 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
 def too_few(trial: Trial, directions: int, limit: float) -> bool:
     """Whether the interval would be too wide, or a planted leak could be missed."""
     power = _shortfall(trial, trial.totals(np.ones(len(trial.rows))), directions, limit)
+    return _is_short(trial, power, limit)
+
+
+def _is_short(trial: Trial, power: float, limit: float) -> bool:
     return max(margin(trial) / (WIDEST_MARGIN * limit + 1e-12), power) > 1
 
 
