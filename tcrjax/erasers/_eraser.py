@@ -29,7 +29,7 @@ from tcrjax.numerics import GRAVE_DOUBT, labels_only, lazy_features, on_disk
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
 from ._labelled import Oracle, apply_labelled
-from ._torch import to_torch
+from ._torch import to_torch, usable_with_tensors
 
 
 class Eraser(Shown, Transform):
@@ -89,19 +89,19 @@ class Eraser(Shown, Transform):
     def matrix(self) -> Float[Array, "d e"]:
         """With `bias`, a linear eraser as `x @ matrix + bias`.
 
-        Both are JAX arrays, which a PyTorch tensor cannot multiply: convert them, or use
-        `to_torch`. Compute in float64: in float32, the rounding errors follow the concept.
+        Both are JAX arrays, and `x` may also be NumPy's or PyTorch's. Compute in float64: in
+        float32, the rounding errors follow the concept.
 
         >>> eraser = tcr.erasers.leace(features, concept)
         >>> matrix, bias = np.array(eraser.matrix), np.array(eraser.bias)
         >>> np.allclose(features @ matrix + bias, eraser(features), atol=1e-5)
         True
         """
-        return self._linear().matrix
+        return usable_with_tensors(self._linear().matrix)
 
     @property
     def bias(self) -> Float[Array, "e"]:
-        return self._linear().bias
+        return usable_with_tensors(self._linear().bias)
 
     @precise
     def as_affine(self) -> Affine | None:

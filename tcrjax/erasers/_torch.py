@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tcrjax.core import is_traced
 from tcrjax.core._replay import as_traced, called, replay
 from tcrjax.editing import Transform
 
@@ -41,6 +42,30 @@ def to_torch(transform: Transform) -> Any:
     edited = edited.reshape(features.shape[:-1] + program.out_avals[0].shape[-1:])
     writer.graph.output(edited.to(features.dtype).node)
     return torch.fx.GraphModule(writer.root, writer.graph, "Eraser")
+
+
+def usable_with_tensors(array: Any) -> Any:
+    """The same JAX array, with the hook by which PyTorch's operators take it beside a tensor."""
+    if not is_traced(array):
+        array.__torch_function__ = _beside_tensor
+    return array
+
+
+def _beside_tensor(function: Callable[..., Any], _: Any, args: Any, kwargs: Any = None) -> Any:
+    import torch
+
+    operands = args, kwargs or {}
+    like = next((own for own in jax.tree.leaves(operands) if torch.is_tensor(own)), torch.ones(0))
+
+    def converted(operand: Any) -> Any:
+        if not isinstance(operand, jax.Array):
+            return operand
+        tensor = torch.tensor(np.asarray(operand), device=like.device)
+        # Never narrowed: a matrix rounded to bfloat16 no longer erases.
+        return tensor.to(torch.promote_types(tensor.dtype, like.dtype))
+
+    args, kwargs = jax.tree.map(converted, operands)
+    return function(*args, **kwargs)
 
 
 def _floats(tree: Any) -> list[Any]:

@@ -27,12 +27,18 @@ def test_the_worked_example(change, tolerance):
 
 
 @pytest.mark.pytorch
-def test_the_matrix_converts_for_pytorch_as_the_manual_says():
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_pytorch_tensor_multiplies_the_matrix(dtype):
     import torch
 
-    eraser = tcr.erasers.leace(X, C)
-    matrix, bias = (torch.tensor(np.array(part, float)) for part in (eraser.matrix, eraser.bias))
-    assert_allclose(torch.tensor(X).double() @ matrix + bias, ERASED, atol=1e-5)
+    eraser, rows = tcr.erasers.leace(X, C), torch.tensor(X.astype(dtype), requires_grad=True)
+    edited = rows @ eraser.matrix + eraser.bias
+    assert edited.dtype == rows.dtype and isinstance(eraser.matrix, jax.Array)
+    assert_allclose(edited.detach(), ERASED, atol=1e-5)
+    edited.sum().backward()
+    assert_allclose(rows.grad[0], eraser.matrix.sum(1), atol=1e-6)
+    with pytest.raises(RuntimeError, match="dtype"):  # rather than round the matrix
+        rows.bfloat16() @ eraser.matrix
 
 
 def test_no_linear_probe_beats_a_constant_and_the_edit_is_the_least():
