@@ -1,6 +1,6 @@
 """Concept scores, their interactions, and the TCR that records both."""
 
-from ._arguments import check_method, check_score, scored_sample
+from ._arguments import check_method, check_score, padded_for, scored_sample
 from ._bce import BCE
 from ._bootstrap import Bands, bootstrap
 from ._covariance import Covariance

@@ -1,17 +1,18 @@
 """Check what `describe`, `edit` and `bootstrap` are given."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from tcrjax.core import Sample, as_features, as_sample
-from tcrjax.numerics import GIVEN, with_given
+from tcrjax.core import Sample, as_features, as_sample, closely_padded
+from tcrjax.numerics import GIVEN, pools_by_default, with_given
 
 from ._interactions import Interaction
-from ._score import JointScore
+from ._score import JointScore, PairwiseScore
 
 
 def check_method(score: JointScore, interaction: Interaction) -> None:
@@ -61,3 +62,19 @@ def check_score(sample: Sample, score: JointScore, batch_size: int | None = None
         ones: Any = np.ones(batch_size, np.float32)
         sample = Sample(features, concepts, ones)
     score.check(sample)
+
+
+def padded_for(
+    score: JointScore, sample: Sample, pad: Callable[[Sample], Sample] = closely_padded
+) -> Sample:
+    """The sample after `pad`, unless its new length would matter to this score."""
+    if not score.masks:
+        return sample
+
+    def regime(rows: Sample) -> list[bool]:
+        count = len(rows.weights)
+        pooled = [pools_by_default(own, count) for own in rows.layout if own.name == score.given]
+        return [*pooled, isinstance(score, PairwiseScore) and count > score.max_rows]
+
+    longer = pad(sample)
+    return longer if regime(longer) == regime(sample) else sample

@@ -1,6 +1,6 @@
 """The logistic score."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -47,6 +47,7 @@ class BCE(JointScore):
     normalize: bool = eqx.field(default=False, static=True)
     whiten: bool = eqx.field(default=False, static=True)
     standardize: bool = eqx.field(default=True, static=True)
+    masks: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         as_setting(self.C, "C", strict=True)

@@ -14,6 +14,7 @@ from tcrjax.core import (
     as_features,
     as_setting,
     check_count,
+    closely_padded,
     compiled,
     require_key,
     status_of,
@@ -23,7 +24,7 @@ from tcrjax.core import (
 from tcrjax.numerics import warn_if_imprecise
 from tcrjax.topology import bottleneck
 
-from ._arguments import check_method, check_score, scored_sample
+from ._arguments import check_method, check_score, padded_for, scored_sample
 from ._describe import describe_sample, resolved_for
 from ._interactions import Interaction, Overlap
 from ._mse import MSE
@@ -95,9 +96,10 @@ def bootstrap(
     check_method(score, interaction)
     sample, score = scored_sample(features, concepts, weights, score, given)
     check_score(sample, score)
+    tokens = len(sample.weights) // len(features)
     bands = _bootstrap(
-        resolved_for(score, sample),
-        len(features),
+        padded_for(score, resolved_for(score, sample), lambda rows: closely_padded(rows, tokens)),
+        tokens,
         score,
         interaction,
         check_count(resamples, "resamples", 2),
@@ -110,7 +112,7 @@ def bootstrap(
 @compiled
 def _bootstrap(
     sample: Sample,
-    units: int,
+    tokens: int,
     score: JointScore,
     interaction: Interaction,
     resamples: int,
@@ -118,7 +120,7 @@ def _bootstrap(
     key: PRNGKeyArray,
 ) -> Bands:
     sample = sample.clean()
-    weights = sample.weights.reshape(units, -1)
+    weights = sample.weights.reshape(-1, tokens)
     features = sample.features.reshape(*weights.shape, -1)
     used = (weights != 0).any(axis=1)
 
@@ -126,7 +128,7 @@ def _bootstrap(
         """The rows themselves at 0, then the resamples, then the shuffles: one program for all."""
         own_key = jax.random.fold_in(key, index)
         counts = jnp.where((index == 0) | (index > resamples), 1, _resampled(used, own_key))
-        source = jnp.where(index > resamples, _shuffled(used, own_key), jnp.arange(units))
+        source = jnp.where(index > resamples, _shuffled(used, own_key), jnp.arange(len(used)))
         kept = jnp.where(weights[source] == 0, 0, weights * counts[:, None].astype(weights.dtype))
         variant = Sample(
             features[source].reshape(sample.features.shape), sample.concepts, kept.ravel()

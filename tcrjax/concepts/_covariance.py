@@ -21,6 +21,7 @@ class Covariance(Score):
     """
 
     linear: ClassVar[bool] = True
+    masks: ClassVar[bool] = True
 
     def __call__(self, features: Rows, concept: Columns, weights: Weights) -> Float[Array, ""]:
         return safe_sqrt((self.signature(features, concept, weights) ** 2).sum())

@@ -11,6 +11,7 @@ from tcrjax.core import (
     as_features,
     as_sample,
     closed_form,
+    closely_padded,
     compiled,
     is_traced,
     lightly_compiled,
@@ -28,19 +29,18 @@ from tcrjax.numerics import (
     from_rows,
     moments,
     on_disk,
-    pools_by_default,
     resolved,
     warn_if_imprecise,
 )
 
-from ._arguments import check_method, check_score, scored_sample
+from ._arguments import check_method, check_score, padded_for, scored_sample
 from ._bce import BCE
 from ._conditional import measure_given
 from ._held_out import measure_held_out, source_folds
 from ._interactions import Interaction, Interference, Overlap, overlap
 from ._mse import MSE
 from ._record import TCR
-from ._score import JointScore, Measurement
+from ._score import JointScore, Measurement, PairwiseScore
 
 
 @takes_frames
@@ -109,11 +109,8 @@ def describe(
     one_covariance = sample.concepts.known is None or len(sample.layout) == 1
     if from_moments and one_covariance and not is_traced(sample):  # rows have the cheaper gradient
         return warn_if_imprecise(from_rows(solve, sample.features, sample))
-    sample = resolved_for(score, sample)
-    # Another score may cost n², or ignore its weights. Many classes are pooled by the length.
-    many = any(own.name == score.given and pools_by_default(own, 0) for own in sample.layout)
-    if isinstance(score, BCE) or (isinstance(score, MSE) and not many):
-        sample = padded(sample)
+    pad = closely_padded if isinstance(score, PairwiseScore) else padded
+    sample = padded_for(score, resolved_for(score, sample), pad)
     return warn_if_imprecise(describe_rows(sample, score, interaction))
 
 

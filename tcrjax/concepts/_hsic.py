@@ -1,5 +1,7 @@
 """The criterion of Obliviator as a score."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -27,6 +29,7 @@ class HSIC(PairwiseScore):
     """
 
     bandwidth: ArrayLike | None = None
+    masks: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if self.bandwidth is not None:

@@ -1,5 +1,7 @@
 """The criterion of LEOPARD as a score."""
 
+from typing import ClassVar
+
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -23,6 +25,8 @@ class MMD(PairwiseScore):
     >>> bool(tcr.describe(spread, concept, score=tcr.MMD()).scores[0] > 0.5)
     True
     """
+
+    masks: ClassVar[bool] = True
 
     def check(self, sample: Sample) -> None:
         super().check(sample)

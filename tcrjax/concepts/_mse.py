@@ -34,6 +34,7 @@ class MSE(JointScore):
     normalize: bool = eqx.field(default=True, static=True)
     adjusted: bool = eqx.field(default=False, static=True)
     linear: ClassVar[bool] = True
+    masks: ClassVar[bool] = True
 
     def check(self, sample: Sample) -> None:
         if self.adjusted or is_traced(sample.weights):

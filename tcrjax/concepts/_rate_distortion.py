@@ -1,7 +1,7 @@
 """The criterion of KRaM as a score."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -37,6 +37,7 @@ class RateDistortion(PairwiseScore):
 
     distortion: ArrayLike = 0.5
     bandwidth: ArrayLike = 0.25
+    masks: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         as_setting(self.distortion, "distortion", strict=True)

@@ -54,6 +54,8 @@ class JointScore(eqx.Module):
     given: Any = eqx.field(default=None, kw_only=True)
     # Whether it depends on a concept only through covariances, and so can score a residual.
     linear: ClassVar[bool] = False
+    # Whether it is known to ignore rows of weight 0, so that some may be added to share a program.
+    masks: ClassVar[bool] = False
 
     def check(self, sample: Sample) -> None:
         """Raise or warn, before compiling, if the score does not suit these rows."""

@@ -57,7 +57,7 @@ from ._labels import Labels, MissingLabelError, encode, few_whole_values, labels
 from ._limits import MOST_CLASSES, check_width
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
-from ._sample import Sample, as_rows, as_sample, checked_concepts, padded
+from ._sample import Sample, as_rows, as_sample, checked_concepts, closely_padded, padded
 from ._shown import Shown, result_text
 from ._sources import equal_rows, row_identities, source_codes, with_copies
 from ._sweep import sweep

@@ -18,7 +18,7 @@ from ._safe import safe_divide, safe_sqrt
 
 T = TypeVar("T")
 
-FEWEST_PADDED, MOST_DOUBLED = 256, 4096
+FEWEST_PADDED, MOST_DOUBLED, CLOSEST_STEP = 256, 4096, 64
 
 
 class Sample(eqx.Module):
@@ -147,6 +147,16 @@ def padded(rows: T, length: int | None = None) -> T:
         if missing and (length or stays_on_host(rows))
         else rows
     )
+
+
+def closely_padded(rows: T, tokens: int = 1) -> T:
+    """`padded` for a program whose time goes on its rows: to one of 16 lengths in each doubling.
+
+    Runs of `tokens` rows, which are sequences, are added whole.
+    """
+    count = len(jax.tree.leaves(rows)[0]) // tokens
+    step = max((1 << (count - 1).bit_length()) // 32, CLOSEST_STEP // tokens, 1)
+    return padded(rows, step * tokens) if stays_on_host(rows) else rows
 
 
 def checked_concepts(

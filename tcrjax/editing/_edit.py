@@ -21,6 +21,7 @@ from tcrjax.concepts import (
     check_score,
     describe_rows,
     describe_sample,
+    padded_for,
     scored_sample,
 )
 from tcrjax.core import (
@@ -168,6 +169,8 @@ def edit(
         clean_target,
     )
     key = require_key(key, "edit")
+    if transform is None or transform.portable:  # another may not bear a row of zeros
+        sample = padded_for(score, sample)
     shown = sample if batch_size is None else _one_batch(sample, batch_size, key)
     before = describe_rows(shown, score, interaction)
     trained, history = _train(sample, transform, before, plan, key)

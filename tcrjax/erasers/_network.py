@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from tcrjax.concepts import check_method, check_score
+from tcrjax.concepts import check_method, check_score, padded_for
 from tcrjax.core import (
     Concepts,
     Sample,
@@ -17,6 +18,7 @@ from tcrjax.core import (
     centre,
     check_count,
     compiled,
+    fits_host,
     is_traced,
 )
 from tcrjax.editing import Rowwise, check_optimizer, edit, input_scale, mlp
@@ -29,11 +31,12 @@ Method = Callable[..., Eraser]
 MOST_AT_ONCE, USUAL_BATCH = 16_384, 4096
 
 
-def rows_per_step(sample: Sample, batch_size: int | None) -> int:
+def rows_per_step(sample: Sample, batch_size: int | None) -> int | None:
+    """The size of a batch, or `None` for all rows."""
     count = len(sample.weights)
     if batch_size is None:
-        return count if count <= MOST_AT_ONCE else USUAL_BATCH
-    return min(check_count(batch_size, "batch_size", 2), count)
+        return None if count <= MOST_AT_ONCE else USUAL_BATCH
+    return batch_size if check_count(batch_size, "batch_size", 2) < count else None
 
 
 class GivenRows(NamedTuple):
@@ -84,7 +87,6 @@ def fit_network(
         raise ValueError("`score` has a `given`, which this method cannot use. See `tcr_guard`.")
     if then is not None and not callable(then):
         raise ValueError(f"`then` must be a function such as `tcr.erasers.leace`, not {then!r}.")
-    batch_size = batch_size if batch_size < len(sample.weights) else None
     check_score(sample.with_concepts(sample.concepts, tasks), score, batch_size)
     if is_traced(sample, tasks, recipe, key) and rows.validation is None:
         # Under `vmap` this makes the whole method one program. Eagerly, `then` may be host code.
@@ -101,13 +103,16 @@ def _train_and_follow(
     key: PRNGKeyArray,
     then: Method | None,
 ) -> Eraser:
-    network, edited, key = _train(sample, tasks, recipe, key)
+    both = padded_for(recipe.options["score"], sample.with_concepts(sample.concepts, tasks))
+    network, edited, key = _train(both, recipe, key)
     if then is None:
         return network
     if not is_traced(network) and network.status == Status.NON_FINITE:
         raise ValueError("Training diverged to NaN. Lower `learning_rate`.")
     validation = rows.validation and (network(rows.validation[0]), *rows.validation[1:])
-    edited = edited.reshape(*as_features(rows.features).shape[:-1], -1)
+    edited = np.asarray(edited) if fits_host(edited) else edited  # NumPy compiles for no shape
+    edited = edited[: len(sample.weights)].reshape(*as_features(rows.features).shape[:-1], -1)
+    edited = jax.device_put(edited)
     following = then(
         edited, rows.concept, task=rows.task, weights=rows.weights, key=key, validation=validation
     )
@@ -117,11 +122,9 @@ def _train_and_follow(
 
 
 @compiled
-def _train(
-    sample: Sample, tasks: Concepts, recipe: Recipe, key: PRNGKeyArray
-) -> tuple[Eraser, Array, PRNGKeyArray]:
+def _train(sample: Sample, recipe: Recipe, key: PRNGKeyArray) -> tuple[Eraser, Array, PRNGKeyArray]:
     """The network, its output on the fitting rows, and a key left over."""
-    sample = sample.with_concepts(sample.concepts, tasks).clean()
+    sample = sample.clean()
     start_key, edit_key, spare_key = jax.random.split(key, 3)
     scale = input_scale(sample)
     inputs = scale.apply(sample.features)
@@ -137,7 +140,7 @@ def _train(
         settings["sgd"] = True
     if recipe.own_score or own_optimizer:
         settings["customised"] = True
-    if options["batch_size"] < len(inputs):
+    if options["batch_size"]:
         settings["batch_size"] = options["batch_size"]
     if own_optimizer:
         del settings["learning_rate"]

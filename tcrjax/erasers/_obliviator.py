@@ -19,6 +19,7 @@ from tcrjax.core import (
     cast_like,
     centre,
     check_count,
+    closely_padded,
     compiled,
     is_traced,
     require_key,
@@ -148,6 +149,8 @@ def obliviator(
         if validation is None:
             raise ValueError("`leakage_limit` is judged on held-out rows. Pass `validation=`.")
         stop = validation_sample(validation, sample), as_setting(leakage_limit, "leakage_limit")
+    if len(sample.weights) >= batch_size:  # or padding would change the batches
+        sample, tasks = closely_padded((sample, tasks))
     return _fit(sample, tasks, stop, rounds, sizes, settings, key)
 
 

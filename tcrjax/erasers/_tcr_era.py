@@ -92,7 +92,7 @@ def tcr_era(
     settings = as_settings(learning_rate=learning_rate, noise=noise)
     keeping = as_settings(task_weight=task_weight, clean_task_weight=clean_task_weight)
     batch_size = rows_per_step(sample, batch_size)
-    count = batch_size if batch_size < len(sample.weights) else widen(sample.weights).sum()
+    count = batch_size or widen(sample.weights).sum()
     penalty = as_setting(logit_penalty, "logit_penalty", strict=True)
     probes = BCE(widen(1 / (penalty * count)), whiten=True) if whiten else BCE()
     options = {

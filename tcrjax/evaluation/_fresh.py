@@ -10,6 +10,7 @@ from tcrjax.core import (
     Sample,
     as_features,
     centre,
+    closely_padded,
     compiled,
     gram_rows,
     require_key,
@@ -60,6 +61,8 @@ def fresh_leakage(
     features = as_features(features)
     sample = labelled_sample(features, concept, task, weights)
     tokens = len(sample.weights) // len(features)
+    if len(sample.weights) >= SCHEDULE[2]:  # or padding would change the batches
+        sample = closely_padded(sample, tokens)
     return attack(sample, task is not None, tokens, require_key(key, "fresh_leakage"))
 
 

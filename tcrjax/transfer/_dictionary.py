@@ -12,10 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from tcrjax.core import (
     as_features,
     as_numbers,
+    as_rows,
     as_setting,
     as_weights,
     check_count,
     check_finite,
+    closely_padded,
     compiled,
     from_frame,
     precise,
@@ -100,9 +102,9 @@ def discover(
     weights = as_weights(weights, features.shape[:-1])
     check_finite(features, "teacher_features", weights != 0)
     return _discover(
-        features,
-        weights.ravel(),
+        *closely_padded((as_rows(features), weights.ravel())),
         check_count(k, "k"),
+        SAMPLED_PER_ATOM * k < weights.size,
         require_key(key, "discover"),
         None if alpha is None else as_setting(alpha, "alpha"),
         as_setting(tolerance, "tolerance", strict=True),
@@ -111,15 +113,16 @@ def discover(
 
 @compiled
 def _discover(
-    features: Array,
+    features: Float[Array, "n d"],
     weights: Float[Array, "n"],
     count: int,
+    sampled_first: bool,
     key: PRNGKeyArray,
     alpha: Float[Array, ""] | None,
     tolerance: Float[Array, ""],
 ) -> Dictionary:
     features, weights, alpha = jax.lax.stop_gradient((features, weights, alpha))
-    rows = jnp.where(weights[:, None] == 0, 0, widen(features).reshape(len(weights), -1))
+    rows = jnp.where(weights[:, None] == 0, 0, widen(features))
     share = shares(jnp.where(weights < 0, jnp.nan, weights).astype(rows.dtype))
     if alpha is None:
         alpha = RELATIVE_ALPHA * jnp.sqrt(share @ (rows**2).sum(axis=1))
@@ -127,7 +130,7 @@ def _discover(
 
     sample = rows[jax.random.choice(key, len(rows), (SAMPLED_PER_ATOM * count,), p=share)]
     atoms = unit_rows(sample[:count])
-    if len(sample) < len(rows):
+    if sampled_first:
         even = jnp.full(len(sample), 1 / len(sample), rows.dtype)
         atoms = _alternate(sample, even, atoms, alpha, tolerance)[0]
     atoms, codes, objective, converged = _alternate(rows, share, atoms, alpha, tolerance)

@@ -20,9 +20,12 @@ from tcrjax.core import (
     Status,
     as_features,
     as_numbers,
+    as_rows,
     as_weights,
     check_aligned,
     compiled,
+    fits_host,
+    padded,
     spread_over,
     status_of,
 )
@@ -73,7 +76,10 @@ def loss(
         )
     columns = _as_columns(concepts, rows, teacher_tcr.names)
     _warn_of_small_bank(bank, teacher_tcr.score)
-    return _loss(bank, features, columns, as_weights(weights, rows), teacher_tcr, axis_name, q)
+    batch = features, columns, as_weights(weights, rows)
+    if axis_name is None and fits_host(batch):
+        batch = padded((as_rows(features), as_rows(columns), np.ravel(batch[2])))
+    return _loss(bank, *batch, teacher_tcr, axis_name, q)
 
 
 def _check_state(bank: Bank, teacher: TCR) -> None:

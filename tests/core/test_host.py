@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tcrjax.concepts import padded_for, scored_sample
 from tcrjax.core import _compile, as_array, compiled
 from tcrjax.editing import Rowwise
 from tests.rows import correlated, three_classes
@@ -82,7 +83,27 @@ ITERATIVE = {
     "kram": lambda x, c, t, s: tcr.erasers.kram(x, c, key=KEY, steps=5, batch_size=64)(x),
     "rlace": lambda x, c, t, s: tcr.erasers.rlace(x, c, key=KEY, steps=20).matrix,
     "leopard": lambda x, c, t, s: tcr.erasers.leopard(x, c, key=KEY, steps=5, batch_size=64)(x),
+    "hsic": lambda x, c, t, s: 100 * tcr.describe(x, c, tcr.HSIC()).scores,
+    "mmd": lambda x, c, t, s: tcr.describe(x, c, tcr.MMD(), given=t).scores,
+    "rate": lambda x, c, t, s: tcr.describe(x, c, tcr.RateDistortion()).scores / 100,
+    "covariance": lambda x, c, t, s: tcr.describe(x, c, tcr.Covariance()).scores,
+    "edit": lambda x, c, t, s: tcr.edit(x, c, tcr.erase(0), key=KEY, steps=5, noise=0.1).history,
+    "dis": lambda x, c, t, s: tcr.erasers.tcr_dis(x, c, task=t, key=KEY, steps=3)(x),
+    "era": lambda x, c, t, s: tcr.erasers.tcr_era(x, c, task=t, key=KEY, steps=3).history,
+    "bootstrap": lambda x, c, t, s: bands_of(tcr.bootstrap(x, c, key=KEY, resamples=9)),
+    "fresh": lambda x, c, t, s: tuple(tcr.evaluation.fresh_leakage(x, c, task=t, key=KEY)),
+    "discover": lambda x, c, t, s: tcr.transfer.discover(x, 2, key=KEY).atoms,
+    "transfer": lambda x, c, t, s: taught(x, c),
 }
+
+
+def bands_of(bands):
+    return bands.lower, bands.upper, bands.chance
+
+
+def taught(features, concept):
+    teacher = tcr.describe(FEATURES[:, 2:], CONCEPT.astype(float))
+    return tcr.transfer.loss(tcr.transfer.init_bank(100, 4, 1), features, concept, teacher)[0]
 
 
 @pytest.mark.slow
@@ -97,6 +118,37 @@ def test_iterative_fits_share_a_program_and_padding_changes_no_answer(name, comp
         result = fit(jax.device_put(FEATURES[:170]))
     assert found == []
     assert_allclose(result, jax.jit(fit)(FEATURES[:170]), atol=1e-3)  # which is not padded
+
+
+@pytest.mark.slow
+def test_obliviator_shares_its_programs_and_padding_changes_no_answer(compilations, monkeypatch):
+    def fit(count):
+        sizes = {"rounds": 1, "steps": 2, "batch_size": 64, "random_features": 32}
+        return tcr.erasers.obliviator(FEATURES[:count], CONCEPT[:count], key=KEY, **sizes).history
+
+    fit(150)
+    with compilations() as found:
+        result = fit(170)
+    assert [
+        text for text in found if "make_eraser" not in text
+    ] == []  # whose widths vary
+    monkeypatch.setattr(tcr.erasers._obliviator, "closely_padded", lambda rows: rows)
+    assert_allclose(result, fit(170), atol=1e-3)
+
+
+def test_rows_are_not_padded_where_their_number_matters():
+    class Unweighted(tcr.Score):
+        def __call__(self, features, concept, weights):
+            return concept.mean()
+
+    def length(score, given=None, count=170):
+        rows = np.ones((count, 2)), np.arange(count) % 2
+        return len(padded_for(*scored_sample(*rows, None, score, given)[::-1]).weights)
+
+    assert length(tcr.HSIC()) == 192
+    assert length(tcr.HSIC(max_rows=180)) == length(Unweighted()) == 170
+    # 21 classes are pooled below 1,050 rows.
+    assert [length(tcr.MSE(), np.arange(n) % 21, n) for n in (1000, 1040)] == [1024, 1040]
 
 
 def test_one_row_is_served_as_it_is_edited_among_others():
