@@ -104,13 +104,13 @@ def _train_and_follow(
     then: Method | None,
 ) -> Eraser:
     both = padded_for(recipe.options["score"], sample.with_concepts(sample.concepts, tasks))
-    network, edited, key = _train(both, recipe, key)
+    network, outputs, key = _train(both, recipe, key)
     if then is None:
         return network
     if not is_traced(network) and network.status == Status.NON_FINITE:
         raise ValueError("Training diverged to NaN. Lower `learning_rate`.")
     validation = rows.validation and (network(rows.validation[0]), *rows.validation[1:])
-    edited = np.asarray(edited) if fits_host(edited) else edited  # NumPy compiles for no shape
+    edited: Any = np.asarray(outputs) if fits_host(outputs) else outputs  # so as not to compile
     edited = edited[: len(sample.weights)].reshape(*as_features(rows.features).shape[:-1], -1)
     edited = jax.device_put(edited)
     following = then(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from tcrjax.concepts import MSE, TCR, Measurement, Overlap
 from tcrjax.concepts._describe import _assemble
@@ -19,6 +19,13 @@ from ._tally import Tally, merged, require_labels
 
 # Beside a massive first token, the others vary by a tiny share of a column's variance.
 LEAST_PENALTY = 1e-10
+
+
+def deal(documents: Int[np.ndarray, "n"], folds: int) -> Int[np.ndarray, "n"]:
+    """Each document's fold. Every round of the deal has its own order, since labels may cycle."""
+    rounds, places = np.divmod(documents, folds)
+    orders = {own: np.random.default_rng(own).permutation(folds) for own in set(rounds.tolist())}
+    return np.array([orders[own][at] for own, at in zip(rounds, places, strict=True)], int)
 
 
 def describe_folds(tallies: Sequence[Tally]) -> TCR:

@@ -19,7 +19,8 @@ class TextBatches:
         texts: strings, or lists of words, which are joined by spaces.
         concept: a label for each text, or a list with one for each word, which all its pieces
             take; or a mapping of several such concepts. `None`, NaN and -100 are no label.
-        source: each text's document, for held-out scores. By default each text is its own.
+        source: each text's document, for held-out scores. By default each text is its own,
+            together with its copies.
         batch_size: texts at a time. Those of like length go together.
         max_tokens: longer texts are cut.
 
@@ -48,7 +49,10 @@ class TextBatches:
             words = text if _is_list(text) else [text]
             if not all(isinstance(word, str) for word in words) or not "".join(words).strip():
                 raise ValueError(f"`texts` has no text in row {row}. Mend or drop that row.")
-        self.source = self.rows if source is None else self._for_each(np.asarray(source), "source")
+        if source is None:
+            first: dict[str, int] = {}
+            source = [first.setdefault(self._text(row), row) for row in range(len(self.texts))]
+        self.source = self._for_each(np.asarray(source), "source")
         counts = [len(text) if _is_list(text) else 0 for text in self.texts]
         self.starts = np.cumsum([0, *counts])
         self.by_word: set[str] = set()

@@ -12,7 +12,7 @@ from tcrjax.core import Grid, Shown, check_count, plain
 from tcrjax.erasers import Progress, quiet
 
 from ._batches import Documents, rows_at
-from ._folds import describe_folds
+from ._folds import deal, describe_folds
 from ._passes import count_of, passes_of
 from ._tally import Tally, take
 
@@ -112,7 +112,7 @@ def trace(
         for site, own in tallies.items():
             features, concepts, sequences, size = rows_at(site, found[site], batch)
             if fold_of is None:
-                fold_of, tokens = documents.of(batch, size) % count, tokens + len(features)
+                fold_of, tokens = deal(documents.of(batch, size), count), tokens + len(features)
             for fold, tally in enumerate(own):
                 rows = fold_of[sequences] == fold
                 tally.add(features[rows], take(concepts, rows))

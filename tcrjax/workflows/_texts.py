@@ -67,7 +67,7 @@ def read_corpus(given: Texts) -> Corpus:
     sources = source_codes(table.keys(source, count)[0], (count,)) if source else None
     batches = TextBatches(None, texts, concepts, sources, batch_size=given.batch_size)
     notes = [_label_note(wanted[name], own) for name, own in batches.concepts.items()]
-    unit = f"value of {source!r}" if source else "text"
+    unit = f"value of {source!r}" if source else "different text"
     return Corpus(batches, [*notes, f"Each {unit} is a document, and is held out whole."])
 
 
@@ -78,8 +78,7 @@ def split_rows(given: Texts, corpus: Corpus, name: str | None) -> tuple[np.ndarr
         codes = _split(table, table.keys(name, len(sources))[0], name)
         corpus.notes.append(f"The split is read from {name!r}.")
     else:
-        copies = np.unique([repr(text) for text in corpus.batches.texts], return_inverse=True)[1]
-        units = sources if given.source else copies
+        units = np.unique(sources, return_inverse=True)[1]
         codes = draw_split([], len(sources), given.seed, units, (0.8, 0, 0.2))
         corpus.notes.append(f"No split was given: drew an 80/20 one with seed {given.seed}.")
     train, test = codes == TRAIN, codes == (TEST if TEST in codes else VAL)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
 import tcrjax as tcr
+from tcrjax.models._folds import deal
 from tests.models.tokens import LENGTH, WIDTH, correlation
 from tests.oracles import r_squared
 
@@ -39,7 +40,7 @@ def test_held_out_scores_are_those_of_probes_fitted_on_other_folds():
         for own, labels in in_batches(rows, {"all": classes, "some": partly})
     ]
     (found,) = tcr.models.trace(MODEL, batches, SITES).values()
-    folds = np.broadcast_to(np.arange(COUNT)[:, None] % 5, classes.shape)
+    folds = np.broadcast_to(deal(np.arange(COUNT), 5)[:, None], classes.shape)
     for score, labels in zip(found.scores, (classes, partly), strict=True):
         x, y, fold = rows[labels >= 0], np.eye(3)[labels[labels >= 0]], folds[labels >= 0]
         probes = [LinearRegression().fit(x[fold != i], y[fold != i]) for i in range(5)]
@@ -66,6 +67,19 @@ def test_a_label_that_only_names_documents_scores_nothing():
     assert "cannot be read linearly" in str(by_document)
     with pytest.raises(ValueError, match="at least 5 documents, but there are 3"):
         tcr.models.trace(MODEL, in_batches(rows, labels, labels), SITES)
+
+
+@pytest.mark.parametrize(("classes", "folds"), [(5, 5), (2, 2)])
+def test_labels_that_cycle_with_the_folds_score_as_in_any_order(classes, folds):
+    rows, random = states()
+    labels = np.arange(COUNT) % classes
+    rows += 4 * np.eye(WIDTH, dtype=np.float32)[labels, None]
+    cycling, shuffled = (
+        tcr.models.trace(MODEL, in_batches(rows[order], labels[order]), SITES, folds=folds).scores
+        for order in (np.arange(COUNT), random.permutation(COUNT))
+    )
+    assert shuffled > 0.7
+    assert_allclose(cycling, shuffled, atol=0.02)
 
 
 def test_a_massive_first_token_costs_the_others_nothing():
