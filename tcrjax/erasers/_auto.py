@@ -59,9 +59,7 @@ class _Maker:
     """Fits any step on one set of rows, and does the work that they share once."""
 
     def __init__(self, rows: Dataset, seed: int) -> None:
-        other = rows.names.given != rows.names.task
-        labels = rows.task, rows.given if other else None, rows.weights
-        units = rows.units
+        labels, units = (rows.task, rows.other_given, rows.weights), rows.units
         self.white = whitened("auto", rows.features, rows.concepts, *labels, units)
         self.seed, self.customised = seed, units is not None
         self.channels: Channels | None = None

@@ -109,7 +109,7 @@ def compare(
 
 
 def _usual(data: Dataset) -> list[str]:
-    given_other = data.names.given not in (None, data.names.task)
+    given_other = data.other_given is not None
     usual = sorted(
         (own for own in CATALOGUE.values() if own.compared), key=lambda m: m.compared or 0
     )

@@ -69,11 +69,7 @@ def plan_for(name: str, data: Dataset) -> Plan:
             raise ValueError(
                 f"The method {name!r} needs the task that it should keep. Add --task, or `task=`."
             )
-        if (
-            method.conditional
-            and not takes_given
-            and data.names.given not in (None, data.names.task)
-        ):
+        if method.conditional and not takes_given and data.other_given is not None:
             raise ValueError(f"{method.name} erases given the task. Drop --given, or use leace.")
     return plan
 
@@ -212,14 +208,10 @@ class Search:
         """One fit, after its shorter prefixes if it has any; nothing if it diverged."""
         train, val = data.part(TRAIN), data.part(VAL)
         validation = (val.features, val.concepts, val.task) if len(val.features) else None
-        other = data.names.given != data.names.task
         arguments = {"task": train.task, "weights": train.weights, "validation": validation}
         arguments |= {"then": None} if method.precedes else {}
-        arguments |= (
-            {"given": train.given}
-            if other and method.conditional and "given" in method.defaults
-            else {}
-        )
+        if method.conditional and "given" in method.defaults:
+            arguments["given"] = train.other_given
         arguments |= {"units": train.units} if "units" in method.defaults else {}
         eraser, seconds = timed(
             lambda: method.fit(train.features, train.concepts, key=key, **arguments, **settings)

@@ -99,6 +99,11 @@ class Dataset:
         return self.given if self.given is not None and self.given.classes else self.task
 
     @property
+    def other_given(self) -> Labels | None:
+        """The given label, unless it is the task."""
+        return None if self.names.given == self.names.task else self.given
+
+    @property
     def within_name(self) -> str | None:
         return self.names.task if self.within is self.task else self.names.given
 
