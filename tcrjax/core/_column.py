@@ -194,6 +194,9 @@ def _numbers(
         elif is_gap(word) or folded(word) in ANSWERS:
             values.append(np.nan if is_gap(word) else ANSWERS[folded(word)] == "yes")
         else:
-            found = f"the text {shown(word)} in place of a number"
-            raise unclear((rows == index).argmax(), found, "Write plain numbers.")
+            answers = any(folded(own) in ANSWERS and not is_number(own) for own in words)
+            wanted = "yes or no" if answers else "a number"
+            found = f"the text {shown(word)} in place of {wanted}"
+            mend = "Write one of those, or leave it empty." if answers else "Write plain numbers."
+            raise unclear((rows == index).argmax(), found, mend)
     return np.array(values, float)[rows, None]

@@ -13,13 +13,14 @@ from jax.sharding import AxisType, NamedSharding
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ._compile import is_traced
-from ._host import fits_host
+from ._host import fits_host, stays_on_host
 from ._warn import warn
 
 T = TypeVar("T")
 
 # Beyond these magnitudes the squares in a float32 covariance overflow or vanish.
 LARGEST, SMALLEST = 1e16, 1e-14
+SQUARABLE = 1e-18, 1e19  # the same for one column among others
 ROWS_SEEN, MOST_ROUNDED = 64, 0.01  # the latter is a share of a column's variance
 SAVED_BFLOAT16 = np.dtype("V2")  # what `np.save` and `np.load` make of bfloat16
 
@@ -171,6 +172,25 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
         raise ValueError(
             f"`{name}` peaks at {peak:.1e}, outside the {SMALLEST:g} to {LARGEST:g} that float32 "
             "statistics can hold. Rescale it."
+        )
+
+
+def warn_of_unsquarable(columns: Any, used: Any, name: str) -> None:
+    """Of a column whose variance float32 cannot hold. Nearly always, the first rows clear all."""
+
+    def peaks_outside(rows: np.ndarray, used: np.ndarray) -> np.ndarray:
+        peaks = np.fmax.reduce(np.abs(rows), where=used[:, None], initial=0)
+        return np.where((peaks < SQUARABLE[0]) | (peaks > SQUARABLE[1]), peaks, 0)
+
+    if columns.dtype != np.float32 or not stays_on_host((columns, used)):
+        return
+    columns, used = np.asarray(columns), np.asarray(used).ravel()
+    if not peaks_outside(columns[:ROWS_SEEN], used[:ROWS_SEEN]).any():
+        return
+    if (peaks := peaks_outside(columns, used)).any():
+        warn(
+            f"Column {peaks.argmax()} of `{name}` peaks at {peaks.max():.1e}, whose square float32 "
+            "cannot hold, so figures and erasers may miss it. Rescale it."
         )
 
 

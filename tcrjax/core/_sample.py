@@ -13,7 +13,7 @@ from ._centre import centre, gram_rows, shares
 from ._compile import is_traced
 from ._concepts import Concepts, Layout, as_concepts, join
 from ._host import fits_host, stays_on_host, xp
-from ._inputs import as_features, as_weights, check_range, widen
+from ._inputs import as_features, as_weights, check_range, warn_of_unsquarable, widen
 from ._safe import safe_divide, safe_sqrt
 
 T = TypeVar("T")
@@ -120,7 +120,9 @@ def as_sample(
     used = weights != 0
     check_range(features, features_name, used)
     encoded = checked_concepts(concepts, rows, name, used, like)
-    return Sample(as_rows(features), encoded, weights.reshape(-1))
+    features = as_rows(features)
+    warn_of_unsquarable(features, used, features_name)
+    return Sample(features, encoded, weights.reshape(-1))
 
 
 def as_rows(features: Any) -> Any:
@@ -163,6 +165,8 @@ def checked_concepts(
     concepts: Any, rows: tuple[int, ...], name: str, used: Any, like: Layout | None = None
 ) -> Concepts:
     encoded = as_concepts(concepts, rows, name, used, like)
+    if not all(concept.classes for concept in encoded.layout):
+        warn_of_unsquarable(encoded.columns, used, name)
     if encoded.known is not None and not is_traced(encoded.known, used):
         unlabelled = ~(encoded.known & used.reshape(-1, 1)).any(axis=0)
         if unlabelled.any():

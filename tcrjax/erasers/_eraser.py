@@ -18,6 +18,7 @@ from tcrjax.core import (
     as_sample,
     check_aligned,
     closed_form,
+    few,
     precise,
     settings_text,
     status_of,
@@ -182,6 +183,13 @@ class Eraser(Shown, Transform):
         >>> first.followed_by(tcr.erasers.leace(first(features), task)).method
         'leace+leace'
         """
+        ours, theirs = (own.encoding.outputs if own.encoding else [] for own in (self, other))
+        places = {name: place for place, name in enumerate(ours)}
+        if len(ours) == len(theirs) and any(places.get(n, i) != i for i, n in enumerate(theirs)):
+            raise ValueError(
+                f"The first eraser gives the columns {few(ours)}, and the second was fitted on "
+                f"{few(theirs)}. Fit the second on them in the first one's order."
+            )
         later = {f"{other.method}.{name}": value for name, value in other.settings.items()}
         return Eraser(
             self.stages + other.stages,

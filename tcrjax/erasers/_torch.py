@@ -19,6 +19,10 @@ SAME_NAME = (
     "log", "log1p", "lt", "mul", "ne", "neg", "pow", "rsqrt", "sign", "sin", "sqrt", "square",
     "sub", "tanh",
 )  # fmt: skip
+KEEP_TYPE = (
+    "The eraser's arrays were cast to another type, and rounded ones no longer erase. Add it to "
+    "the model after casting that: it takes rows of any float type as it is."
+)
 
 
 def to_torch(transform: Transform) -> Any:
@@ -85,6 +89,7 @@ class _Writer:
         self.operations = _operations(torch, self.sizes)
         self.buffers: dict[int, tuple[Any, Any]] = {}
         self.rows: Any = None
+        self.guarded = False
 
     def sizes(self, shape: Any) -> list[Any]:
         return [self.rows if jax.export.is_symbolic_dim(size) else size for size in shape]
@@ -96,6 +101,9 @@ class _Writer:
             name = f"array_{len(self.buffers)}"
             self.root.register_buffer(name, self.torch.from_numpy(np.array(value)))
             proxy = self.torch.fx.Proxy(self.graph.get_attr(name), self.tracer)
+            if (held := getattr(self.root, name)).is_floating_point() and not self.guarded:
+                self.torch._assert(proxy.dtype == held.dtype, KEEP_TYPE)
+                self.guarded = True
             self.buffers[id(value)] = value, proxy  # holding the value keeps its id its own
         return self.buffers[id(value)][1]
 

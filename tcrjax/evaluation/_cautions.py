@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from ._dataset import known_rows
+from tcrjax.core import few
+
+from ._dataset import Dataset, known_rows
 from ._held_out import HeldOut
 from ._reading import independent_rows
 from ._trial import MOST_ROWS, Trial
@@ -15,6 +17,7 @@ FEW_WILD = 0.1  # of the rows. More are a part of the data, and count for every 
 MOST_NAMED = 5
 NEXT_TO_NOTHING = 0.05
 ROWS_PER_COLUMN = 4
+HEAVY = 1000  # times the median column's variance
 COLUMNS_TESTED, FEWEST_TESTED = 16, 3
 EXACT = 0.01  # standard errors. Chance brings a covariance this near 0 once in 125 times
 
@@ -52,6 +55,26 @@ def understated(retained: float, rows: int, edited: Float[np.ndarray, "n d"]) ->
         f"from {width:,} columns. Add train rows, or narrow the features."
     )
     return (line,) * bool(rows < ROWS_PER_COLUMN * width and retained < 0.9)
+
+
+def lopsided(data: Dataset, rows: Int[np.ndarray, "n"]) -> tuple[str, ...]:
+    """The share retained is blind to columns that others outweigh by their units alone."""
+    if data.has_text or not len(rows):
+        return ()
+    variances = data.features[rows[:: max(len(rows) // 1000, 1)]].var(axis=0, dtype=float)
+    if not variances.any():
+        return ()
+    heavy = variances > HEAVY * np.quantile(variances[variances > 0], 0.5, method="lower")
+    share = variances[heavy].sum() / variances.sum()
+    if share < 1 - NEXT_TO_NOTHING or heavy.sum() > MOST_NAMED:
+        return ()
+    named = data.encoding.outputs if data.encoding else []
+    named = named if len(named) == len(heavy) else [f"column {i}" for i in range(len(heavy))]
+    line = (
+        f"Nearly all of the variance is in {few([named[i] for i in np.flatnonzero(heavy)])}, so "
+        "the share retained says little of the other columns. To weigh them too, standardise all."
+    )
+    return (line,)
 
 
 def cautions(

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from tcrjax.core import check_aligned, row_identities, seed_of
 
-from ._cautions import FEW_WILD, ROWS_PER_COLUMN, cautions, trace_on_new_rows, understated
+from ._cautions import FEW_WILD, ROWS_PER_COLUMN, cautions, lopsided, trace_on_new_rows, understated
 from ._certify import certify
 from ._dataset import TEST, as_dataset, as_limit, class_codes, known_rows
 from ._held_out import HeldOut
@@ -164,7 +164,8 @@ class Judge:
             cautions(
                 rows, data.places[named], share, [name for name, trace in traces.items() if trace]
             )
-            + understated(share, len(self.parts[0][0]), edited),
+            + understated(share, len(self.parts[0][0]), edited)
+            + lopsided(data, self.used[~named[self.used]]),
             data.carriers,
             data.names.concept,
         )

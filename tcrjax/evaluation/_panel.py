@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 import scipy
@@ -16,11 +17,12 @@ from tcrjax.core import threads
 from ._blend import Guesses, blend
 from ._reading import v_information
 from ._trial import Trial
-from ._views import views_of
+from ._views import views_of, wild_rows
 
 # A task class has attackers of its own if it has this many rows, and its second class this many.
 LARGE_CLASS, LARGE_CELL = 200, 15
 MOST_APART = 8
+MANY_WILD = 50
 MOST_THREADS = 8
 MORE_EFFORT = 4
 
@@ -58,14 +60,21 @@ def start_attack(
     sizes, far = np.bincount(trial.task), np.bincount(trial.task, wild)
     wild = wild & ~((sizes >= LARGE_CLASS) & (2 * far > sizes))[trial.task]
     shared = views_of(features, trial.task, wild)
-    apart = [
+    by_class = [
         (own, part, views_of(features[own], 0 * part.task, wild[own]))
         for own, part in _large_classes(trial)
+    ]
+    # Cutting wild rows back hides how they differ from each other, so they are also seen alone.
+    far_apart = [
+        (wild, part, views_of(features[wild], part.task, wild_rows(features[wild])))
+        for part in [trial.take(wild)]
+        if len(part.rows) >= MANY_WILD
     ]
 
     def attack(name: str) -> tuple[Scores, Guesses]:
         scores = ATTACKERS[name](shared, trial, seed)
-        if apart and (alone := within_class(name, len(features))):
+        alone: Any = within_class(name, len(features))
+        for apart in filter(None, [by_class, far_apart] if alone else []):
             found = [alone(views, part, seed) for _, part, views in apart]
             within = np.zeros((max(map(len, found)), *scores.shape[1:]), scores.dtype)
             for (own, _, _), one in zip(apart, found, strict=True):

@@ -17,7 +17,7 @@ Table = Float[np.ndarray, "n d"]
 
 
 class Views(NamedTuple):
-    """Rows with entries of order 1. All but `raw` are centred within task classes.
+    """Rows with entries of order 1. All but `raw` are centred in task classes, and wild ones cut.
 
     Attributes:
         raw: as they came.
@@ -74,8 +74,9 @@ def _cut(rows: Table, wild: Bool[np.ndarray, "n"]) -> Table:
 
 def views_of(features: Table, task: Int[np.ndarray, "n"], wild: Bool[np.ndarray, "n"]) -> Views:
     check_width(features.shape[1])
-    rows = _cut(np.array(features, np.float64), wild)
-    rows = rows[:, np.ptp(rows, axis=0) > 0]
+    raw = np.asarray(features, np.float64)
+    raw = raw[:, np.ptp(raw, axis=0) > 0]
+    rows = _cut(raw.copy(), wild)
     if not rows.size:
         zeros = np.zeros((len(task), 1), np.float32)
         return Views(zeros, zeros, zeros, zeros, rows)
@@ -100,7 +101,7 @@ def views_of(features: Table, task: Int[np.ndarray, "n"], wild: Bool[np.ndarray,
     else:
         residue = residue[:, :0]
     white, residue = (np.clip(part, -FARTHEST, FARTHEST) for part in (white, residue))
-    return Views(*(part.astype(np.float32) for part in (rows, plain, scaled, white, residue)))
+    return Views(raw, *(part.astype(np.float32) for part in (plain, scaled, white, residue)))
 
 
 def _axes(centred: Table) -> tuple[Float[np.ndarray, "d"], Float[np.ndarray, "d d"]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import Labels, check_count, encode
+from tcrjax.core import Labels, check_aligned, check_count, encode, is_frame
 
 NO_LABEL = float("nan"), -100
 
@@ -41,6 +41,9 @@ class TextBatches:
         batch_size: int = 16,
         max_tokens: int = 128,
     ) -> None:
+        if is_frame(concept):
+            concept = {name: concept[name] for name in concept.columns}
+        check_aligned(texts=texts, concept=concept, source=source)
         self.tokenizer, self.texts = tokenizer, list(texts)
         self.batch_size = check_count(batch_size, "batch_size")
         self.max_tokens = check_count(max_tokens, "max_tokens", 2)

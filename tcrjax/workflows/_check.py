@@ -71,7 +71,8 @@ def _edited_features(
     found = [edited.find(column) for column in names]
     if name is None and (text or any(found)):
         # An edit of a table may drop columns, add some, or spread one over several.
-        name = "*" if text or not all(found) else None
+        added = len(names) > 1 and not all(map(original.find, edited.columns))
+        name = "*" if text or added or not all(found) else None
         parts = [column for column in original.homes if column not in names]
     elif name is None:
         lone = next(iter(edited.columns)) if len(edited.columns) == 1 else None

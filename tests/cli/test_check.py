@@ -46,6 +46,14 @@ def test_check_of_an_applied_table_agrees_with_erase_and_notices_other_rows(run)
     assert "matched by position" in run(f"check {usual} --edited sorted.csv").err
 
 
+def test_a_column_that_the_edit_added_is_attacked(run):
+    table = pd.DataFrame(ROWS.features).add_prefix("f_").assign(concept=ROWS.concept)
+    table.to_csv("rows.csv", index=False)
+    table.assign(f_0=0, f_1=0, residual=ROWS.concept).to_csv("edited.csv", index=False)
+    found = run("check rows.csv --features f_* --concept concept --edited edited.csv --json").json()
+    assert found["strongest_leakage"]["concept"] == 1
+
+
 def test_rows_without_the_concept_serve_the_task_and_wild_rows_keep_their_numbers(run):
     features, row = ROWS.features.copy(), np.arange(200)
     features[170] = 9999

@@ -95,6 +95,8 @@ SHUFFLED = pd.Series(CONCEPT).sample(frac=1, random_state=0)
         lambda: tcr.evaluation.evaluate(FRAME, SHUFFLED, task=TASK, split=SPLIT),
         lambda: tcr.evaluation.certify(pd.Series(TASK), SHUFFLED),
         lambda: tcr.evaluation.linear_cka(FRAME, FRAME[::-1]),
+        lambda: tcr.models.TextBatches(None, FRAME.a.astype(str), SHUFFLED),
+        lambda: tcr.models.TextBatches(None, FRAME.a.astype(str), SHUFFLED.to_frame("a")),
         lambda: tcr.transfer.loss(
             tcr.transfer.init_bank(200, 4, 1), FRAME, SHUFFLED, tcr.describe(X, CONCEPT)
         ),
@@ -225,3 +227,35 @@ def test_a_table_with_text_is_judged_whatever_its_units_and_rare_values():
     card = tcr.scorecard(table, table[["gain"]], MALE, split=SPLIT)
     # One column of six is left, though it has nearly all the raw variance.
     assert card.wild_rows.tolist() == [170] and 0.1 < card.retained < 0.35
+
+
+def test_a_chain_is_refused_if_its_parts_order_their_columns_differently():
+    first = tcr.erasers.leace(FRAME, CONCEPT)
+    between = pd.DataFrame(first(FRAME), columns=FRAME.columns)
+    assert r_squared(first.followed_by(tcr.erasers.leace(between, TASK))(FRAME), TASK) < 1e-6
+    with pytest.raises(ValueError, match=r"gives the columns a, b, c, d, .* fitted on d, c, b, a"):
+        first.followed_by(tcr.erasers.leace(between[list("dcba")], TASK))
+
+
+def test_a_column_whose_units_decide_the_share_retained_is_named():
+    def said(frame):
+        return " ".join(tcr.scorecard(frame, frame[["b", "c"]], CONCEPT, split=SPLIT).warnings)
+
+    assert "all of the variance is in c," in said(FRAME.assign(c=1000 * FRAME.c))
+    assert "of the variance is in" not in said(FRAME)
+
+
+def test_a_third_answer_is_not_called_a_number():
+    table = TABLE.assign(union=np.array(["no", "yes"])[TASK])
+    with pytest.raises(ValueError, match="'maybe' in place of yes or no in row 3"):
+        tcr.erasers.leace(table, MALE)(
+            table.assign(union=table.union.mask(table.index == 3, "maybe"))
+        )
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e-25])
+def test_a_column_too_small_to_square_is_named(scale):
+    with pytest.warns(UserWarning, match="Column 1 of `features` peaks at"):
+        tcr.describe(X * [1, scale, 1, 1], CONCEPT)
+    with pytest.warns(UserWarning, match="Column 0 of `concepts` peaks at"):
+        tcr.describe(X, X[:, 0] * scale)

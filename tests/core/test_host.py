@@ -129,9 +129,7 @@ def test_obliviator_shares_its_programs_and_padding_changes_no_answer(compilatio
     fit(150)
     with compilations() as found:
         result = fit(170)
-    assert [
-        text for text in found if "make_eraser" not in text
-    ] == []  # whose widths vary
+    assert [text for text in found if "make_eraser" not in text] == []  # whose widths vary
     monkeypatch.setattr(tcr.erasers._obliviator, "closely_padded", lambda rows: rows)
     assert_allclose(result, fit(170), atol=1e-3)
 

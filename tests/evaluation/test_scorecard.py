@@ -262,6 +262,21 @@ def test_wild_rows_are_named_and_change_no_figure(columns):
     assert abs(found.leakage["concept"] - clean.leakage["concept"]) < 0.03
 
 
+@pytest.mark.parametrize("kind", ["a salary or a wage", "a far cluster", "no leak"])
+def test_a_leak_among_wild_rows_is_found(kind):
+    noise, concept, _ = draw(2000)
+    random = np.random.default_rng(1)
+    far = random.random(2000) < 0.4
+    if kind == "a salary or a wage":
+        edited = shifted(noise, far * random.normal(40_000 + 20_000 * concept, 4000))
+    else:
+        # Along no column, since the difference of two shows what neither does.
+        inside = 50 * random.normal(size=(2000, 1)) + np.outer(concept, [5, -5, 0, 0, 0, 0, 0, 0])
+        edited = noise + far[:, None] * (1000 + inside * (kind == "a far cluster"))
+    found = finding(shifted(edited, 5 * concept, 7), edited, concept)
+    assert abs(found.after.value - 0.39 * (kind != "no leak")) < 0.06
+
+
 def test_a_sentinel_among_continuous_labels_is_named_and_hides_no_leak():
     noise, missing, _ = draw(2000, prevalence=0.12)
     age = 40 + 10 * np.random.default_rng(1).normal(size=2000)

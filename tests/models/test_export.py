@@ -68,6 +68,12 @@ def test_gradients_pass_through_the_module():
     assert_allclose(rows.grad, jax.grad(lambda x: (eraser(x) ** 2).sum())(FEATURES), atol=1e-4)
 
 
+def test_a_module_that_was_rounded_with_its_model_says_so():
+    module = tcr.erasers.leace(FEATURES, CONCEPT).to_torch().bfloat16()
+    with pytest.raises(AssertionError, match="after casting"):
+        module(torch.tensor(FEATURES).bfloat16())
+
+
 def test_an_operation_without_a_translation_is_named():
     with pytest.raises(ValueError, match=r"JAX's 'cumsum'"):
         make_eraser("custom", [Rowwise(lambda row: jnp.cumsum(row), 4)]).to_torch()
