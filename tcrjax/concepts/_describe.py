@@ -33,7 +33,7 @@ from tcrjax.numerics import (
     warn_if_imprecise,
 )
 
-from ._arguments import check_method, check_score, padded_for, scored_sample
+from ._arguments import check_method, check_score, padded_for, scored_sample, warn_of_blocks
 from ._bce import BCE
 from ._conditional import measure_given
 from ._held_out import measure_held_out, source_folds
@@ -67,6 +67,7 @@ def describe(
         weights: one per row. 2 counts a row twice, and 0 masks it even if it holds NaN.
         given: labels, usually the task's. Concepts are then scored by what the features say of
             them beyond those. It may also name one of `concepts`, which itself is scored plainly.
+            Given K classes, `MSE` is about 1 / K of the R² within them, and warns of that.
         held_out: score each row by a ridge probe that was fitted on other sources. Use it for
             tokens, or whenever rows are not independent. It needs `MSE()` and `Overlap()`.
         source: each row's text, person or video, which implies `held_out`. By default the first
@@ -111,7 +112,8 @@ def describe(
         return warn_if_imprecise(from_rows(solve, sample.features, sample))
     pad = closely_padded if isinstance(score, PairwiseScore) else padded
     sample = padded_for(score, resolved_for(score, sample), pad)
-    return warn_if_imprecise(describe_rows(sample, score, interaction))
+    warn_of_blocks(described := describe_rows(sample, score, interaction), sample, score)
+    return warn_if_imprecise(described)
 
 
 def resolved_for(score: JointScore, sample: Sample) -> Sample:

@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.core import Layout, Sample, is_traced, safe_divide, xp
+from tcrjax.core import Layout, Sample, is_traced, safe_divide, warn_of_light_weights, xp
 from tcrjax.numerics import Moments, above_rounding, doubt_of, explained_covariance, numerical_rank
 
 from ._score import JointScore, Measurement
@@ -37,6 +37,8 @@ class MSE(JointScore):
     masks: ClassVar[bool] = True
 
     def check(self, sample: Sample) -> None:
+        if self.adjusted:
+            warn_of_light_weights(sample.weights, "The adjusted R²")
         if self.adjusted or is_traced(sample.weights):
             return
         rows, width = np.count_nonzero(np.asarray(sample.weights)), sample.features.shape[1]

@@ -51,6 +51,7 @@ from ._inputs import (
     require_key,
     seed_of,
     spread_over,
+    warn_of_light_weights,
     widen,
 )
 from ._labels import Labels, MissingLabelError, encode, few_whole_values, labels

@@ -22,6 +22,7 @@ T = TypeVar("T")
 LARGEST, SMALLEST = 1e16, 1e-14
 SQUARABLE = 1e-18, 1e19  # the same for one column among others
 ROWS_SEEN, MOST_ROUNDED = 64, 0.01  # the latter is a share of a column's variance
+LIGHT = 0.1  # the typical weight of a row
 SAVED_BFLOAT16 = np.dtype("V2")  # what `np.save` and `np.load` make of bfloat16
 
 
@@ -39,6 +40,11 @@ def as_array(values: Any) -> Any:
         return tensor.numpy()
     if isinstance(values, list | tuple) and is_traced(values):
         return jnp.asarray(values)
+    if hasattr(type(values), "recordmask") and values.mask.any():  # NumPy would drop the mask
+        raise ValueError(
+            "A masked array's mask is not read. Give its masked rows `weights` of 0, or fill "
+            "masked labels with a value that `tcr.labels(..., ignore=)` names."
+        )
     array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)  # SciPy's sparse
     return array.view(jnp.bfloat16) if array.dtype == SAVED_BFLOAT16 else array
 
@@ -240,6 +246,18 @@ def as_weights(weights: Any, rows: tuple[int, ...]) -> Any:
     if not array.any():
         raise ValueError("`weights` are all 0, which leaves no rows. Give some a positive weight.")
     return array
+
+
+def warn_of_light_weights(weights: Any, counted_by: str) -> None:
+    """For whatever takes the weights' sum for the number of rows."""
+    if is_traced(weights):
+        return
+    weights = np.asarray(weights, float)
+    if (weights**2).sum() < LIGHT * weights.sum():
+        warn(
+            f"{counted_by} counts rows by `weights`, which add up to only {weights.sum():.3g}, so "
+            "it may miss what is there. Scale them to a mean of 1."
+        )
 
 
 def as_setting(

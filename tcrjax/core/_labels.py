@@ -22,6 +22,7 @@ Classes = tuple[Any, ...]
 
 PADDING = -100  # PyTorch's and Hugging Face's label for "no label"
 MANY_CLASSES, MOST_FLOAT_CLASSES = 100, 50
+LONG_RUN, LATE_START = 20, 10
 
 
 class MissingLabelError(ValueError):
@@ -170,7 +171,19 @@ def encode(
         return Labels(
             as_numbers(np.where(missing, np.nan, as_numbers(array, name)), name), known, None
         )
-    return _encode_classes(array, name, classes, known, wanted & ~missing)
+    encoded = _encode_classes(array, name, classes, known, wanted & ~missing)
+    if kind is classes is None and array.dtype.kind in "iu" and _is_a_range(encoded.classes or ()):
+        warn(
+            f"`{name}` holds integers like ages or years, which are taken as unordered classes. If "
+            "they are a quantity, pass floats. If not, use `tcr.labels(..., kind='classes')`."
+        )
+    return encoded
+
+
+def _is_a_range(classes: Classes) -> bool:
+    """Whether they fill a long run of numbers that does not start where class numbers do."""
+    first, last = classes[0], classes[-1]
+    return len(classes) > LONG_RUN and first >= LATE_START and last - first < 2 * len(classes)
 
 
 def _is_missing(label: Any) -> bool:

@@ -20,6 +20,7 @@ from tcrjax.core import (
 )
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
+    MANY_CLASSES,
     Blocks,
     Moments,
     Regression,
@@ -121,6 +122,13 @@ def leace(
         raise ValueError("`concept` is missing. Pass one label per row.")
     features = lazy_features(features)
     sample, _ = concept_and_task(features, concept, None, weights, lazy=True)
+    for own in sample.layout if given is None else ():
+        if own.classes and len(own.classes) > max(features.shape[-1], MANY_CLASSES):
+            warn(
+                f"The concept has {len(own.classes)} classes, and the features only "
+                f"{features.shape[-1]} columns, so nothing may be left. If it is a quantity, such "
+                "as an age, pass it as floats."
+            )
     other_task = task is not None and task is not given
     eraser, taken = fit_rows(features, sample, given, pooled, other_task, **restraint)
     if taken is not None and not is_traced(taken) and float(taken) > MOST_TAKEN:

@@ -20,6 +20,7 @@ from tcrjax.core import (
     padded,
     spread_over,
     to_numpy,
+    warn_of_light_weights,
 )
 
 SPLITS = ("train", "val", "test")
@@ -65,6 +66,7 @@ def labelled_sample(
     features = as_features(features, name)
     rows = features.shape[:-1]
     sample = as_sample(features, concept, weights, "concept", features_name=name)
+    warn_of_light_weights(sample.weights, "A probe's penalty")
     if task is None:
         return sample
     tasks = as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)

@@ -141,9 +141,12 @@ def headlines(card: dict[str, Any], within: str | None, advice: Advice = _any_me
 
 
 def _hotspots(leakage: dict[str, Any]) -> str:
+    def place(spot: dict[str, Any]) -> str:
+        binned = spot["of"] == "concept" and leakage["quarters"] is not None
+        return f"its {spot['label']}" if binned else f"{spot['of']} class {spot['label']!r}"
+
     spots = [
-        f"{spot['of']} class {spot['label']!r} at {ranged(spot['leakage'], digits=0)}"
-        for spot in leakage["hotspots"]
+        f"{place(spot)} at {ranged(spot['leakage'], digits=0)}" for spot in leakage["hotspots"]
     ]
     more = f" and {len(spots) - MOST_SPOTS} more" * (len(spots) > MOST_SPOTS)
     return f" Far more than that leaks in {', '.join(spots[:MOST_SPOTS])}{more}." * bool(spots)

@@ -1,7 +1,7 @@
 """Arrays in, arrays out: moments, solves, probes and kernels."""
 
 from ._batches import batch_drawer, descend, row_drawer
-from ._given import GIVEN, beyond, pools_by_default, separate, with_given
+from ._given import GIVEN, MANY_CLASSES, beyond, pools_by_default, separate, with_given
 from ._kernels import (
     fourier_features,
     gaussian_kernel,

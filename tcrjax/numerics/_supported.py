@@ -14,6 +14,7 @@ from tcrjax.core import (
     gram_rows,
     in_turn,
     safe_divide,
+    shares,
     stop_gradient,
     xp,
 )
@@ -49,7 +50,10 @@ def with_members(blocks: Sample, given: Concepts) -> tuple[Sample, Blocks]:
     members = given.one_hot()
     columns = gram_rows(blocks.concepts.columns, blocks.weights)
     last = Concepts(members, None, Layout([Concept(given.layout[0].name, members.shape[1], None)]))
-    described = Blocks(columns.T @ columns, blocks.weights.sum(), members.shape[1])
+    # Weights that add up to 1 still stand for many rows.
+    total = blocks.weights.sum()
+    rows = xp.maximum(total, safe_divide(1, (shares(blocks.weights) ** 2).sum()))
+    described = Blocks(columns.T @ columns, rows, members.shape[1])
     return blocks.with_concepts(blocks.concepts, last), described
 
 

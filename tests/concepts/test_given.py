@@ -1,3 +1,5 @@
+import warnings
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -29,6 +31,7 @@ def largest_gap(features, concept, task):
     return np.ptp(means, axis=1).max()
 
 
+@pytest.mark.filterwarnings("ignore:Given 2 classes")
 def test_the_mse_score_and_its_gradient_are_those_of_the_blocks():
     def score(features):
         return tcr.describe(features, CONCEPT, given=TASK).scores[0]
@@ -131,3 +134,30 @@ def test_many_small_classes_are_pooled_and_a_wipe_is_warned_of():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         tcr.describe(FEATURES, CONCEPT, **options)
+
+
+def test_the_factor_that_classes_take_from_r_squared_is_said():
+    classes, perfect = np.arange(200) % 4, CONCEPT[:, None] + 0 * FEATURES
+    with pytest.warns(UserWarning, match="Given 4 classes.* only about 0.25"):
+        assert abs(tcr.describe(perfect, CONCEPT, given=classes).scores[0] - 0.25) < 0.02
+    erased = tcr.erasers.leace(FEATURES, CONCEPT, given=TASK, pooled=False)(FEATURES)
+    with warnings.catch_warnings(action="error"):
+        tcr.describe(erased, CONCEPT, given=TASK)
+        assert tcr.describe(perfect, CONCEPT, given=np.arange(200) % 25).scores[0] > 0.8
+
+
+def test_a_given_of_two_floats_is_noticed():
+    with pytest.warns(UserWarning, match="two classes are pooled"):
+        tcr.erasers.leace(FEATURES, CONCEPT, given=1.0 * TASK)
+
+
+def test_weights_that_add_up_to_one_erase_as_much_as_ones_and_are_noticed_by_probes():
+    random = np.random.default_rng(0)
+    concept, task = random.integers(0, 2, 3000), random.integers(0, 3, 3000)
+    features = random.normal(size=(3000, 8)) + 3 * concept[:, None] * np.eye(8)[task]
+    light = np.full(3000, 1 / 3000)
+    erased = tcr.erasers.leace(features, concept, given=task, weights=light)(features)
+    assert largest_gap(erased, concept, task) < 1e-3 < 2 < largest_gap(features, concept, task)
+    for score in (tcr.MSE(adjusted=True), tcr.BCE()):
+        with pytest.warns(UserWarning, match="add up to only 1,"):
+            tcr.describe(FEATURES, CONCEPT, score, weights=np.full(200, 1 / 200))

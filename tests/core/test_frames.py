@@ -259,3 +259,20 @@ def test_a_column_too_small_to_square_is_named(scale):
         tcr.describe(X * [1, scale, 1, 1], CONCEPT)
     with pytest.warns(UserWarning, match="Column 0 of `concepts` peaks at"):
         tcr.describe(X, X[:, 0] * scale)
+
+
+def test_ages_saved_as_integers_are_noticed():
+    ages = 18 + np.arange(200) % 60
+    with pytest.warns(UserWarning, match="like ages or years"):
+        tcr.labels(ages)
+    with pytest.warns(UserWarning, match="60 classes, and the features only 4"):
+        tcr.erasers.leace(X, ages - 18)
+    with warnings.catch_warnings(action="error"):
+        tcr.labels(ages - 18), tcr.labels(ages, kind="classes"), tcr.labels(ages * 1.0)
+
+
+def test_a_masked_array_is_refused():
+    for rows in [(X, np.ma.masked_equal(TASK + CONCEPT, 2)), (np.ma.masked_less(X, -2), TASK)]:
+        with pytest.raises(ValueError, match="mask is not read"):
+            tcr.describe(*rows)
+    assert tcr.describe(np.ma.array(X), TASK).scores == tcr.describe(X, TASK).scores

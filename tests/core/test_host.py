@@ -38,7 +38,7 @@ def closed_forms(x, count=200):
         tcr.erasers.leace(x, pair),
         tcr.erasers.leace(summary),
         tcr.erasers.leace(x, KINDS[:count], given=TASK[:count]),
-        tcr.erasers.leace(x, concept, given=TASK[:count] / 2, max_norm=1.2),
+        tcr.erasers.leace(x, concept, given=KINDS[:count] / 2, max_norm=1.2),
         tcr.erasers.splince(x, concept, task=TASK[:count]),
         tcr.erasers.sal(x, concept),
         tcr.erasers.pca(x, 2),

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -307,3 +308,11 @@ def test_mistakes_are_named_and_leave_no_hook(scrubbed, sites, change, message):
     with pytest.raises(ValueError, match=message):
         tcr.models.scrub(model, [change(*own) for own in batches] if change else batches, sites)
     assert (logits(model, batches) == stock).all()
+
+
+def test_padding_on_the_left_is_noticed_where_it_moves_the_positions():
+    batches = [({k: v.flip(1) for k, v in own.items()}, labels) for own, labels in batches_for()]
+    with pytest.warns(UserWarning, match="padded on the left"):
+        tcr.models.trace(build(), batches)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        tcr.models.trace(build("LlamaForCausalLM"), batches)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tcrjax.core import warn
 from tcrjax.models._batches import arguments
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -108,8 +109,16 @@ def moved(tree: Any, device: Any) -> Any:
 def forward(model: torch.nn.Module, inputs: Any) -> Any:
     """The model's output, or `None` if a hook ends the pass."""
     args, kwargs = arguments(moved(inputs, next(model.parameters()).device))
-    if "use_cache" in inspect.signature(model.forward).parameters:
+    takes, mask = inspect.signature(model.forward).parameters, kwargs.get("attention_mask")
+    if "use_cache" in takes:
         kwargs.setdefault("use_cache", False)
+    relative = getattr(getattr(model, "config", None), "rope_parameters", None)
+    counts_padding = "position_ids" in takes and "position_ids" not in kwargs and not relative
+    if counts_padding and mask is not None and mask.ndim == 2 and not mask[:, 0].all():
+        warn(
+            "A batch is padded on the left, which may shift this model's positions and so change "
+            "every figure. Pad on the right, or add `position_ids` to the inputs."
+        )
     with contextlib.suppress(Stop):
         return model(*args, **kwargs)
 
