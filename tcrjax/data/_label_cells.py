@@ -101,7 +101,7 @@ def as_labels(raw: np.ndarray, name: str, kind: Kind | None, skip: Any) -> Label
     check_gaps(raw, missing, name, skip)
     known: Any = ~missing if values.ndim == 1 else np.broadcast_to(~missing[:, None], values.shape)
     try:
-        kind = kind or ("continuous" if values.dtype.kind == "f" else None)
+        kind = kind or ("continuous" if values.dtype.kind == "f" else "classes")
         labels = encode(values, name, kind, used=known)
     except ValueError as error:
         mend = f"If it is a quantity, write {name}:continuous."

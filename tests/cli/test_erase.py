@@ -128,6 +128,7 @@ def test_describe_scores_held_out_sources(run):
     assert found["unit"] == "held-out R²"
 
 
+@pytest.mark.filterwarnings("ignore:Given 2 classes")
 def test_describe_scores_beyond_a_given_column(run):
     found = run("describe rows.npz --concepts concept --given task --json").json()
     assert_allclose(found["scores"], tcr.describe(*ROWS[:2], given=ROWS.task).scores, 1e-6)

@@ -60,6 +60,7 @@ def test_other_scores_are_averaged_within_classes_and_a_named_label_is_scored_pl
     assert described.interactions.tolist() == [[1, 0], [0, 1]]
 
 
+@pytest.mark.filterwarnings("ignore:Given 2 classes")
 def test_a_loss_refuses_a_reference_that_is_not_conditional():
     described = tcr.describe(FEATURES, CONCEPT, given=TASK)
     with pytest.raises(ValueError, match="Describe both in the same way"):
@@ -155,6 +156,7 @@ def test_weights_that_add_up_to_one_erase_as_much_as_ones_and_are_noticed_by_pro
     random = np.random.default_rng(0)
     concept, task = random.integers(0, 2, 3000), random.integers(0, 3, 3000)
     features = random.normal(size=(3000, 8)) + 3 * concept[:, None] * np.eye(8)[task]
+    features += 3 * np.eye(8)[4 + task]
     light = np.full(3000, 1 / 3000)
     erased = tcr.erasers.leace(features, concept, given=task, weights=light)(features)
     assert largest_gap(erased, concept, task) < 1e-3 < 2 < largest_gap(features, concept, task)

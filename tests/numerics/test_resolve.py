@@ -54,6 +54,7 @@ def test_a_massive_first_token_costs_the_others_nothing(massive, rotated, tmp_pa
     assert r_squared(eraser(rows), labels) < 0.01
 
 
+@pytest.mark.filterwarnings("ignore:Given 2 classes")
 def test_conditional_and_held_out_scores_see_past_it_too():
     (states, concept), calm = tokens(), tokens(0.001)[0]
     for how in ({"given": np.arange(64) % 2}, {"held_out": True}):
