@@ -54,6 +54,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         *table(SEARCHED, ("authors", 1.0, 200), ("published", 0.7, 256)),
         GENTLE | {"spread": 0.004, "learning_rate": 2.5e-3, "rate_weight": 1.2},
         GENTLE | {"spread": 0.007, "learning_rate": 1.4e-3},
+        GENTLE | {"spread": 0.004, "learning_rate": 1.4e-3, "batch_size": 512},
+        GENTLE | {"spread": 0.007, "learning_rate": 1.4e-3, "weight_decay": 1e-2},
         GENTLE | {"spread": 0.1, "learning_rate": 5e-3, "rate_weight": 0.3},
     ],
     fallback=[
