@@ -111,7 +111,9 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     ) -> tuple[np.ndarray, Encoding | None]:
         """Names and width are checked as scikit-learn does, before any text is encoded."""
         text = encoding is not None and encoding.has_text
-        if is_frame(X) and (reset or text):
+        # It checks only names that are text, so numbered columns must be matched here.
+        known = encoding and hasattr(X, "loc") and set(map(str, X)) == set(encoding.inputs)
+        if is_frame(X) and (reset or text or known):
             validate_data(self, X, reset=reset, skip_check_array=True)
             rows, encoding = from_frame(X, encoding)
             return check_array(rows, dtype=FLOATS, estimator=self, **checks), encoding

@@ -99,3 +99,9 @@ def test_a_raw_table_goes_through_a_routed_pipeline():
         erased = model.fit(table, people.rich, concept=people.sex)[:-1].transform(table)
     assert scores.min() > 0.7 and list(erased)[:2] == ["age", "role=Husband"]
     assert_allclose(*erased.groupby(people.sex).mean().to_numpy(), atol=1e-9)
+
+
+def test_numbered_columns_in_another_order_are_matched():
+    rows, concept = correlated()[:2]
+    step = ConceptEraser(erase_y=True).fit(frame := pd.DataFrame(rows), concept)
+    assert_allclose(step.transform(frame[[3, 1, 2, 0]]), leace_map(rows, concept)(rows), atol=1e-4)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from ._warn import warn
 from ._words import (
     ANSWERS,
     NUMBER,
@@ -47,6 +48,7 @@ class Column:
         size: how many numbers a cell holds.
         fill: what stands in for a missing number. `None` if none may be missing.
         marked: whether a 0/1 column follows, which says that the number was missing.
+        answers: whether the cells were yes and no, so that no number but 1 and 0 has a meaning.
     """
 
     name: str
@@ -54,6 +56,7 @@ class Column:
     size: int = 1
     fill: float | None = None
     marked: bool = False
+    answers: bool = False
 
     @property
     def outputs(self) -> list[str]:
@@ -70,6 +73,9 @@ class Column:
         if numbers.shape[1] != self.size:
             found = f"{numbers.shape[1]} values in a cell, where the fit had {self.size}"
             raise CellError(-1, found, "Give it features from the same encoder.")
+        if self.answers and (odd := np.nan_to_num(numbers * (numbers - 1)) != 0).any():
+            found = f"the number {numbers[odd][0]:g} in place of yes or no"
+            raise CellError(odd.argmax(), found, "Write one of those, or 1 and 0.")
         if self.fill is None:
             return numbers
         if np.isinf(numbers).any():
@@ -101,7 +107,7 @@ class Column:
         if self.fill is None:
             return self, block
         cells = np.where(block[:, 1:].any(axis=1), np.nan, block[:, 0])
-        column = _filled(self.name, cells[used])
+        column = _filled(self.name, cells[used], self.answers)
         return column, column.encode(cells, Tally())
 
 
@@ -117,6 +123,7 @@ def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Co
     """Numbers, unless most cells and most values are text, or are declared to be `classes`."""
     if _holds_vectors(cells):
         return Column(name, size=_numbers(cells).shape[1])
+    answers = False
     if classes or holds_text(cells):
         words, rows = _distinct(cells)
         counts = np.bincount(rows) * [not is_gap(word) for word in words]
@@ -124,17 +131,19 @@ def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Co
         quantities = [QUANTITY.fullmatch(folded(word)) is not None for word in words]
         numeric = any(2 * own[quantities].sum() >= own.sum() for own in (counts, counts > 0))
         if classes or not (answers or numeric):
-            return Column(name, _categories(words, counts, classes))
+            categories = _categories(words, counts, classes)
+            _warn_of_spellings(name, words)
+            return Column(name, categories)
     numbers = _numbers(cells)
     if fills and np.isnan(numbers).all():
         raise ColumnError(-1, "no values", "Fill it.")
-    return _filled(name, numbers) if fills else Column(name)
+    return _filled(name, numbers, answers) if fills else Column(name)
 
 
-def _filled(name: str, numbers: np.ndarray) -> Column:
+def _filled(name: str, numbers: np.ndarray, answers: bool) -> Column:
     gaps = np.isnan(numbers)
     middle = 0 if gaps.all() else np.median(numbers[~gaps])
-    return Column(name, fill=float(middle), marked=bool(gaps.any()))
+    return Column(name, fill=float(middle), marked=bool(gaps.any()), answers=answers)
 
 
 def _categories(words: list[str], counts: np.ndarray, declared: bool) -> Any:
@@ -150,6 +159,19 @@ def _categories(words: list[str], counts: np.ndarray, declared: bool) -> Any:
         found = f"{len(spelling)} different values in {counts.sum()} rows, like an identifier"
         raise UnclearColumnError(-1, found, "Free text needs `tcrjax embed` first.")
     return tuple(spelling[key] for key in sorted(spelling))
+
+
+def _warn_of_spellings(name: str, words: list[str]) -> None:
+    """Spellings may differ for a reason, as the genotypes AA and Aa do."""
+    spellings = collections.defaultdict(set)
+    for word in words:
+        spellings[_key(word)].add(unfloated(word))
+    if merged := [sorted(own) for own in spellings.values() if len(own) > 1]:
+        warn(
+            f"Column {name!r} has several spellings that were read as one category, such as "
+            f"{' and '.join(map(shown, merged[0][:2]))}. If they mean different things, rename "
+            "them, since no figure or verdict sees the difference."
+        )
 
 
 def _key(word: str) -> str:

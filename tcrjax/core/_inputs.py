@@ -22,6 +22,7 @@ T = TypeVar("T")
 LARGEST, SMALLEST = 1e16, 1e-14
 SQUARABLE = 1e-18, 1e19  # the same for one column among others
 ROWS_SEEN, MOST_ROUNDED = 64, 0.01  # the latter is a share of a column's variance
+CODE, TAIL = 100_000, 1000  # multiples of the usual size of a column's values
 LIGHT = 0.1  # the typical weight of a row
 SAVED_BFLOAT16 = np.dtype("V2")  # what `np.save` and `np.load` make of bfloat16
 
@@ -98,7 +99,8 @@ def _check_narrowing(array: np.ndarray, name: str) -> None:
     if lost.any():
         warn(
             f"`{name}` has a column near {rows[0, lost.argmax()]:.1e} whose values are too close "
-            "together for float32, so part of what it says is lost. Subtract its mean first."
+            "together for float32, so part of what it says is lost, and no figure or verdict "
+            "covers that part. Subtract its mean first."
         )
 
 
@@ -167,7 +169,8 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
     single = features.dtype == jnp.float32
     with jax.ensure_compile_time_eval():
         # Two quick reductions clear nearly every input, and move no rows between devices.
-        if single and np.all(used) and SMALLEST <= _peak(features) <= LARGEST:
+        if single and np.all(used) and SMALLEST <= (peak := _peak(features)) <= LARGEST:
+            _warn_of_codes(features, used, peak, name)
             return
         check_finite(features, name, used, start)
         if not single:
@@ -178,6 +181,30 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
         raise ValueError(
             f"`{name}` peaks at {peak:.1e}, outside the {SMALLEST:g} to {LARGEST:g} that float32 "
             "statistics can hold. Rescale it."
+        )
+    _warn_of_codes(features, used, peak, name)
+
+
+def _warn_of_codes(features: Any, used: Any, peak: float, name: str) -> None:
+    """Of a code such as 99999999 in several columns, whose difference then passes for rounding."""
+    if not isinstance(features, np.ndarray) or features.ndim < 2:
+        return
+    width = features.shape[-1]
+    first = np.sort(np.abs(features[:ROWS_SEEN].reshape(-1, width)[:ROWS_SEEN]), axis=0)
+    middle = (len(first) - 1 + (first == 0).sum(axis=0)) // 2  # of the values that are not 0
+    usual = first[middle, np.arange(width)].astype(float)
+    suspects = np.flatnonzero((usual > 0) & (CODE * usual < peak))
+    if len(suspects) < 2:
+        return
+    sizes = np.abs(features[..., suspects][np.broadcast_to(used, features.shape[:-1])])
+    far = sizes > CODE * usual[suspects]
+    far &= ~(~far & (sizes > TAIL * usual[suspects])).any(axis=0)  # a long tail leaves no gap
+    if (far.sum(axis=1) > 1).any():
+        one, other = suspects[far[far.sum(axis=1).argmax()]][:2]
+        warn(
+            f"Columns {one} and {other} of `{name}` share rows whose values are over {CODE:,} "
+            "times their usual size. Figures and erasers may miss what the other rows hold there. "
+            "If that is a code for a missing value, fill those cells or drop their rows."
         )
 
 

@@ -62,7 +62,8 @@ def warn_if_imprecise(result: T) -> T:
         warn(
             "Precision was lost: part of the concept lies in a direction that is too faint beside "
             "the largest for float32, so this result may miss it. A language model's first token "
-            "often does that. Give such rows weight 0, pass the rows or make their `moments` on a "
-            "CPU outside `jit`, or turn on `jax_enable_x64` and pass float64.",
+            "often does that. Give such rows weight 0, or turn on `jax_enable_x64` and pass "
+            "float64. If this ran under `jit` or on an accelerator, it may be enough to pass the "
+            "rows, or make their `moments`, on a CPU outside `jit`.",
         )
     return result

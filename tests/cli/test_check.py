@@ -51,7 +51,7 @@ def test_a_column_that_the_edit_added_is_attacked(run):
     table.to_csv("rows.csv", index=False)
     table.assign(f_0=0, f_1=0, residual=ROWS.concept).to_csv("edited.csv", index=False)
     found = run("check rows.csv --features f_* --concept concept --edited edited.csv --json").json()
-    assert found["strongest_leakage"]["concept"] == 1
+    assert found["strongest_leakage"]["concept"] == pytest.approx(1)
 
 
 def test_rows_without_the_concept_serve_the_task_and_wild_rows_keep_their_numbers(run):

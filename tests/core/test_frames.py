@@ -276,3 +276,22 @@ def test_a_masked_array_is_refused():
         with pytest.raises(ValueError, match="mask is not read"):
             tcr.describe(*rows)
     assert tcr.describe(np.ma.array(X), TASK).scores == tcr.describe(X, TASK).scores
+
+
+def test_spellings_that_become_one_category_are_named():
+    def table(*words):
+        return FRAME.assign(gene=["aB", *np.array(words)[CONCEPT[1:]]])
+
+    assert tcr.describe(table("AA", "BB"), CONCEPT).scores[0] > 0.999
+    for words in (("AA", "Aa"), ("?", "None")):
+        with pytest.warns(UserWarning, match=re.escape("such as {!r} and {!r}".format(*words))):
+            tcr.describe(table(*words), CONCEPT)
+
+
+def test_a_column_of_yes_and_no_takes_no_other_code(tmp_path):
+    table = FRAME.assign(owns=np.array(["no", "yes"])[CONCEPT])
+    tcr.save(tmp_path / "e.safetensors", tcr.erasers.leace(table, CONCEPT))
+    eraser = tcr.load(tmp_path / "e.safetensors")
+    assert_allclose(eraser(table.assign(owns=CONCEPT)), eraser(table))
+    with pytest.raises(ValueError, match="'owns' has the number 2 in place of yes or no in row"):
+        eraser(table.assign(owns=2 - CONCEPT))

@@ -244,6 +244,7 @@ def test_the_cells_of_a_coarse_table_are_not_copies():
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(1), slice(3, 4)])
+@pytest.mark.filterwarnings("ignore:Columns . and . of")
 def test_wild_rows_are_named_and_change_no_figure(columns):
     noise, concept, task = draw(2000, tasks=2)
     original = shifted(shifted(noise, 2 * concept), 3 * task, 1)

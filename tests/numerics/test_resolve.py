@@ -137,3 +137,15 @@ def test_float64_sums_do_not_read_the_rounding_that_an_erasure_leaves(offset):
     erased = tcr.erasers.leace(features + offset, concept)(features + offset)
     described = tcr.describe(tcr.moments(erased, concept))
     assert described.status == tcr.Status.OK and described.scores[0] < 0.02
+
+
+@pytest.mark.parametrize("call", [tcr.describe, tcr.moments, tcr.erasers.leace])
+def test_a_code_for_missing_values_in_two_columns_is_said(call):
+    rows, concept = flat(*tokens(massive=0))
+    coded, kept = rows.copy(), np.arange(len(rows)) > 2
+    coded[np.ix_(~kept, [5, 9])] = 99_999_999
+    with pytest.warns(UserWarning, match="Columns 5 and 9 of `features` share rows"):
+        call(coded, concept)
+    # Warnings are errors: neither masked codes nor long tails give one.
+    call(coded, concept, weights=kept)
+    call(np.c_[rows, np.exp(6 * rows[:, :1]), np.exp(6 * rows[:, :1] + rows[:, 1:2])], concept)
