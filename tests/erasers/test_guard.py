@@ -69,8 +69,11 @@ def test_vmaps_over_seeds_and_strengths_from_leace_downward():
 @pytest.mark.slow
 def test_units_and_masked_rows_do_not_matter():
     usual = guard(FEATURES, CONCEPT, task=TASK)
-    moved = guard(FEATURES * 1024 + 4096, CONCEPT, task=TASK)
-    assert_allclose(moved.matrix, usual.matrix, atol=0.02)
+    assert_allclose(guard(FEATURES * 1024, CONCEPT, task=TASK).matrix, usual.matrix, atol=1e-6)
+    # A shift rounds the rows, and long training amplifies that. Stretching a column is the control.
+    changes = FEATURES, FEATURES * 1024 + 4096, FEATURES * np.float32([1] * 7 + [2])
+    plain, moved, stretched = (guard(x, CONCEPT, task=TASK, steps=10).matrix for x in changes)
+    assert np.abs(moved - plain).max() < 0.01 < 0.1 < np.abs(stretched - plain).max()
     weights = np.float32(np.arange(400) % 5 != 0)
     spoiled = np.where(weights[:, None] == 0, np.float32("nan"), FEATURES)
     masked, clean = (guard(x, CONCEPT, task=TASK, weights=weights) for x in (spoiled, FEATURES))
