@@ -166,9 +166,13 @@ def test_a_mistake_is_one_message_and_status_2(run, line, message):
 
 
 @pytest.mark.slow
-def test_the_demo_ends_in_removed(run):
+def test_the_demo_meets_its_budget_and_says_removed_only_if_the_interval_does(run):
     summary = run("demo --json").json()
-    assert (summary["verdicts"], summary["met"]) == ({"stripes": "removed"}, True)
+    found = summary["scorecard"]["findings"]["stripes"]
+    assert found["before"]["value"] > 0.9 and found["after"]["value"] < 0.1 and summary["met"]
+    # The interval ends near the budget, on either side of it.
+    expected = ("removed", None) if found["after"]["high"] < 0.1 else ("reduced", "rows")
+    assert (summary["verdicts"]["stripes"], found["obstacle"]) == expected
     assert summary["scorecard"]["retained"] > 0.5 and summary["after"]["wga"] > 0.8
     assert summary["verdict"][0].startswith("The budget of 10% leakage is MET")
     assert "The candidates" in Path("tcrjax-demo/report.html").read_text("utf-8")
@@ -177,6 +181,12 @@ def test_the_demo_ends_in_removed(run):
         6 * 1797,
         64,
     ]
+    # The control: with room for the interval, the same rows do end in "removed".
+    roomy = run(
+        "erase tcrjax-demo/digits.npz --concept stripes --task parity --source image"
+        " --method auto --max-leakage 0.2 --out roomy --json"
+    ).json()
+    assert (roomy["verdicts"], roomy["met"]) == ({"stripes": "removed"}, True)
 
 
 @pytest.mark.slow
