@@ -18,7 +18,8 @@ nav:
       - Use the command line: command-line.md
       - Work with tables: tables.md
       - Embed texts and images: embed.md
-      - Erase inside a model, and export: models.md
+      - Export an eraser: export.md
+      - Erase inside a model: models.md
       - Describe: describing.md
       - Edit: editing.md
       - Check that it is gone: scorecard.md
