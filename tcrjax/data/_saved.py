@@ -18,14 +18,25 @@ import safetensors.numpy
 
 import tcrjax
 from tcrjax.core import Column, Encoding
-from tcrjax.editing import MLP, Affine, Cells, Chain, Noise, Projection, Rowwise, Scale, Transform
-from tcrjax.erasers import Eraser, KernelStage, Oracle
+from tcrjax.editing import (
+    MLP,
+    Affine,
+    Cells,
+    Chain,
+    Noise,
+    NoisyLinear,
+    Projection,
+    Rowwise,
+    Scale,
+    Transform,
+)
+from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle
 from tcrjax.models import Scrubber
 from tcrjax.transfer import Dictionary
 
 from ._atomic import write_files
 
-FORMAT = 2
+FORMAT = 3
 HEADER = "tcrjax"
 ERASER_FILE, SCRUBBER_FILE = "eraser.safetensors", "scrubber.safetensors"
 DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError
@@ -39,9 +50,11 @@ KINDS: dict[str, type] = {
     "dictionary": Dictionary,
     "encoding": Encoding,
     "eraser": Eraser,
+    "judgement": Judgement,
     "kernel_stage": KernelStage,
     "mlp": MLP,
     "noise": Noise,
+    "noisy_linear": NoisyLinear,
     "oracle": Oracle,
     "projection": Projection,
     "scale": Scale,

@@ -2,7 +2,7 @@
 
 from ._apply import apply_on_host, numpy_view
 from ._edit import Fit, check_optimizer, edit
-from ._lossy import PRIME, Cells, Noise
+from ._lossy import Cells, Noise, NoisyLinear
 from ._noise import noise_source
 from ._scaling import common_units, input_scale
 from ._targets import Target, disentangle, entangle, erase, loss, match, preserve, set_score

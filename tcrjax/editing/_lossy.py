@@ -16,10 +16,31 @@ PLACES = 2.0**-20, 2.0**-5, 2.0**10, 2.0**25  # with a digit each, the bits from
 ROUNDS = 6
 
 
-class Noise(Transform):
-    """Adds Gaussian noise that is a function of the row that entered the whole eraser.
+class NoisyLinear(Transform):
+    """`x @ matrix + cos(x @ frequencies + phases) @ mixing`. The last three are the secret."""
 
-    Later stages round differently in each batch and framework, so only that row is always the same.
+    matrix: Float[Array, "d e"]
+    frequencies: Float[Array, "d m"]
+    phases: Float[Array, "m"]
+    mixing: Float[Array, "m e"]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.matrix.shape[:-1]
+
+    @property
+    def portable(self) -> bool:
+        return True
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        noise = xp.cos(rows @ self.frequencies + self.phases[None]) @ self.mixing
+        return rows @ self.matrix + noise
+
+
+class Noise(Transform):
+    """The noise of format 2: a hash of the row that entered the whole eraser, with a public seed.
+
+    Nothing makes one any more. It is here so that saved erasers give their outputs.
     """
 
     spread: Float[Array, "d"]

@@ -17,6 +17,7 @@ from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
 from ._fit import Erasure, fit
 from ._inlp import inlp as inlp
+from ._judgement import Judgement
 from ._kernel_stage import KernelStage
 from ._kram import kram as kram
 from ._labelled import Oracle
@@ -41,6 +42,7 @@ __all__ = [
     "Comparison",
     "Eraser",
     "Erasure",
+    "Judgement",
     "Method",
     "catalogued",
     "first_rounds",

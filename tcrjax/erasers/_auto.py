@@ -15,6 +15,7 @@ from ._cells import quantiser
 from ._eraser import Eraser
 from ._outlook import Outlook, allowance
 from ._search import Progress
+from ._secret_noise import as_secret
 from ._white import whitened
 
 MILDEST, HARSHEST = -5, 5  # rungs, whose strength doubles at each
@@ -68,7 +69,7 @@ class _Maker:
         if step.rung is None:
             return quantiser(self.white, 1) if step.method == "cells" else self.white.linear
         self.channels = self.channels or Channels(self.white, customised=self.customised)
-        return self.channels.eraser(step.settings["strength"], self.seed)
+        return self.channels.eraser(step.settings["strength"], as_secret(None))
 
 
 class _Ladder:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from tcrjax.core import as_scalar, check_count, hosted, is_traced, require_key, seed_of, to_jax
-from tcrjax.editing import PRIME, Affine, Noise
+from tcrjax.core import as_scalar, check_count, hosted, is_traced, to_jax
+from tcrjax.editing import Affine, NoisyLinear
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
+from ._secret_noise import Secret, as_secret, column_frequencies, noise_weights
 from ._white import Matrix, White, class_numbers, leading, whitened
 
 RATE_WEIGHT = 0.003  # of the information let through, beside the classes' differences
@@ -24,7 +25,6 @@ STEPS, MAX_KEEP = 300, 256
     "blur",
     guarantee="LEACE's linear guard, given the task if there is one, up to the noise's own chance "
     "correlation. Its lower nonlinear leakage is measured, not proved.",
-    needs_key=True,
     conditional=True,
     traceable=False,
     stronger="double its strength, which is 1 by default",
@@ -39,6 +39,7 @@ def blur(
     validation: Any = None,
     given: Any = None,
     units: Any = None,
+    secret: Any = None,
     strength: float = 1.0,
     steps: int = STEPS,
     max_keep: int = MAX_KEEP,
@@ -46,32 +47,33 @@ def blur(
     """Hide the concept from nonlinear attackers, by LEACE and then noise where it still shows.
 
     Directions in which the concept's classes differ in covariance get much noise, and those that
-    hold the task or much variance get little. The noise is a hash of the row, so one row always
-    gives one output, in the input's coordinates. It is fitted on the host.
+    hold the task or much variance get little. The noise is a secret, smooth function of the
+    row, so rows that differ by rounding give the same output, in the input's coordinates. Keep the
+    eraser as you would a key. It is fitted on the host.
 
     Args:
         features, concept, weights: as for `leace`.
         task: labels to keep. Only what goes beyond them is erased.
-        key: the seed of the noise. Required.
-        validation: not used.
+        key, validation: not used.
         given: labels to erase beyond, in place of the task's.
         units: what counts as 1 in each column, when variance is weighed. By default the columns
             share a unit, but for any with over 30 times the median spread.
+        secret: four uint32 words that decide the noise. By default the operating system draws them.
         strength: more gives up more of the representation for less leakage.
         steps: the number of updates of the noise.
         max_keep: the most directions kept at any strength.
 
-    >>> eraser = tcr.erasers.blur(features, concept, task=task, key=jax.random.key(0))
-    >>> np.allclose(eraser(features[:3]), eraser(features)[:3], atol=1e-6)
+    >>> eraser = tcr.erasers.blur(features, concept, task=task)
+    >>> np.allclose(eraser(features[:3]), eraser(features)[:3], atol=1e-3)
     True
     """
     if is_traced(strength):
         raise ValueError("`blur` is fitted on the host. Try each `strength` in a loop.")
     strength = float(as_scalar(strength, "strength", 0, np.inf, strict=True))
     steps, max_keep = check_count(steps, "steps"), check_count(max_keep, "max_keep")
-    seed = seed_of(require_key(key, "blur"), "blur")
+    secret = as_secret(secret)
     white = whitened("blur", features, concept, task, given, weights, units)
-    return Channels(white, max_keep, units is not None).eraser(strength, seed, steps)
+    return Channels(white, max_keep, units is not None).eraser(strength, secret, steps)
 
 
 class Channels:
@@ -85,8 +87,9 @@ class Channels:
         self.worth, self.axes = leading(white.worth, max_keep)
         self.shifts = _shifts(white, self.axes)
         self.contrasts = _fewer(list(_contrasts(white, self.axes)), len(self.worth))
+        self.frequencies = column_frequencies(white.centred, white.sizes)
 
-    def eraser(self, strength: float, seed: int, steps: int = STEPS) -> Eraser:
+    def eraser(self, strength: float, secret: Secret, steps: int = STEPS) -> Eraser:
         gains = np.diag(self.worth) - strength * self.shifts
         passed, history = best_channel(gains, self.contrasts, strength, steps)
         signal, axes = leading(passed)
@@ -95,10 +98,12 @@ class Channels:
         signal = np.append(np.minimum(signal[:rank], 1), [0] * (not rank))
         axes = np.pad(self.axes @ axes[:, :rank], ((0, 0), (0, int(not rank))))
         white, amplitude = self.white, axes * np.sqrt(signal)
-        noise_seed: Any = np.random.default_rng(seed).integers(PRIME, size=2, dtype=np.int32)
+        frequencies, phases, mixing = noise_weights(secret, self.frequencies, len(signal))
+        weights = white.read @ amplitude, frequencies, phases, mixing * np.sqrt(1 - signal)
         stages = [
-            *white.stages_into(amplitude),
-            Noise(white.cast(np.sqrt(1 - signal))[0], to_jax(noise_seed)),
+            *white.linear.stages,
+            *white.cast(white.scale),
+            NoisyLinear(*white.cast(*weights)),
             Affine(*white.restoring(amplitude.T)),
         ]
         settings: Any = {"strength": strength, "steps": steps, "rank": rank} | self.settings

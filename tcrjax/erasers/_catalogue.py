@@ -14,7 +14,7 @@ Options = dict[str, Any]
 
 AUTO = "auto"
 ROWS_ARGUMENTS = "features", "concept", "task", "weights", "key", "validation"
-NOT_OPTIONS = *ROWS_ARGUMENTS, "then", "given", "units", "score", "optimizer"
+NOT_OPTIONS = *ROWS_ARGUMENTS, "then", "given", "units", "secret", "score", "optimizer"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,11 +24,12 @@ from tcrjax.core import (
     status_of,
     xp,
 )
-from tcrjax.editing import Affine, Chain, Transform, numpy_view
+from tcrjax.editing import Affine, Chain, Noise, NoisyLinear, Transform, numpy_view
 from tcrjax.numerics import GRAVE_DOUBT, labels_only, lazy_features, on_disk
 
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
+from ._judgement import Judgement
 from ._labelled import Oracle, apply_labelled
 from ._torch import to_torch, usable_with_tensors
 
@@ -44,6 +45,7 @@ class Eraser(Shown, Transform):
         status: a `Status` code.
         method: its name, such as "leace" or "tcr-dis+leace".
         encoding: the columns of the data frame or table that fitted it; `None` after an array.
+        judgement: what `fit` found of it on test rows; `None` if it was not judged.
 
     >>> eraser = tcr.erasers.leace(features, concept)
     >>> eraser.method, eraser(features[:5]).shape
@@ -55,6 +57,7 @@ class Eraser(Shown, Transform):
     history: Float[Array, "steps"] | None
     status: Int[Array, ""]
     method: str = eqx.field(static=True)
+    judgement: Judgement | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -69,6 +72,21 @@ class Eraser(Shown, Transform):
         for stage in self.stages:
             edited = stage.continued(edited, rows)
         return edited
+
+    @property
+    def has_secret(self) -> bool:
+        """Whether it adds noise, which anyone who holds the eraser can take off again."""
+        return any(isinstance(stage, Noise | NoisyLinear) for stage in self.stages)
+
+    @property
+    def miss(self) -> str | None:
+        """Why its output is not safe to pass on, if it missed its budget or its noise is public."""
+        if any(isinstance(stage, Noise) for stage in self.stages):
+            return (
+                "This eraser's noise has a public seed, so anyone can take it off. Fit the eraser "
+                "again, which draws a secret one."
+            )
+        return self.judgement.miss if self.judgement else None
 
     @property
     def needs_label(self) -> bool:
@@ -198,12 +216,14 @@ class Eraser(Shown, Transform):
             jnp.where(self.status == 0, other.status, self.status),
             f"{self.method}+{other.method}",
             encoding=self.encoding,
+            # The whole has not been judged, but a miss of either part must not be forgotten.
+            judgement=next((own.judgement for own in (other, self) if own.miss), None),
         )
 
     def _text(self) -> list[str | Grid]:
         title = f"Eraser {self.method}, for features of width {self.widths[-1]}"
         settings = settings_text({name: f"{float(v):g}" for name, v in self.settings.items()})
-        return list(filter(None, [title, settings, str(self.encoding or "")]))
+        return list(filter(None, [title, settings, str(self.encoding or ""), self.miss]))
 
 
 _as_affine = closed_form(Eraser.as_affine)

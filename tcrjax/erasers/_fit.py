@@ -1,5 +1,6 @@
 """Fit a method by name, choose its settings, and judge the result."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ from tcrjax.evaluation import (
 from ._auto import Choice, climb, holds
 from ._catalogue import AUTO, Options, Plan, check_options, next_method
 from ._eraser import Eraser
+from ._judgement import Judgement
 from ._opening import opening
 from ._search import (
     MOST_JUDGED,
@@ -206,8 +208,21 @@ def fit(
             paper["after"] = beside.submit(figures, edited, evaluation)
         judge = Judge(data, key=jax.random.key(seed), limit=limit, score_val=not chooses)
         card = judge.scorecard(edited)
+    whole = (reduction.followed_by(eraser) if reduction else eraser).with_encoding(data.encoding)
+    rows = max(own.rows for own in card.findings.values())
+    judgement = Judgement(
+        tuple(card.verdicts),
+        tuple(card.verdicts.values()),
+        tuple(plain(list(card.leakage.values()))),
+        data.within_name,
+        limit,
+        rows,
+        rows,
+        set(card.verdicts.values()) == {"removed"},
+        auto,
+    )
     return Erasure(
-        (reduction.followed_by(eraser) if reduction else eraser).with_encoding(data.encoding),
+        dataclasses.replace(whole, judgement=judgement),
         card,
         choice.method,
         choice.settings,

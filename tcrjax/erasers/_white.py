@@ -39,6 +39,7 @@ class White(NamedTuple):
         linear: LEACE, given the label if there is one.
         scale, read, write: its output is `scale`, then `@ read`, to be `rows`, and `write` undoes
             `read`.
+        sizes: the size to which each column's rounding is relative, in the units of `scale`.
         sample: the concepts and weights, with what the label leaves of `rows` as features.
         given, task: the label within which they are white, and the one to keep.
         worth: a quadratic form, for the share of variance and of the task that a direction holds.
@@ -46,6 +47,7 @@ class White(NamedTuple):
     """
 
     linear: Eraser
+    sizes: Float[np.ndarray, "d"]
     scale: Scale
     read: Matrix
     write: Matrix
@@ -55,6 +57,11 @@ class White(NamedTuple):
     task: Any
     worth: Matrix
     task_axes: Matrix
+
+    @property
+    def centred(self) -> Matrix:
+        """The rows as `scale` gives them."""
+        return self.rows @ self.write
 
     def stages_into(self, matrix: Matrix, bias: Any = 0.0) -> list[Transform]:
         """From the eraser's input to `rows @ matrix + bias`."""
@@ -96,7 +103,11 @@ def whitened(
     spread = np.linalg.norm(
         hosted(gram_rows)(sample.features.astype(float), sample.weights), axis=0
     )
-    return White(linear, *_coordinates(sample.with_features(erased), spread, label, tasks, units))
+    scale, *rest = _coordinates(sample.with_features(erased), spread, label, tasks, units)
+    sizes = np.hypot(spread, np.average(sample.features, 0, sample.weights))
+    # LEACE carries each column's rounding into the others.
+    sizes = np.maximum(sizes, np.sqrt(sizes**2 @ np.asarray(linear.matrix, float) ** 2))
+    return White(linear, sizes * scale.factor, scale, *rest)
 
 
 @hosted

@@ -34,7 +34,7 @@ def test_a_trained_eraser_comes_back_whole(saved):
     assert (loaded(FEATURES) == eraser(FEATURES)).all()
     written = header(saved)
     assert (written["format"], written["method"], written["settings"]["steps"]) == (
-        2,
+        3,
         "tcr-dis+leace",
         20,
     )
@@ -43,7 +43,7 @@ def test_a_trained_eraser_comes_back_whole(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "Upgrade"),
+        ({"format": 4}, "Upgrade"),
         ({"structure": {"kind": "os.system", "fields": {}}}, "lacks"),
         ({"structure": {"kind": "eraser", "fields": {}}}, "cut short, damaged"),
     ],

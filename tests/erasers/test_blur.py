@@ -1,5 +1,7 @@
 """The noisy eraser: its channel, its noise, and what it hides."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from tests.erasers.methods import CONCEPT, FEATURES, KEY, SEVERAL, TASK, cross_c
 from tests.rows import spread_apart
 
 SEED = np.array([3, 4], np.int32)
+SECRET = np.array([3_141_592_653, 2, 3, 4], np.uint32)
 
 
 def test_without_contrasts_the_channel_is_reverse_water_filling():
@@ -42,18 +45,88 @@ def test_the_channel_is_as_good_as_a_general_optimiser_finds():
     assert history[1] > best + 0.01
 
 
-@pytest.mark.parametrize("scale", [2.0**-30, 1, 2.0**17])
-def test_noise_is_normal_and_unrelated_even_for_rows_of_a_grid(scale):
-    grid = scale * np.indices((8,) * 4, np.float32).reshape(4, -1).T
-    noise = hosted(row_noise)(grid, SEED, 16)
-    assert scipy.stats.kstest(noise.ravel(), "norm").pvalue > 1e-3
-    others = hosted(row_noise)(grid, SEED + 1, 16), hosted(row_noise)(-grid, SEED, 16)
-    table = np.c_[noise, noise**2, np.roll(noise, 1, 0), *others, grid][1:]
-    related = np.triu(np.corrcoef(table.T), 1)
-    related[range(16), range(16, 32)] /= (
-        7.5**0.5
-    )  # a value with its own square varies this much more
-    assert np.abs(related).max() < 5 / len(grid) ** 0.5
+def noise_of(eraser, rows):
+    """What the eraser adds, in white coordinates."""
+    *first, noisy, _ = eraser.stages
+    for stage in first:
+        rows = np.asarray(stage(rows))
+    return np.asarray(noisy(rows)) - rows @ np.asarray(noisy.matrix)
+
+
+def dense(count, width=16, seed=0):
+    random = np.random.default_rng(seed)
+    concept = random.integers(0, 2, count)
+    features = random.normal(size=(count, width))
+    features[:, :4] *= 1 + concept[:, None]
+    return features.astype(np.float32), concept
+
+
+@pytest.mark.parametrize("width", [4, 16])
+@pytest.mark.parametrize("scale", [2.0**-30, 2.0**17])
+def test_noise_is_normal_and_unrelated_to_the_row_its_neighbour_and_another_secret(width, scale):
+    features, concept = dense(4000, width)
+    features *= scale
+    first, second = (
+        noise_of(tcr.erasers.blur(features, concept, secret=[0, 0, 0, last]), features)[:, :2]
+        for last in (0, 1)
+    )
+    first /= first.std(axis=0)
+    assert scipy.stats.kstest(first.ravel(), "norm").pvalue > 1e-3
+    nearest = scipy.spatial.KDTree(features).query(features, 2)[1][:, 1]
+    related = np.corrcoef(np.c_[first, second, first[nearest], features / scale].T)[:2]
+    assert np.abs(np.triu(related, 1)).max() < 0.08
+
+
+def test_only_the_secret_decides_the_noise():
+    def output(**how):
+        return np.asarray(tcr.erasers.blur(FEATURES, CONCEPT, **how)(FEATURES))
+
+    assert np.abs(output(key=KEY) - output(key=KEY)).mean() > 0.01
+    assert_array_equal(output(secret=SECRET, key=KEY), output(secret=SECRET))
+    eraser = tcr.erasers.blur(FEATURES, CONCEPT, secret=SECRET)
+    assert eraser.has_secret and eraser.miss is None
+    assert not tcr.erasers.leace(FEATURES, CONCEPT).has_secret
+    shown = f"{eraser} {eraser.stages} {eraser.settings} {eraser.options}"
+    assert str(SECRET[0]) not in shown and f"{float(eraser.stages[-2].phases[0]):.3f}" not in shown
+
+
+def test_known_rows_and_the_public_settings_recover_no_other_row():
+    features, concept = dense(4000, 8)
+    eraser = tcr.erasers.blur(features, concept, key=KEY, secret=SECRET)
+    outputs = np.asarray(eraser(features), float)
+
+    def unexplained(guess):
+        """Of the noisiest direction, by an attacker who takes a guess at the noise off."""
+        noise = noise_of(guess, features) @ np.asarray(guess.stages[-1].matrix)
+        design = np.c_[features, np.ones(4000)]
+        slopes = np.linalg.lstsq(design[:50], (outputs - noise)[:50])[0]
+        return (outputs - noise - design @ slopes)[50:].std(axis=0).max()
+
+    assert (
+        unexplained(eraser) < 1e-3 < 0.3 < unexplained(tcr.erasers.blur(features, concept, key=KEY))
+    )
+
+
+def test_near_copies_do_not_average_the_noise_away():
+    features, concept = dense(2000)
+    eraser, random = tcr.erasers.blur(features, concept, strength=4), np.random.default_rng(1)
+
+    def left(change):
+        copies = features * (1 + change * random.normal(size=(32, *features.shape)))
+        return np.mean([noise_of(eraser, own.astype("f4")) for own in copies], axis=0).std()
+
+    assert left(1e-5) > 0.999 * left(0) > 3 * left(0.5)
+
+
+@pytest.mark.parametrize("offset", [0, 100, 1e5])
+@pytest.mark.parametrize("width", [2, 16])
+def test_rows_that_differ_by_rounding_get_the_same_noise(offset, width):
+    features, concept = dense(2000, width)
+    features[:, 0] += offset
+    eraser = tcr.erasers.blur(features, concept, strength=0.1)
+    noise = noise_of(eraser, features)
+    rounded = noise_of(eraser, np.nextafter(features, np.float32("inf")))
+    assert (rounded - noise).std() < 1e-3 * noise.std()
 
 
 def test_the_noise_of_saved_erasers_never_changes():
@@ -61,13 +134,19 @@ def test_the_noise_of_saved_erasers_never_changes():
     assert_allclose(found, [[1.687631, 0.126155, -0.053201]], atol=1e-5)
 
 
-def test_one_row_gives_one_output_in_any_batch_and_after_other_stages():
+def test_an_eraser_with_a_public_seed_is_a_miss():
+    old = tcr.load(Path(__file__).parent.parent / "data/format-2/blur.safetensors")
+    assert old.has_secret and "public seed" in old.miss and "public seed" in str(old)
+
+
+def test_one_row_gives_one_output_in_any_batch_or_type_and_after_other_stages():
     first = tcr.erasers.pca(FEATURES, 3)
-    eraser = first.followed_by(tcr.erasers.blur(first(FEATURES), CONCEPT, task=TASK, key=KEY))
+    eraser = first.followed_by(tcr.erasers.blur(first(FEATURES), CONCEPT, task=TASK))
     whole = np.asarray(eraser(FEATURES))
-    assert_allclose([eraser(row) for row in FEATURES[:20]], whole[:20], atol=1e-4)
-    assert_allclose(jax.jit(lambda rows: eraser(rows))(FEATURES), whole, atol=1e-4)
-    assert np.abs(eraser(np.nextafter(FEATURES, np.float32(9))) - whole).mean() > 0.01
+    assert_allclose([eraser(row) for row in FEATURES[:20]], whole[:20], atol=1e-3)
+    assert_allclose(jax.jit(lambda rows: eraser(rows))(FEATURES), whole, atol=1e-3)
+    with jax.enable_x64(True):
+        assert_allclose(eraser(FEATURES.astype(float)), whole, atol=1e-3)
 
 
 @pytest.mark.parametrize("with_task", [True, False])
@@ -82,7 +161,7 @@ def test_it_hides_a_difference_in_spread_that_leace_leaves(with_task):
 
     rows = features[fitted], concept[fitted]
     own = None if task is None else task[fitted]
-    eraser = tcr.erasers.blur(*rows, task=own, key=KEY, strength=4)
+    eraser = tcr.erasers.blur(*rows, task=own, secret=SECRET, strength=4)
     accuracy, edited = read(eraser)
     assert accuracy < 0.54 < 0.7 < read(tcr.erasers.leace(*rows, given=own))[0]
     assert np.corrcoef(edited[:, 2], features[new][:, 2])[0, 1] > 0.9
@@ -94,6 +173,7 @@ def test_the_signal_keeps_leaces_guard_for_several_concepts():
     signal = FEATURES
     for stage in eraser.stages[:-2]:
         signal = stage(signal)
+    signal = signal @ eraser.stages[-2].matrix
     labels = np.eye(3)[SEVERAL["a"]]
     assert np.abs(cross_covariance(signal, labels)).max() < 1e-5 < 0.5 < np.std(signal)
     assert np.abs(cross_covariance(FEATURES, labels)).max() > 0.1
@@ -108,7 +188,12 @@ def test_features_that_are_only_the_concept_become_a_constant():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"strength": 0}, "strength"), ({"units": np.ones(3)}, "for each column")],
+    [
+        ({"strength": 0}, "strength"),
+        ({"units": np.ones(3)}, "for each column"),
+        ({"secret": 7}, "four integers"),
+        ({"secret": [1, 2, 3, -4]}, "four integers"),
+    ],
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):

@@ -21,6 +21,12 @@ SPLIT = correlated().split
 QUICK = {"steps": 20, "rounds": 2, "random_features": 64, "version": "published", "max_keep": 3}
 
 
+@pytest.fixture(autouse=True)
+def one_secret(monkeypatch):
+    """So that two fits of a noisy eraser can be compared."""
+    monkeypatch.setattr("secrets.token_bytes", bytes)
+
+
 def each(test=lambda method: True):
     return pytest.mark.parametrize("name", [own.name for own in CATALOGUE.values() if test(own)])
 
