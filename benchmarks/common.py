@@ -42,8 +42,10 @@ def seconds(function):
 def command(*words):
     """What a command prints as JSON, and its seconds, in a new process."""
     start = time.perf_counter()
-    line = [sys.executable, "-m", "tcrjax", *map(str, words), "--json"]
-    result = subprocess.run(line, check=True, stdout=subprocess.PIPE)
+    line = [sys.executable, "-m", "tcrjax", *map(str, words), "--json", "--overwrite"]
+    result = subprocess.run(line, check=False, stdout=subprocess.PIPE)
+    if result.returncode != 1 or not result.stdout:  # with a summary, 1 is an answer
+        result.check_returncode()
     return json.loads(result.stdout), time.perf_counter() - start
 
 

@@ -61,7 +61,7 @@ def fit_closed_forms(folder, streamed):
 def command(*words):
     def run():
         try:
-            cli.main([*map(str, words)])
+            cli.main([*map(str, words), "--overwrite"])
         except SystemExit as ending:
             assert not ending.code
 

@@ -15,7 +15,7 @@ def _show(summary: Summary) -> None:
     print_table(report.attack_table(summary))
 
 
-@job(_show, "audit.json")
+@job(_show)
 def audit(
     rows: Rows,
     progress: option.Progress,

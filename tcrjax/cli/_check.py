@@ -8,7 +8,7 @@ from ._job import Rows, Summary, job
 from ._printing import print_scorecard
 
 
-@job(print_scorecard, "metrics.json")
+@job(print_scorecard)
 def check(
     rows: Rows,
     progress: option.Progress,

@@ -23,7 +23,7 @@ def _failure(summary: Summary) -> str | None:
     return None if any(row["runs"] for row in methods) else f"Every method {methods[0]['error']}"
 
 
-@job(_show, "results.csv, results.json", _failure)
+@job(_show, _failure)
 def compare(
     rows: Rows,
     progress: option.Progress,

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from . import _options as option
-from ._erase import print_erasure
+from ._erase import missed_budget, print_erasure
 from ._job import Summary, job
 
 ABOUT = (
@@ -12,7 +12,7 @@ COPIES = 6  # a verdict needs more held-out rows than there are digits
 SHIFTED = 0.25
 
 
-@job(print_erasure, "digits.npz, eraser.safetensors, metrics.json")
+@job(print_erasure, missed=missed_budget)
 def demo(
     progress: option.Progress, out: option.Out = Path("tcrjax-demo"), seed: option.Seed = 0
 ) -> Summary:

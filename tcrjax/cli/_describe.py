@@ -22,7 +22,7 @@ def _show(summary: Summary) -> None:
     print_table(report.description_table(summary))
 
 
-@job(_show, "description.json")
+@job(_show)
 def describe(
     file: option.File,
     concepts: Annotated[

@@ -24,7 +24,7 @@ def _failure(summary: Summary) -> str | None:
     return None if finished else "Every student diverged. Lower learning_rate with --set."
 
 
-@job(_show, "results.json, concepts.png", _failure)
+@job(_show, _failure)
 def distill(
     progress: option.Progress,
     file: Annotated[

@@ -15,7 +15,12 @@ def print_erasure(summary: Summary) -> None:
     print_lines([f"Method: {method}."])
 
 
-@job(print_erasure, "eraser.safetensors, metrics.json")
+def missed_budget(summary: Summary) -> bool:
+    """A method that was asked for by name promised no budget."""
+    return summary["auto"] and not summary["met"]
+
+
+@job(print_erasure, missed=missed_budget)
 def erase(
     rows: Rows,
     progress: option.Progress,

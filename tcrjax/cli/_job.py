@@ -5,12 +5,19 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import typer
+
+import tcrjax
+
 from . import _options as option
+from ._interrupt import RESUMING
 from ._printing import print_lines, progress_bar
 
 Summary = dict[str, Any]
+NAMES_OR_PATHS = "model", "split"
 
 
 class Rows(NamedTuple):
@@ -57,47 +64,78 @@ def _read(
 
 def job(
     show: Callable[[Summary], None],
-    writes: str = "",
     failure: Callable[[Summary], str | None] = lambda summary: None,
+    missed: Callable[[Summary], bool] = lambda summary: False,
 ) -> Callable[[Callable[..., Summary]], Callable[..., None]]:
     """Make a command of a function that returns its summary, which is shown or printed as JSON.
 
     The function is passed `progress`. If it takes `rows`, the command has the flags of `_read`.
-    Its `--out` is locked while it runs. `writes` are the files in that folder, and `failure` may
-    turn a summary into an error.
+    Its `--out` is claimed while it runs. `failure` may turn a summary into an error, and if it
+    `missed`, the work was done and the answer is no: the exit status is 1.
     """
 
     def decorate(run: Callable[..., Summary]) -> Callable[..., None]:
-        own = inspect.signature(run).parameters
+        own, name = inspect.signature(run).parameters, run.__name__
         shared = list(inspect.signature(_read).parameters.values())[:-1] if "rows" in own else []
 
         @functools.wraps(run)
         def command(**flags: Any) -> None:
-            as_json, out = flags.pop("json"), flags.get("out")
+            as_json, overwrite, out = flags.pop("json"), flags.pop("overwrite"), flags["out"]
             with progress_bar() as progress, contextlib.ExitStack() as held:
                 from tcrjax import workflows
 
                 if out:
-                    held.enter_context(workflows.claim(out, run.__name__, bool(writes)))
+                    asked = _inputs(flags), overwrite, _work(name, flags)
+                    held.enter_context(workflows.claim(out, name, *asked))
                 flags |= {"progress": progress} | ({"rows": _read(**flags)} if shared else {})
-                summary = run(**{name: flags[name] for name in own})
+                summary = run(**{flag: flags[flag] for flag in own})
             if as_json:
                 print(json.dumps(summary, indent=2, allow_nan=False))
             else:
                 show(summary)
-                print_lines([f"Wrote {writes} and report.html in {out}"] if writes and out else [])
+                if out and (paths := workflows.outputs(out, name)) != [out]:
+                    *first, last = (path.name for path in paths if path.exists())
+                    print_lines([f"Wrote {', '.join(first)} and {last} in {out}"])
             if message := failure(summary):
                 raise ValueError(message)
+            if missed(summary):
+                raise typer.Exit(1)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         flags = [
             *shared[:3],
             *(p for n, p in own.items() if n not in ("rows", "progress")),
             *shared[3:],
+            inspect.Parameter("overwrite", keyword, default=False, annotation=option.Overwrite),
+            inspect.Parameter("json", keyword, default=False, annotation=option.Json),
         ]
-        flags.append(inspect.Parameter("json", keyword, default=False, annotation=option.Json))
         command.__signature__ = inspect.Signature([one.replace(kind=keyword) for one in flags])  # type: ignore[attr-defined]
         command.__annotations__ = {one.name: one.annotation for one in flags}
         return command
 
     return decorate
+
+
+def _inputs(flags: dict[str, Any]) -> list[Path]:
+    """Every path that a command was given to read."""
+    found = [Path(flags[name]) for name in NAMES_OR_PATHS if flags.get(name)]
+    for value in (value for name, value in flags.items() if name != "out"):
+        values = value if isinstance(value, list | tuple) else [value]
+        found += [own for own in values if isinstance(own, Path)]
+    return found
+
+
+def _work(command: str, flags: dict[str, Any]) -> Any:
+    """What a command that may be run again in its folder was asked for, and else `None`."""
+    from tcrjax import workflows
+
+    if command == "demo":
+        return workflows.Work(command)
+    if command not in RESUMING:
+        return None
+    methods = option.comma_list(flags.get("methods")) or ["usual"]
+    runs = [f"{method} {seed}" for method in methods for seed in range(flags["seeds"])]
+    fixed = {k: v for k, v in flags.items() if k not in ("methods", "seeds", "chunk", "out")}
+    fixed["version"] = tcrjax.__version__
+    # A file counts by its contents, which `claim` reads, and not by its path.
+    return workflows.Work(json.dumps(fixed, sort_keys=True, default=lambda path: "file"), runs)

@@ -69,7 +69,7 @@ def _print_scrub(summary: Summary) -> None:
     print_lines([*summary["notes"], *([f"The edited model is {folded}"] if folded else [])])
 
 
-@job(_print_trace, "trace.json")
+@job(_print_trace)
 def trace(
     progress: option.Progress,
     file: Table,
@@ -94,7 +94,7 @@ def trace(
     return workflows.trace(given, out, progress)
 
 
-@job(_print_scrub, "scrubber.safetensors, metrics.json")
+@job(_print_scrub)
 def scrub(
     progress: option.Progress,
     file: Table,

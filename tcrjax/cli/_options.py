@@ -118,6 +118,9 @@ OutFile = Annotated[
         help="The .npy to write, or a .parquet, .csv or .tsv, which keeps the other columns.",
     ),
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace earlier output. An input is never replaced.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

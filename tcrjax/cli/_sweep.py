@@ -17,7 +17,7 @@ def _show(summary: Summary) -> None:
     print_lines(summary["verdict"], "- ")
 
 
-@job(_show, "sweep.json")
+@job(_show)
 def sweep(
     progress: option.Progress,
     file: Annotated[

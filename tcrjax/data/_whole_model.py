@@ -1,11 +1,11 @@
 """A Hugging Face text model with its own head, to be edited and saved again."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ._atomic import replacing_folder
 from ._encoders import _positions
 from ._pretrained import (
     has_modules,
@@ -44,19 +44,13 @@ class WholeModel:
 
     @contextlib.contextmanager
     def saving(self, edited: Any, folder: Path) -> Iterator[None]:
-        """Write an edited `network` as this one was published, and move it into place at the end.
-
-        With `None`, an earlier one is only removed, since it would pass for this edit.
-        """
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-            staged = Path(scratch, "new")
-            if edited is not None:
-                if has_modules(self.name):  # its pooling; the weights are then written over
-                    sentence_transformer(self.name).save(str(staged), create_model_card=False)
-                edited.save_pretrained(staged)
-                self.tokenizer.save_pretrained(staged)
+        """Write any edited `network` as this one was published, and put it in place at the end."""
+        if edited is None:
             yield
-            if folder.exists():
-                folder.replace(Path(scratch, "old"))
-            if edited is not None:
-                staged.replace(folder)
+            return
+        with replacing_folder(folder) as staged:
+            if has_modules(self.name):  # its pooling; the weights are then written over
+                sentence_transformer(self.name).save(str(staged), create_model_card=False)
+            edited.save_pretrained(staged)
+            self.tokenizer.save_pretrained(staged)
+            yield

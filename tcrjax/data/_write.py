@@ -29,8 +29,6 @@ def carried_columns(table: Table, replaced: Sequence[str], out: Path) -> list[st
     """The columns that go into `out` beside new features. It refuses an `out` that cannot be."""
     if out.suffix.lower() not in WRITTEN:
         raise ValueError(f"--out must end in one of {', '.join(WRITTEN)}, but is {out}.")
-    if any(out.resolve() == Path(own.origin).resolve() for own in (table, *table.beside)):
-        raise ValueError(f"--out would replace the input {out}. Name another file.")
     if out.suffix.lower() == ".npy":
         return []
     taken = set(replaced)

@@ -9,7 +9,14 @@ import numpy as np
 
 from tcrjax import models, report
 from tcrjax.core import plain
-from tcrjax.data import SCRUBBER_FILE, listed, load, sentence_transformer, serialise
+from tcrjax.data import (
+    SCRUBBER_FILE,
+    listed,
+    load,
+    replacing_folder,
+    sentence_transformer,
+    serialise,
+)
 from tcrjax.erasers import check_options, plan_of
 from tcrjax.evaluation import as_limit, verdict_fields
 
@@ -45,8 +52,6 @@ def scrub(
     check_options({k: v for k, v in options.items() if k != "offset"}, plan_of("leace"))
     if folder.exists() and not (out / SCRUBBER_FILE).exists():
         raise ValueError(f"{folder} was not written by `tcrjax scrub`. Give --out another folder.")
-    if folder.resolve() == Path(given.model).resolve():
-        raise ValueError(f"{folder} would be replaced by its own edit. Give --out another folder.")
     corpus = read_corpus(given)
     train_rows, test_rows = split_rows(given, corpus, split)
     model = load_model(given, corpus, progress)
@@ -74,6 +79,11 @@ def scrub(
     try:
         folded = scrubber.fold(network)
     except ValueError as error:
+        if folder.exists():  # which must neither be lost nor pass for this edit
+            raise ValueError(
+                f"This edit cannot be folded, so it has no model to replace {folder} with. Give "
+                f"--out another folder. {error}"
+            ) from error
         folded = None
         summary["warnings"].append(f"No model was written. {error}")
     summary = plain(summary | {"folded": None if folded is None else str(folder)})
@@ -92,7 +102,11 @@ def export(saved: Path, to: str, model: str | None, out: Path) -> dict[str, Any]
         )
     if (model is None) == (to == "sentence-transformers"):
         raise ValueError("--to sentence-transformers needs --model, and nothing else takes it.")
-    models.export(eraser, out, to, model and sentence_transformer(model))
+    if model and (out / "modules.json").exists():  # no other folder is replaced
+        with replacing_folder(out) as staged:
+            models.export(eraser, staged, to, sentence_transformer(model))
+    else:
+        models.export(eraser, out, to, model and sentence_transformer(model))
     notes, named = [f"It takes rows of width {eraser.widths[-1]}."], eraser.encoding
     if named and named.has_text:
         notes.append("It does not encode the table: give it a 0/1 column for each category.")

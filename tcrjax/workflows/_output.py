@@ -16,6 +16,8 @@ from tcrjax.erasers import Progress as Progress
 from tcrjax.erasers import quiet as quiet
 from tcrjax.evaluation import as_limit
 
+REPORT_FILE, SPLIT_FILE = "report.html", "split.csv"
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -39,7 +41,7 @@ def write_outputs(
     out: Path, name: str, summary: Any, page: str, others: Mapping[str, bytes] | None = None
 ) -> Any:
     """Write a summary as JSON under `name`, its report and any other files, and return it."""
-    files = {name: as_json(summary).encode(), "report.html": page.encode(), **(others or {})}
+    files = {name: as_json(summary).encode(), REPORT_FILE: page.encode(), **(others or {})}
     write_files({out / own: content for own, content in files.items()})
     return summary
 

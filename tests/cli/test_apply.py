@@ -56,7 +56,7 @@ def test_any_format_can_be_written_from_any_other(run, edited):
 def test_every_failure_is_one_message_and_leaves_the_earlier_output(run, edited, monkeypatch):
     def refused(line, message, status=2):
         before = {path: path.read_bytes() for path in Path().iterdir()}
-        result = run(line)
+        result = run(line, "--overwrite")
         assert (result.status, result.err.count("\n")) == (status, 1) and message in result.err
         assert {path: path.read_bytes() for path in Path().iterdir()} == before
 

@@ -34,7 +34,7 @@ def test_a_saved_erasers_rows_are_recognised_in_any_file(run):
 
     backwards = {name: column[::-1] for name, column in ROWS._asdict().items()}
     np.savez("other.npz", **backwards | {"split": ROWS.split, "video": np.arange(200) % 10})
-    found = run(f"{AUDIT} other.npz --eraser saved --source video --json").json()
+    found = run(f"{AUDIT} other.npz --overwrite --eraser saved --source video --json").json()
     assert "100 rows of this file are among the 100 that fitted the eraser." in found["notes"]
     assert (found["attack"]["shared_rows"], found["attack"]["shared_sources"]) == (0, 10)
     assert "sources" in found["warnings"][0]
@@ -68,7 +68,7 @@ def test_sweep_resumes_from_its_finished_chunks(run):
     resumed = run(line).json()
     assert resumed.pop("notes") == [*whole.pop("notes"), "Reused 1 finished chunks."]
     assert resumed == whole and first.stat().st_mtime_ns == kept
-    assert "Reused" not in " ".join(run(line.replace("0,1", "0,2")).json()["notes"])
+    assert "Reused" not in " ".join(run(line.replace("0,1", "0,2"), "--overwrite").json()["notes"])
 
 
 @pytest.mark.parametrize(

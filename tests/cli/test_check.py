@@ -28,7 +28,7 @@ def test_check_leads_with_the_scorecards_verdict_and_writes_no_eraser(run):
     page = Path("out/report.html").read_text("utf-8")
     assert page.index("REDUCED") < page.index("<img") < page.index("Equalised odds")
     assert "output of `tcrjax check`" in run("erase rows.npz --concept concept --out out").err
-    found = run(f"{CHECK} --edited edited.npy --test-only --json").json()
+    found = run(f"{CHECK} --edited edited.npy --test-only --overwrite --json").json()
     assert found["scorecard"]["findings"]["concept"]["rows"] == 50
 
 
@@ -43,7 +43,7 @@ def test_check_of_an_applied_table_agrees_with_erase_and_notices_other_rows(run)
     assert "no split column" in found["warnings"][-1]
     assert "output of `tcrjax erase`" in run(f"check {usual} --edited rows.csv --out erased").err
     pd.read_parquet("edited.parquet")[::-1].to_csv("sorted.csv", index=False)
-    assert "matched by position" in run(f"check {usual} --edited sorted.csv").err
+    assert "matched by position" in run(f"check {usual} --edited sorted.csv --overwrite").err
 
 
 def test_a_column_that_the_edit_added_is_attacked(run):

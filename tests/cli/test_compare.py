@@ -64,7 +64,7 @@ def test_an_interrupted_run_resumes_and_a_failure_loses_nothing(run, replace_fit
     assert "=boom" in Path("out/report.html").read_text("utf-8")
 
     np.savez("rows.npz", **correlated(seed=1)._asdict())
-    assert "Reused" not in run(line.replace("splince,", "")).out and len(fits) == 4
+    assert "Reused" not in run(line.replace("splince,", ""), "--overwrite").out and len(fits) == 4
 
 
 @pytest.mark.slow

@@ -68,7 +68,9 @@ def test_the_call_on_arrays_gives_the_commands_figures(finished):
 def test_the_command_reuses_finished_runs_and_loads_a_teacher(finished, run, without_figures):
     out, summary = finished
     shutil.copytree(out, "again")
-    printed = run(f"distill images.npz {OPTIONS} --methods kd,TCR --seeds 2 --out again")
+    printed = run(
+        f"distill images.npz {OPTIONS} --methods kd,TCR --seeds 2 --out again --overwrite"
+    )
     assert printed.status == 0 and "Reused 2 finished runs" in printed.out
     assert printed.out.count("±") == 5  # two figures of two methods, and the heading
 

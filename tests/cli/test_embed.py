@@ -101,5 +101,5 @@ def test_images_come_from_a_folder_or_from_a_column_of_paths(run):
     as_text = run(f"embed photos/list.csv --text path --model {IMAGE_MODEL} --out x.npy")
     assert "does not encode text" in as_text.err
     Path("photos/red/40.png").write_text("not an image")
-    assert "40.png is not a readable image" in run("embed photos --out x.parquet").err
-    assert "does not encode image" in run(f"embed photos --model {TEXT_MODEL} --out x.parquet").err
+    assert "40.png is not a readable image" in run("embed photos --out y.parquet").err
+    assert "does not encode image" in run(f"embed photos --model {TEXT_MODEL} --out y.parquet").err

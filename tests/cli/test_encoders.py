@@ -75,7 +75,7 @@ def embed(run):
     shutil.copy("photos/0.png", "red.png")  # which the text of that name must not become
 
     def embed(source, *flags, model="model"):
-        line = f"embed {source} --model {model} --json --out"
+        line = f"embed {source} --model {model} --json --overwrite --out"
         run(f"{line} alone.npy --batch-size 1", *flags).json()
         notes = " ".join(run(f"{line} x.npy", *flags).json()["notes"])
         assert_allclose(np.load("x.npy"), np.load("alone.npy"), atol=2e-5)
@@ -197,9 +197,9 @@ def test_image_rows_are_the_models_own(
     model = build(kind, settings)
     pixels = library.AutoImageProcessor.from_pretrained("model")(pictures(), return_tensors="pt")
     assert_allclose(embed("photos")[0], answer(model, pixels["pixel_values"]), atol=2e-5)
-    found = run("embed photos --model model --pooling cls --out x.npy")
+    found = run("embed photos --model model --pooling cls --out cls.npy")
     assert found.status == 0 if has_class_token else "has no class token" in found.err
-    assert run("embed photos --model model --pooling mean --out x.npy").status == 0
+    assert run("embed photos --model model --pooling mean --out mean.npy").status == 0
 
 
 def test_pictures_of_unequal_sizes_are_not_padded(library, build, embed):

@@ -17,7 +17,7 @@ from tcrjax import workflows
 from tcrjax.cli import app
 from tcrjax.core import threads
 from tcrjax.data import _memory, require_memory
-from tcrjax.workflows._claim import SIGNATURES
+from tcrjax.workflows._claim import OUTPUTS
 from tcrjax.workflows._output import read_finished, write_finished
 
 DESCRIBE = "describe rows.npz --concepts concept"
@@ -79,11 +79,10 @@ def test_ctrl_c_neither_waits_for_a_pool_nor_starts_its_queue():
 
 
 @pytest.mark.parametrize(
-    ("line", "out", "has_report"),
-    [(DESCRIBE, "new/out", True), ("apply eraser rows.npz", "new/x.npy", False)],
+    ("line", "out"), [(DESCRIBE, "new/out"), ("apply eraser rows.npz", "new/x.npy")]
 )
-def test_a_second_command_on_one_out_is_refused(run, line, out, has_report):
-    with workflows.claim(Path(out).absolute(), "describe", has_report):
+def test_a_second_command_on_one_out_is_refused(run, line, out):
+    with workflows.claim(Path(out).absolute(), line.split()[0]):
         for _ in range(2):  # a refusal must leave the lock in place
             refused = run(f"{line} --out {out}")
             assert refused.status == 2 and f"Another command is writing to {out}" in refused.err
@@ -107,18 +106,18 @@ def test_a_killed_run_holds_no_lock(run):
         (["metrics.json"], {"check"}),
         (["metrics.json", "eraser.safetensors"], {"demo", "erase"}),
         (["results.json", "results.csv"], {"compare"}),
-        (["notes.txt"], set(SIGNATURES)),
+        (["notes.txt"], set(OUTPUTS)),
     ],
 )
 def test_a_folder_is_kept_for_the_command_that_wrote_it(tmp_path, files, allowed):
     for file in files:
         (tmp_path / file).touch()
     for command in allowed:
-        with workflows.claim(tmp_path, command, True):
+        with workflows.claim(tmp_path, command, overwrite=True):
             pass
-    for command in SIGNATURES.keys() - allowed:
+    for command in OUTPUTS.keys() - allowed:
         refusal = pytest.raises(ValueError, match=f"output of `tcrjax {max(allowed)}`")
-        with refusal, workflows.claim(tmp_path, command, True):
+        with refusal, workflows.claim(tmp_path, command, overwrite=True):
             pass
 
 

@@ -92,8 +92,14 @@ def test_scrub_writes_a_model_that_transformers_loads(run, language_model):
     assert "ships inside its model" in run("export out --to onnx --out eraser.onnx").err
     assert "holds the output of `tcrjax scrub`" in run(line.replace("scrub", "trace")).err
 
-    again = run(f"{line} --sites transformer.h.0 --no-layers")
-    assert "No model was written" in again.out and not Path("out/model").exists()
+    before = {path: path.read_bytes() for path in Path("out").rglob("*.*")}
+    unfoldable = f"{line} --sites transformer.h.0 --no-layers"
+    assert "add --overwrite" in run(unfoldable).err
+    assert "no model to replace out/model with" in run(f"{unfoldable} --overwrite").err
+    assert "replace the input out/model" in run(f"{line} --model out/model --overwrite").err
+    assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before
+    again = run(f"{unfoldable} --out other")
+    assert "No model was written" in again.out and not Path("other/model").exists()
 
 
 @pytest.mark.pytorch

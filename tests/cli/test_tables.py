@@ -51,7 +51,8 @@ def test_a_raw_table_is_erased_applied_checked_and_audited(run):
     assert checked["strongest_leakage"] == erased["strongest_leakage"]
     PEOPLE.drop(columns="role").to_csv("dropped.csv", index=False)
     assert (
-        "from age, hours, school." in run(f"check {usual} --edited dropped.csv").json()["notes"][-1]
+        "from age, hours, school."
+        in run(f"check {usual} --edited dropped.csv --overwrite").json()["notes"][-1]
     )
 
     PEOPLE.assign(role=PEOPLE.role.replace("Wife", "Spouse")).to_csv("new.csv", index=False)
@@ -115,11 +116,13 @@ def test_apply_matches_columns_by_name_or_refuses(run):
     NUMBERS.rename(columns={"a": "z"}).to_csv("renamed.csv", index=False)
     for saved in ("new.safetensors", "old.safetensors"):
         for own in ("", "--features *", "--features a,b,c,d"):
-            assert run(f"apply {saved} turned.csv --out x.npy {own}").status == 0
+            assert run(f"apply {saved} turned.csv --out x.npy --overwrite {own}").status == 0
             assert_allclose(np.load("x.npy"), eraser(ROWS.features), atol=1e-5)
         for own in ("", "--features ?", "--features z,b,d,c"):
-            assert "lacks the columns a," in run(f"apply {saved} renamed.csv --out x.npy {own}").err
-        assert run(f"apply {saved} renamed.csv --out y.npy --features b,z,d,c").status == 0
+            assert "lacks the columns a," in run(f"apply {saved} renamed.csv --out z.npy {own}").err
+        assert (
+            run(f"apply {saved} renamed.csv --out y.npy --overwrite --features b,z,d,c").status == 0
+        )
         assert_allclose(np.load("y.npy"), eraser(ROWS.features), atol=1e-5)
 
 
@@ -217,7 +220,7 @@ def test_equal_rows_can_be_different_people_and_negative_leakage_is_explained(ru
     drawn = np.random.default_rng(0).integers(0, 100, 200)
     np.savez("rows.npz", features=ROWS.features[drawn], concept=ROWS.concept[drawn])
     np.save("noise.npy", np.random.default_rng(0).normal(size=(200, 4)))
-    line = "check rows.npz --edited noise.npy --concept concept --json"
+    line = "check rows.npz --edited noise.npy --concept concept --json --overwrite"
     usual, apart = run(line).json(), run(f"{line} --no-copies").json()
     assert usual["scorecard"]["copied"] > 0.5 and apart["scorecard"]["copied"] == 0
     assert min(apart["scorecard"]["findings"]["concept"]["after"]["attackers"].values()) < 0
