@@ -16,6 +16,14 @@ def apply(
     ],
     file: option.File,
     out: option.OutFile,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="A,B,...",
+            help="Columns or patterns to write unedited, beside the edit, the key and the split.",
+        ),
+    ] = None,
+    accept_leakage: option.AcceptLeakage = False,
     features: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The features' column or pattern, if not as in the fit."),
@@ -27,4 +35,5 @@ def apply(
     from tcrjax import data, workflows
 
     workflows.check_arguments(eraser, file)
-    return workflows.apply(eraser, data.read_table(file, labels, on), out, features, progress)
+    table = data.read_table(file, labels, on)
+    return workflows.apply(eraser, table, out, features, progress, keep or (), accept_leakage)

@@ -147,8 +147,15 @@ def export(
             metavar="NAME", help="For sentence-transformers, the encoder of the features."
         ),
     ] = None,
+    accept_leakage: option.AcceptLeakage = False,
+    with_secret: Annotated[
+        bool,
+        typer.Option(
+            "--with-secret", help="Export noise too, which whoever has the file can take off."
+        ),
+    ] = False,
 ) -> Summary:
     """Write an eraser that runs without tcrjax. Needs the 'embed' and 'export' extras."""
     from tcrjax import workflows
 
-    return workflows.export(eraser, to.value, model, out)
+    return workflows.export(eraser, to.value, model, out, accept_leakage, with_secret)

@@ -113,10 +113,10 @@ Set = Annotated[
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
 OutFile = Annotated[
     Path,
-    typer.Option(
-        metavar="FILE",
-        help="The .npy to write, or a .parquet, .csv or .tsv, which keeps the other columns.",
-    ),
+    typer.Option(metavar="FILE", help="The .npy, .parquet, .csv or .tsv file to write."),
+]
+AcceptLeakage = Annotated[
+    bool, typer.Option("--accept-leakage", help="Use an eraser even though it missed its budget.")
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace earlier output. An input is never replaced.")

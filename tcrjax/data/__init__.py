@@ -8,7 +8,7 @@ from ._image_folder import image_table
 from ._images import Images, read_images
 from ._match import check_order, matched
 from ._memory import require_memory
-from ._names import folded, listed, unnumbered
+from ._names import folded, listed, matching, unnumbered
 from ._pictures import open_picture
 from ._pretrained import sentence_transformer
 from ._read import read_table

@@ -4,13 +4,17 @@ import contextlib
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 
+class Private(bytes):
+    """The contents of a file that only its owner may read."""
+
+
 @contextlib.contextmanager
-def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
+def replacing(*paths: Path, private: Collection[Path] = ()) -> Iterator[list[BinaryIO]]:
     """Files to write beside `paths`, which are renamed into place only once all are whole."""
     staged = [path.with_name(f".{path.name}.{uuid.uuid4().hex}.part") for path in paths]
     for path in paths:
@@ -19,7 +23,10 @@ def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
         path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with contextlib.ExitStack() as stack:
-            files: list[BinaryIO] = [stack.enter_context(path.open("wb")) for path in staged]
+            files: list[BinaryIO] = []
+            for temporary, path in zip(staged, paths, strict=True):
+                temporary.touch(0o600 if path in private else 0o666, exist_ok=False)
+                files.append(stack.enter_context(temporary.open("wb")))
             yield files
             for file in files:
                 file.flush()
@@ -53,6 +60,7 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
-    with replacing(*contents) as files:
+    private = [path for path, content in contents.items() if isinstance(content, Private)]
+    with replacing(*contents, private=private) as files:
         for file, content in zip(files, contents.values(), strict=True):
             file.write(content)

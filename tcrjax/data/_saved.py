@@ -30,11 +30,11 @@ from tcrjax.editing import (
     Scale,
     Transform,
 )
-from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle
+from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle, holds_secret
 from tcrjax.models import Scrubber
 from tcrjax.transfer import Dictionary
 
-from ._atomic import write_files
+from ._atomic import Private, write_files
 
 FORMAT = 3
 HEADER = "tcrjax"
@@ -65,7 +65,8 @@ KINDS: dict[str, type] = {
 def save(path: str | PathLike[str], value: Any, *, notes: Mapping[str, Any] | None = None) -> None:
     """Save an eraser, a transform or any pytree of arrays, replacing the file in one step.
 
-    `notes` is any JSON that should be kept in the header.
+    `notes` is any JSON that should be kept in the header. If the value adds noise, only the file's
+    owner can read it, since it holds that noise's secret.
 
     >>> tcr.save(tmp_path / "eraser.safetensors", tcr.erasers.leace(features, concept))
     """
@@ -88,7 +89,8 @@ def serialise(value: Any, notes: Mapping[str, Any] | None = None) -> bytes:
     }
     header = json.loads(json.dumps(header, default=lambda array: np.asarray(array).tolist()))
     header["checksum"] = _checksum(header, tensors)
-    return safetensors.numpy.save(tensors, {HEADER: json.dumps(header)})
+    content = safetensors.numpy.save(tensors, {HEADER: json.dumps(header)})
+    return Private(content) if holds_secret(value) else content
 
 
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tcrjax.editing import Transform
+from tcrjax.erasers import check_leakage, check_secret, holds_secret
 from tcrjax.erasers._torch import to_torch
 
 from ._sentences import save_encoder
@@ -24,7 +25,15 @@ FORMATS = {
 }
 
 
-def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = None) -> None:
+def export(
+    eraser: Transform,
+    path: str | PathLike[str],
+    to: str,
+    model: Any = None,
+    *,
+    accept_leakage: bool = False,
+    with_secret: bool = False,
+) -> None:
     """Write an eraser for another runtime. `path` appears only once it is whole.
 
     Args:
@@ -35,6 +44,9 @@ def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = N
         model: for the last, the encoder whose output the eraser was fitted on: its name, its
             folder or the loaded model. The eraser is appended to a copy. Unless it is linear or a
             ReLU network, it is written as code, which `trust_remote_code=True` loads.
+        accept_leakage: write it even if it records a `miss`.
+        with_secret: write it even if it adds noise, which whoever reads the result can take off.
+            Only the owner can then read what is written.
     """
     if to not in FORMATS:
         raise ValueError(f"`to` must be one of {', '.join(FORMATS)}, but is {to!r}.")
@@ -45,6 +57,8 @@ def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = N
         )
     if (model is None) == (to == "sentence-transformers"):
         raise ValueError("Name the encoder as the model for sentence-transformers, and only then.")
+    check_leakage(eraser, accept_leakage)
+    check_secret(eraser, with_secret)
     for name in FORMATS[to]:
         if not importlib.util.find_spec(name):
             raise ValueError(f"Exporting to {to} needs {name}. Install 'tcrjax[embed,export]'.")
@@ -58,6 +72,9 @@ def export(eraser: Transform, path: str | PathLike[str], to: str, model: Any = N
             staged.write_bytes(_program(eraser, to))
         else:
             save_encoder(eraser, model, staged)
+        if holds_secret(eraser):  # until here, the temporary folder has kept others out
+            for own in (staged, *staged.rglob("*")):
+                own.chmod(0o700 if own.is_dir() else 0o600)
         staged.replace(path)
 
 

@@ -1,31 +1,56 @@
 """Apply a saved eraser to a file, a chunk of rows at a time."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tcrjax.core import Tally, warn
-from tcrjax.data import Table, carried_columns, check_order, load_eraser, read_notes, write_rows
-from tcrjax.erasers import Oracle
+from tcrjax.data import (
+    Table,
+    carried_columns,
+    check_order,
+    listed,
+    load_eraser,
+    matching,
+    read_notes,
+    write_rows,
+)
+from tcrjax.erasers import Oracle, check_leakage
 
 from ._columns import features_note
-from ._fitted import fitted_features
+from ._fitted import erased_concepts, fitted_features
 from ._output import Progress, carried_notes, quiet
 
 
 def apply(
-    saved: Path, table: Table, out: Path, features: str | None = None, progress: Progress = quiet
+    saved: Path,
+    table: Table,
+    out: Path,
+    features: str | None = None,
+    progress: Progress = quiet,
+    keep: Sequence[str] = (),
+    accept_leakage: bool = False,
 ) -> dict[str, Any]:
-    """Write the edited features. By default they come from the columns of the fit."""
-    eraser, tally = load_eraser(saved), Tally()
-    names, encoding = chosen = fitted_features(table, saved, eraser, read_notes(saved), features)
-    others = carried_columns(table, names, out)
+    """Write the edited features, with the rows' key and split and the columns to `keep`.
+
+    By default the features come from the columns of the fit.
+    """
+    eraser, fit, tally = load_eraser(saved), read_notes(saved), Tally()
+    leaks = check_leakage(eraser, accept_leakage)
+    names, encoding = chosen = fitted_features(table, saved, eraser, fit, features)
+    erased = erased_concepts(eraser, fit)
+    concepts = {own for name in erased if (own := table.find(name))}
+    available = carried_columns(table, names, out)
+    if keep and out.suffix.lower() == ".npy":
+        raise ValueError("An .npy holds the edit alone. For --keep, write a .parquet or .csv.")
+    wanted = {table.key, table.find(fit.get("split") or "split")}
+    wanted |= _kept(table, keep, names, concepts)
+    others = [name for name in available if name in wanted]
     rough_count, width = table.shape(*chosen)
-    if others or not set(names) <= set(table.columns):
-        check_order(table, set(names))
+    check_order(table, set(names))
 
     labels = _labels(table, eraser, names[0])
 
@@ -39,10 +64,31 @@ def apply(
 
     shape = write_rows(out, edited(), table, names, encoding)
     notes = [features_note(table, (shape[0], width), chosen), *carried_notes(others)]
+    if left := [name for name in available if name not in others]:
+        notes.append(f"Left out: {listed(left)}. --keep names columns to write unedited.")
+    if shown := [name for name in others if name in concepts]:
+        leaks.append(f"The output gives the concept away: it holds {listed(shown)} unedited.")
+    notes += leaks
     warnings = encoding.surprises(tally) if encoding else []
     for message in warnings:
         warn(message)
     return {"out": str(out), "shape": list(shape), "notes": notes, "warnings": warnings}
+
+
+def _kept(
+    table: Table, keep: Sequence[str], features: Sequence[str], concepts: Collection[str]
+) -> set[str]:
+    """The columns that `keep` names. A pattern passes over the concepts, which must be named."""
+    kept = set()
+    for text in keep:
+        for part in [text] if table.find(text) else filter(None, map(str.strip, text.split(","))):
+            found = [] if table.find(part) else matching(table.homes, part)
+            kept |= set(found) - set(concepts) if found else {table.require(part, "--keep")}
+            if table.find(part) in features:
+                raise ValueError(
+                    f"{part!r} is a feature, which the edit replaces. Leave it out of --keep."
+                )
+    return kept
 
 
 def _labels(table: Table, eraser: Any, features: str) -> dict[str, np.ndarray]:

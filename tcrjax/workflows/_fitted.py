@@ -42,6 +42,13 @@ def fitted_features(
     )
 
 
+def erased_concepts(eraser: Any, notes: dict[str, Any]) -> list[str]:
+    """The names that a saved eraser has for its concepts, and for the parts of an intersection."""
+    judged = getattr(eraser, "judgement", None)
+    names = [*notes.get("concepts", ()), *(judged.concepts if judged else ())]
+    return list(dict.fromkeys(part for name in names for part in (name, *name.split(" & "))))
+
+
 def _stand_in(names: list[str], inputs: list[str], exact: set[str]) -> bool:
     """Whether the user or their numbers ordered these columns, and no name says otherwise."""
     own, theirs = list(map(folded, names)), list(map(folded, inputs))

@@ -17,7 +17,7 @@ from tcrjax.data import (
     sentence_transformer,
     serialise,
 )
-from tcrjax.erasers import check_options, plan_of
+from tcrjax.erasers import check_leakage, check_options, check_secret, plan_of
 from tcrjax.evaluation import as_limit, verdict_fields
 
 from ._output import Progress, quiet, write_outputs
@@ -92,7 +92,14 @@ def scrub(
         return write_outputs(out, "metrics.json", summary, page, {SCRUBBER_FILE: saved})
 
 
-def export(saved: Path, to: str, model: str | None, out: Path) -> dict[str, Any]:
+def export(
+    saved: Path,
+    to: str,
+    model: str | None,
+    out: Path,
+    accept_leakage: bool = False,
+    with_secret: bool = False,
+) -> dict[str, Any]:
     """Write a saved eraser for another runtime."""
     eraser = load(saved)
     if isinstance(eraser, models.Scrubber):
@@ -102,12 +109,15 @@ def export(saved: Path, to: str, model: str | None, out: Path) -> dict[str, Any]
         )
     if (model is None) == (to == "sentence-transformers"):
         raise ValueError("--to sentence-transformers needs --model, and nothing else takes it.")
+    leaks = check_leakage(eraser, accept_leakage)
+    check_secret(eraser, with_secret)  # before any model is loaded
+    allowed = {"accept_leakage": accept_leakage, "with_secret": with_secret}
     if model and (out / "modules.json").exists():  # no other folder is replaced
         with replacing_folder(out) as staged:
-            models.export(eraser, staged, to, sentence_transformer(model))
+            models.export(eraser, staged, to, sentence_transformer(model), **allowed)
     else:
-        models.export(eraser, out, to, model and sentence_transformer(model))
-    notes, named = [f"It takes rows of width {eraser.widths[-1]}."], eraser.encoding
+        models.export(eraser, out, to, model and sentence_transformer(model), **allowed)
+    notes, named = [*leaks, f"It takes rows of width {eraser.widths[-1]}."], eraser.encoding
     if named and named.has_text:
         notes.append("It does not encode the table: give it a 0/1 column for each category.")
     if named:

@@ -32,13 +32,14 @@ def edited(run, monkeypatch):
 
 
 def test_other_columns_are_kept_in_place_and_text_stays_text(run, edited):
-    assert "Kept beside them: id, concept, =said, change" in run("apply . rows.csv --out x.csv").out
+    said = run("apply . rows.csv --keep * --out x.csv").out
+    assert "Kept beside them: id, concept, =said, change" in said
     found = pd.read_csv("x.csv", dtype={"id": str})
     assert list(found) == ["id", *NAMES, "concept", "'=said", "change"]
     assert found.iloc[7, [0, 5, 6, 7]].tolist() == ["007", ROWS.concept[7], "'=1+1", -1.5]
     assert_allclose(found[NAMES], edited, atol=1e-6)
 
-    run("apply . rows.csv --out x.parquet")
+    run("apply . rows.csv --keep * --out x.parquet")
     found = pd.read_parquet("x.parquet")
     assert found.iloc[7, [0, 5, 6, 7]].tolist() == ["007", ROWS.concept[7], "=1+1", -1.5]
     assert_allclose(found[NAMES], edited, atol=1e-6)
@@ -48,7 +49,8 @@ def test_any_format_can_be_written_from_any_other(run, edited):
     np.savez("rows.npz", **ROWS._asdict(), class_names=["no", "yes"])
     # Erasing again changes nothing.
     for source, out in [("rows.npz", "a.parquet"), ("a.parquet", "b.tsv"), ("b.tsv", "c.npy")]:
-        assert run(f"apply . {source} --out {out} --json").json()["shape"] == [200, 4]
+        keep = [] if out == "c.npy" else ["--keep", "*"]
+        assert run(f"apply . {source} --out {out} --json", *keep).json()["shape"] == [200, 4]
     assert list(pd.read_parquet("a.parquet")) == list(ROWS._fields)
     assert_allclose(np.load("c.npy"), edited, atol=1e-5)
 

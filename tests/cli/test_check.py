@@ -37,7 +37,7 @@ def test_check_of_an_applied_table_agrees_with_erase_and_notices_other_rows(run)
     table.assign(concept=ROWS.concept, id=range(200)).to_csv("rows.csv", index=False)
     usual = "rows.csv --features f_* --concept concept --json"
     erased = run(f"erase {usual} --out erased").json()
-    assert run("apply erased rows.csv --out edited.parquet").status == 0
+    assert run("apply erased rows.csv --on id --out edited.parquet").status == 0
     found = run(f"check {usual} --edited edited.parquet").json()
     assert found["strongest_leakage"] == erased["strongest_leakage"]
     assert "no split column" in found["warnings"][-1]

@@ -39,10 +39,10 @@ def test_a_raw_table_is_erased_applied_checked_and_audited(run):
     assert re.search("role .4.*own in role.*in hours took", " ".join(erased["notes"]))
 
     PEOPLE[PEOPLE.columns[::-1]].to_parquet("turned.parquet")
-    assert run("apply erased people.csv --out edited.csv").err == ""
+    assert run("apply erased people.csv --on id --keep rich --out edited.csv").err == ""
     assert run("apply erased turned.parquet --out edited.npy").err == ""
     edited, rows = pd.read_csv("edited.csv"), by_hand(TABLE)
-    assert list(edited) == [*OUTPUTS, "sex", "rich", "id", "split"]
+    assert list(edited) == [*OUTPUTS, "rich", "id", "split"]
     for found in (edited[OUTPUTS], np.load("edited.npy"), tcr.load("erased")(PEOPLE)):
         assert_allclose(found, leace_map(rows[:100], MALE[:100])(rows), atol=2e-3)
 

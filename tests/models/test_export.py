@@ -32,8 +32,8 @@ def test_every_eraser_runs_without_tcrjax_or_jax(tmp_path):
         assert_allclose(module(tokens), eraser(tokens), atol=1e-4, err_msg=name)
         assert module(tokens.bfloat16()).dtype == torch.bfloat16
         torch.save(module, tmp_path / f"{name}.pt")
-        tcr.models.export(eraser, tmp_path / f"{name}.pt2", "torch")
-        tcr.models.export(eraser, tmp_path / f"{name}.onnx", "onnx")
+        tcr.models.export(eraser, tmp_path / f"{name}.pt2", "torch", with_secret=True)
+        tcr.models.export(eraser, tmp_path / f"{name}.onnx", "onnx", with_secret=True)
     np.savez(tmp_path / "rows.npz", rows=rows, **{k: own(rows) for k, own in erasers.items()})
     program = f"""{ALONE}
 import onnxruntime
@@ -56,7 +56,7 @@ def test_an_eraser_that_needs_labels_is_refused(name, tmp_path):
         fit(name).to_torch()
     for to, model in [("onnx", None), ("torch", None), ("sentence-transformers", "./absent")]:
         with pytest.raises(ValueError, match="needs each row's concept"):
-            tcr.models.export(fit(name), tmp_path / "out", to, model)
+            tcr.models.export(fit(name), tmp_path / "out", to, model, with_secret=True)
     with pytest.raises(ValueError, match="need no label"):
         tcr.models.scrub(torch.nn.Identity(), [], method=name)
     assert not list(tmp_path.iterdir())
@@ -94,9 +94,13 @@ def test_an_encoder_ends_in_the_eraser(tmp_path):
     coded = {own: fit(own, few(rows), gender, task=old) for own in ("cells", "blur")}
     erasers = {"encoder": eraser} | {own: few.followed_by(coded[own]) for own in coded}
     for own in ("encoder", "cells"):
-        tcr.models.export(erasers[own], tmp_path / own, "sentence-transformers", stock)
+        tcr.models.export(
+            erasers[own], tmp_path / own, "sentence-transformers", stock, with_secret=True
+        )
     with pytest.warns(UserWarning, match="new noise"):
-        tcr.models.export(erasers["blur"], tmp_path / "blur", "sentence-transformers", name)
+        tcr.models.export(
+            erasers["blur"], tmp_path / "blur", "sentence-transformers", name, with_secret=True
+        )
     np.savez(tmp_path / "edited.npz", **{own: erasers[own](rows) for own in erasers})
     program = f"""{ALONE}
 from sentence_transformers import SentenceTransformer
@@ -116,5 +120,5 @@ for name, edited in np.load("edited.npz").items():
         (fit("leace"), "other", "gives 384 columns"),
     ]:
         with pytest.raises(ValueError, match=message):
-            tcr.models.export(own, tmp_path / path, "sentence-transformers", name)
+            tcr.models.export(own, tmp_path / path, "sentence-transformers", name, with_secret=True)
     assert {path.name for path in tmp_path.iterdir()} == {*erasers, "edited.npz"}
