@@ -3,15 +3,15 @@
 from ._atomic import replacing_folder, write_files
 from ._choose import USUAL, Features, choose_features, named_columns
 from ._digits import striped_digits
-from ._encoders import Encoder, Encoding, load_encoder
+from ._encoders import Encoder, Encoding, load_encoder, unit_rows
 from ._image_folder import image_table
 from ._images import Images, read_images
 from ._match import check_order, matched
 from ._memory import require_memory
 from ._names import folded, listed, matching, unnumbered
 from ._pictures import open_picture
-from ._pretrained import sentence_transformer
 from ._read import read_table
+from ._recipes import recipe_file, stored_recipe
 from ._saved import ERASER_FILE, SCRUBBER_FILE, load, load_eraser, read_notes, save, serialise
 from ._table import Table
 from ._whole_model import WholeModel

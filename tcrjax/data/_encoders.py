@@ -3,14 +3,18 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ._pretrained import (
+from tcrjax.erasers import Recipe
+from tcrjax.models._fingerprint import fingerprint
+from tcrjax.models._pretrained import (
     frozen_encoder,
     has_modules,
     pretrained,
+    repool,
     require_vocabulary,
     require_weights,
     sentence_transformer,
@@ -35,7 +39,9 @@ class Encoding:
 class Encoder(abc.ABC):
     """`cut` and `unknown` count texts that were too long, or mostly outside the vocabulary."""
 
+    model: Any
     pooling: str
+    modality = "text"
     tokenizer: Any = None
     max_tokens, prefix, normalizes, cut, unknown = UNLIMITED, "", False, 0, 0
 
@@ -55,6 +61,20 @@ class Encoder(abc.ABC):
             self.unknown += int((unknown > words / 2).sum())
         self.cut += int((lengths > self.max_tokens).sum())
         return np.minimum(lengths, self.max_tokens)
+
+    def recipe(self, name: str, how: Encoding) -> Recipe:
+        """What it does, with all that `how` left to a plain model spelled out."""
+        weights, rows = fingerprint(self.model, self, self.modality)
+        spelled = not isinstance(self, SentenceEncoder) and self.pooling != OWN
+        recipe = Recipe(
+            str(Path(name).resolve()) if Path(name).is_dir() else name,
+            self.pooling if spelled else how.pooling,
+            how.normalize,
+            self.max_tokens if self.tokenizer else None,
+            self.prefix,
+            self.modality,
+        )
+        return recipe.with_fingerprint(weights, unit_rows(rows) if how.normalize else rows)
 
     def _read_texts(self, name: str, tokenizer: Any, how: Encoding, own: int, most: int) -> None:
         """Set the limit to the one asked for, or else to the model's `own`."""
@@ -84,6 +104,10 @@ class Encoder(abc.ABC):
         raise ValueError(f"{name} {cause}. Use --pooling mean or last.")
 
 
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+
+
 def load_encoder(name: str, how: Encoding, images: bool) -> Encoder:
     if images and how.pooling == "last":
         raise ValueError("An image has no last token. Use --pooling mean or cls, or drop it.")
@@ -106,15 +130,7 @@ class SentenceEncoder(Encoder):
             loaded = {k: hasattr(v, "_is_hf_initialized") for k, v in network.named_parameters()}
             require_weights(name, [k for k in loaded if not loaded[k] and any(loaded.values())])
 
-        if how.pooling:
-            if getattr(model[0], "module_output_name", None) != "token_embeddings":
-                raise ValueError(f"{name} gives one vector, and no tokens to pool. Drop --pooling.")
-            del model[1:]
-            mode = how.pooling.replace("last", "lasttoken")
-            model.append(Pooling(model[0].get_embedding_dimension(), mode))
-            model.truncate_dim = None
-        if how.normalize is False and isinstance(model[-1], Normalize):
-            del model[-1]
+        repool(model, name, how.pooling, how.normalize)
         modes = [module.pooling_mode for module in model if isinstance(module, Pooling)]
         self.pooling = how.pooling or (modes[0] if modes and isinstance(modes[0], str) else OWN)
         self.normalizes = isinstance(model[-1], Normalize) and not model.truncate_dim
@@ -149,7 +165,8 @@ class TextEncoder(Encoder):
         tokens = getattr(whole, "text_model", whole)
         if tokens.main_input_name != "input_ids" or model.main_input_name == "input_features":
             raise ValueError(f"{name} does not encode text. Give --model a text encoder.")
-        self.name, self.device, self.prefix = name, model.device, how.prefix or ""
+        self.name, self.model, self.device = name, model, model.device
+        self.prefix = how.prefix or ""
         self.projects = hasattr(model, "get_text_features") and not how.pooling
         self.run = model.get_text_features if self.projects else whole
         self.run = tokens if how.pooling else self.run
@@ -199,6 +216,7 @@ class ImageEncoder(Encoder):
         self.run = tokens if how.pooling else model
         if hasattr(model, "get_text_features") and not how.pooling:
             self.run = model.get_image_features
+        self.model, self.modality = model, "image"
         self.device, self.own = model.device, trained and not how.pooling
         self.pooling = how.pooling or ("cls" if has_class else "mean")
 

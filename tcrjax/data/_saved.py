@@ -30,7 +30,7 @@ from tcrjax.editing import (
     Scale,
     Transform,
 )
-from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle, holds_secret
+from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle, Recipe, holds_secret
 from tcrjax.models import Scrubber
 from tcrjax.transfer import Dictionary
 
@@ -57,6 +57,7 @@ KINDS: dict[str, type] = {
     "noisy_linear": NoisyLinear,
     "oracle": Oracle,
     "projection": Projection,
+    "recipe": Recipe,
     "scale": Scale,
     "scrubber": Scrubber,
 }

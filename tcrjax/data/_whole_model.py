@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ._atomic import replacing_folder
-from ._encoders import _positions
-from ._pretrained import (
+from tcrjax.models._pretrained import (
     has_modules,
     pretrained,
     require_vocabulary,
@@ -15,6 +13,9 @@ from ._pretrained import (
     sentence_transformer,
     transformers_library,
 )
+
+from ._atomic import replacing_folder
+from ._encoders import _positions
 
 
 class WholeModel:

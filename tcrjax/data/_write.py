@@ -3,7 +3,7 @@
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,9 +15,11 @@ import pyarrow.parquet
 
 from tcrjax.core import Encoding
 from tcrjax.core._words import NUMBER
+from tcrjax.erasers import Recipe
 
 from ._atomic import replacing
 from ._cells import is_text, plain_arrow
+from ._recipes import METADATA_KEY, checksum, recipe_file, recipe_text
 from ._stored import Batch
 from ._table import Table
 
@@ -43,24 +45,31 @@ def write_rows(
     table: Table,
     names: Sequence[str],
     encoding: Encoding | None = None,
+    recipe: Recipe | None = None,
 ) -> tuple[int, int]:
     """Write batches of features and of `table`'s other cells, and return the features' shape.
 
     The features take the place of the columns `names`: one each if there are as many, or as their
     `encoding` names them. Else they are one list column, which in CSV is spread over NAME_0, NAME_1
-    and so on.
+    and so on. A `recipe` is kept with them.
     """
-    shape = [0, 0]
+    shape, crc = [0, 0], 0
 
     def counted() -> Iterator[tuple[np.ndarray, Batch]]:
+        nonlocal crc
         for features, others in batches:
+            crc = checksum(features, crc) if recipe else crc
             shape[:] = shape[0] + len(features), features.shape[1]
             yield features, others
         if not shape[0]:
             raise ValueError(f"{table.origin} has no rows.")
 
+    def metadata() -> dict[str, str]:
+        return {METADATA_KEY: recipe_text(recipe, crc)} if recipe else {}
+
     suffix = out.suffix.lower()
-    with replacing(out) as (file,):
+    beside = [recipe_file(out)] if recipe and suffix != ".parquet" else []
+    with replacing(out, *beside) as (file, *sidecar):
         if suffix == ".npy":
             _write_npy(file, (features for features, _ in counted()))
         else:
@@ -68,7 +77,9 @@ def write_rows(
             if encoding and encoding.has_text:
                 pairs = zip(encoding.columns, names, strict=True)
                 sources = {title: name for column, name in pairs for title in column.outputs}
-            _write_table(file, suffix, counted(), table, sources)
+            _write_table(file, suffix, counted(), table, sources, metadata)
+        if sidecar:
+            sidecar[0].write(metadata()[METADATA_KEY].encode())
     return shape[0], shape[1]
 
 
@@ -93,6 +104,7 @@ def _write_table(
     batches: Iterator[tuple[np.ndarray, Batch]],
     table: Table,
     sources: Mapping[str, str],
+    metadata: Callable[[], dict[str, str]],
 ) -> None:
     """`sources` has the title of each feature, and the column whose place it takes."""
     names = list(sources)
@@ -132,6 +144,8 @@ def _write_table(
     with writer:
         for rows in itertools.chain([piece], pieces):
             writer.write_table(rows)
+        if not as_text:
+            writer.add_key_value_metadata(metadata())
 
 
 def _for_spreadsheets(cells: pa.Array) -> pa.Array:

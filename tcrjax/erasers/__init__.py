@@ -28,6 +28,7 @@ from ._opening import opening
 from ._oracle import oracle_leace as oracle_leace
 from ._oracle import qleace as qleace
 from ._pca import pca
+from ._recipe import Recipe
 from ._release import check_leakage, check_secret, holds_secret
 from ._rlace import rlace as rlace
 from ._rounds import first_rounds

@@ -31,6 +31,7 @@ from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
 from ._judgement import Judgement
 from ._labelled import Oracle, apply_labelled
+from ._recipe import Recipe
 from ._torch import to_torch, usable_with_tensors
 
 
@@ -46,6 +47,7 @@ class Eraser(Shown, Transform):
         method: its name, such as "leace" or "tcr-dis+leace".
         encoding: the columns of the data frame or table that fitted it; `None` after an array.
         judgement: what `fit` found of it on test rows; `None` if it was not judged.
+        recipe: how `tcrjax embed` made the rows that fitted it; `None` if they came from elsewhere.
 
     >>> eraser = tcr.erasers.leace(features, concept)
     >>> eraser.method, eraser(features[:5]).shape
@@ -58,6 +60,7 @@ class Eraser(Shown, Transform):
     status: Int[Array, ""]
     method: str = eqx.field(static=True)
     judgement: Judgement | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+    recipe: Recipe | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -216,6 +219,7 @@ class Eraser(Shown, Transform):
             jnp.where(self.status == 0, other.status, self.status),
             f"{self.method}+{other.method}",
             encoding=self.encoding,
+            recipe=self.recipe,
             # The whole has not been judged, but a miss of either part must not be forgotten.
             judgement=next((own.judgement for own in (other, self) if own.miss), None),
         )

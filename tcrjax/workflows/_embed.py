@@ -15,6 +15,8 @@ from tcrjax.data import (
     load_encoder,
     open_picture,
     read_table,
+    recipe_file,
+    unit_rows,
     write_rows,
 )
 
@@ -62,12 +64,12 @@ def embed(
                     _require_repeatable(parts[0][0], encode([items[batch[0]]])[0], model)
                 done += len(batch)
             rows = np.concatenate(parts)[np.argsort(np.concatenate(batches))]
-            if encoding.normalize:
-                rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
-            yield rows, cells
+            yield unit_rows(rows) if encoding.normalize else rows, cells
 
-    shape = write_rows(out, encoded(), table, ["features"])
+    shape = write_rows(out, encoded(), table, ["features"], recipe=encoder.recipe(model, encoding))
     notes = [*_notes(encoder, column, model, encoding), *carried_notes(others)]
+    if out.suffix.lower() != ".parquet":
+        notes.append(f"Keep {recipe_file(out)} beside it. It tells `export` how rows were made.")
     return {
         "out": str(out),
         "shape": list(shape),

@@ -1,5 +1,6 @@
 """Fit one eraser, and write it with its metrics and report."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tcrjax import erasers, report
 from tcrjax.core import plain
-from tcrjax.data import ERASER_FILE, serialise
+from tcrjax.data import ERASER_FILE, serialise, stored_recipe
 from tcrjax.evaluation import TRAIN, VAL, Dataset, group_warnings, panel_figures
 
 from ._dataset import about, verdicts
@@ -22,6 +23,9 @@ def erase(
     prepare_folder(out)
     found = erasers.fit(method, data, **options.arguments(), details=True, progress=progress)
     data, card, eraser = data.noting(split=found.split), found.scorecard, found.eraser
+    if not (data.encoding and data.encoding.has_text):
+        recipe = stored_recipe(Path(data.names.origin), data.names.columns)
+        eraser = dataclasses.replace(eraser, recipe=recipe)
     auto = found.within_budget is not None
     progress("writing the report", 1, 1)
     summary = plain(

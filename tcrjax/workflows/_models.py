@@ -9,16 +9,10 @@ import numpy as np
 
 from tcrjax import models, report
 from tcrjax.core import plain
-from tcrjax.data import (
-    SCRUBBER_FILE,
-    listed,
-    load,
-    replacing_folder,
-    sentence_transformer,
-    serialise,
-)
+from tcrjax.data import SCRUBBER_FILE, listed, load, replacing_folder, serialise
 from tcrjax.erasers import check_leakage, check_options, check_secret, plan_of
 from tcrjax.evaluation import as_limit, verdict_fields
+from tcrjax.models._pretrained import sentence_transformer
 
 from ._output import Progress, quiet, write_outputs
 from ._texts import Corpus, Texts, at_most, load_model, read_corpus, split_rows

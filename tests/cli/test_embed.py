@@ -1,4 +1,5 @@
 import itertools
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +7,10 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from tcrjax.data import image_table
+import tcrjax as tcr
+from tcrjax.data import Table, image_table, stored_recipe, write_rows
+from tcrjax.erasers import Recipe
+from tests.rows import correlated
 
 TEXT_MODEL, IMAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
 
@@ -49,6 +53,61 @@ def test_linked_folders_are_followed_and_nothing_is_left_out_in_silence(tmp_path
         image_table(photos)
 
 
+RECIPE = Recipe("some/model", "last", True, 24, "q: ").with_fingerprint("0" * 64, np.eye(3, 4))
+
+
+def write_embedded(path, features, recipe=RECIPE):
+    """As `embed` writes them, in two batches."""
+    batches = [(part, {}) for part in np.array_split(features, 2)]
+    write_rows(Path(path), batches, Table("texts", {}), ["features"], recipe=recipe)
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.npy", "x.csv", "x.tsv"])
+def test_the_recipe_passes_through_any_format_into_the_eraser(run, name):
+    features, concept, *_ = correlated()
+    write_embedded(name, features)
+    pd.DataFrame({"concept": concept}).to_csv("labels.csv", index=False)
+    run(f"erase {name} --labels labels.csv --concept concept --method leace --out out")
+    eraser = tcr.load("out")
+    assert eraser.recipe == RECIPE and (eraser.recipe.probe_rows == np.eye(3, 4)).all()
+    assert eraser.followed_by(tcr.erasers.pca(eraser(features), 2)).recipe == RECIPE
+
+    # Other rows under the same name, beside the recipe that is left from the first.
+    run(f"apply out {name} --out edited{Path(name).suffix}")
+    Path(f"edited{Path(name).suffix}").replace(name)
+    run(f"erase {name} --labels labels.csv --concept concept --method leace --out again")
+    assert tcr.load("again").recipe is None
+
+
+def test_rows_that_embed_did_not_write_have_no_recipe(tmp_path, monkeypatch):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    monkeypatch.chdir(tmp_path)
+    features, columns = correlated().features, [f"features_{index}" for index in range(4)]
+    write_embedded("x.csv", features)
+    assert stored_recipe(Path("x.csv"), columns) == RECIPE
+    assert stored_recipe(Path("x.csv"), columns[:3]) is None
+    assert stored_recipe(Path("x.csv"), columns[::-1]) is None
+    Path("x.csv.recipe.json").write_text("{")
+    assert stored_recipe(Path("x.csv"), columns) is None
+
+    write_embedded("parts/a.parquet", features)
+    table = pq.read_table("parts/a.parquet")
+    table = table.replace_schema_metadata(pq.read_metadata("parts/a.parquet").metadata)
+    pq.write_table(table.append_column("more", pa.array(features[:, 0])), "wider.parquet")
+    assert stored_recipe(Path("wider.parquet"), ["features"]) == RECIPE
+    assert stored_recipe(Path("wider.parquet"), ["features", "more"]) is None
+    scaled = pa.array(list(2 * features))
+    pq.write_table(table.set_column(0, "features", scaled), "scaled.parquet")
+    assert stored_recipe(Path("scaled.parquet"), ["features"]) is None
+
+    write_embedded("parts/b.parquet", features + 1)
+    assert stored_recipe(Path("parts"), ["features"]) == RECIPE
+    shutil.copy("scaled.parquet", "parts")
+    assert stored_recipe(Path("parts"), ["features"]) is None
+
+
 @pytest.mark.pytorch
 def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
     from transformers import AutoModel, AutoTokenizer
@@ -66,6 +125,8 @@ def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
     before, after = found.json()["before"], found.json()["after"]
     assert after["leakage"] < 0.1 < 0.9 < min(before["leakage"], after["accuracy"])
     assert Path("out/report.html").exists()
+    recipe = tcr.load("out").recipe
+    assert (recipe.model, recipe.max_tokens, recipe.probe_rows.shape) == (TEXT_MODEL, 256, (3, 384))
 
     tokenizer, model = (kind.from_pretrained(TEXT_MODEL) for kind in (AutoTokenizer, AutoModel))
     alone = model(**tokenizer(rows[5][0], return_tensors="pt")).last_hidden_state[0].detach()

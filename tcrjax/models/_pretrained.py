@@ -66,6 +66,21 @@ def sentence_transformer(name: str) -> Any:
         return SentenceTransformer(name, trust_remote_code=False, model_kwargs=weights)
 
 
+def repool(model: Any, name: str, pooling: str | None, normalize: bool | None) -> None:
+    """Give a sentence model another pooling in place of all its later modules, or no scaling."""
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+
+    if pooling:
+        if getattr(model[0], "module_output_name", None) != "token_embeddings":
+            raise ValueError(f"{name} gives one vector, and no tokens to pool. Drop --pooling.")
+        del model[1:]
+        mode = pooling.replace("last", "lasttoken")
+        model.append(Pooling(model[0].get_embedding_dimension(), mode))
+        model.truncate_dim = None
+    if normalize is False and isinstance(model[-1], Normalize):
+        del model[-1]
+
+
 def frozen_encoder(name: str) -> tuple[Any, bool]:
     """The model in float32, and whether its checkpoint has weights for any pooling layer."""
     library = transformers_library()
