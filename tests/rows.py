@@ -57,6 +57,37 @@ def census(count=200, seed=0):
     return pd.DataFrame(columns)
 
 
+def court_records(count=400, seed=0):
+    """A table in the shape of ProPublica's COMPAS file, in which two columns stand twice."""
+    random = np.random.default_rng(seed)
+    race, again = random.integers(0, 3, count), random.integers(0, 2, count)
+    age, priors = random.integers(18, 70, count), random.poisson(1 + race + 2 * again)
+    days = pd.Timestamp("2013-01-01") + pd.to_timedelta(random.integers(0, 10**7, count), "s")
+    cases = pd.Series(random.permutation(count)).map("13{:06}CF10A".format)
+    columns = {
+        "id": np.cumsum(random.integers(1, 3, count)),
+        "name": [f"first{row % 300} last{row}" for row in range(count)],
+        "first": [f"first{row % 300}" for row in range(count)],
+        "sex": random.choice(["Female", "Male"], count),
+        "dob": (days - pd.to_timedelta(365 * age, "D")).date,
+        "age": age,
+        "age_cat": np.where(age < 25, "Less than 25", np.where(age > 45, "Over 45", "25 - 45")),
+        "race": np.array(["Caucasian", "Hispanic", "African-American"])[race],
+        "decile_score": np.minimum(priors + random.integers(1, 4, count), 10),
+        "priors_count": priors,
+        "days_before": np.where(random.random(count) < 0.05, np.nan, -random.poisson(1, count)),
+        "jail_in": days,
+        "case_number": cases,
+        "charge": [f"Charge {own}, degree 1" for own in random.zipf(1.8, count)],
+        "r_case_number": cases.mask(again == 0),
+        "violent_recid": None,
+        "assessment": "Risk of Recidivism",
+        "two_year_recid": again,
+    }
+    table = pd.DataFrame(columns)
+    return pd.concat([table, table[["decile_score", "priors_count"]]], axis=1)
+
+
 def tiny_model():
     """An Equinox model with two norms, and one batch of `correlated` rows for it."""
     keys, rows = jax.random.split(jax.random.key(0)), correlated()

@@ -4,7 +4,7 @@ Only the names that `tcrjax` exports at its top level are public.
 """
 
 from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
-from ._column import Column, ColumnError, Tally, UnclearColumnError, holds_text
+from ._column import Column, holds_text, no_feature
 from ._compile import (
     Status,
     closed_form,

@@ -1,12 +1,12 @@
 """How one column of a table becomes numbers."""
 
-import collections
 import dataclasses
+import difflib
 import re
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ._warn import warn
 from ._words import (
@@ -22,21 +22,19 @@ from ._words import (
 )
 
 MOST_CATEGORIES, FEW_CATEGORIES = 1000, 20
+# New rows may hold this many times the expected share of new values, and this many more by chance.
+MARGIN, STRAYS = 3, 10
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+DATE = re.compile(
+    rf"(\d{{1,4}}([-/.])\d\d?\2\d{{1,4}}|\d\d?[- ]{MONTH}[- ]\d{{2,4}}|{MONTH} \d\d?, \d{{4}})"
+    r"([t ].*)?"
+)
 # Quantities that a spreadsheet has dressed up. As categories they would lose their order.
 QUANTITY = re.compile(
     rf"{NUMBER}|[+-]?inf(inity)?|[(+\-−]?[$€£¥]? ?[+\-−]?\d[\d,.' ]*(e[+-]?\d+)? ?[$€£¥%]?[)-]?"
-    r"|\d{1,4}[-/]\d{1,2}[-/]\d{1,4}([t ].*)?"
 )
 
-Tally = collections.Counter[tuple[str, str]]  # cells unlike any of the fit, by column and text
-
-
-class ColumnError(CellError):
-    """The column cannot be a feature. The table adds how to drop it."""
-
-
-class UnclearColumnError(ColumnError):
-    """The column is neither numbers nor categories. The table also adds how to declare it."""
+Counts = dict[str, int]  # how many rows hold each value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +47,9 @@ class Column:
         fill: what stands in for a missing number. `None` if none may be missing.
         marked: whether a 0/1 column follows, which says that the number was missing.
         answers: whether the cells were yes and no, so that no number but 1 and 0 has a meaning.
+        new_share: the share of rows in which the fit expects a category that it never saw, or an
+            unmarked gap. Those get 0 for every category, or `fill`. Far more are refused. It is
+            `None` in files of formats 1 and 2, whose categories also match in any spelling.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Column:
     fill: float | None = None
     marked: bool = False
     answers: bool = False
+    new_share: float | None = None
 
     @property
     def outputs(self) -> list[str]:
@@ -66,10 +68,10 @@ class Column:
             return [f"{self.name}_{index}" for index in range(self.size)]
         return [self.name, *[f"{self.name}=(empty)"] * self.marked]
 
-    def encode(self, cells: np.ndarray, tally: Tally) -> Float[np.ndarray, "n outputs"]:
+    def encode(self, cells: np.ndarray) -> Float[np.ndarray, "n outputs"]:
         if self.categories is not None:
-            return self._indicators(cells, self.categories, tally)
-        numbers = _numbers(cells, CellError)  # after the fit it can be neither dropped nor declared
+            return self._indicators(cells, self.categories)
+        numbers = _numbers(cells)
         if numbers.shape[1] != self.size:
             found = f"{numbers.shape[1]} values in a cell, where the fit had {self.size}"
             raise CellError(-1, found, "Give it features from the same encoder.")
@@ -81,34 +83,53 @@ class Column:
         if np.isinf(numbers).any():
             raise CellError(np.isinf(numbers).argmax(), "infinity")
         gaps = np.isnan(numbers)
-        if gaps.any() and not self.marked:
-            tally[self.name, ""] += int(gaps.sum())
+        if not self.marked:
+            self._check_new(gaps[:, 0], "an empty cell", "Fill such cells")
         return np.hstack([np.where(gaps, self.fill, numbers), *[gaps] * self.marked])
 
-    def _indicators(self, cells: np.ndarray, categories: tuple[str, ...], tally: Tally) -> Any:
-        from sklearn.preprocessing import OneHotEncoder
-
+    def _indicators(self, cells: np.ndarray, categories: tuple[str, ...]) -> np.ndarray:
         words, rows = _distinct(cells)
-        known, keys = list(map(_key, categories)), list(map(_key, words))
-        for word, key, count in zip(words, keys, np.bincount(rows).tolist(), strict=True):
-            if key not in known:
-                tally[self.name, key and word] += count
-        encoder = OneHotEncoder(categories=[known], handle_unknown="ignore", sparse_output=False)
-        encoder.set_output(transform="default")  # whatever the user has set for all of scikit-learn
-        table = encoder.fit_transform(np.array(keys, object)[:, None])
-        return table.astype(np.float32)[rows]
+        key = _any_spelling if self.new_share is None else unfloated
+        known = {key(category): code for code, category in enumerate(categories)}
+        empty = known.get("", -1)
+        codes = np.array([known.get(key(word), empty if is_gap(word) else -1) for word in words])
+        if (codes < 0).any():
+            commonest = np.where(codes < 0, np.bincount(rows), 0).argmax()
+            found = shown(words[commonest]) if words[commonest] else "an empty cell"
+            close = difflib.get_close_matches(words[commonest], categories, 3, 0)
+            mend = f"Write them as the fit's categories, such as {', '.join(map(shown, close))}"
+            self._check_new(codes[rows] < 0, found, mend)
+        return (codes[rows, None] == np.arange(len(categories))).astype(np.float32)
+
+    def _check_new(self, new: Bool[np.ndarray, "n"], example: str, mend: str) -> None:
+        """Rows unlike any that were judged can give the concept away, as a renamed `Wife` does."""
+        if not new.any():
+            return
+        mend += ", or fit again on rows that have them."
+        if self.new_share is None:
+            warn(f"Column {self.name!r} has values that the fit never saw, which may leak. {mend}")
+        elif not self.new_share or new.sum() > MARGIN * self.new_share * len(new) + STRAYS:
+            found = f"what the fit never saw in {new.sum()} of {len(new)} rows, such as {example}"
+            raise CellError(-1, found, mend)
 
     def narrowed(self, block: np.ndarray, used: np.ndarray) -> tuple["Column", np.ndarray]:
-        """What the `used` rows alone would have taught, and the encoded `block` in its terms."""
+        """What the `used` rows alone would have taught, and the encoded `block` in its terms.
+
+        New values are then expected as often as the other rows, which are judged, hold them.
+        """
         if self.categories is not None:
-            seen = block[used].any(axis=0)
-            kept = tuple(own for own, found in zip(self.categories, seen, strict=True) if found)
-            return dataclasses.replace(self, categories=kept), block[:, seen]
+            counts = block[used].sum(axis=0)
+            kept = tuple(own for own, count in zip(self.categories, counts, strict=True) if count)
+            block = block[:, counts > 0]
+            share = max(_unseen_share(counts), _share(~block[~used].any(axis=1)))
+            return dataclasses.replace(self, categories=kept, new_share=share), block
         if self.fill is None:
             return self, block
-        cells = np.where(block[:, 1:].any(axis=1), np.nan, block[:, 0])
+        gaps = block[:, 1:].sum(axis=1) > 0
+        cells = np.where(gaps, np.nan, block[:, 0])
         column = _filled(self.name, cells[used], self.answers)
-        return column, column.encode(cells, Tally())
+        column = dataclasses.replace(column, new_share=_share(gaps[~used]))
+        return column, column.encode(cells)
 
 
 def holds_text(cells: np.ndarray) -> bool:
@@ -119,68 +140,99 @@ def holds_text(cells: np.ndarray) -> bool:
     return not all(is_number(word) or is_gap(word) for word in map(_word, words))
 
 
+def no_feature(cells: np.ndarray) -> str | None:
+    """What a column holds, if by its values it can be neither numbers nor categories."""
+    if cells.dtype.kind in "mM":
+        return "dates"
+    if cells.dtype.kind in "biuc" or _holds_vectors(cells):
+        return None
+    if cells.dtype.kind not in "OSUT":
+        return "no values" if np.isnan(cells).all() else None
+    counts = _counts(cells)
+    filled = {word: count for word, count in counts.items() if not is_gap(word)}
+    if not filled:
+        return "no values"
+    texts = [word for word in filled if not is_number(word)]
+    if 2 * sum(filled[word] for word in texts if DATE.fullmatch(folded(word))) > _total(filled):
+        return "dates"
+    if sum(not QUANTITY.fullmatch(folded(word)) for word in texts) <= FEW_CATEGORIES:
+        return None
+    many = len(counts) > min(MOST_CATEGORIES, _total(filled) / 2)
+    return "identifiers or free text" if many else None
+
+
 def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Column:
-    """Numbers, unless most cells and most values are text, or are declared to be `classes`."""
+    """Numbers or categories, by its values, unless it is declared to be `classes`."""
     if _holds_vectors(cells):
         return Column(name, size=_numbers(cells).shape[1])
+    if not classes and (found := no_feature(cells)):
+        raise CellError(-1, found, "")
     answers = False
     if classes or holds_text(cells):
-        words, rows = _distinct(cells)
-        counts = np.bincount(rows) * [not is_gap(word) for word in words]
-        answers = all(is_gap(word) or folded(word) in ANSWERS for word in words)
-        quantities = [QUANTITY.fullmatch(folded(word)) is not None for word in words]
-        numeric = any(2 * own[quantities].sum() >= own.sum() for own in (counts, counts > 0))
-        if classes or not (answers or numeric):
-            categories = _categories(words, counts, classes)
-            _warn_of_spellings(name, words)
-            return Column(name, categories)
+        counts = _counts(cells)
+        filled = {word: count for word, count in counts.items() if not is_gap(word)}
+        answers = all(folded(word) in ANSWERS for word in filled)
+        if classes or not (answers or _are_quantities(filled)):
+            return _categorical(name, counts)
     numbers = _numbers(cells)
-    if fills and np.isnan(numbers).all():
-        raise ColumnError(-1, "no values", "Fill it.")
     return _filled(name, numbers, answers) if fills else Column(name)
+
+
+def _are_quantities(counts: Counts) -> bool:
+    """Whether most cells or most values are. A few that all recur, as 2, 4 and more, are not."""
+    found = {word: count for word, count in counts.items() if QUANTITY.fullmatch(folded(word))}
+    if len(found) < len(counts) <= FEW_CATEGORIES and min(counts.values()) > 1:
+        return False
+    return 2 * len(found) >= len(counts) or 2 * _total(found) >= _total(counts)
 
 
 def _filled(name: str, numbers: np.ndarray, answers: bool) -> Column:
     gaps = np.isnan(numbers)
     middle = 0 if gaps.all() else np.median(numbers[~gaps])
-    return Column(name, fill=float(middle), marked=bool(gaps.any()), answers=answers)
+    return Column(name, fill=float(middle), marked=bool(gaps.any()), answers=answers, new_share=0.0)
 
 
-def _categories(words: list[str], counts: np.ndarray, declared: bool) -> Any:
-    """Each in its commonest spelling, in an order that no spelling changes."""
-    spelling: dict[str, str] = {}
-    for _, word in sorted(zip(-counts, words, strict=True)):
-        key = _key(word)
-        spelling.setdefault(key, key and word)
-    if len(spelling) > MOST_CATEGORIES:
-        found = f"{len(spelling):,} different values, and the limit is {MOST_CATEGORIES:,}"
-        raise ColumnError(-1, found, "Merge rare ones, or `tcrjax embed` free text.")
-    if not declared and len(spelling) > max(FEW_CATEGORIES, counts.sum() / 2):
-        found = f"{len(spelling)} different values in {counts.sum()} rows, like an identifier"
-        raise UnclearColumnError(-1, found, "Free text needs `tcrjax embed` first.")
-    return tuple(spelling[key] for key in sorted(spelling))
+def _categorical(name: str, counts: Counts) -> Column:
+    """Each spelling is a category, since AA and Aa, or None and NA, may be meant to differ."""
+    if len(counts) > MOST_CATEGORIES:
+        found = f"{len(counts):,} categories, and the limit is {MOST_CATEGORIES:,}"
+        raise CellError(-1, found, "Merge rare ones.")
+    several_gaps = sum(map(is_gap, counts)) > 1
+    words = ["" if is_gap(word) and not several_gaps else word for word in counts]
+    categories = tuple(sorted(words, key=lambda word: (folded(word), word)))
+    return Column(name, categories, new_share=_unseen_share(np.array([*counts.values()])))
 
 
-def _warn_of_spellings(name: str, words: list[str]) -> None:
-    """Spellings may differ for a reason, as the genotypes AA and Aa do."""
-    spellings = collections.defaultdict(set)
-    for word in words:
-        spellings[_key(word)].add(unfloated(word))
-    if merged := [sorted(own) for own in spellings.values() if len(own) > 1]:
-        warn(
-            f"Column {name!r} has several spellings that were read as one category, such as "
-            f"{' and '.join(map(shown, merged[0][:2]))}. If they mean different things, rename "
-            "them, since no figure or verdict sees the difference."
-        )
+def _unseen_share(counts: np.ndarray) -> float:
+    """The Good-Turing estimate of the chance that the next row has a new category."""
+    return float((counts == 1).sum() / max(counts.sum(), 1))
 
 
-def _key(word: str) -> str:
-    """What all spellings of one category share."""
+def _share(rows: np.ndarray) -> float:
+    return float(rows.sum() / max(len(rows), 1))
+
+
+def _any_spelling(word: str) -> str:
     return "" if is_gap(word) else unfloated(class_key(word))
 
 
 def _word(cell: Any) -> str:
-    return (cell.decode() if isinstance(cell, bytes) else str(cell)).strip()
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="backslashreplace")
+    text = str(cell).strip()
+    return "" if not isinstance(cell, str) and is_gap(text) else text
+
+
+def _counts(cells: np.ndarray) -> Counts:
+    words, rows = _distinct(cells)
+    counts: Counts = {}
+    for word, count in zip(map(unfloated, words), np.bincount(rows).tolist(), strict=True):
+        counts[word] = counts.get(word, 0) + count
+    return counts
+
+
+def _total(counts: Counts) -> int:
+    return sum(counts.values())
 
 
 def _distinct(cells: np.ndarray) -> tuple[list[str], Int[np.ndarray, "n"]]:
@@ -196,12 +248,10 @@ def _holds_vectors(cells: np.ndarray) -> bool:
     return cells.ndim > 1 or (cells.dtype == object and np.ndim(cells[0]) > 0)
 
 
-def _numbers(
-    cells: np.ndarray, unclear: type[CellError] = UnclearColumnError
-) -> Float[np.ndarray, "n size"]:
+def _numbers(cells: np.ndarray) -> Float[np.ndarray, "n size"]:
     """With NaN for a gap, and 1 and 0 for yes and no."""
     if cells.dtype.kind in "cmM":
-        raise unclear(-1, f"values of type {cells.dtype}", "Give real numbers.")
+        raise CellError(-1, f"values of type {cells.dtype}", "Give real numbers.")
     if cells.dtype == object and _holds_vectors(cells):
         if (odd := np.array([np.shape(cell) != np.shape(cells[0]) for cell in cells])).any():
             raise CellError(odd.argmax(), "a vector of another length than the first")
@@ -220,5 +270,5 @@ def _numbers(
             wanted = "yes or no" if answers else "a number"
             found = f"the text {shown(word)} in place of {wanted}"
             mend = "Write one of those, or leave it empty." if answers else "Write plain numbers."
-            raise unclear((rows == index).argmax(), found, mend)
+            raise CellError((rows == index).argmax(), found, mend)
     return np.array(values, float)[rows, None]

@@ -1,5 +1,6 @@
 """How a table's named columns become features, at the fit and ever after."""
 
+import collections
 import contextlib
 import dataclasses
 import re
@@ -9,9 +10,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ._column import Column, ColumnError, Tally, UnclearColumnError, holds_text, learn_column
-from ._warn import warn
-from ._words import CellError, folded, shown
+from ._column import Column, holds_text, learn_column
+from ._words import CellError, folded
 
 MOST_LISTED = 8
 
@@ -56,22 +56,20 @@ class Encoding:
     def __call__(self, frame: Any) -> Float[np.ndarray, "n d"]:
         if not is_frame(frame):
             raise ValueError(f"An encoding takes a data frame with the columns {few(self.inputs)}.")
-        own = _labels_of(frame)
+        own = _labels_of(frame, self.inputs)
         found = self.among(list(own))
         if not len(frame):
             raise ValueError("`features` has no rows.")
         if not self.has_text:
-            whole = found == list(own) or not hasattr(frame, "loc")  # only pandas is quick here
+            # Only pandas is quick here.
+            whole = found == _names_of(frame) or not hasattr(frame, "loc")
             numbers = _numbers_of(frame if whole else frame[[own[name] for name in found]])
             if numbers is not None:
                 return numbers
         cells = {
             new: np.asarray(frame[own[old]]) for new, old in zip(self.inputs, found, strict=True)
         }
-        rows = self.encode(cells, _in_frame, tally := Tally())
-        for message in self.surprises(tally):
-            warn(message)
-        return rows
+        return self.encode(cells, _in_frame)
 
     def among(self, names: Sequence[str], origin: str = "`features`") -> list[str]:
         """Which of a table's columns is each of the inputs. Mere numbering matches any names."""
@@ -91,12 +89,12 @@ class Encoding:
             f"{few(names)}. Columns are matched by name: add or rename them."
         )
 
-    def encode(self, cells: Cells, locating: Locating, tally: Tally) -> Float[np.ndarray, "n d"]:
-        """The features of the inputs' cells. What the fit never saw is counted in `tally`."""
+    def encode(self, cells: Cells, locating: Locating) -> Float[np.ndarray, "n d"]:
+        """The features of the inputs' cells."""
         blocks = []
         for column in self.columns:
             with locating(column.name):
-                blocks.append(column.encode(cells[column.name], tally))
+                blocks.append(column.encode(cells[column.name]))
         return np.hstack(blocks)
 
     def blocks(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
@@ -113,43 +111,34 @@ class Encoding:
         """What was decided of text and of empty cells."""
         texts = {own.name: own.categories for own in self.columns if own.categories is not None}
         counts = ", ".join(f"{name} ({len(own)})" for name, own in texts.items())
-        lines = [f"Text became a 0/1 column for each category: {counts}."] * bool(texts)
+        lines = []
+        if texts:
+            lines.append(f"Text became a 0/1 column for each category: {counts}.")
         if gaps := [name for name, own in texts.items() if "" in own]:
             lines.append(f"An empty cell is a category of its own in {few(gaps)}.")
-        return lines + self._filled()
-
-    def _filled(self) -> list[str]:
-        names = [column.name for column in self.columns if column.marked]
-        line = f"Empty cells in {few(names)} took the column's median, and a 0/1 column marks them."
-        return [line] * bool(names)
-
-    def surprises(self, tally: Tally) -> list[str]:
-        """What became of cells unlike any of the fit."""
-        lines = []
-        for column in self.columns:
-            own = {word: count for (name, word), count in tally.items() if name == column.name}
-            start = f"Column {column.name!r} has, in {sum(own.values())} of its rows,"
-            if own and column.categories is None:
-                lines.append(
-                    f"{start} an empty cell, which the fit never saw. Those took its median, "
-                    f"{column.fill:g}."
-                )
-            elif own:
-                words = few([shown(word) if word else "an empty cell" for word in own])
-                lines.append(
-                    f"{start} what the fit never saw: {words}. Those have 0 for every category."
-                )
+        if marked := [column.name for column in self.columns if column.marked]:
+            lines.append(
+                f"Empty cells in {few(marked)} took the column's median, and a 0/1 column marks "
+                "them."
+            )
         return lines
 
 
-def learn_encoding(cells: Cells, locating: Locating, classes: Collection[str] = ()) -> Encoding:
-    """Gaps are filled only in a table with text: among numbers alone, a NaN is a fault."""
-    fills = bool(classes) or any(map(holds_text, cells.values()))
-    columns = []
+def learn_encoding(
+    cells: Cells, classes: Collection[str], fills: bool
+) -> tuple[Encoding, dict[str, CellError]]:
+    """The encoding of the columns that can be features, and what is wrong with each other one.
+
+    Gaps are filled if it `fills` or has text. In an embedding, a NaN is a fault.
+    """
+    fills = fills or bool(classes) or any(map(holds_text, cells.values()))
+    columns, faults = [], {}
     for name, own in cells.items():
-        with locating(name):
+        try:
             columns.append(learn_column(name, own, fills, name in classes))
-    return Encoding(tuple(columns))
+        except CellError as error:
+            faults[name] = error
+    return Encoding(tuple(columns)), faults
 
 
 def is_frame(value: Any) -> bool:
@@ -169,16 +158,20 @@ def from_frame(frame: Any, encoding: Encoding | None = None) -> tuple[Any, Encod
     if encoding is not None:
         return encoding(frame), encoding
     if (numbers := _numbers_of(frame)) is not None:
-        names = list(map(str, getattr(frame, "column_names", frame.columns)))
+        names = _names_of(frame)
         unique = len(set(names)) == len(names)  # or else they identify nothing
         return numbers, Encoding(tuple(map(Column, names))) if unique else None
-    series = {name: frame[label] for name, label in _labels_of(frame).items()}
+    series = {name: frame[label] for name, label in _labels_of(frame, _names_of(frame)).items()}
     cells = {name: np.asarray(own) for name, own in series.items()}
     declared = [name for name, own in series.items() if getattr(own, "dtype", "") == "category"]
-    encoding = learn_encoding(cells, _in_frame, declared)
-    for message in encoding._filled():
-        warn(message)
-    return encoding.encode(cells, _in_frame, Tally()), encoding
+    encoding, faults = learn_encoding(cells, declared, fills=False)
+    if faults:
+        raise ValueError(
+            f"`features`: {' '.join(_complaint(*pair) for pair in faults.items())} Leave such "
+            f"columns out with `.drop(columns={list(faults)})`. If one holds categories, use "
+            "`.astype('category')`."
+        )
+    return encoding.encode(cells, _in_frame), encoding
 
 
 def few(names: Sequence[str]) -> str:
@@ -191,12 +184,19 @@ def _is_one_row(value: Any) -> bool:
     return hasattr(value, "iloc") and value.ndim == 1 and not all(map(np.ndim, value))
 
 
-def _labels_of(frame: Any) -> dict[str, Any]:
+def _names_of(frame: Any) -> list[str]:
+    return list(map(str, getattr(frame, "column_names", frame.columns)))
+
+
+def _labels_of(frame: Any, used: Collection[str]) -> dict[str, Any]:
     """The frame's own label for each column, by its name as text."""
-    labels = list(getattr(frame, "column_names", frame.columns))
-    if len(named := {str(label): label for label in labels}) < len(labels):
-        raise ValueError("`features` has several columns of one name. Rename them.")
-    return named
+    counts, wanted = collections.Counter(_names_of(frame)), set(map(folded, used))
+    if twice := [name for name, count in counts.items() if count > 1 and folded(name) in wanted]:
+        raise ValueError(
+            f"`features` has several columns named {few(twice)}. Rename them, or keep the first "
+            "of each with `frame.loc[:, ~frame.columns.duplicated()]`."
+        )
+    return {str(label): label for label in getattr(frame, "column_names", frame.columns)}
 
 
 def _numbers_of(frame: Any) -> np.ndarray | None:
@@ -216,10 +216,9 @@ def _in_frame(name: str) -> Iterator[None]:
     try:
         yield
     except CellError as error:
-        place = f" in row {error.row}" * (error.row >= 0)
-        declare = " If it holds classes, use `.astype('category')`."
-        raise ValueError(
-            f"`features`: column {name!r} has {error.found}{place}. {error.mend}"
-            + " Or drop the column." * isinstance(error, ColumnError)
-            + declare * isinstance(error, UnclearColumnError)
-        ) from error
+        raise ValueError(f"`features`: {_complaint(name, error)}") from error
+
+
+def _complaint(name: str, error: CellError) -> str:
+    place = f" in row {error.row}" if error.row >= 0 else ""
+    return f"Column {name!r} has {error.found}{place}. {error.mend}".strip()

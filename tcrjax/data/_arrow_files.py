@@ -1,8 +1,12 @@
 """Typed tables, read by Arrow: Parquet, Arrow files, Hugging Face data sets and JSON Lines."""
 
 import abc
+import collections
+import contextlib
+import itertools
 import json
 import re
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +16,8 @@ import pyarrow.compute as pc
 import pyarrow.json
 import pyarrow.parquet
 
+from tcrjax.core import folded
+
 from ._cells import Cells
 from ._memory import require_memory
 from ._names import in_number_order
@@ -19,6 +25,7 @@ from ._stored import Batch, Stored
 
 ARROW_FAULTS = pa.ArrowException, OSError, UnicodeError
 FETCHED_ROWS = 4096
+PLAIN_INTEGER = r"0|-?[1-9]\d{0,17}"  # unlike 007, it is written again as it was read
 
 
 class Tabular(Stored):
@@ -28,21 +35,44 @@ class Tabular(Stored):
     mend = "It is cut short, damaged or of another format than its name says. Save it again."
 
     def __init__(self, origin: Path, schema: pa.Schema, rows: int | None) -> None:
-        super().__init__(origin, schema.names)
+        self.fields = _unique(schema.names)
+        super().__init__(origin, self.fields)
         self.rows, self.class_names = rows, _class_names(schema)
         self.fetched: Batch = {}
         for index in (schema.pandas_metadata or {}).get("index_columns", []):
             if isinstance(index, dict):
                 self.row_numbers = range(index["start"], index["stop"], index["step"])
+        self.aliases: dict[str, str] = {}  # from a name to the field that it is read from
+        if self.fields != schema.names:
+            self._merge_twins(schema.names)
+
+    def _merge_twins(self, names: Sequence[str]) -> None:
+        """Columns of one name are one column if their cells are equal, and else stay numbered."""
+        groups = collections.defaultdict(list)
+        for name, field in zip(names, self.fields, strict=True):
+            if field != name:
+                groups[name].append(field)
+        differing = set()
+        for batch in self.batches(
+            [own for group in groups.values() for own in group], FETCHED_ROWS
+        ):
+            for name, (first, *others) in groups.items():
+                if not all(_equal(batch[first], batch[other]) for other in others):
+                    differing.add(name)
+        self.twins = {folded(name): groups[name] for name in differing}
+        self.aliases = {name: group[0] for name, group in groups.items() if name not in differing}
+        pairs = zip(names, self.fields, strict=True)
+        self.names = dict.fromkeys(field if name in differing else name for name, field in pairs)
 
     @abc.abstractmethod
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
-        """The columns in order. `size` is a hint."""
+        """These of the `fields`, in order. `size` is a hint."""
 
     def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
         held = None
         with self.reading(*ARROW_FAULTS, mend=self.mend):
-            for piece in self.pieces(names, size):
+            for own in self.pieces([self.aliases.get(name, name) for name in names], size):
+                piece = own.rename_columns(list(names))
                 held = piece if held is None or not len(held) else pa.concat_tables([held, piece])
                 while len(held) >= size:
                     yield _columns(held.slice(0, size), self.class_names)
@@ -68,6 +98,21 @@ class Tabular(Stored):
         return self.rows
 
 
+def _unique(names: Sequence[str]) -> list[str]:
+    """NAME.1, NAME.2 and so on for the columns that share a name."""
+    counts, found = collections.Counter(names), dict[str, None]()
+    for name in names:
+        numbered = (f"{name}.{number}" for number in itertools.count(1))
+        free = (own for own in numbered if own not in counts and own not in found)
+        found[name if counts[name] == 1 else next(free)] = None
+    return list(found)
+
+
+def _equal(one: Cells, other: Cells) -> bool:
+    """Arrow takes NaN to differ from itself."""
+    return one.equals(other) or repr(one.to_pylist()) == repr(other.to_pylist())
+
+
 def _columns(rows: pa.Table, class_names: dict[str, pa.Array]) -> Batch:
     batch = dict(zip(rows.column_names, rows.columns, strict=True))
     for name in batch.keys() & class_names.keys():
@@ -84,7 +129,7 @@ def _class_names(schema: pa.Schema) -> dict[str, pa.Array]:
         for name, column in described.get("info", {}).get("features", {}).items()
         if isinstance(column, dict) and column.get("_type") == "ClassLabel"
         # The description outlives a conversion of the column by other tools.
-        if name in schema.names and pa.types.is_integer(schema.field(name).type)
+        if schema.names.count(name) == 1 and pa.types.is_integer(schema.field(name).type)
     }
 
 
@@ -100,8 +145,11 @@ class Parquet(Tabular):
 
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
         with self._open() as file:
-            for piece in file.iter_batches(size, columns=names, use_threads=False):
-                yield pa.table(piece).select(names)
+            # Columns of one name can only be told apart by their place among all.
+            by_name = set(names) <= set(file.schema_arrow.names)
+            for piece in file.iter_batches(size, None, names if by_name else None, False):
+                rows = pa.table(piece)
+                yield (rows if by_name else rows.rename_columns(self.fields)).select(names)
 
 
 class ParquetFolder(Tabular):
@@ -115,29 +163,50 @@ class ParquetFolder(Tabular):
         own = [
             p for p in found if p.is_file() and not hidden.search(p.relative_to(folder).as_posix())
         ]
-        return sorted(own, key=in_number_order)
+        return sorted(own, key=lambda path: (in_number_order(path), path))
 
     def __init__(self, path: Path, files: Sequence[Path]) -> None:
         from pyarrow import dataset  # which is slow to load
 
         self.origin, paths = path, [file.as_posix() for file in files]
-        how = {"format": "parquet", "partitioning": "hive", "partition_base_dir": path.as_posix()}
         with self.reading(*ARROW_FAULTS, mend="Keep the parts of one table alone in the folder."):
-            schemas = [dataset.dataset(paths, **how).schema, *map(pa.parquet.read_schema, paths)]
+            schemas = list(map(pa.parquet.read_schema, paths))
             schema = pa.unify_schemas(schemas, promote_options="permissive")
-            self.dataset = dataset.dataset(paths, schema, **how)
+            keys = _partitions([file.relative_to(path) for file in files], schema)
+            schema = pa.unify_schemas([schema, keys])
+            self.dataset = dataset.dataset(
+                paths,
+                schema,
+                "parquet",
+                partitioning=dataset.partitioning(keys, flavor="hive"),
+                partition_base_dir=path.as_posix(),
+            )
             super().__init__(path, schema, self.dataset.count_rows())
 
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
         return map(pa.table, self.dataset.to_batches(list(names), use_threads=False))
 
 
+def _partitions(files: Sequence[Path], saved: pa.Schema) -> pa.Schema:
+    """The columns of folders `NAME=VALUE`. Arrow would read both 007 and 7 as 7."""
+    values = collections.defaultdict(set)
+    for folder in (part for file in files for part in file.parent.parts if "=" in part):
+        name, _, value = folder.partition("=")
+        values[urllib.parse.unquote(name)].add(value)
+    fields = []
+    for name, own in values.items():
+        whole = all(re.fullmatch(f"{PLAIN_INTEGER}|__HIVE_DEFAULT_PARTITION__", v) for v in own)
+        found = pa.field(name, pa.int64() if whole else pa.string())
+        fields.append(saved.field(name) if name in saved.names else found)
+    return pa.schema(fields)
+
+
 class Whole(Tabular):
     """A table that is already in memory, or mapped into it."""
 
     def __init__(self, origin: Path, table: pa.Table) -> None:
+        self.table = table.rename_columns(_unique(table.column_names))
         super().__init__(origin, table.schema, len(table))
-        self.table = table
 
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
         yield self.table.select(names)
@@ -186,10 +255,48 @@ class JsonLines(Whole):
         with self.reading(*ARROW_FAULTS, mend=mend):
             try:
                 table = pa.json.read_json(path, options)
+                table.validate(full=True)
+                changed = [name for name in table.column_names if _may_differ(table[name])]
+                columns = dict(zip(table.column_names, table.columns, strict=True))
+                columns |= _as_written(path, changed) if changed else {}
             except pa.ArrowInvalid as error:
-                raise pa.ArrowInvalid(_with_line(path, str(error))) from error
-            table.validate(full=True)
-            super().__init__(path, table)
+                if "BIGINT" not in str(error):
+                    raise pa.ArrowInvalid(_with_line(path, str(error))) from error
+                columns = _as_written(path)
+            super().__init__(path, pa.table(columns))
+
+
+def _as_written(path: Path, names: Sequence[str] = ()) -> Batch:
+    """These columns, or else all, by Python's parser. It is slower, and changes no value."""
+    text, decoder, rows, end = path.read_text("utf-8-sig"), json.JSONDecoder(), [], 0
+    while (start := text.find("{", end)) >= 0:  # an object may span several lines
+        try:
+            row, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise pa.ArrowInvalid(f"line {error.lineno} is not valid JSON: {error.msg}") from error
+        rows.append({name: row.get(name) for name in names} if names else row)
+    found = dict.fromkeys(name for row in rows for name in row)
+    return {name: _exactly([row.get(name) for row in rows]) for name in found}
+
+
+def _may_differ(cells: Cells) -> bool:
+    """Whether Arrow took text for times, or may have rounded integers."""
+    if pa.types.is_struct(cells.type):
+        return any(map(_may_differ, cells.flatten()))
+    if pa.types.is_list(cells.type):
+        return _may_differ(pc.list_flatten(cells))
+    if pa.types.is_floating(cells.type):
+        return any(abs(end.as_py() or 0) >= 2**53 for end in pc.min_max(cells).values())
+    return pa.types.is_timestamp(cells.type)
+
+
+def _exactly(values: list[Any]) -> pa.Array:
+    """The values in a type that holds them all, or else as their JSON text."""
+    whole = all(value is None or isinstance(value, int) for value in values)
+    for kind in (None, pa.uint64()) if whole else (None,):
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            return pa.array(values, kind)
+    return pa.array([None if value is None else json.dumps(value) for value in values])
 
 
 def _with_line(path: Path, complaint: str) -> str:

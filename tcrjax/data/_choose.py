@@ -7,15 +7,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcrjax.core import CellError, Column, Encoding, folded, holds_text, learn_encoding, warn
+from tcrjax.core import (
+    CellError,
+    Column,
+    Encoding,
+    folded,
+    holds_text,
+    is_number,
+    learn_encoding,
+    no_feature,
+)
 
-from ._cells import Cells, as_matrix
+from ._cells import Cells, as_matrix, holds_vectors
 from ._names import listed, matching, unnumbered
-from ._table import Table
+from ._table import BATCH_ROWS, Table
 
 USUAL = "features"
-IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uid|row)")
 SAMPLED_ROWS, FEWEST_FOR_IDENTIFIER = 1000, 20
+SERIAL = 10**6  # whole numbers above it that never repeat may well be serial numbers
+EMBEDDING = 100  # numbered columns
+ROW_NUMBERS, UNCLEAR = "row numbers", "whole numbers that never repeat, like identifiers"
 
 
 class Features(NamedTuple):
@@ -28,31 +39,98 @@ class Features(NamedTuple):
 def choose_features(
     table: Table, wanted: str, labels: Collection[str] = (), drop: Sequence[str] = ()
 ) -> Features:
-    """The columns that `wanted` names. By default, an array or else all of an ordinary table."""
+    """The columns that `wanted` names: by default, an array or else all but the labels.
+
+    All that cannot be features are refused in one message.
+    """
+    names, classes, exact = _candidates(table, wanted, labels, drop)
+    if _takes_all(table, wanted) and not drop:
+        _require_one_kind(table, names)
+    sample = next(table.batches(names, SAMPLED_ROWS))
+    numbers = {name: _as_numbers(cells) for name, cells in sample.items()}
+    unnamed = {name: own for name, own in numbers.items() if name not in exact | classes}
+    faults = {
+        name: CellError(-1, found, "") for name, found in _identifiers(table, unnamed).items()
+    }
+    others = table.values({name: sample[name] for name in names if numbers[name] is None})
+    fills = not _is_embedding(numbers, others)
+    textual = classes or any(holds_text(own) or no_feature(own) for own in others.values())
+    encoding: Encoding | None
+    if textual or (fills and not _all_numbers(table, names)):
+        cells = table.values(next(table.batches(names, table.count(names[0]))))
+        encoding, more = learn_encoding(cells, classes, fills)
+        faults |= more
+    else:
+        sizes = {name: 1 if own is None else own.shape[1] for name, own in numbers.items()}
+        one_array = len(names) == 1 and (sizes[names[0]] > 1 or names[0] == USUAL)
+        encoding = None if one_array else Encoding(tuple(Column(n, size=sizes[n]) for n in names))
+    if faults:
+        raise ValueError(_refusal(table, wanted, {n: faults[n] for n in names if n in faults}))
+    return Features(names, encoding)
+
+
+def left_out(
+    table: Table, wanted: str, labels: Collection[str] = (), drop: Sequence[str] = ()
+) -> dict[str, str]:
+    """The columns that nobody named and that can be no features, each with what it holds."""
+    names, classes, exact = _candidates(table, wanted, labels, drop)
+    unnamed = [name for name in names if name not in exact | classes]
+    if not unnamed:
+        return {}
+    sample = next(table.batches(unnamed, SAMPLED_ROWS))
+    numbers = {name: _as_numbers(cells) for name, cells in sample.items()}
+    found = {name: own for name, own in _identifiers(table, numbers).items() if own != UNCLEAR}
+    others = [name for name in unnamed if numbers[name] is None and not holds_vectors(sample[name])]
+    table.fetch(others)
+    for name in others:
+        if holds := no_feature(table.values({name: table.homes[name].cells(name)})[name]):
+            found[name] = holds
+    # If nothing would be left, `choose_features` says why.
+    return {} if len(found) == len(names) else {n: found[n] for n in names if n in found}
+
+
+def _candidates(
+    table: Table, wanted: str, labels: Collection[str], drop: Sequence[str]
+) -> tuple[list[str], set[str], set[str]]:
     dropped = {
         name
         for text in drop
         for part in _parts(table, text)
         for name in _find(table, part, "--drop")
     }
-    if wanted == USUAL and not _matches(table, USUAL):
-        _require_ordinary(table, [n for n in matching(table.columns, "*") if n not in labels], drop)
+    if _takes_all(table, wanted):
+        if set(matching(table.columns, "*")) <= set(labels):
+            table.require(USUAL, "--features", [])
         wanted = "*"
     names, classes, exact = named_columns(table, wanted, labels, dropped)
     if not table.homes[names[0]].rough_count(names[0]):
         raise ValueError(f"{table.origin} has no rows.")
-    # Most wide files hold only numbers, which shows at once.
-    sample = next(table.batches(names, SAMPLED_ROWS))
-    numbers = {name: _as_numbers(cells) for name, cells in sample.items()}
-    _refuse_identifiers(table, {name: numbers[name] for name in names if name not in exact})
-    others = table.values({name: sample[name] for name in names if numbers[name] is None})
-    if classes or any(holds_text(own) or _is_blank(own) for own in others.values()):
-        cells = table.values(next(table.batches(names, table.count(names[0]))))
-        return Features(names, learn_encoding(cells, table.locating, classes))
-    sizes = {name: 1 if own is None else own.shape[1] for name, own in numbers.items()}
-    if len(names) == 1 and (sizes[names[0]] > 1 or names[0] == USUAL):
-        return Features(names, None)
-    return Features(names, Encoding(tuple(Column(name, size=sizes[name]) for name in names)))
+    return names, classes, exact
+
+
+def _takes_all(table: Table, wanted: str) -> bool:
+    return wanted == USUAL and not _matches(table, USUAL)
+
+
+def _refusal(table: Table, wanted: str, faults: dict[str, CellError]) -> str:
+    """Each fault, and options that mend them all."""
+    complaints = [table.complaint(*pair) for pair in faults.items()]
+    later = [re.sub(f"^{re.escape(table.origin)}: c", "C", own) for own in complaints[1:]]
+    groups = list(faults) if any("," in name for name in faults) else [",".join(faults)]
+    drops = " ".join(f"--drop {quote(group)}" for group in groups)
+    lines = [complaints[0], *later, f"Leave {'them' if later else 'it'} out with {drops}."]
+    kept = {
+        name: name if error.found in (ROW_NUMBERS, UNCLEAR) else f"{name}:classes"
+        for name, error in faults.items()
+        if error.row >= 0 or error.found in (ROW_NUMBERS, UNCLEAR)
+    }
+    if kept:
+        parts = ["*" if _takes_all(table, wanted) else wanted, *kept.values()]
+        as_what = ", with text as categories" if [*kept] != [*kept.values()] else ""
+        lines.append(f"To keep {listed(kept)}{as_what}, use --features {quote(','.join(parts))}.")
+    if any("free text" in error.found for error in faults.values()):
+        lines.append("Free text needs `tcrjax embed` first.")
+    return " ".join(lines)
 
 
 def named_columns(
@@ -76,9 +154,6 @@ def named_columns(
                 )
             exact.add(found[0])
         found = [name for name in found if name not in labels]
-        # `f*` is meant for f1 and f2, but also takes `fold`.
-        if re.search(r"[^\W_]\*$", part) and 0 < len(lone := unnumbered(found)) < len(found):
-            warn(f"{part!r} also takes {listed(lone)} as features. --drop leaves columns out.")
         names += found
         classes.update(found if part != text else ())
     if not names:
@@ -98,19 +173,20 @@ def _matches(table: Table, part: str) -> list[str]:
     if exact := table.find(part):
         return [exact]
     # A list column that was written to CSV has become NAME_0, NAME_1 and so on.
-    return matching(table.columns, part) or matching(table.columns, f"{part}_[0-9]*")
+    found = matching(table.columns, part) or matching(table.columns, f"{part}_[0-9]*")
+    return found or table.stored.twins.get(folded(part), [])
 
 
 def _find(table: Table, part: str, option: str) -> list[str]:
     return _matches(table, part) or [table.require(part, option)]
 
 
-def _require_ordinary(table: Table, others: list[str], drop: Sequence[str]) -> None:
+def _require_one_kind(table: Table, names: list[str]) -> None:
     """Beside an embedding, the other columns are more likely to be labels than features."""
-    pattern = table.family(others)
-    numbered = pattern and 2 * len(matching(others, pattern)) > len(others)
-    if not others or (not drop and (numbered or table.vectors(others))):
-        table.require(USUAL, "--features", others)
+    pattern = table.family(names)
+    numbered = len(matching(names, pattern)) if pattern else 0
+    if EMBEDDING <= numbered < len(names) or (len(names) > 1 and table.vectors(names)):
+        table.require(USUAL, "--features", names)
 
 
 def _as_numbers(cells: Cells) -> np.ndarray | None:
@@ -120,28 +196,50 @@ def _as_numbers(cells: Cells) -> np.ndarray | None:
         return None
 
 
-def _is_blank(values: np.ndarray) -> bool:
-    """Text may yet follow."""
-    return values.dtype == object and not any(values)
+def _all_numbers(table: Table, names: list[str]) -> bool:
+    batches = table.batches(names, BATCH_ROWS)
+    return all(_as_numbers(cells) is not None for batch in batches for cells in batch.values())
 
 
-def _refuse_identifiers(table: Table, sample: dict[str, np.ndarray | None]) -> None:
-    # In a file without a header an identifier is numbered too, and stands at one end.
-    names = list(sample)
-    for name in dict.fromkeys([*unnumbered(names), *names[:1], *names[-1:]]):
-        if IDENTIFIER.fullmatch(folded(name)) or _counts_rows(sample[name]):
-            raise ValueError(
-                f"{table.origin}: column {name!r} looks like an identifier, not a feature. Leave "
-                f"it out with --drop {quote(name)}. To keep it, name it in --features, after a "
-                "comma."
-            )
+def _is_embedding(numbers: dict[str, np.ndarray | None], others: dict[str, np.ndarray]) -> bool:
+    """Whether a gap is a fault: the columns are vectors, or are numbered and count nothing."""
+    if USUAL in numbers or any(own is not None and own.shape[1] > 1 for own in numbers.values()):
+        return True
+    counted = [*map(_is_counted, numbers.values()), *map(_is_counted_text, others.values())]
+    return not (any(counted) or unnumbered(list(numbers)))
 
 
-def _counts_rows(values: np.ndarray | None) -> bool:
-    """Whether it is one column of whole numbers that only rise, or are shuffled row numbers."""
-    if values is None or values.shape[1] > 1 or len(values) < FEWEST_FOR_IDENTIFIER:
+def _is_counted(values: np.ndarray | None) -> bool:
+    """Whether it is one column of whole numbers that vary."""
+    if values is None or values.shape[1] > 1:
         return False
-    numbers = values[:, 0].astype(float)
-    dense = np.ptp(numbers) < 2 * len(numbers)
-    rising = np.diff(np.sort(numbers) if dense else numbers) > 0
-    return bool(rising.all() and not (numbers % 1).any())
+    return bool(np.ptp(values) and not (values % 1).any())
+
+
+def _is_counted_text(cells: np.ndarray) -> bool:
+    """The same of the numbers among a column's gaps."""
+    numbers = [float(own) for own in map(str, cells.tolist()) if is_number(own)]
+    return bool(numbers) and _is_counted(np.array(numbers)[:, None])
+
+
+def _identifiers(table: Table, sample: dict[str, np.ndarray | None]) -> dict[str, str]:
+    """The columns whose whole numbers number the rows, and those that may."""
+    names = [name for name, values in sample.items() if _never_repeats(values)]
+    table.fetch(names)
+    found = {}
+    for name in names:
+        values = _as_numbers(table.homes[name].cells(name))
+        if values is None or not _never_repeats(values):
+            continue
+        numbers = values[:, 0].astype(float)
+        if np.ptp(numbers) < 2 * len(numbers):
+            found[name] = ROW_NUMBERS
+        elif (np.diff(numbers) > 0).all() or numbers.min() >= SERIAL:
+            found[name] = UNCLEAR
+    return found
+
+
+def _never_repeats(values: np.ndarray | None) -> bool:
+    if values is None or not _is_counted(values):
+        return False
+    return len(np.unique(values)) == len(values) >= FEWEST_FOR_IDENTIFIER

@@ -1,6 +1,5 @@
 """A folder of images as a table of their paths, with what their subfolders say of them."""
 
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,8 +9,11 @@ from tcrjax.evaluation import split_codes
 
 from ._table import Table
 
-SUFFIXES = ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"
-UNREAD = ".avif", ".dcm", ".heic", ".heif", ".jfif", ".jp2", ".jxl", ".svg"
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".jp2", ".png", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".webp", ".pgm", ".ppm"),
+)
+UNREAD = ".dcm", ".heic", ".heif", ".jxl", ".svg"
 
 
 def image_table(folder: Path) -> Table:
@@ -19,9 +21,9 @@ def image_table(folder: Path) -> Table:
     files = sorted(path.relative_to(folder) for path in _files(folder, ()))
     paths = [path for path in files if path.suffix.lower() in SUFFIXES]
     if unread := [path for path in files if path.suffix.lower() in UNREAD]:
-        warnings.warn(
-            f"{len(unread)} images such as {unread[0]} are left out. Save them as PNG or JPEG.",
-            stacklevel=2,
+        raise ValueError(
+            f"{folder} holds {len(unread)} images that cannot be read, such as {unread[0]}. Save "
+            "them as PNG or JPEG in their place, or move them out of the folder."
         )
     if not paths:
         raise ValueError(

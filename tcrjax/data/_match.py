@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tcrjax.core import CellError, folded, is_gap, shown, unfloated, warn
+from tcrjax.core import CellError, folded, is_gap, shown, unfloated
 
 from ._cells import Cells, as_numpy, holds_vectors, plain_arrow
 from ._label_cells import tidy
@@ -110,7 +110,7 @@ def check_order(table: Table, features: Collection[str]) -> None:
     for one, other in itertools.combinations([table, *table.beside], 2):
         own = {_identity(name): name for name in one.columns if name not in features}
         if not table.key and own.keys().isdisjoint(map(_identity, other.columns)):
-            _warn_of_unshared_keys(one, other, features)
+            _check_unshared_keys(one, other, features)
         for twin in other.columns:
             name = own.get(_identity(twin))
             # Rows that were matched by a key have kept their old numbers.
@@ -132,18 +132,18 @@ def check_order(table: Table, features: Collection[str]) -> None:
                 )
 
 
-def _warn_of_unshared_keys(one: Table, other: Table, features: Collection[str]) -> None:
+def _check_unshared_keys(one: Table, other: Table, features: Collection[str]) -> None:
     """Keys that have another name in each file show by holding the same values."""
     theirs = _possible_keys(other, features)
     ours = _possible_keys(one, features) if theirs else {}
     for (name, here), (twin, there) in itertools.product(ours.items(), theirs.items()):
         if here != there and len(here) == len(there) and set(here) == set(there):
-            warn(
+            raise ValueError(
                 f"Rows are matched by position, but {name} in {one.origin} and {twin} in "
                 f"{other.origin} hold the same values in different orders. If those identify the "
-                "rows, save both as columns of one name, and give it to --on."
+                "rows, save both as columns of one name, and give it to --on. If position is "
+                "right, give both files a column of one name with the row's number."
             )
-            return
 
 
 def _possible_keys(table: Table, features: Collection[str]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""Open a file of rows by its extension."""
+"""Open a file of rows, by its extension or else by how it starts."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +17,8 @@ READERS: dict[str, Callable[[Path], Stored]] = {
     **dict.fromkeys([".arrow", ".feather"], Arrow),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], JsonLines),
 }
+SIGNATURES = {b"PAR1": ".parquet", b"ARROW1": ".arrow", b"\x93NUMPY": ".npy", b'{"': ".jsonl"}
+TEXT = ".csv", ".tsv", ".txt", ".gz", ".bz2", ".zst"
 
 
 def read_table(
@@ -45,19 +47,22 @@ def _open(path: Path, array_name: str) -> Stored:
             f"{path} is a folder, but holds no Parquet files and is not from `save_to_disk` of "
             "Hugging Face's datasets. Name a file. For images, run `tcrjax embed` first."
         )
-    path.open("rb").close()  # names the path and the cause, which not every reader does
+    with path.open("rb") as file:  # names the path and the cause, which not every reader does
+        start = file.read(1024)
     suffix = path.suffix.lower()
+    if suffix not in READERS:
+        suffix = next((own for mark, own in SIGNATURES.items() if start.startswith(mark)), suffix)
     if suffix == ".npy":
         return Npy(path, array_name)
     if suffix == ".npz":
         arrays = Npz(path)
         return Sparse(path, array_name) if {"format", "shape", "data"} <= set(arrays) else arrays
-    if suffix in (".csv", ".tsv", ".txt", ".vec", ".data"):
-        return Delimited(path, array_name)
-    if suffix not in READERS:
+    if suffix in READERS:
+        return READERS[suffix](path)
+    if suffix not in TEXT and (b"\0" in start or start.startswith(b"\x80")):
         raise ValueError(
             f"{path} is not of a format that tcrjax reads. Save it as .npz, .npy, .safetensors, "
             ".parquet, .arrow, .csv, .tsv or .jsonl. Pickles, such as .pt and .pkl, can run code "
             "and are never loaded."
         )
-    return READERS[suffix](path)
+    return Delimited(path, array_name)

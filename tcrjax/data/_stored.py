@@ -1,7 +1,6 @@
 """Columns that stay in their file until they are asked for, whole or in batches."""
 
 import abc
-import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,14 +18,14 @@ class Stored(Mapping[str, np.ndarray]):
 
     ragged = True  # whether its columns can differ in length
     nameless = False  # whether it is one array, whose name is not the file's own
-    headerless = False  # whether it is a table with text, whose columns are only numbered
+    headerless = False  # whether it is a text file whose columns are only numbered
     row_numbers: range | None = None  # pandas' index, if it was saved as a range and no column
     parts: Sequence[str] = ()  # the values of a `split` column that stands for its folders
 
     def __init__(self, origin: Path | str, names: Sequence[str]) -> None:
-        self.origin, self.names = origin, collections.Counter(names)
-        if repeated := [name for name, times in self.names.items() if times > 1]:
-            raise ValueError(f"{origin} has several columns named {repeated[0]!r}. Rename them.")
+        self.origin, self.names = origin, dict.fromkeys(names)
+        # For each name that several unequal columns have, the names that they are read by.
+        self.twins: dict[str, list[str]] = {}
 
     @abc.abstractmethod
     def cells(self, name: str) -> Cells:

@@ -5,22 +5,14 @@ import dataclasses
 import difflib
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from shlex import quote
 from typing import Any
 
 import numpy as np
 
-from tcrjax.core import (
-    CellError,
-    ColumnError,
-    Encoding,
-    Labels,
-    Tally,
-    UnclearColumnError,
-    as_numbers,
-    folded,
-)
+from tcrjax.core import CellError, Encoding, Labels, as_numbers, folded
 from tcrjax.core._labels import Kind
 
 from ._cells import as_matrix, as_numpy, as_texts, as_values, holds_vectors
@@ -71,12 +63,24 @@ class Table:
         close = [own for own in self.homes if folded(own) == folded(name)]
         if len(close) > 1:
             raise ValueError(f"{self.origin}: {name!r} could be any of {close}. Name one exactly.")
-        return close[0] if close else None
+        if close:
+            return close[0]
+        # Without a header, `column_N` also names a column of numbers alone.
+        place = re.fullmatch(r"column_(\d+)", folded(name))
+        if place and self.stored.headerless and int(place[1]) < len(self.stored):
+            return list(self.stored)[int(place[1])]
+        return None
 
     def require(self, name: str, option: str, among: Sequence[str] | None = None) -> str:
         """The column of that name, or a message that offers those that would suit the option."""
         if (found := self.find(name)) is not None:
             return found
+        for home in (self.stored, *(other.stored for other in self.beside)):
+            if twins := home.twins.get(folded(name)):
+                raise ValueError(
+                    f"{home.origin} has several columns named {name!r}, whose cells differ. They "
+                    f"are read as {listed(twins)}. Give {option} one of those."
+                )
         names = matching(self.homes, "*") if among is None else list(among)
         vectors, pattern = self.vectors(names), self.family(names)
         numbered = set(matching(names, pattern) if pattern else ())
@@ -93,10 +97,12 @@ class Table:
                 if names
                 else NOTHING_SUITS.get(option, NO_LABELS)
             )
+            if self.stored.headerless and not self.beside:
+                mend += " Labels in another file need --labels FILE."
         close = difflib.get_close_matches(folded(name), {folded(own): 0 for own in names}, 1, 0.75)
         hint = f"Did you mean {self.find(close[0])!r}? " if close else ""
-        lack = "is one array, with" if self.stored.nameless and not self.beside else "has"
-        lack = "has no header, so" if self.stored.headerless and not self.beside else lack
+        lack = "has no header, so" if self.stored.headerless and not self.beside else "has"
+        lack = "is one array, with" if self.stored.nameless and not self.beside else lack
         raise ValueError(f"{self.origin} {lack} no column {name!r}. {hint}{mend}")
 
     def family(self, names: Sequence[str]) -> str | None:
@@ -144,31 +150,25 @@ class Table:
         names: Sequence[str],
         others: Sequence[str] = (),
         encoding: Encoding | None = None,
-        tally: Tally | None = None,
     ) -> Iterator[tuple[np.ndarray, Batch]]:
         """Checked features in float32 or wider, each batch with the cells of `others`.
 
-        Text needs the `encoding` whose inputs these are, which counts its surprises in `tally`.
+        Text needs the `encoding` whose inputs these are.
         """
         size = min(max(BATCH_VALUES // self.shape(names, encoding)[1], 1), BATCH_ROWS)
         widths: dict[str, int] = {}
         for index, batch in enumerate(self.batches([*names, *others], size)):
             own, start = {name: batch.pop(name) for name in names}, index * size
             if encoding and encoding.has_text:
-                yield (
-                    self._encoded(own, start, encoding, Tally() if tally is None else tally),
-                    batch,
-                )
+                yield self._encoded(own, start, encoding), batch
             else:
                 blocks = [self._matrix(*pair, start, widths) for pair in own.items()]
                 yield blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1), batch
 
-    def features(
-        self, names: Sequence[str], encoding: Encoding | None = None, tally: Tally | None = None
-    ) -> np.ndarray:
+    def features(self, names: Sequence[str], encoding: Encoding | None = None) -> np.ndarray:
         """The named columns side by side."""
         rows, start = np.empty(0), 0
-        for block, _ in self.feature_batches(names, (), encoding, tally):
+        for block, _ in self.feature_batches(names, (), encoding):
             if not start:
                 rows = np.empty((self.count(names[0]), block.shape[1]), block.dtype)
             rows[start : start + len(block)] = block
@@ -183,10 +183,10 @@ class Table:
                 values[name] = as_values(cells)
         return values
 
-    def _encoded(self, batch: Batch, start: int, encoding: Encoding, tally: Tally) -> np.ndarray:
+    def _encoded(self, batch: Batch, start: int, encoding: Encoding) -> np.ndarray:
         own, values = dict(zip(encoding.inputs, batch, strict=True)), self.values(batch, start)
         cells = {name: values[column] for name, column in own.items()}
-        rows = encoding.encode(cells, lambda name: self.locating(own[name], start), tally)
+        rows = encoding.encode(cells, lambda name: self.locating(own[name], start))
         return as_numbers(rows, "features").astype(np.float32, copy=False)
 
     def _matrix(
@@ -246,18 +246,12 @@ class Table:
         try:
             yield
         except CellError as error:
-            home = self.homes[name]
-            place = f" in {home.place(start + error.row)}" if error.row >= 0 else ""
-            drop = f" Or leave the column out with --drop {quote(name)}."
-            declare = (
-                f" If it holds categories, add {quote(name + ':classes')} to --features, after '*' "
-                "and a comma for all the rest."
-            )
-            raise ValueError(
-                f"{home.subject(name)} has {error.found}{place}. {error.mend}"
-                + drop * isinstance(error, ColumnError)
-                + declare * isinstance(error, UnclearColumnError)
-            ) from error
+            raise ValueError(self.complaint(name, error, start)) from error
+
+    def complaint(self, name: str, error: CellError, start: int = 0) -> str:
+        home = self.homes[name]
+        place = f" in {home.place(start + error.row)}" if error.row >= 0 else ""
+        return f"{home.subject(name)} has {error.found}{place}. {error.mend}".strip()
 
     def _by_home(self, names: Sequence[str]) -> list[tuple[Stored, list[str]]]:
         runs = [list(run) for _, run in itertools.groupby(names, lambda n: id(self.homes[n]))]

@@ -1,6 +1,7 @@
 """Text tables as people save them: any usual separator, a title, blank rows, decimal commas."""
 
 import csv
+import io
 import itertools
 import re
 import statistics
@@ -12,22 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tcrjax.core import is_number, shown
+from tcrjax.core import is_gap, is_number, shown
 
-from ._arrow_files import FETCHED_ROWS, Tabular
+from ._arrow_files import FETCHED_ROWS, PLAIN_INTEGER, Tabular
 
 SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also occur inside numbers
-SPACES = " "  # any run of them, as in `numpy.savetxt`, GloVe and word2vec
+SPACES = " "  # any run of spaces and tabs, as in `numpy.savetxt`, GloVe and word2vec
+SPACED_CELL = re.compile(r'"([^"]+)"(?![^ \t])|([^ \t]+)')
 SAMPLED_LINES = 200
 BLOCK_BYTES, SPACED_CELLS = 2**22, 2**18
 COMMA_DECIMAL = r"^\s*([+-]?\d*),(\d+(?:[eE][+-]?\d+)?)\s*$"
 POINT_DECIMAL = r"^\s*[+-]?\d*\.\d+([eE][+-]?\d+)?\s*$"
 THOUSANDS = r"^\s*[+-]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
-# Only what survives the round trip, so that an identifier such as 007 stays text.
-TYPES = {
-    pa.int64(): r"^(0|-?[1-9]\d{0,17})?$",
-    pa.float64(): r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?)?$",
-}
 
 Record = tuple[int, list[str]]  # the line that a row ends on, and its cells
 
@@ -40,7 +37,7 @@ class Delimited(Tabular):
     def __init__(self, path: Path, name: str) -> None:
         self.origin = path
         csv.field_size_limit(max(csv.field_size_limit(), BLOCK_BYTES))
-        with self.reading(UnicodeError, csv.Error, mend=self.mend), self._open() as file:
+        with self.reading(UnicodeError, csv.Error, OSError, mend=self.mend), self._open() as file:
             lines = list(itertools.islice(file, SAMPLED_LINES))
             samples = {mark: list(_records(lines, mark)) for mark in SEPARATORS}
         if not all(samples.values()):
@@ -48,16 +45,26 @@ class Delimited(Tabular):
         usual = "\t" if path.suffix.lower() == ".tsv" else ","
         best = max(SEPARATORS, key=lambda mark: _agreement(samples[mark]))
         self.separator = best if _agreement(samples[best]) else usual
-        if not _agreement(samples[best]) and _is_spaced(spaced := list(_records(lines, SPACES))):
+        if _is_spaced(
+            spaced := list(_records(lines, SPACES)), samples[self.separator], self.separator
+        ):
             self.separator, samples[SPACES] = SPACES, spaced
         self.header_end, names = _header(samples[self.separator], name, self.separator == SPACES)
         self.nameless = self.header_end == 0 and names == [name]
         above = dict(samples[self.separator]).get(self.header_end, [])
-        self.headerless = names[0] == "column_0" and len(above) != len(names)
+        self.headerless = names[-1] in _numbered(name, len(names)) and len(above) != len(names)
         self._check_header(samples[self.separator], len(names))
         body = [cells for line, cells in samples[self.separator] if line > self.header_end]
         self.decimal_commas = _has_decimal_commas([cell for row in body for cell in row])
-        self.estimate = path.stat().st_size * len(body) // len("".join(lines).encode())
+        body = [cells for cells in body if len(cells) == len(names)]
+        # As in the Adult census, where the separator is a comma and a space.
+        self.padded = len(names) > 1 and all(
+            cell.startswith(" ") for cells in body for cell in cells[1:]
+        )
+        self.wordy = {at for at, cells in enumerate(zip(*body, strict=True)) if _is_wordy(cells)}
+        self.estimate = max(
+            path.stat().st_size * len(body) // len("".join(lines).encode()), len(body)
+        )
         super().__init__(path, pa.schema((own, pa.string()) for own in names), None)
 
     def _check_header(self, records: list[Record], width: int) -> None:
@@ -73,12 +80,15 @@ class Delimited(Tabular):
             )
 
     def _open(self) -> Any:
-        return Path(self.origin).open(encoding="utf-8-sig", newline="")
+        """Arrow unpacks a file whose name ends as a compressed one's does."""
+        return io.TextIOWrapper(pa.input_stream(self.origin), "utf-8-sig", newline="")
 
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
         start = 0
         for piece in self._spaced_pieces() if self.separator == SPACES else self._csv_pieces():
             rows = pa.table(_without_blank_rows(piece)).select(names)
+            if self.padded:
+                rows = pa.table([pc.utf8_ltrim(cells, " ") for cells in rows.columns], list(names))
             if self.separator == "\t":
                 self._check_quotes(pa.table(piece), start)
             yield self._with_points(rows, start) if self.decimal_commas else rows
@@ -87,14 +97,13 @@ class Delimited(Tabular):
     def _spaced_pieces(self) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
             rows = (own for own in _records(file, SPACES) if own[0] > self.header_end)
-            while records := list(itertools.islice(rows, SPACED_CELLS // len(self) + 1)):
+            width = len(self.fields)
+            while records := list(itertools.islice(rows, SPACED_CELLS // width + 1)):
                 for line, cells in records:
-                    if len(cells) != len(self):
-                        raise pa.ArrowInvalid(
-                            f"line {line} has {len(cells)} cells, not {len(self)}"
-                        )
+                    if len(cells) != width:
+                        raise pa.ArrowInvalid(f"line {line} has {len(cells)} cells, not {width}")
                 columns = zip(*(cells for _, cells in records), strict=True)
-                yield pa.record_batch([pa.array(own, pa.string()) for own in columns], list(self))
+                yield pa.record_batch([pa.array(own, pa.string()) for own in columns], self.fields)
 
     def _csv_pieces(self) -> Iterator[pa.RecordBatch]:
         def skip_if_blank(row: Any) -> str:
@@ -104,12 +113,12 @@ class Delimited(Tabular):
             use_threads=False,
             block_size=BLOCK_BYTES,
             skip_rows=self.header_end,
-            column_names=list(self),
+            column_names=self.fields,
         )
         parsing = pa.csv.ParseOptions(
             delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_if_blank
         )
-        as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(self, pa.string()))
+        as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(self.fields, pa.string()))
         with pa.csv.open_csv(self.origin, reading, parsing, as_text) as reader:
             yield from reader
 
@@ -125,7 +134,11 @@ class Delimited(Tabular):
                 )
 
     def _with_points(self, rows: pa.Table, start: int) -> pa.Table:
-        for name, cells in zip(rows.column_names, rows.columns, strict=True):
+        columns = dict(zip(rows.column_names, rows.columns, strict=True))
+        wordy = {self.fields[at] for at in self.wordy}
+        for name, cells in columns.items():
+            if name in wordy:
+                continue
             row = pc.index(pc.match_substring_regex(cells, THOUSANDS.format(".")), True).as_py()
             if row >= 0:
                 raise ValueError(
@@ -133,27 +146,43 @@ class Delimited(Tabular):
                     f"{self.place(start + row)}, among decimal commas. Is it thousands? Save the "
                     "file with one decimal mark and no thousands separators."
                 )
-        columns = [pc.replace_substring_regex(c, COMMA_DECIMAL, r"\1.\2") for c in rows.columns]
-        return pa.table(columns, rows.column_names)
+            columns[name] = pc.replace_substring_regex(cells, COMMA_DECIMAL, r"\1.\2")
+        return pa.table(columns)
 
     def rough_count(self, name: str) -> int:
         return self.estimate if self.rows is None else self.rows
 
     def types(self, names: Sequence[str]) -> dict[str, Any]:
-        possible = {name: list(TYPES) for name in names}
+        possible = {name: [pa.int64(), pa.float64()] for name in names}
         for batch in self.batches(names, FETCHED_ROWS) if names else []:
             for name, cells in batch.items():
-                possible[name] = [
-                    kind
-                    for kind in possible[name]
-                    if pc.all(pc.match_substring_regex(cells, TYPES[kind])).as_py()
-                ]
+                possible[name] = [kind for kind in possible[name] if _survives(cells, kind)]
         return {name: kinds[0] for name, kinds in possible.items() if kinds}
 
     def place(self, row: int) -> str:
         with self._open() as file:
             lines = (line for line, _ in _records(file, self.separator) if line > self.header_end)
             return f"row {row} (line {next(itertools.islice(lines, row, None), 'unknown')})"
+
+
+def _survives(cells: Any, kind: Any) -> bool:
+    """Whether numbers of that type are written as these cells are, unlike 007, 1.10 or 12e3."""
+    if kind == pa.int64():
+        return pc.all(pc.match_substring_regex(cells, f"^({PLAIN_INTEGER})?$")).as_py()
+    return all(
+        is_number(cell) and repr(float(cell)) in (cell, f"{cell}.0")
+        for cell in filter(None, pc.unique(cells).to_pylist())
+    )
+
+
+def _is_wordy(cells: Sequence[str]) -> bool:
+    filled = [cell for cell in cells if not is_gap(cell)]
+    return 2 * sum(map(_is_decimal, filled)) < len(filled)
+
+
+def _numbered(name: str, width: int) -> list[str]:
+    """What `_header` may call the last column of a file without a header."""
+    return [f"column_{width - 1}", f"{name}_{width - 1}"]
 
 
 def _records(lines: Any, separator: str) -> Iterator[Record]:
@@ -164,21 +193,31 @@ def _records(lines: Any, separator: str) -> Iterator[Record]:
 
 
 def _spaced_records(lines: Any) -> Iterator[Record]:
-    """Nothing is quoted, since a quote mark is one of GloVe's words. So is #, below the top."""
+    """A lone quote mark is one of GloVe's words. So is #, below the top."""
     top = True
     for number, line in enumerate(lines, 1):
         top = top and line.startswith(("# ", "% "))
-        if cells := list(filter(None, line[2 * top :].rstrip("\r\n").split(" "))):
+        text = line[2 * top :].rstrip("\r\n")
+        if '"' in text:
+            cells = [quoted or bare for quoted, bare in SPACED_CELL.findall(text)]
+        else:
+            cells = list(filter(None, text.replace("\t", " ").split(" ")))
+        if cells:
             yield number, cells
 
 
-def _is_spaced(records: list[Record]) -> bool:
-    """Whether spaces part cells, which are then mostly numbers, and not one column's words."""
+def _is_spaced(records: list[Record], rivals: list[Record], separator: str) -> bool:
+    """Whether spaces part the cells. `rivals` are the rows as another separator cuts them."""
+    if not _agreement(records) or records[-1][1][0].startswith("["):
+        return False
     cells = [cell for _, own in records for cell in own]
     mostly_numbers = 2 * sum(map(is_number, cells)) > len(cells)
-    return (
-        mostly_numbers and _agreement(records) > 0 and not records[-1][1][0].startswith(("[", '"['))
-    )
+    regular = _agreement(records) == len(records) > 1
+    if not _agreement(rivals):  # sentences differ in length, or from the one name above them
+        return mostly_numbers or (regular and _width(records) > 2)
+    # Some files mix tabs with spaces, or align their columns with several tabs.
+    uneven = _agreement(rivals) < len(rivals) or _width(rivals) < _width(records)
+    return separator == "\t" and regular and mostly_numbers and uneven
 
 
 def _width(records: list[Record]) -> int:
@@ -204,7 +243,7 @@ def _header(records: list[Record], name: str, spaced: bool) -> tuple[int, list[s
     )
     below = [own for at, own in full if at > line]
     if _is_row(cells, below, spaced):
-        numbers = [_is_decimal(cell) for cell in cells]
+        numbers = [_is_decimal(cell) or (len(cells) > 1 and is_gap(cell)) for cell in cells]
         if all(numbers):  # as from `numpy.savetxt`
             return line - 1, [name] if width == 1 else [f"{name}_{at}" for at in range(width)]
         if spaced and all(numbers[1:]):
@@ -219,15 +258,20 @@ def _is_row(cells: list[str], below: list[list[str]], spaced: bool) -> bool:
     numbers = [float(cell.replace(",", ".")) for cell in cells if _is_decimal(cell)]
     if len(numbers) == len(cells):
         return len(cells) == 1 or cells != [str(index) for index in range(len(cells))]
-    columns = list(zip(cells, *(own for own in below if own != cells), strict=True))
-    steps = {b - a for a, b in itertools.pairwise(numbers)}
-    recurring = all(_is_decimal(top) or (top and top in rest) for top, *rest in columns)
-    if numbers and recurring and steps != {1}:
-        return True  # its words are categories
-    counting = all(step > 0 for step in steps)
-    if counting and not (spaced and any(number % 1 for number in numbers)):
+    columns = zip(cells, *(own for own in below if own != cells), strict=True)
+    words = [
+        (top, rest) for top, *rest in columns if not (_is_decimal(top) or (top and is_gap(top)))
+    ]
+    if any(all(map(_is_decimal, rest)) for _, rest in words):
         return False
-    return not any(not _is_decimal(top) and all(map(_is_decimal, rest)) for top, *rest in columns)
+    steps = {b - a for a, b in itertools.pairwise(numbers)}
+    recurring = sum(bool(top) and top in rest for top, rest in words)
+    if len(cells) > 1 and 2 * recurring > len(words) and (steps != {1} or recurring > 1):
+        return True  # its words are categories
+    if not words:
+        return bool(numbers)
+    counting = all(step > 0 for step in steps)
+    return not counting or (spaced and any(number % 1 for number in numbers))
 
 
 def _is_decimal(cell: str) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import Tally, warn
 from tcrjax.data import (
     Table,
     carried_columns,
@@ -38,7 +37,7 @@ def apply(
 
     By default the features come from the columns of the fit.
     """
-    eraser, fit, tally = load_eraser(saved), read_notes(saved), Tally()
+    eraser, fit = load_eraser(saved), read_notes(saved)
     leaks = check_leakage(eraser, accept_leakage)
     names, encoding = chosen = fitted_features(table, saved, eraser, fit, features)
     erased = erased_concepts(eraser, fit)
@@ -56,7 +55,7 @@ def apply(
 
     def edited() -> Iterator[tuple[np.ndarray, Any]]:
         done = 0
-        for rows, cells in table.feature_batches(names, others, encoding, tally):
+        for rows, cells in table.feature_batches(names, others, encoding):
             progress("editing rows", done, max(rough_count, done))
             own = {name: column[done : done + len(rows)] for name, column in labels.items()}
             yield np.asarray(eraser(rows, *[own] * bool(own))), cells
@@ -69,10 +68,7 @@ def apply(
     if shown := [name for name in others if name in concepts]:
         leaks.append(f"The output gives the concept away: it holds {listed(shown)} unedited.")
     notes += leaks
-    warnings = encoding.surprises(tally) if encoding else []
-    for message in warnings:
-        warn(message)
-    return {"out": str(out), "shape": list(shape), "notes": notes, "warnings": warnings}
+    return {"out": str(out), "shape": list(shape), "notes": notes, "warnings": []}
 
 
 def _kept(

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 from tcrjax import report
 from tcrjax.core import plain, row_identities
-from tcrjax.data import USUAL, Features, Table, check_order, choose_features, matched
+from tcrjax.data import USUAL, Features, Table, check_order, choose_features, left_out, matched
 from tcrjax.evaluation import Dataset, scorecard
 
 from ._columns import Columns, features_note, require_room
@@ -35,6 +36,8 @@ def check(
 ) -> dict[str, Any]:
     """Write `metrics.json` and `report.html`, and return the metrics."""
     data = load_dataset(table, columns, options.seed)
+    if edited_name is None:
+        _refuse_unjudged(table, data, columns, edited)
     rows, note = _edited_features(table, data, edited, edited_name, columns.features)
     own, theirs = row_identities(data.features), row_identities(rows[data.places])
     if np.array_equal(np.sort(own), np.sort(theirs)) and (own != theirs).any():
@@ -51,6 +54,18 @@ def check(
     summary = plain(summary | {"edited": edited.origin, "warnings": warnings})
     summary["verdict"] = summary["headlines"] + report.caveats(summary)
     return write_outputs(out, "metrics.json", summary, report.check_page(summary))
+
+
+def _refuse_unjudged(original: Table, data: Dataset, columns: Columns, edited: Table) -> None:
+    """A name or a date can give the concept away, so only the user may keep it from the verdict."""
+    names = data.names
+    parts = [*data.concepts, names.task, names.given, names.split, names.source, original.key]
+    unusable = left_out(original, columns.features, list(filter(None, parts)), columns.drop)
+    if held := [name for name in unusable if edited.find(name)]:
+        raise ValueError(
+            f"{edited.origin} still has columns that cannot be judged and may give the concept "
+            f"away. Remove them, or judge the others alone with --drop {quote(','.join(held))}."
+        )
 
 
 def _edited_features(

@@ -6,8 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcrjax.core import Labels, Tally, check_width, source_codes, warn
-from tcrjax.data import Features, Table, check_order, choose_features, listed, require_memory
+from tcrjax.core import Labels, check_width, source_codes
+from tcrjax.data import (
+    Features,
+    Table,
+    check_order,
+    choose_features,
+    left_out,
+    listed,
+    require_memory,
+)
 from tcrjax.evaluation import SPELLINGS, Dataset, Names, known_rows, split_codes
 
 KINDS = "classes", "continuous"
@@ -42,9 +50,7 @@ class Label(NamedTuple):
 def read_features(table: Table, data: Dataset) -> np.ndarray:
     classes = sum(len(own.classes or ()) for own in data.concepts.values())
     require_room(table, data.shape[0], table.shape(data.names.columns, data.encoding)[1], classes)
-    rows = table.features(data.names.columns, data.encoding, tally := Tally())
-    for message in data.encoding.surprises(tally) if data.encoding else ():
-        warn(message)
+    rows = table.features(data.names.columns, data.encoding)
     return rows if len(rows) == len(data.places) else rows[data.places]
 
 
@@ -70,7 +76,8 @@ def select(
     grouping = list(filter(None, [source, split if splits else None]))
     used = [label.name for label in labelled] + grouping
     taken = [*used, *filter(None, [split, table.key])]
-    chosen = fitted or choose_features(table, columns.features, taken, columns.drop)
+    unusable = {} if fitted else left_out(table, columns.features, taken, columns.drop)
+    chosen = fitted or choose_features(table, columns.features, [*taken, *unusable], columns.drop)
     feature_names, encoding = chosen
     rough_count, width = table.shape(*chosen)
     require_room(table, 0 if streams else rough_count, width)
@@ -93,7 +100,10 @@ def select(
     labels = {label: _rows(own, kept) for label, own in labels.items()}
 
     notes = [features_note(table, (count, width), chosen), *_label_notes(labels), *spare_notes]
-    notes += [f"Rows are matched by {table.key!r}."] * bool(table.key)
+    if unusable:
+        notes.insert(1, _left_out_note(unusable))
+    if table.key:
+        notes.append(f"Rows are matched by {table.key!r}.")
     notes += encoding.notes() if encoding and not splits else []  # else the train rows decide
     if counts := [f"{own.sum()} of {name!r}" for name, own in gaps.items() if own.any()]:
         notes.append(f"Missing labels skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
@@ -137,6 +147,14 @@ def features_note(table: Table, shape: Sequence[int], chosen: Features) -> str:
     width = "" if encoding and encoding.has_text else f" of width {shape[1]}"
     source = table.origin if table.stored.nameless else listed(names)
     return f"Features: {shape[0]} rows{width}, from {source}."
+
+
+def _left_out_note(unusable: dict[str, str]) -> str:
+    kinds = {
+        kind: [name for name, own in unusable.items() if own == kind] for kind in unusable.values()
+    }
+    parts = "; ".join(f"{listed(names)} ({kind})" for kind, names in kinds.items())
+    return f"Left out, since they can be no features: {parts}."
 
 
 def _label(table: Table, text: str, option: str) -> Label:

@@ -46,8 +46,9 @@ def test_linked_folders_are_followed_and_nothing_is_left_out_in_silence(tmp_path
     (photos / "dog/loop").symlink_to(photos)
     assert image_table(photos).columns["file"].tolist() == ["cat/a.png", "dog/b.png"]
     (photos / "dog/c.HEIC").touch()
-    with pytest.warns(UserWarning, match="1 images such as dog/c.HEIC are left out"):
+    with pytest.raises(ValueError, match="cannot be read, such as dog/c"):
         image_table(photos)
+    (photos / "dog/c.HEIC").unlink()
     (photos / "bird").symlink_to(tmp_path / "unmounted")
     with pytest.raises(ValueError, match="bird is a link to nothing"):
         image_table(photos)

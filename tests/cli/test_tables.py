@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import tcrjax as tcr
 from tests.oracles import leace_map, r_squared
-from tests.rows import census, correlated
+from tests.rows import census, correlated, court_records
 
 ROWS = correlated()
 PEOPLE = census().assign(id=[f"p{row}" for row in range(200)], split=ROWS.split)
@@ -56,9 +56,9 @@ def test_a_raw_table_is_erased_applied_checked_and_audited(run):
     )
 
     PEOPLE.assign(role=PEOPLE.role.replace("Wife", "Spouse")).to_csv("new.csv", index=False)
-    result, count = run("apply erased new.csv --out new.npy --json"), sum(PEOPLE.role == "Wife")
-    assert f"'role' has, in {count} of its rows, what the fit never saw: 'Spouse'" in result.err
-    assert len(result.json()["warnings"]) == 1
+    result, count = run("apply erased new.csv --out new.npy"), sum(PEOPLE.role == "Wife")
+    assert f"never saw in {count} of 200 rows, such as 'Spouse'" in result.err
+    assert result.status == 2 and not Path("new.npy").exists()
 
 
 @pytest.mark.slow
@@ -95,6 +95,23 @@ def test_a_table_as_the_adult_census_is_published(run):
     found = run("describe adult.data --concepts column_4 --json").json()
     assert found["classes"] == [["Female", "Male"]]
     assert_allclose(found["scores"], [r_squared(by_hand(TABLE), MALE)], 1e-3)
+
+
+def test_court_records_go_from_the_download_to_an_edited_table_in_two_commands(run):
+    records = court_records()
+    records.to_csv("compas.csv", index=False)
+    usual = "compas.csv --concept race --task two_year_recid"
+    erased = run(f"erase {usual} --method leace --out erased --json").json()
+    assert "Left out, since they can be no features: id " in " ".join(erased["notes"])
+    result = run("apply erased compas.csv --out edited.csv")
+    assert (result.status, result.err) == (0, "")
+    edited, eraser = pd.read_csv("edited.csv"), tcr.load("erased")
+    outputs, white = eraser.encoding.outputs, (records.race == "Caucasian").to_numpy(int)
+    assert_allclose(edited[outputs], eraser(pd.read_csv("compas.csv")), atol=1e-3)
+    before = r_squared(records["priors_count"].to_numpy()[:, :1], white)
+    assert r_squared(edited[["priors_count"]].to_numpy(), white) < 0.02 < 0.1 < before
+    edited.assign(name=records.name, dob=records.dob).to_csv("named.csv", index=False)
+    assert "alone with --drop name,dob." in run(f"check {usual} --edited named.csv").err
 
 
 def test_numbers_can_be_declared_categories(run):
@@ -165,7 +182,7 @@ def test_keys_of_different_names_are_not_passed_over_in_silence(run, shuffle):
         ("indexed.parquet", "pandas' index in x.parquet and pandas' index in"),
     ]:
         result = run(f"describe x.parquet --drop id --labels {file} --concepts sex")
-        assert result.status == 0 and (said in result.err if shuffle else not result.err)
+        assert result.status == 2 * shuffle and (said in result.err if shuffle else not result.err)
 
 
 @pytest.mark.parametrize("others", [["age"], ["age", "role"]])
@@ -184,12 +201,12 @@ def test_a_column_that_float32_cannot_resolve_is_said(run, others):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("describe people.csv --concepts sex", "'id' looks like an identifier.*--drop id"),
+        ("describe people.csv --concepts sex --features id,age", "'id' has identifiers.*--drop id"),
         ("describe people.csv --concepts sex --drop idd", "no column 'idd'. Did you mean 'id'"),
         ("describe people.csv --concepts sex --drop *", "no features left"),
         ("describe typo.csv --concepts sex --drop id", r"'4o'.*line 9.*--drop age.*age:classes"),
-        ("describe blank.csv --concepts sex --drop id", "'age' has no values.*--drop age.$"),
-        ("describe named.csv --concepts sex", "'name' has 1,200 different.*--drop name.$"),
+        ("describe blank.csv --concepts sex --features age", "'age' has no values.*--drop age.$"),
+        ("describe named.csv --concepts sex --features name:classes", "1,200 categ.*--drop name.$"),
         ("apply table.safetensors typo.csv --out y.npy", "'4o'.*line 9.*Write plain numbers.$"),
         ("describe rows.npz --concepts concpet", "mean 'concept'.*one of: concept, task, split.$"),
         ("describe named.npz --concepts concept", "as in --features vectors.$"),

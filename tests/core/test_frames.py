@@ -12,6 +12,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tcrjax.core import Column, Encoding
 from tcrjax.evaluation import as_dataset
 from tests.oracles import leace_map, r_squared
 from tests.rows import census, correlated
@@ -120,23 +121,47 @@ def test_text_is_encoded_as_pandas_would_and_saved(tmp_path):
     rows = dummies[eraser.encoding.outputs].to_numpy()
     assert (eraser.encoding(TABLE) == rows).all()
     assert_allclose(eraser(PEOPLE), leace_map(rows, MALE)(rows), atol=1e-3)
-    # These rows lack a category, and spell the others differently.
-    for spelling in (" wife", "Wife."):
-        wives = PEOPLE[PEOPLE.role == "Wife"].assign(role=spelling)
-        assert (eraser.encoding(wives) == rows[wives.index]).all()
+    wives = PEOPLE[PEOPLE.role == "Wife"].assign(role=" Wife")  # which lack the other categories
+    assert (eraser.encoding(wives) == rows[wives.index]).all()
 
 
-def test_unseen_categories_and_empty_cells_are_said():
+def test_empty_cells_are_marked_and_what_the_fit_never_saw_is_refused():
     gaps = TABLE.assign(hours=TABLE.hours.mask(TABLE.index < 5), role=TABLE.role.mask(MALE == 0))
-    with pytest.warns(UserWarning, match="Empty cells in hours took the column's median"):
-        encoding = tcr.moments(gaps).encoding
+    encoding = tcr.moments(gaps).encoding
     names = "age role=(empty) role=Husband role=Single hours hours=(empty)"
     assert encoding.outputs[:6] == names.split()
-    new = pd.DataFrame({"age": [None], "role": "Lodger", "hours": [None], "school": "basic"})
-    with pytest.warns(UserWarning) as said:
-        found = encoding(new)
-    assert found.tolist() == [[TABLE.age.median(), 0, 0, 0, gaps.hours.median(), 1, 1, 0]]
-    assert re.search("'age'.*median.*'role'.*'Lodger'", " ".join(str(w.message) for w in said))
+    new = pd.DataFrame({"age": [30], "role": "?", "hours": [None], "school": "Basic"})
+    assert encoding(new).tolist() == [[30, 1, 0, 0, gaps.hours.median(), 1, 1, 0]]
+    for change, message in [
+        ({"age": None}, "'age' has what the fit never saw.*an empty cell"),
+        ({"role": "Lodger"}, "'role' has what the fit never saw in 1 of 1 rows.*'Lodger'"),
+        ({"school": "basic"}, "'basic'. Write them as the fit's categories, such as 'Basic'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            encoding(new.assign(**change))
+
+
+def test_a_column_with_rare_categories_takes_new_ones_at_about_their_rate():
+    towns = pd.Series(np.random.default_rng(0).zipf(1.7, 4000)).map("town {}".format).to_frame()
+    encoding = tcr.moments(towns[:2000]).encoding
+    new = ~towns[0][2000:].isin(towns[0][:2000])
+    assert new.sum() > 20 and (encoding(towns[2000:]).sum(axis=1) == ~new).all()
+    with pytest.raises(ValueError, match=r"never saw.*'Town 1'"):
+        encoding(towns[2000:].replace("town 1", "Town 1"))
+
+
+def test_an_encoding_of_format_2_reads_cells_as_it_did():
+    encoding = Encoding((Column("role", ("Husband", "Wife")),))
+    with pytest.warns(UserWarning, match="never saw"):
+        found = encoding(pd.DataFrame({"role": ["wife.", "Lodger"]}))
+    assert found.tolist() == [[0, 1], [0, 0]]
+
+
+def test_a_name_that_stands_twice_is_refused_only_if_it_is_used():
+    eraser, spare = tcr.erasers.leace(FRAME, CONCEPT), pd.DataFrame(X[:, :2], columns=["e", "e"])
+    assert_allclose(eraser(pd.concat([FRAME, spare], axis=1)), ERASED, atol=1e-4)
+    with pytest.raises(ValueError, match="several columns named b"):
+        eraser(pd.concat([FRAME, FRAME.b], axis=1))
 
 
 @pytest.mark.parametrize(
@@ -144,22 +169,23 @@ def test_unseen_categories_and_empty_cells_are_said():
     [
         (TABLE.age.astype(str).mask(TABLE.index == 7, "4o"), "'4o' in place of a number in row 7"),
         (TABLE.age.map("${},000".format), "in place of a number in row 0"),
-        (TABLE.index.map("person {}".format), "200 different values in 200 rows"),
-        (pd.to_datetime(TABLE.age, unit="D"), "values of type datetime"),
+        (TABLE.index.map("person {}".format), "identifiers or free text"),
+        (pd.to_datetime(TABLE.age, unit="D"), "dates"),
     ],
 )
 def test_a_column_that_is_neither_numbers_nor_categories_is_refused(column, message):
-    with pytest.raises(ValueError, match=f"'odd' has .*{message}.*astype"):
-        tcr.describe(TABLE.assign(odd=column), MALE)
+    mend = re.escape(".drop(columns=['odd', 'blank'])")
+    with pytest.raises(ValueError, match=f"'odd' has .*{message}.*no values.*{mend}.*astype"):
+        tcr.describe(TABLE.assign(odd=column, blank=np.nan), MALE)
 
 
 def test_test_rows_teach_the_encoding_nothing():
     test = SPLIT == "test"
     other = TABLE.assign(role=TABLE.role.mask(test, "Lodger"), hours=TABLE.hours.mask(test))
-    with warnings.catch_warnings(action="ignore"):
-        one, two = (as_dataset(own, MALE, split=SPLIT).for_fitting(0) for own in (TABLE, other))
-        assert (two.features == two.encoding(other).astype(np.float32)).all()
-    assert one.encoding == two.encoding and "role=Lodger" in two.notes[-1]
+    one, two = (as_dataset(own, MALE, split=SPLIT).for_fitting(0) for own in (TABLE, other))
+    assert (two.features == two.encoding(other).astype(np.float32)).all()
+    assert one.encoding.outputs == two.encoding.outputs and "role=Lodger" in two.notes[-1]
+    assert [c.fill for c in one.encoding.columns] == [c.fill for c in two.encoding.columns]
 
 
 def test_the_columns_that_carry_a_concept_are_named_and_no_others():
@@ -278,14 +304,12 @@ def test_a_masked_array_is_refused():
     assert tcr.describe(np.ma.array(X), TASK).scores == tcr.describe(X, TASK).scores
 
 
-def test_spellings_that_become_one_category_are_named():
-    def table(*words):
-        return FRAME.assign(gene=["aB", *np.array(words)[CONCEPT[1:]]])
-
-    assert tcr.describe(table("AA", "BB"), CONCEPT).scores[0] > 0.999
-    for words in (("AA", "Aa"), ("?", "None")):
-        with pytest.warns(UserWarning, match=re.escape("such as {!r} and {!r}".format(*words))):
-            tcr.describe(table(*words), CONCEPT)
+@pytest.mark.parametrize(
+    "words", [("AA", "Aa"), ("?", "None"), ("NA", None), ("St", "St."), ("A-b", "A–b")]
+)
+def test_different_spellings_stay_different_categories(words):
+    table = FRAME.assign(gene=["aB", *np.array(words, object)[CONCEPT[1:]]])
+    assert tcr.describe(table, CONCEPT).scores[0] > 0.999
 
 
 def test_a_column_of_yes_and_no_takes_no_other_code(tmp_path):

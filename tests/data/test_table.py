@@ -61,8 +61,7 @@ def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
         "f_10",
         "f_11",
     ]
-    with pytest.warns(UserWarning, match="also takes features"):
-        assert load(columns, features="f*").features.shape == (200, 8)
+    assert "from features, f_1, f_2, f_10, f_11." in load(columns, features="f*").notes[0]
     mixed = columns | {"f_hours": ROWS.features[:, 0], "f_age": ROWS.features[:, 1]}
     assert load(mixed, features="f_*").names.columns[3:] == ["f_11", "f_hours", "f_age"]
 
