@@ -54,7 +54,7 @@ from ._inputs import (
     warn_of_light_weights,
     widen,
 )
-from ._labels import Labels, MissingLabelError, encode, few_whole_values, labels
+from ._labels import AmbiguousLabelError, Labels, MissingLabelError, encode, labels
 from ._limits import MOST_CLASSES, check_width
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt

@@ -103,11 +103,17 @@ def join(parts: Sequence[Concepts]) -> Concepts:
 
 
 def as_concepts(
-    concepts: Any, rows: tuple[int, ...], name: str, used: Any = True, like: Layout | None = None
+    concepts: Any,
+    rows: tuple[int, ...],
+    name: str,
+    used: Any = True,
+    like: Layout | None = None,
+    batch: bool = False,
 ) -> Concepts:
     """Encode the argument called `name`, for features with the given row shape.
 
-    `like` is the layout of other rows of the same concepts, whose classes these must use.
+    `like` is the layout of other rows of the same concepts, whose classes these must use. A `batch`
+    has other rows too, so its floats keep their values however few they are.
     """
     if isinstance(concepts, Concepts):
         return concepts
@@ -116,7 +122,8 @@ def as_concepts(
 
     def block(values: Any, index: int, argument: str, title: str | None) -> Concepts:
         classes = like[index].classes if like and index < len(like) else None
-        return _block(values, rows, argument, title, used, classes, index)
+        whole = like is None and not batch
+        return _block(values, rows, argument, title, used, classes, index, whole)
 
     if isinstance(concepts, Mapping) or hasattr(concepts, "columns"):
         parts = [
@@ -125,8 +132,8 @@ def as_concepts(
         ]
     else:
         values: Any = concepts if isinstance(concepts, Labels) else label_array(concepts)
-        own_classes = isinstance(values, np.ndarray) and values.dtype.kind != "f"
-        if own_classes and values.ndim == len(rows) + 1 and len(values) == rows[0]:
+        concrete = isinstance(values, np.ndarray)
+        if concrete and values.ndim == len(rows) + 1 and len(values) == rows[0]:
             columns = range(values.shape[-1])
             parts = [block(values[..., i], i, f"{name}[..., {i}]", None) for i in columns]
         else:
@@ -144,6 +151,7 @@ def _block(
     used: Any,
     classes: Classes | None,
     first: int,
+    whole: bool,
 ) -> Concepts:
     """One array's concepts: one if it has a title, else one per column, numbered from `first`."""
     values = values if isinstance(values, Labels) else label_array(values)
@@ -151,7 +159,8 @@ def _block(
     values = jax.tree.map(lambda leaf: spread_over(leaf, rows, argument, trailing), values)
     if trailing and np.ndim(used):
         used = used[..., None]
-    encoded = encode(values, argument, classes=classes, used=used)
+    single = not trailing or values.shape[-1] == 1
+    encoded = encode(values, argument, classes=classes, used=used, whole=whole and single)
     table = jax.tree.map(lambda leaf: leaf.reshape(int(np.prod(rows)), -1), encoded)
     xp: Any = jnp if is_traced(table) else np
     count, known = table.shape[1], table.known

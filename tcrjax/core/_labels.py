@@ -14,8 +14,7 @@ from ._compile import is_traced
 from ._frames import index_of
 from ._inputs import as_array, as_numbers, check_count, first_row
 from ._limits import check_classes
-from ._warn import warn
-from ._words import MISSING_TEXT
+from ._words import ANSWERS, MISSING_TEXT, class_key, is_gap, shown
 
 Kind = Literal["classes", "continuous"]
 Classes = tuple[Any, ...]
@@ -33,6 +32,24 @@ class MissingLabelError(ValueError):
             f"{self.args[0]} Mend it, or mask such rows with `tcr.labels(values, ignore=...)`: "
             f"`float('nan')` names missing labels and {PADDING} names padding."
         )
+
+
+class AmbiguousLabelError(ValueError):
+    """Labels that could be read in two ways. Files word the mend in their own terms."""
+
+    def __init__(self, name: str, found: str, mend: str | None = None) -> None:
+        super().__init__(name, found, mend)
+        self.name, self.found, self.mend = name, found, mend
+
+    def advice(self, classes: str, continuous: str) -> str:
+        """The mend, given how to declare each kind."""
+        if self.mend:
+            return f"{self.mend} Or to keep every value as a class, write {classes}."
+        return f"Say which: write {classes} or {continuous}."
+
+    def __str__(self) -> str:
+        ways = (f"`tcr.labels(values, kind={kind!r})`" for kind in ("classes", "continuous"))
+        return f"`{self.name}` has {self.found}. {self.advice(*ways)}"
 
 
 class Labels(eqx.Module):
@@ -80,8 +97,10 @@ def labels(
     """Encode labels as a pytree that is accepted wherever labels are, also under `jit`.
 
     Args:
-        values: one label per row. Booleans, integers and text are classes; floats are continuous.
-        kind: "classes" or "continuous", to overrule that.
+        values: one label per row. Booleans, integers, text and floats of two values are classes,
+            and other floats are continuous.
+        kind: "classes" or "continuous", to overrule that. Values that could well be either, such
+            as 1.0, 2.0 and 3.0, are refused without it.
         num_classes: declares the classes to be 0 to `num_classes - 1`. Traced integers need it.
         ignore: a label, or a list of labels, that means "unknown". `float("nan")` stands for any
             missing value. Such rows are masked for this concept alone.
@@ -105,15 +124,6 @@ def labels(
     return encoded
 
 
-def few_whole_values(values: np.ndarray) -> int:
-    """How many values these floats take, if they are as few and as whole as classes. Else 0."""
-    if (values[:MANY_CLASSES] % 1).any():
-        return 0
-    found = np.unique(values)
-    few = len(found) <= min(MOST_FLOAT_CLASSES, max(2, len(values) / 2))
-    return len(found) if few and not (found % 1).any() else 0
-
-
 def label_array(values: Any) -> Any:
     """Labels as an array, without NumPy turning a gap among integers or text into data."""
     gaps_need_objects = isinstance(values, list | tuple) or hasattr(values, "isna")
@@ -131,8 +141,12 @@ def encode(
     classes: Classes | None = None,
     ignore: Any = None,
     used: Any = True,
+    whole: bool | None = None,
 ) -> Labels:
-    """`labels` for the argument called `name`. Rows where `used` is false may hold anything."""
+    """`labels` for the argument called `name`. Rows where `used` is false may hold anything.
+
+    Two floats are two classes only in the `whole` of one label, which by default is any vector.
+    """
     if isinstance(values, Labels):
         return values
     array = label_array(values)
@@ -151,39 +165,54 @@ def encode(
     if missing is None:
         return _encode_traced(array, name, continuous, classes, known)
 
-    if not continuous and array.dtype.kind in "if":
-        missing = missing | (array == PADDING)
     wanted = np.broadcast_to(True if is_traced(used) else used, array.shape)
     wanted = wanted if known is None else wanted & known
+    if array.dtype.kind in "if" and not continuous:
+        missing = missing | (array == PADDING)
     # With traced weights a gap cannot be judged here; it becomes NaN unless its weight is 0.
     if (missing & wanted).any() and not is_traced(used):
         raise MissingLabelError(
             f"`{name}` has a missing, infinite or padding label in {first_row(missing & wanted)}."
         )
-    # As one number, two classes lose nothing.
-    if continuous and kind is None and (count := few_whole_values(array[wanted & ~missing])) > 2:
-        warn(
-            f"`{name}` holds floats with only {count} whole values, which are taken as one "
-            "quantity. If they are classes, most of what tells them apart is then missed. Say "
-            "which with `tcr.labels(..., kind='classes')` or `kind='continuous'`."
-        )
+    present = wanted & ~missing
+    if kind is None and classes is None:
+        found, count = np.unique(array[present]), int(present.sum())
+        _refuse_ambiguous(found, count, name)
+        whole = array.ndim == 1 if whole is None else whole
+        if continuous and whole and len(found) == 2 <= count / 2:
+            return encode(values, name, "classes", None, ignore, used)
     if continuous:
         return Labels(
             as_numbers(np.where(missing, np.nan, as_numbers(array, name)), name), known, None
         )
-    encoded = _encode_classes(array, name, classes, known, wanted & ~missing)
-    if kind is classes is None and array.dtype.kind in "iu" and _is_a_range(encoded.classes or ()):
-        warn(
-            f"`{name}` holds integers like ages or years, which are taken as unordered classes. If "
-            "they are a quantity, pass floats. If not, use `tcr.labels(..., kind='classes')`."
-        )
-    return encoded
+    return _encode_classes(array, name, classes, known, present)
 
 
-def _is_a_range(classes: Classes) -> bool:
-    """Whether they fill a long run of numbers that does not start where class numbers do."""
-    first, last = classes[0], classes[-1]
-    return len(classes) > LONG_RUN and first >= LATE_START and last - first < 2 * len(classes)
+def _refuse_ambiguous(found: np.ndarray, rows: int, name: str) -> None:
+    """The one rule for what needs a `kind`, from a label's distinct values in order."""
+    if found.dtype.kind in "UT":
+        spellings: dict[str, str] = {}
+        keys = {word: class_key(word) for word in found.tolist()}
+        answers = set(keys.values()) <= set(ANSWERS)
+        for word, key in keys.items():
+            if is_gap(word):
+                gap = f"{shown(word)}, which may mean that a label is missing"
+                raise AmbiguousLabelError(name, gap, "If so, name it in `ignore`.")
+            if (other := spellings.setdefault(ANSWERS[key] if answers else key, word)) != word:
+                both = f"{shown(other)} and {shown(word)}, which may be one class"
+                raise AmbiguousLabelError(name, both, "If so, spell them alike.")
+        return
+    if len(found) < 3 or (found % 1).any():
+        return
+    first, last = int(found[0]), int(found[-1])
+    if found.dtype.kind in "iu":  # a long run that does not start where class numbers do, as ages
+        unclear = len(found) > LONG_RUN and first >= LATE_START and last - first < 2 * len(found)
+    else:
+        numbering = first in (0, 1) and last - first + 1 == len(found)
+        unclear = len(found) <= rows / 2 and (len(found) <= MOST_FLOAT_CLASSES or numbering)
+    if unclear:
+        span = f"{len(found)} whole values from {found[0]} to {found[-1]}"
+        raise AmbiguousLabelError(name, f"{span}, which may be classes or a quantity")
 
 
 def _is_missing(label: Any) -> bool:
@@ -215,12 +244,15 @@ def _encode_classes(
     array: np.ndarray, name: str, classes: Classes | None, known: Any, wanted: np.ndarray
 ) -> Labels:
     found, positions = np.unique(array[wanted], return_inverse=True)
-    names = found.astype(int).tolist() if found.dtype == bool else found.tolist()
+    names = [
+        int(own) if isinstance(own, bool | float) and own % 1 == 0 else own
+        for own in found.tolist()
+    ]
     if classes is None:
         if len(names) > max(MANY_CLASSES, len(positions) / 2):
             raise ValueError(
                 f"`{name}` has {len(names)} classes in {len(positions)} rows, like an identifier "
-                "or a measurement. If it is a quantity, pass it as floats."
+                "or a measurement. If it is a quantity, use `tcr.labels(..., kind='continuous')`."
             )
         classes = (0, 1) if array.dtype == bool else tuple(names)
     if not classes:

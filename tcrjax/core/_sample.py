@@ -112,6 +112,7 @@ def as_sample(
     name: str = "concepts",
     like: Layout | None = None,
     features_name: str = "features",
+    batch: bool = False,
 ) -> Sample:
     """Check a public call's arguments; `name` is what that call names its labels."""
     features = as_features(features, features_name)
@@ -119,7 +120,7 @@ def as_sample(
     weights = as_weights(weights, rows)
     used = weights != 0
     check_range(features, features_name, used)
-    encoded = checked_concepts(concepts, rows, name, used, like)
+    encoded = checked_concepts(concepts, rows, name, used, like=like, batch=batch)
     features = as_rows(features)
     warn_of_unsquarable(features, used, features_name)
     return Sample(features, encoded, weights.reshape(-1))
@@ -162,9 +163,9 @@ def closely_padded(rows: T, tokens: int = 1) -> T:
 
 
 def checked_concepts(
-    concepts: Any, rows: tuple[int, ...], name: str, used: Any, like: Layout | None = None
+    concepts: Any, rows: tuple[int, ...], name: str, used: Any, **how: Any
 ) -> Concepts:
-    encoded = as_concepts(concepts, rows, name, used, like)
+    encoded = as_concepts(concepts, rows, name, used, **how)
     if not all(concept.classes for concept in encoded.layout):
         warn_of_unsquarable(encoded.columns, used, name)
     if encoded.known is not None and not is_traced(encoded.known, used):

@@ -300,13 +300,6 @@ def _as_labels(concepts: Concepts) -> list[tuple[str, Labels]]:
         one = concepts.select([index])
         values: Any = np.asarray(one.columns)
         known: Any = None if one.known is None or one.known.all() else np.asarray(one.known)[:, 0]
-        # As a number, a rare 0.0 or 1.0 would have a low R² however well it is read.
-        if (
-            classes is None
-            and width == 1
-            and len(two := np.unique(values[... if known is None else known])) == 2
-        ):
-            classes, values = tuple(two.tolist()), values == two[1]
         if classes is not None:
             codes = values.argmax(axis=1) if width > 1 else (values[:, 0] == 1) * (len(classes) - 1)
             values = np.where(True if known is None else known, codes, -1).astype(np.int32)

@@ -1,6 +1,5 @@
 """Train, validation and test rows."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -78,22 +77,9 @@ def labelled_sample(
     return sample.with_concepts(sample.concepts, tasks)
 
 
-def _warn_of_float_classes(sample: Sample) -> None:
-    for index, concept in enumerate(sample.layout):
-        single = concept.classes is None and concept.width == 1 and not is_traced(sample.concepts)
-        if single and np.isin(sample.concepts.select([index]).columns, (0, 1)).all():
-            warnings.warn(
-                f"Concept {concept.name!r} holds only 0.0 and 1.0, but floats are continuous "
-                "and form no groups. Pass integers to measure the worst group.",
-                stacklevel=4,
-            )
-
-
 def as_splits(features: Any, concept: Any, task: Any, split: Any, weights: Any) -> Splits:
     features = as_features(features)
     sample = labelled_sample(features, concept, task, weights)
-    if task is not None:
-        _warn_of_float_classes(sample)
     return split_sample(sample, split, features.shape[:-1])
 
 

@@ -91,7 +91,7 @@ def rows_at(site: str, values: Any, batch: Batch) -> Rows:
     values, used = tokens_at(site, np.asarray(on_host(values)), batch.mask)
     used = np.asarray(used)
     try:
-        concepts = as_concepts(batch.concept, used.shape, "concept", used)
+        concepts = as_concepts(batch.concept, used.shape, "concept", used, batch=True)
     except ValueError as error:
         raise ValueError(f"At the site {site!r}, {error}") from error
     features = values[used].astype(np.promote_types(values.dtype, np.float32))

@@ -3,22 +3,18 @@
 import functools
 from typing import Any
 
-import numpy as np
 from jaxtyping import Array, Float
 
 from tcrjax.core import (
     Concept,
     Concepts,
-    Labels,
     Layout,
     Sample,
     as_concepts,
     centre,
     gram_rows,
-    is_traced,
     map_rows,
     safe_divide,
-    warn,
     xp,
 )
 
@@ -37,19 +33,9 @@ def with_given(sample: Sample, given: Any, rows: tuple[int, ...]) -> Sample:
             f"`given` holds {len(label.layout)} labels. Pass one, or combine their classes with "
             "`tcr.evaluation.intersect`."
         )
-    if not (label.layout[0].classes or isinstance(given, Labels) or is_traced(label)):
-        _warn_of_two_values(np.asarray(label.columns))
     known = None if label.known is None else label.known.all(axis=1, keepdims=True)
     one = Concept(GIVEN, label.columns.shape[1], label.layout[0].classes)
     return sample.with_concepts(sample.concepts, Concepts(label.columns, known, Layout([one])))
-
-
-def _warn_of_two_values(columns: np.ndarray) -> None:
-    if columns.shape[1] == 1 and len(np.unique(columns[np.isfinite(columns)])) == 2:
-        warn(
-            "The given label holds floats of only two values, which are taken as one quantity, so "
-            "its two classes are pooled. To keep them apart, pass it as integers."
-        )
 
 
 def separate(sample: Sample, index: int) -> tuple[Sample, Concepts]:

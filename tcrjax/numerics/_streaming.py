@@ -44,7 +44,7 @@ def moments(features: Any, concept: Any = None, *, weights: Any = None) -> Momen
     True
     """
     features = lazy_features(features)
-    labels = labels_only(features, concept, weights)
+    labels = labels_only(features, concept, weights, batch=True)
     if labels.concepts.known is not None and len(labels.layout) > 1:
         raise ValueError(
             "`concept` holds several concepts with ignored labels, whose rows differ and cannot "
@@ -61,7 +61,7 @@ def lazy_features(features: Any) -> Any:
     return features
 
 
-def labels_only(features: Any, concept: Any, weights: Any) -> Sample:
+def labels_only(features: Any, concept: Any, weights: Any, batch: bool = False) -> Sample:
     """The checked labels and weights of `lazy_features`, as a sample of width 0."""
     rows = features.shape[:-1]
     weights = as_weights(weights, rows)
@@ -69,7 +69,7 @@ def labels_only(features: Any, concept: Any, weights: Any) -> Sample:
     nothing: Any = np.zeros((weights.size, 0), dtype)
     concepts = Concepts(nothing, None, Layout())
     if concept is not None:
-        concepts = checked_concepts(concept, rows, "concept", weights != 0)
+        concepts = checked_concepts(concept, rows, "concept", weights != 0, batch=batch)
     return Sample(nothing, concepts, weights.reshape(-1))
 
 

@@ -39,7 +39,7 @@ def recoverability(
     check_aligned(test_features=test_features, concepts=test_concepts, weights=test_weights)
     train_features, encoding = from_frame(train_features)
     test_features = from_frame(test_features, encoding)[0]
-    train = as_sample(train_features, train_concepts, train_weights, "train_concepts")
+    train = as_sample(train_features, train_concepts, train_weights, "train_concepts", batch=True)
     test = as_sample(test_features, test_concepts, test_weights, "test_concepts", train.layout)
     if train.features.shape[1] != test.features.shape[1] or train.layout != test.layout:
         raise ValueError(

@@ -86,14 +86,14 @@ def test_features_are_any_list_or_pattern(run, flags):
 
 
 def test_a_table_as_the_adult_census_is_published(run):
-    """No header, a space after each comma, ? for a gap, and a stop after some labels."""
-    people = TABLE.assign(sex=PEOPLE.sex + np.where(PEOPLE.index < 100, "", "."))
+    """No header, a space after each comma, ? for a gap, and a stop after each label."""
+    people = TABLE.assign(sex=PEOPLE.sex + ".")
     text = people.to_csv(index=False, header=False, na_rep="?").replace(",", ", ")
     Path("adult.data").write_text(f"|1x3 Cross validator\n{text}")
     refused = run("describe adult.data --concepts sex").err
     assert re.search("no header, so no column 'sex'.*one of: column_0, .*column_4", refused)
     found = run("describe adult.data --concepts column_4 --json").json()
-    assert found["classes"] == [["Female", "Male"]]
+    assert found["classes"] == [["Female.", "Male."]]
     assert_allclose(found["scores"], [r_squared(by_hand(TABLE), MALE)], 1e-3)
 
 

@@ -147,11 +147,6 @@ def test_the_factor_that_classes_take_from_r_squared_is_said():
         assert tcr.describe(perfect, CONCEPT, given=np.arange(200) % 25).scores[0] > 0.8
 
 
-def test_a_given_of_two_floats_is_noticed():
-    with pytest.warns(UserWarning, match="two classes are pooled"):
-        tcr.erasers.leace(FEATURES, CONCEPT, given=1.0 * TASK)
-
-
 def test_weights_that_add_up_to_one_erase_as_much_as_ones_and_are_noticed_by_probes():
     random = np.random.default_rng(0)
     concept, task = random.integers(0, 2, 3000), random.integers(0, 3, 3000)

@@ -1,7 +1,6 @@
 """Data frames: columns by name, rows by index, and text."""
 
 import re
-import warnings
 
 import jax
 import numpy as np
@@ -232,17 +231,6 @@ def test_sparse_matrices_vectors_in_cells_and_saved_bfloat16_are_features(tmp_pa
     assert_allclose(found.scores, [r_squared(X, CONCEPT)], 1e-2)
 
 
-def test_classes_saved_as_floats_are_noticed():
-    floats = np.arange(200.0) % 3
-    for call in (tcr.erasers.leace, tcr.describe, lambda _, values: tcr.labels(values)):
-        with pytest.warns(UserWarning, match="only 3 whole values.*kind='classes'") as said:
-            call(X, floats)
-        assert said[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        for quiet in (floats + 0.5, floats % 2, tcr.labels(floats, kind="continuous")):
-            tcr.describe(X, quiet)
-
-
 def test_a_table_with_text_is_judged_whatever_its_units_and_rare_values():
     row = np.arange(200)
     table = TABLE.assign(
@@ -285,16 +273,6 @@ def test_a_column_too_small_to_square_is_named(scale):
         tcr.describe(X * [1, scale, 1, 1], CONCEPT)
     with pytest.warns(UserWarning, match="Column 0 of `concepts` peaks at"):
         tcr.describe(X, X[:, 0] * scale)
-
-
-def test_ages_saved_as_integers_are_noticed():
-    ages = 18 + np.arange(200) % 60
-    with pytest.warns(UserWarning, match="like ages or years"):
-        tcr.labels(ages)
-    with pytest.warns(UserWarning, match="60 classes, and the features only 4"):
-        tcr.erasers.leace(X, ages - 18)
-    with warnings.catch_warnings(action="error"):
-        tcr.labels(ages - 18), tcr.labels(ages, kind="classes"), tcr.labels(ages * 1.0)
 
 
 def test_a_masked_array_is_refused():

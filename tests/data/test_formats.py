@@ -64,9 +64,9 @@ def several_batches(monkeypatch):
     monkeypatch.setattr(_table, "BATCH_ROWS", 6)
 
 
-def read(path, *labels, features="features", concept="label"):
+def read(path, *labels, features="features", concept="label", kind=""):
     table = read_table(path, labels)
-    found = select(table, Columns([concept], features), splits=True)
+    found = select(table, Columns([concept + kind], features), splits=True)
     return read_features(table, found), found.concepts[table.find(concept)].values, found.split
 
 
@@ -109,10 +109,13 @@ def test_csv_as_people_save_it(tmp_path, seed):
     def spelled(word):
         return random.choice([word, word.upper(), f" {word} "])
 
+    def padded(word):
+        return random.choice([word, word, f" {word} "])
+
     header = [*(f"f_{index}" for index in range(width)), spelled("label"), spelled("split")]
     splits = ["train", random.choice(["val", "dev", "validation"]), "test"]
     lines = [
-        [*(f"{x:.9g}".replace(".", mark) for x in row), spelled(CLASSES[c]), spelled(splits[s])]
+        [*(f"{x:.9g}".replace(".", mark) for x in row), padded(CLASSES[c]), spelled(splits[s])]
         for row, c, s in zip(features, label, split, strict=True)
     ]
     order = random.permutation(width + 2)
@@ -208,7 +211,7 @@ def test_a_header_from_savetxt_loses_no_feature(tmp_path, how, mark):
     np.savetxt(
         tmp_path / "x.txt", np.c_[features, label, split], header=header, comments=mark, **how
     )
-    assert_same(read(tmp_path / "x.txt", features="f_*"), rows)
+    assert_same(read(tmp_path / "x.txt", features="f_*", kind=":classes"), rows)
 
 
 @pytest.mark.parametrize("top", ["", "4 2\n"])

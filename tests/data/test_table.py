@@ -21,20 +21,11 @@ def load(columns, concept="concept", task="task", **options):
     [
         {
             "concept": np.where(
-                EVERY_OTHER, np.array([" NO", "Yes "])[ROWS.concept], CLEAN["concept"]
+                EVERY_OTHER, np.array([" no", "yes "])[ROWS.concept], CLEAN["concept"]
             )
         },
         {"concept": CLEAN["concept"].astype("S")},
-        {"concept": np.where(EVERY_OTHER, CLEAN["concept"], ROWS.concept == 1)},
-        {"concept": np.where(EVERY_OTHER, np.array(["0", "Y"])[ROWS.concept], CLEAN["concept"])},
-        {"concept": np.array(["apple", "Pear"])[ROWS.concept]},
-        {
-            "concept": np.where(
-                EVERY_OTHER, np.array(["ｎｏ", "ｙｅｓ"])[ROWS.concept], CLEAN["concept"]
-            )
-        },
-        {"concept": np.array(["<=50K", ">50K", "<=50K.", ">50K."])[ROWS.concept + 2 * EVERY_OTHER]},
-        {"concept": np.array(["A-b", "d'E", "A–b", "d’E"])[ROWS.concept + 2 * EVERY_OTHER]},
+        {"concept": np.array(["Apple", "Pear"])[ROWS.concept]},
         {"task": ROWS.task.astype(float)},
         {"task": ROWS.task[:, None] == 1},
         {"split": np.where(ROWS.split == "val", "Validation ", ROWS.split)},
@@ -48,6 +39,23 @@ def test_ordinary_spellings_read_as_the_clean_file(change):
     )
     assert (found.split == clean.split).all() and (found.task.values == clean.task.values).all()
     assert (found.concepts[" Concept"].values == clean.concepts["concept"].values).all()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["no", "yes", "NO", "Yes"],
+        ["no", "yes", "False", "True"],
+        ["no", "yes", "0", "Y"],
+        ["no", "yes", "ｎｏ", "ｙｅｓ"],
+        ["A-b", "d'E", "A–b", "d’E"],
+    ],
+)
+def test_spellings_that_may_be_one_class_are_never_merged(words):
+    columns = CLEAN | {"concept": np.array(words)[ROWS.concept + 2 * EVERY_OTHER]}
+    with pytest.raises(ValueError, match="concept:classes"):
+        load(columns)
+    assert set(load(columns, "concept:classes").concepts["concept"].classes) == set(words)
 
 
 def test_a_pattern_takes_columns_in_numeric_order_and_never_a_label():
@@ -88,8 +96,11 @@ def test_faults_name_the_file_and_the_cause(change, message):
 def test_a_label_can_say_its_kind_and_several_can_share_one_option():
     age = 20 + np.arange(200) % 30
     columns = CLEAN | {"age": age, "half": ROWS.task / 2, "a,b:c": ROWS.concept}
-    assert "30 classes. If it is a quantity, write age:continuous." in load(columns, "age").notes[1]
-    found = load(columns, "AGE:continuous, concept:continuous", "half:classes", given="half")
+    with pytest.raises(ValueError, match=r"30 whole values.*age:classes or age:continuous"):
+        load(columns, "age")
+    found = load(
+        columns, "AGE:continuous, concept:continuous", "half:classes", given="half:continuous"
+    )
     assert (found.concepts["age"].values == age).all() and found.concepts["age"].classes is None
     assert (found.concepts["concept"].values == ROWS.concept).all()
     assert (found.task.classes, found.given.classes, found.names.given) == ((0, 0.5), None, "half")
