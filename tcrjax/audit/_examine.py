@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from tcrjax.core import Grid, Shown, seed_of, threads
 from tcrjax.erasers import Eraser, Progress, check_options, plan_for, quiet
@@ -20,6 +20,7 @@ from tcrjax.evaluation import (
     as_dataset,
     check_keywords,
     scorecard,
+    split_codes,
 )
 
 from ._count import Count, erasure_count
@@ -39,7 +40,6 @@ class Examination(Shown):
 
     Attributes:
         method: the eraser's name.
-        scorecard: `None` if the eraser saw every row.
         equivariance: `None` if the eraser cannot be fitted again.
 
     >>> found = tcr.audit.examine("leace", features, concept, split=split, procedure="covariance")
@@ -48,7 +48,7 @@ class Examination(Shown):
     """
 
     method: str
-    scorecard: Scorecard | None
+    scorecard: Scorecard
     attack: Attack
     equivariance: Equivariance | None
     dimensions: Dimensions
@@ -61,7 +61,7 @@ class Examination(Shown):
         return [*(line for part in parts for line in (*part._text(), "")), *self.notes]
 
     def _drawn(self) -> Shown:
-        return self.scorecard or self.attack
+        return self.scorecard
 
 
 def examine(
@@ -74,7 +74,7 @@ def examine(
     options: Mapping[str, Any] | None = None,
     procedure: str = "euclidean",
     maps: int = USUAL_MAPS,
-    seen: Int[np.ndarray, "n"] | None = None,
+    seen: Any = None,
     fitted_on: int | None = None,
     score_val: bool = True,
     progress: Progress = quiet,
@@ -87,7 +87,8 @@ def examine(
         procedure: the preset that counts erasures.
         maps: as for `equivariance`. Unless it is above 2, a method that trains is first tried
             after one map, which is enough if that changes its edit.
-        seen: 0, 1 or 2 as each row fitted the edit, chose it or did neither, if not as in `split`.
+        seen: "train", "val" or "test" as each row fitted the edit, chose it or did neither, or
+            one of these for all rows. A fitted edit needs either this or `split`.
         fitted_on: the number of rows that fitted it, if not all are here.
         labels: `task`, `given`, `split`, `source`, `weights` and `copies`. They and the rest are
             as for `tcr.fit` and `tcr.scorecard`.
@@ -98,12 +99,21 @@ def examine(
     """
     check_keywords(examine, labels)
     counting, seed = Procedure.preset(procedure), seed_of(key, "examine")
-    unknown = seen is None and labels.get("split") is None
     if not isinstance(eraser, str) and is_method(eraser):
         raise ValueError("`eraser` must be fitted already, or a method's name, such as 'leace'.")
+    split = features.split if isinstance(features, Dataset) else labels.get("split")
+    if not isinstance(eraser, str) and seen is None and split is None:
+        raise ValueError(
+            "Only rows that the eraser never saw can be scored. Pass the `split` that fitted it, "
+            "or `seen='test'` if it saw none of these rows."
+        )
     encoding = getattr(eraser, "encoding", None)
     data = as_dataset(features, concept, encoding=encoding, **labels).for_fitting(seed)
-    key, seen = jax.random.key(seed), data.split if seen is None else seen
+    key = jax.random.key(seed)
+    seen = np.broadcast_to(
+        data.split if seen is None else split_codes(seen, "seen"), data.split.shape
+    )
+    roles = _roles(data, seen, seed)
     plan = plan_for(eraser, data) if isinstance(eraser, str) else None
     conditional = getattr(plan or eraser, "conditional", False)
     conditional &= not plan or bool(data.task or data.given)
@@ -131,11 +141,8 @@ def examine(
         # Compiling and refitting keep one core busy, so the counts and the panel run meanwhile.
         counted = beside.submit(erasure_count, *rows, counting, **shared)
         ranks = beside.submit(dimensions, *rows, **shared)
-        panel = TEST in seen and beside.submit(
-            scorecard, data.noting(split=seen), edited, None, **how
-        )
+        panel = beside.submit(scorecard, data.noting(split=seen), edited, None, **how)
         progress("attacking with fresh rows", 1, 4)
-        roles = _roles(data, seen, seed)
         attack = fresh_attacker(eraser, *rows, roles=roles, fitted_on=fitted_on, **shared)
         progress("refitting in other coordinates", 2, 4)
         shared |= {"roles": _roles(data, data.split, seed), "task": task}
@@ -150,13 +157,9 @@ def examine(
                 f"edit. With over {USUAL_MAPS} maps, every condition number is tried."
             )
         progress("counting directions, and attacking with the scorecard's panel", 3, 4)
-        card = panel.result() if panel else None
+        card = panel.result()
     cautions = [text for text in attack.warnings if "fitted_on" not in text]
-    cautions += card.warnings if card else []
-    if not (plan or isinstance(features, Dataset)) and unknown:
-        cautions.append(
-            "The rows that fitted the eraser may be among the held-out ones. Pass `split`."
-        )
+    cautions += card.warnings
     if conditional:
         cautions.append(
             "The eraser removes only what goes beyond the task or label that it was given. "
@@ -181,9 +184,12 @@ def _is_trained(eraser: Eraser) -> bool:
 def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     """Validation rows attack and test rows judge. Without the former, the latter are halved."""
     seen, attacker, evaluation = (np.flatnonzero(split == part) for part in (TRAIN, VAL, TEST))
+    if len(evaluation) < (1 if len(attacker) else FEWEST_FRESH_ROWS):
+        raise ValueError(
+            f"{data.names.origin} has {len(evaluation)} rows that the eraser never saw. Audit it "
+            f"on at least {FEWEST_FRESH_ROWS} such rows."
+        )
     if not len(attacker):
-        # With too few fresh rows the eraser's own must serve, of which the audit then warns.
-        pool = evaluation if len(evaluation) >= FEWEST_FRESH_ROWS else np.arange(len(split))
-        half = data.take(pool).noting(task=None).draw(seed, (0.5, 0.5))
-        attacker, evaluation = pool[half == 0], pool[half == 1]
+        half = data.take(evaluation).noting(task=None).draw(seed, (0.5, 0.5))
+        attacker, evaluation = evaluation[half == 0], evaluation[half == 1]
     return {"eraser": seen, "attacker": attacker, "evaluation": evaluation}

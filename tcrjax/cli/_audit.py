@@ -26,6 +26,7 @@ def audit(
         str | None,
         typer.Option(metavar="NAME", help="Without --eraser, the method to fit. By default leace."),
     ] = None,
+    unseen: option.Unseen = False,
     procedure: Annotated[
         str,
         typer.Option(
@@ -42,4 +43,4 @@ def audit(
     """Check an erasure with fresh rows and other coordinates."""
     from tcrjax import workflows
 
-    return workflows.audit(*rows, eraser, method, procedure, maps, out, progress)
+    return workflows.audit(*rows, eraser, method, procedure, maps, out, progress, unseen)

@@ -8,7 +8,11 @@ from ._job import Rows, Summary, job
 from ._printing import print_scorecard
 
 
-@job(print_scorecard)
+def _missed(summary: Summary) -> bool:
+    return set(summary["verdicts"].values()) != {"removed"}
+
+
+@job(print_scorecard, missed=_missed)
 def check(
     rows: Rows,
     progress: option.Progress,
@@ -22,12 +26,17 @@ def check(
         typer.Option(metavar="NAME", help="The edited column or pattern, if not as in FILE."),
     ] = None,
     test_only: Annotated[
-        bool, typer.Option("--test-only", help="The validation rows chose the eraser: skip them.")
-    ] = False,
+        bool,
+        typer.Option(
+            "--test-only/--score-val",
+            help="Score the validation rows too only if they neither fitted nor chose the eraser.",
+        ),
+    ] = True,
+    unseen: option.Unseen = False,
 ) -> Summary:
     """Say whether an edit from any library removed a concept."""
     from tcrjax import data, workflows
 
     return workflows.check(
-        *rows, data.read_table(edited), out, edited_features, test_only, progress
+        *rows, data.read_table(edited), out, edited_features, test_only, progress, unseen
     )

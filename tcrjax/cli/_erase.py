@@ -40,4 +40,4 @@ def erase(
     """Erase a concept, and report what was and was not removed."""
     from tcrjax import workflows
 
-    return workflows.erase(rows.load(), method, rows.options, out, progress)
+    return workflows.erase(rows.load(), method, rows.options, out, progress, rows.table)

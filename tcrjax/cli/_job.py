@@ -53,13 +53,14 @@ def _read(
 ) -> Rows:
     from tcrjax import data, workflows
 
+    skip = missing == "skip"
+    table, split = workflows.with_split(data.read_table(file, labels, on, skip), split, skip)
     names = concept, features, task, split, source, intersect, given
     options = workflows.Options(
         seed, limit, own.get("pca"), option.parse_settings(own.get("settings"))
     )
-    skip = missing == "skip"
     columns = workflows.Columns(*names, skip, drop or (), copies)
-    return Rows(data.read_table(file, labels, on, skip), columns, options)
+    return Rows(table, columns, options)
 
 
 def job(

@@ -79,7 +79,8 @@ Split = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="The column of train, val and test. By default 'split', or else a seeded draw.",
+        help="The column of train, val and test, or a file such as erase's split.csv. By default "
+        "the column 'split'. Without one, a command that fits draws its own.",
     ),
 ]
 Source = Annotated[
@@ -117,6 +118,9 @@ OutFile = Annotated[
 ]
 AcceptLeakage = Annotated[
     bool, typer.Option("--accept-leakage", help="Use an eraser even though it missed its budget.")
+]
+Unseen = Annotated[
+    bool, typer.Option("--unseen", help="The eraser saw none of these rows, so all are scored.")
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace earlier output. An input is never replaced.")

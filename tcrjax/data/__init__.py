@@ -16,6 +16,6 @@ from ._saved import ERASER_FILE, SCRUBBER_FILE, load, load_eraser, read_notes, s
 from ._table import Table
 from ._whole_model import WholeModel
 from ._word_lists import word_labels, word_lists
-from ._write import as_npz, carried_columns, write_rows
+from ._write import as_csv, as_npz, carried_columns, write_rows
 
 __all__ = ["load", "save", "striped_digits"]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import re
 from collections.abc import Collection, Iterator, Sequence
 from shlex import quote
 from typing import Any
@@ -21,6 +22,7 @@ from ._table import Table
 # The search for keys that nobody named stays small beside the job.
 SAMPLED_ROWS, MOST_COLUMNS, LONGEST_KEY = 200, 20, 200
 FEWEST_KEYS, MOST_KEYS = 20, 500_000
+GUARD = re.compile(r"^'(?=[=+\-@])")  # what we write before text that a spreadsheet would run
 
 
 class Reordered(Stored):
@@ -99,7 +101,7 @@ def _keys(table: Table, name: str) -> list[str]:
     with table.locating(name):
         if values.ndim > 1:
             raise CellError(0, f"shape {values.shape[1:]}", "Give one key per row.")
-        keys = [unfloated(str(key).strip()) for key in values.tolist()]
+        keys = [unfloated(GUARD.sub("", str(key).strip())) for key in values.tolist()]
         if blank := [row for row, key in enumerate(keys) if key in ("", "nan")]:
             raise CellError(blank[0], "no key")
     return keys

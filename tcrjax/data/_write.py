@@ -161,6 +161,13 @@ def _for_spreadsheets(cells: pa.Array) -> pa.Array:
     return pc.if_else(formula, pc.binary_join_element_wise("'", cells, ""), cells)
 
 
+def as_csv(columns: Mapping[str, np.ndarray]) -> bytes:
+    cells = [_for_spreadsheets(plain_arrow(own)) for own in columns.values()]
+    header = _for_spreadsheets(pa.array(list(columns))).to_pylist()
+    pa.csv.write_csv(pa.table(cells, header), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
 def as_npz(columns: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()
     np.savez(buffer, **columns)

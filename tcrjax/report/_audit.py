@@ -22,7 +22,7 @@ def audit_page(summary: dict[str, Any]) -> str:
     return render(
         "audit.html",
         summary=summary,
-        card=summary["scorecard"] and scorecard_parts(summary["scorecard"]),
+        card=scorecard_parts(summary["scorecard"]),
         attack=attack_table(summary),
         attack_figure=auroc_figure(attack_rows(summary["attack"])),
         changes=result and changes_table(result),

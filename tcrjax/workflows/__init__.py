@@ -13,5 +13,6 @@ from ._embed import Encoding, embed
 from ._erase import erase
 from ._models import export, scrub, trace
 from ._output import Options, quiet
+from ._provenance import with_split
 from ._sweep import sweep
 from ._texts import Texts

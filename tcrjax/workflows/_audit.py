@@ -1,5 +1,6 @@
 """Audit one eraser on one file, and write the findings with their report."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ from tcrjax import report
 from tcrjax.audit import examine
 from tcrjax.core import plain
 from tcrjax.data import USUAL, Table, folded, listed, load_eraser, read_notes
-from tcrjax.evaluation import TEST, TRAIN, Dataset
+from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset
 
 from ._columns import Columns, find_concepts
 from ._dataset import about, load_dataset, verdicts
-from ._fitted import fitted_features
+from ._fitted import erased_concepts, fitted_features
 from ._output import Options, Progress, prepare_folder, quiet, write_outputs
-from ._provenance import fitting_count, recorded_split
+from ._provenance import are_its_rows, require_held_out, split_of, with_split
 
 
 def audit(
@@ -30,20 +31,27 @@ def audit(
     maps: int,
     out: Path,
     progress: Progress = quiet,
+    unseen: bool = False,
 ) -> dict[str, Any]:
-    """Write `audit.json` and `report.html`, and return the findings."""
+    """Write `audit.json` and `report.html`, and return the findings.
+
+    A `saved` eraser needs the split that fitted it, unless all these rows were `unseen` by it.
+    """
     if saved is not None and (method or options.settings):
         raise ValueError("--eraser is already fitted. Leave out --method and --set.")
+    if unseen and saved is None:
+        raise ValueError("--unseen is said of a fitted eraser. Name one with --eraser.")
     progress("preparing the eraser", 0, 4)
     prepare_folder(out)
     eraser, notes = (load_eraser(saved), read_notes(saved)) if saved else (method or "leace", {})
     wanted = None if columns.features == USUAL else columns.features
     fitted = fitted_features(table, saved, eraser, notes, wanted) if saved else None
-    data = load_dataset(table, _with_its_labels(table, columns, notes), options.seed, fitted)
-    known, cautions = {"fitted_on": data.counts()["train"]}, _other_concept(notes, data)
     if saved is not None:
-        data, known, caution = _its_rows(data, notes)
-        cautions += [f"{saved} does not record which rows fitted it, so {caution}"] * bool(caution)
+        table, columns = _with_its_split(table, columns, saved, notes, unseen)
+    data = load_dataset(table, _with_its_labels(table, columns, notes), options.seed, fitted)
+    known, cautions = {"fitted_on": data.counts()["train"]}, _other_concept(eraser, notes, data)
+    if saved is not None:
+        known = _its_rows(data, notes, unseen)
     if (limit := notes.get("limit", options.limit)) != options.limit:
         cautions.append(
             f"The eraser was made for a limit of {100 * limit:g}%, and is judged here at "
@@ -54,7 +62,7 @@ def audit(
     found = examine(eraser, data, key=key, procedure=procedure, progress=progress, **how)
 
     card, attack = found.scorecard, found.attack
-    read = [own.after.attackers for own in card.findings.values()] if card else []
+    read = [own.after.attackers for own in card.findings.values()]
     network = max((own["network"] for own in read if own), default=None)
     summary = about(data, options) | verdicts(card, data, found.method)
     summary |= {
@@ -85,24 +93,39 @@ def _with_its_labels(table: Table, columns: Columns, notes: dict[str, Any]) -> C
     return dataclasses.replace(columns, given=given) if given and given not in concepts else columns
 
 
-def _its_rows(data: Dataset, notes: dict[str, Any]) -> tuple[Dataset, dict[str, Any], str | None]:
-    """What each row was to a saved eraser, and what had to be assumed."""
-    seen, count, caution = recorded_split(notes, data.features), fitting_count(notes), None
-    if seen is not None:
-        among = f"are among the {count} that fitted the eraser"
-        data = data.noting(f"{(seen == TRAIN).sum()} rows of this file {among}.")
-    elif data.names.split:
-        count, caution = count or data.counts()["train"], "they are taken to be the train rows."
-    else:
-        seen = np.full_like(data.split, TEST)
-        caution = "they may be shared with the attacker. Mark them 'train' in a split column."
-    score_val = not notes.get("chosen_on_val", True)
-    return data, {"seen": seen, "fitted_on": count, "score_val": score_val}, caution
+def _with_its_split(
+    table: Table, columns: Columns, saved: Path, notes: dict[str, Any], unseen: bool
+) -> tuple[Table, Columns]:
+    """The split that was named, or else the one that `erase` wrote or read for this eraser."""
+    split, path = columns.split, split_of(saved)
+    same = path and are_its_rows(table, path)
+    if unseen and same:
+        raise ValueError(f"{saved} was fitted on {table.origin}. Leave out --unseen.")
+    if unseen:
+        return table, columns
+    if split is None and path and (same or (table.key and not table.find("split"))):
+        with contextlib.suppress(ValueError):  # its keys are those of other rows
+            table, split = with_split(table, str(path), columns.skip_missing)
+    elif split is None and notes.get("split") not in (None, "split"):
+        split = notes["split"]  # a column called 'split' is then another, and must not stand in
+    require_held_out(table, split, f"if these are the rows of the fit, {path or 'its split.csv'}")
+    return table, dataclasses.replace(columns, split=split)
 
 
-def _other_concept(notes: dict[str, Any], data: Dataset) -> list[str]:
-    erased = notes.get("concepts") or ()
-    known = {folded(part) for name in erased for part in (name, *name.split(" & "))}
+def _its_rows(data: Dataset, notes: dict[str, Any], unseen: bool) -> dict[str, Any]:
+    """What each row was to a saved eraser, as `examine` takes it."""
+    seen, count = data.split, notes.get("fitted_on")
+    if unseen:
+        seen = np.full_like(seen, TEST)
+    elif notes.get("fitted_on_val"):
+        seen = np.where(seen == VAL, TRAIN, seen)
+    count = count or int((seen == TRAIN).sum()) or None
+    return {"seen": seen, "fitted_on": count, "score_val": not notes.get("chosen_on_val", True)}
+
+
+def _other_concept(eraser: Any, notes: dict[str, Any], data: Dataset) -> list[str]:
+    known = set(map(folded, erased_concepts(eraser, notes)))
     others = [name for name in data.concepts if folded(name) not in known]
-    text = f"The eraser was fitted to erase {listed(erased)}, and not {listed(others)}."
-    return [text] * bool(erased and others)
+    if not (others and (erased := notes.get("concepts"))):
+        return []
+    return [f"The eraser was fitted to erase {listed(erased)}, and not {listed(others)}."]

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 import jax
@@ -11,17 +10,25 @@ import numpy as np
 
 from tcrjax import report
 from tcrjax.core import plain, row_identities
-from tcrjax.data import USUAL, Features, Table, check_order, choose_features, left_out, matched
-from tcrjax.evaluation import Dataset, scorecard
+from tcrjax.data import (
+    USUAL,
+    Features,
+    Table,
+    check_order,
+    choose_features,
+    folded,
+    listed,
+    matched,
+    matching,
+)
+from tcrjax.evaluation import TEST, Dataset, scorecard
 
 from ._columns import Columns, features_note, require_room
 from ._dataset import about, load_dataset, verdicts
 from ._output import Options, Progress, prepare_folder, quiet, write_outputs
+from ._provenance import require_held_out
 
-UNSPLIT = (
-    "There is no split column, so the eraser may have seen the rows that are taken as held out, "
-    "which would flatter it. Mark its rows 'train' and the others 'test'."
-)
+UNSEEN = "Every row is scored, since --unseen says that the eraser saw none."
 
 
 def check(
@@ -31,14 +38,20 @@ def check(
     edited: Table,
     out: Path,
     edited_name: str | None = None,
-    test_only: bool = False,
+    test_only: bool = True,
     progress: Progress = quiet,
+    unseen: bool = False,
 ) -> dict[str, Any]:
-    """Write `metrics.json` and `report.html`, and return the metrics."""
-    data = load_dataset(table, columns, options.seed)
-    if edited_name is None:
-        _refuse_unjudged(table, data, columns, edited)
-    rows, note = _edited_features(table, data, edited, edited_name, columns.features)
+    """Write `metrics.json` and `report.html`, and return the metrics.
+
+    Only the split's test rows are scored, unless all these rows were `unseen` by the eraser.
+    """
+    if not unseen:
+        require_held_out(table, columns.split, "the split.csv that `tcrjax erase` wrote")
+    data = load_dataset(table, columns, None if unseen else options.seed)
+    if unseen:
+        data = data.noting(UNSEEN, split=np.full(len(data.features), TEST))
+    rows, note, others = _edited_features(table, data, edited, edited_name, columns.features)
     own, theirs = row_identities(data.features), row_identities(rows[data.places])
     if np.array_equal(np.sort(own), np.sort(theirs)) and (own != theirs).any():
         raise ValueError(
@@ -49,29 +62,42 @@ def check(
     progress("attacking the features", 0, 1)
     key = jax.random.key(options.seed)
     card = scorecard(data, rows, None, key=key, limit=options.limit, score_val=not test_only)
-    warnings = [*card.warnings, *[UNSPLIT] * (not data.names.split)]
     summary = about(data.noting(note), options) | verdicts(card, data, "")
-    summary = plain(summary | {"edited": edited.origin, "warnings": warnings})
+    summary = plain(summary | {"edited": edited.origin, "warnings": card.warnings})
+    summary["unjudged"] = others
+    _judge_the_whole_file(summary)
     summary["verdict"] = summary["headlines"] + report.caveats(summary)
     return write_outputs(out, "metrics.json", summary, report.check_page(summary))
 
 
-def _refuse_unjudged(original: Table, data: Dataset, columns: Columns, edited: Table) -> None:
-    """A name or a date can give the concept away, so only the user may keep it from the verdict."""
-    names = data.names
-    parts = [*data.concepts, names.task, names.given, names.split, names.source, original.key]
-    unusable = left_out(original, columns.features, list(filter(None, parts)), columns.drop)
-    if held := [name for name in unusable if edited.find(name)]:
-        raise ValueError(
-            f"{edited.origin} still has columns that cannot be judged and may give the concept "
-            f"away. Remove them, or judge the others alone with --drop {quote(','.join(held))}."
+def _judge_the_whole_file(summary: dict[str, Any]) -> None:
+    """What is passed on is the file, so its unjudged columns overrule its features' verdict."""
+    others = summary["unjudged"]
+    held = set(map(folded, others))
+    for index, (name, own) in enumerate(summary["verdicts"].items()):
+        if shown := [part for part in name.split(" & ") if folded(part) in held]:
+            verdict = "not removed"
+            why = f"holds {listed(shown)} itself. Next: write the file without that."
+        elif others and own == "removed":
+            verdict = "not measurable"
+            why = (
+                f"also holds {listed(others)}, which no attacker was given. Next: write the file "
+                "without them, or have them attacked too with --edited-features '*'. Name a key "
+                "with --on, and a task with --task."
+            )
+        else:
+            continue
+        summary["verdicts"][name] = summary["scorecard"]["findings"][name]["verdict"] = verdict
+        summary["headlines"][index] = (
+            f'{name}: {verdict.upper()}. The verdict on the edited features alone is "{own}", but '
+            f"{summary['edited']} {why}"
         )
 
 
 def _edited_features(
     original: Table, data: Dataset, edited: Table, name: str | None, usual: str
-) -> tuple[np.ndarray, str]:
-    """The features of a file that holds an edit of `original`, and a note of what was read."""
+) -> tuple[np.ndarray, str, list[str]]:
+    """An edit of `original`'s features, a note of what was read, and the columns left unjudged."""
     if original.key and (edited.find(original.key) or not original.beside):
         edited = matched(original, edited)
     names, text = data.names.columns, data.encoding is not None and data.encoding.has_text
@@ -112,4 +138,10 @@ def _edited_features(
     both = dataclasses.replace(original, beside=(*original.beside, edited))
     check_order(both, {*names, *chosen.names})
     rows = edited.features(*chosen)
-    return rows, f"Edited f{features_note(edited, rows.shape, chosen)[1:]}"
+    # Leakage is measured beyond `within_name`, so that column adds nothing to it.
+    safe = filter(None, [original.key, data.names.split or "split", data.within_name])
+    known = {*chosen.names, *map(edited.find, safe)}
+    others = [
+        n for n in matching(edited.columns, "*") if n not in known and edited.count(n) == count
+    ]
+    return rows, f"Edited f{features_note(edited, rows.shape, chosen)[1:]}", others

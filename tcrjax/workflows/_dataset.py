@@ -39,16 +39,8 @@ def about(data: Dataset, options: Options) -> dict[str, Any]:
     }
 
 
-def verdicts(card: Scorecard | None, data: Dataset, method: str) -> dict[str, Any]:
-    """A summary's verdicts and their lines. There is no scorecard if the eraser saw every row."""
-    if card is None:
-        why = "NOT MEASURABLE. The eraser saw every row. Next: audit it on rows that it never saw."
-        return {
-            "verdicts": dict.fromkeys(data.concepts, "not measurable"),
-            "strongest_leakage": dict.fromkeys(data.concepts),
-            "scorecard": None,
-            "headlines": [f"{name}: {why}" for name in data.concepts],
-        }
+def verdicts(card: Scorecard, data: Dataset, method: str) -> dict[str, Any]:
+    """A summary's verdicts and their lines."""
     found, within = verdict_fields(card), data.within_name and repr(data.within_name)
     advice = functools.partial(next_method, method)
     return found | {"headlines": headlines(found["scorecard"], within, advice)}
@@ -69,17 +61,21 @@ def digest(*arrays: np.ndarray) -> str:
 
 
 def load_dataset(
-    table: Table, columns: Columns, seed: int, fitted: Features | None = None
+    table: Table, columns: Columns, seed: int | None, fitted: Features | None = None
 ) -> Dataset:
-    data = select(table, columns, splits=True, fitted=fitted)
+    """The rows with their split, or one drawn by `seed`. With no seed they have none."""
+    data = select(table, columns, splits=seed is not None, fitted=fitted)
     _check_labels(data)
     for name in (name for name, labels in data.concepts.items() if labels.classes is None):
         data = data.noting(f"The leakage of {name!r} is R², and it forms no groups.")
     if columns.intersect:
         data = data.noting(concepts={" & ".join(data.concepts): intersect(data.concepts)})
     notes = [f"The split is read from {data.names.split!r}."] * (data.split is not None)
-    data = data.noting(*notes, features=read_features(table, data)).for_fitting(seed)
-    return data.noting(*_overlap_notes(data)).with_carriers()
+    data = data.noting(*notes, features=read_features(table, data))
+    if seed is not None:
+        data = data.for_fitting(seed)
+        data = data.noting(*_overlap_notes(data))
+    return data.with_carriers()
 
 
 def _check_labels(data: Dataset) -> None:

@@ -38,11 +38,16 @@ class Options:
 
 
 def write_outputs(
-    out: Path, name: str, summary: Any, page: str, others: Mapping[str, bytes] | None = None
+    out: Path, name: str, summary: Any, page: str, others: Mapping[str, bytes | None] | None = None
 ) -> Any:
-    """Write a summary as JSON under `name`, its report and any other files, and return it."""
+    """Write a summary as JSON under `name`, its report and any other files, and return it.
+
+    A file whose content is `None` is deleted, since an earlier run's would pass for this one's.
+    """
     files = {name: as_json(summary).encode(), REPORT_FILE: page.encode(), **(others or {})}
-    write_files({out / own: content for own, content in files.items()})
+    write_files({out / own: content for own, content in files.items() if content is not None})
+    for own in (own for own, content in files.items() if content is None):
+        (out / own).unlink(missing_ok=True)
     return summary
 
 

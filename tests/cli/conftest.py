@@ -14,8 +14,12 @@ class Result(NamedTuple):
     err: str
 
     def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
+        """The summary, of a command whose status is 1 just when its answer is no."""
+        assert self.status in (0, 1), self.err
+        summary = json.loads(self.out)
+        unproven = "edited" in summary and set(summary["verdicts"].values()) != {"removed"}
+        assert self.status == bool(unproven or (summary.get("auto") and not summary["met"]))
+        return summary
 
 
 @pytest.fixture

@@ -23,8 +23,8 @@ def test_audit_gives_a_verdict_and_a_report_in_which_names_stay_text(run):
 
 
 @pytest.mark.slow
-def test_a_saved_erasers_rows_are_recognised_in_any_file(run):
-    assert run("erase rows.npz --concept concept --out saved").status == 0
+def test_a_saved_eraser_is_audited_on_its_split_or_on_unseen_rows(run):
+    assert run("erase rows.npz --concept concept --method leace --out saved").status == 0
     found = run(f"{AUDIT} rows.npz --eraser saved --json").json()
     assert found["rows"] == {"eraser": 100, "attacker": 50, "evaluation": 50}
     assert (found["warnings"], found["equivariance"]["equivariant"]) == ([], True)
@@ -32,12 +32,17 @@ def test_a_saved_erasers_rows_are_recognised_in_any_file(run):
     found = run("audit rows.npz --concept task --procedure covariance --eraser saved --json").json()
     assert found["warnings"][0] == "The eraser was fitted to erase concept, and not task."
 
-    backwards = {name: column[::-1] for name, column in ROWS._asdict().items()}
-    np.savez("other.npz", **backwards | {"split": ROWS.split, "video": np.arange(200) % 10})
+    np.savez("other.npz", **ROWS._asdict(), video=np.arange(200) % 10)
     found = run(f"{AUDIT} other.npz --overwrite --eraser saved --source video --json").json()
-    assert "100 rows of this file are among the 100 that fitted the eraser." in found["notes"]
     assert (found["attack"]["shared_rows"], found["attack"]["shared_sources"]) == (0, 10)
     assert "sources" in found["warnings"][0]
+
+    np.savez("new.npz", features=correlated(seed=1).features, concept=correlated(seed=1).concept)
+    found = run(f"{AUDIT} new.npz --overwrite --eraser saved --unseen --json").json()
+    assert (found["rows"]["eraser"], found["scorecard"]["findings"]["concept"]["rows"]) == (
+        100,
+        200,
+    )
 
 
 def test_an_edit_that_erases_nothing_is_found_out(run):
@@ -46,7 +51,6 @@ def test_an_edit_that_erases_nothing_is_found_out(run):
     found = run(f"{AUDIT} rows.npz --eraser idle.safetensors --json").json()
     assert found["verdict"][0].startswith("Still there")
     assert found["equivariance"] is None and found["verdicts"] == {"concept": "not removed"}
-    assert "does not record which rows" in found["warnings"][0]
 
 
 def test_sweep_runs_the_papers_construction_or_a_file(run):
@@ -80,6 +84,7 @@ def test_sweep_resumes_from_its_finished_chunks(run):
         ("sweep --set speed=3", "a procedure has only"),
         (f"{AUDIT} rows.npz --eraser absent", "absent"),
         (f"{AUDIT} rows.npz --eraser saved --method inlp", "already fitted"),
+        (f"{AUDIT} rows.npz --unseen", "Name one with --eraser"),
     ],
 )
 def test_mistakes_end_in_one_message(run, line, message):

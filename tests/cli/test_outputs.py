@@ -139,7 +139,7 @@ def test_results_are_extended_but_never_lost_to_another_job(run, refused, monkey
 
 
 def test_the_demo_replaces_only_what_it_wrote(run, refused, monkeypatch):
-    def erase(data, method, options, out, progress):
+    def erase(data, method, options, out, *_):
         touch(*(out / name for name in OUTPUTS["erase"]))
         return {"auto": True, "met": options.seed == 0}
 

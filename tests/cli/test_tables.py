@@ -47,7 +47,7 @@ def test_a_raw_table_is_erased_applied_checked_and_audited(run):
         assert_allclose(found, leace_map(rows[:100], MALE[:100])(rows), atol=2e-3)
 
     edited.sample(frac=1, random_state=0).to_csv("shuffled.csv", index=False)
-    checked = run(f"check {usual} --edited shuffled.csv --on id").json()
+    checked = run(f"check {usual} --edited shuffled.csv --on id --score-val").json()
     assert checked["strongest_leakage"] == erased["strongest_leakage"]
     PEOPLE.drop(columns="role").to_csv("dropped.csv", index=False)
     assert (
@@ -64,10 +64,10 @@ def test_a_raw_table_is_erased_applied_checked_and_audited(run):
 @pytest.mark.slow
 def test_an_audit_reads_the_table_as_its_eraser_does(run):
     PEOPLE.to_csv("people.csv", index=False)
-    run("erase people.csv --concept sex --drop id,rich --out erased")
+    run("erase people.csv --concept sex --drop id,rich --method leace --out erased")
     PEOPLE[PEOPLE.columns[::-1]].to_csv("turned.csv", index=False)
     found = run("audit turned.csv --concept sex --eraser erased --procedure covariance --json")
-    assert "100 rows of this file are among the 100" in " ".join(found.json()["notes"])
+    assert found.json()["rows"] == {"eraser": 100, "attacker": 50, "evaluation": 50}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,8 @@ def test_court_records_go_from_the_download_to_an_edited_table_in_two_commands(r
     before = r_squared(records["priors_count"].to_numpy()[:, :1], white)
     assert r_squared(edited[["priors_count"]].to_numpy(), white) < 0.02 < 0.1 < before
     edited.assign(name=records.name, dob=records.dob).to_csv("named.csv", index=False)
-    assert "alone with --drop name,dob." in run(f"check {usual} --edited named.csv").err
+    checked = run(f"check {usual} --edited named.csv --split erased/split.csv --json").json()
+    assert checked["unjudged"] == ["name", "dob"] and checked["verdicts"]["race"] != "removed"
 
 
 def test_numbers_can_be_declared_categories(run):
@@ -237,7 +238,7 @@ def test_equal_rows_can_be_different_people_and_negative_leakage_is_explained(ru
     drawn = np.random.default_rng(0).integers(0, 100, 200)
     np.savez("rows.npz", features=ROWS.features[drawn], concept=ROWS.concept[drawn])
     np.save("noise.npy", np.random.default_rng(0).normal(size=(200, 4)))
-    line = "check rows.npz --edited noise.npy --concept concept --json --overwrite"
+    line = "check rows.npz --edited noise.npy --concept concept --unseen --json --overwrite"
     usual, apart = run(line).json(), run(f"{line} --no-copies").json()
     assert usual["scorecard"]["copied"] > 0.5 and apart["scorecard"]["copied"] == 0
     assert min(apart["scorecard"]["findings"]["concept"]["after"]["attackers"].values()) < 0

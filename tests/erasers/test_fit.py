@@ -50,8 +50,11 @@ def test_a_comparison_and_an_examination_print_and_plot():
     assert str(found).startswith("Method ") and "its conditional form" in str(found)
     assert len(found.plot().axes) == 2
     eraser = tcr.erasers.leace(FEATURES[TRAIN], CONCEPT[TRAIN])
-    found = tcr.audit.examine(eraser, FEATURES, CONCEPT, given=TASK, procedure="covariance", maps=1)
-    assert "beyond the given label" in str(found) and "Pass `split`" in str(found)
+    how = {"given": TASK, "procedure": "covariance", "maps": 1}
+    with pytest.raises(ValueError, match="Pass the `split`"):
+        tcr.audit.examine(eraser, FEATURES, CONCEPT, **how)
+    found = tcr.audit.examine(eraser, FEATURES, CONCEPT, split=SPLIT, **how)
+    assert "beyond the given label" in str(found)
     assert found.plot().axes
 
 
