@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -219,7 +220,7 @@ def _any_spelling(word: str) -> str:
 def _word(cell: Any) -> str:
     if isinstance(cell, bytes):
         cell = cell.decode(errors="backslashreplace")
-    text = str(cell).strip()
+    text = unicodedata.normalize("NFC", str(cell).strip())  # macOS stores é as two characters
     return "" if not isinstance(cell, str) and is_gap(text) else text
 
 

@@ -21,7 +21,7 @@ from ._table import Table
 
 # The search for keys that nobody named stays small beside the job.
 SAMPLED_ROWS, MOST_COLUMNS, LONGEST_KEY = 200, 20, 200
-FEWEST_KEYS, MOST_KEYS = 20, 500_000
+FEWEST_KEYS = 20
 GUARD = re.compile(r"^'(?=[=+\-@])")  # what we write before text that a spreadsheet would run
 
 
@@ -151,14 +151,14 @@ def _check_unshared_keys(one: Table, other: Table, features: Collection[str]) ->
 def _possible_keys(table: Table, features: Collection[str]) -> dict[str, list[str]]:
     """The columns whose every value is different, by what a message calls them."""
     found, numbers = {}, table.stored.row_numbers
-    if numbers is not None and FEWEST_KEYS <= len(numbers) <= MOST_KEYS:
+    if numbers is not None and len(numbers) >= FEWEST_KEYS:
         found["pandas' index"] = list(map(str, numbers))
     for name in [own for own in table.columns if own not in features][:MOST_COLUMNS]:
         with contextlib.suppress(ValueError, StopIteration):  # an unused column stops nothing
             cells = next(table.stored.batches([name], SAMPLED_ROWS))[name]
             first = [] if holds_vectors(cells) else list(map(str, as_numpy(cells).tolist()))
             distinct = FEWEST_KEYS <= len(set(first)) == len(first)
-            if distinct and max(map(len, first)) <= LONGEST_KEY and table.count(name) <= MOST_KEYS:
+            if distinct and max(map(len, first)) <= LONGEST_KEY:
                 title = f"column {name!r}" if _identity(name) else "pandas' index"
                 found[title] = _keys(table, name)
     return found

@@ -24,6 +24,7 @@ SAMPLED_LINES = 200
 BLOCK_BYTES, SPACED_CELLS = 2**22, 2**18
 COMMA_DECIMAL = r"^\s*([+-]?\d*),(\d+(?:[eE][+-]?\d+)?)\s*$"
 POINT_DECIMAL = r"^\s*[+-]?\d*\.\d+([eE][+-]?\d+)?\s*$"
+DIGITS = re.compile(r"[\d\s.,eE+-]+")
 THOUSANDS = r"^\s*[+-]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
 
 Record = tuple[int, list[str]]  # the line that a row ends on, and its cells
@@ -49,6 +50,9 @@ class Delimited(Tabular):
             spaced := list(_records(lines, SPACES)), samples[self.separator], self.separator
         ):
             self.separator, samples[SPACES] = SPACES, spaced
+        self.quoted = self.separator != "\t" or self._quotes_are_sound()
+        if not self.quoted:
+            samples["\t"] = list(_records(lines, "\t", quoted=False))
         self.header_end, names = _header(samples[self.separator], name, self.separator == SPACES)
         self.nameless = self.header_end == 0 and names == [name]
         above = dict(samples[self.separator]).get(self.header_end, [])
@@ -78,6 +82,17 @@ class Delimited(Tabular):
                 f"{self.origin}: line {line} has {len(above)} names, but the rows below have "
                 f"{width} cells. Name every column, and drop any separator at the end of lines."
             )
+
+    def _quotes_are_sound(self) -> bool:
+        """Much TSV is written without quoting, as a cell such as `"Hi" she said` shows."""
+        with self.reading(UnicodeError, OSError, mend=self.mend), self._open() as file:
+            try:
+                for line in file:
+                    if '"' in line:  # the row may go on in the next lines
+                        next(csv.reader(itertools.chain([line], file), delimiter="\t", strict=True))
+            except csv.Error:
+                return False
+        return True
 
     def _open(self) -> Any:
         """Arrow unpacks a file whose name ends as a compressed one's does."""
@@ -116,14 +131,17 @@ class Delimited(Tabular):
             column_names=self.fields,
         )
         parsing = pa.csv.ParseOptions(
-            delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_if_blank
+            delimiter=self.separator,
+            quote_char=self.quoted and '"',
+            newlines_in_values=True,
+            invalid_row_handler=skip_if_blank,
         )
         as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(self.fields, pa.string()))
         with pa.csv.open_csv(self.origin, reading, parsing, as_text) as reader:
             yield from reader
 
     def _check_quotes(self, rows: pa.Table, start: int) -> None:
-        """Much TSV is written without quoting, so a text's own quote mark can swallow rows."""
+        """Two texts' own quote marks can pass for quoting, and swallow the rows between."""
         for name, cells in zip(rows.column_names, rows.columns, strict=True):
             swallowed = pc.match_substring_regex(cells, r"\t[^\n]*\n|\n[^\n]*\t")
             if (row := pc.index(swallowed, True).as_py()) >= 0:
@@ -161,7 +179,8 @@ class Delimited(Tabular):
 
     def place(self, row: int) -> str:
         with self._open() as file:
-            lines = (line for line, _ in _records(file, self.separator) if line > self.header_end)
+            records = _records(file, self.separator, self.quoted)
+            lines = (line for line, _ in records if line > self.header_end)
             return f"row {row} (line {next(itertools.islice(lines, row, None), 'unknown')})"
 
 
@@ -177,7 +196,7 @@ def _survives(cells: Any, kind: Any) -> bool:
 
 def _is_wordy(cells: Sequence[str]) -> bool:
     filled = [cell for cell in cells if not is_gap(cell)]
-    return 2 * sum(map(_is_decimal, filled)) < len(filled)
+    return 2 * sum(DIGITS.fullmatch(cell) is not None for cell in filled) < len(filled)
 
 
 def _numbered(name: str, width: int) -> list[str]:
@@ -185,10 +204,12 @@ def _numbered(name: str, width: int) -> list[str]:
     return [f"column_{width - 1}", f"{name}_{width - 1}"]
 
 
-def _records(lines: Any, separator: str) -> Iterator[Record]:
+def _records(lines: Any, separator: str, quoted: bool = True) -> Iterator[Record]:
     if separator == SPACES:
         return _spaced_records(lines)
-    reader = csv.reader(lines, delimiter=separator)
+    reader = csv.reader(
+        lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    )
     return ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
 
 

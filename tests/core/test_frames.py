@@ -290,6 +290,11 @@ def test_different_spellings_stay_different_categories(words):
     assert tcr.describe(table, CONCEPT).scores[0] > 0.999
 
 
+def test_the_two_unicode_forms_of_an_accent_are_one_category():
+    table = FRAME.assign(job=np.array(["caf\u00e9", "cafe\u0301"])[CONCEPT])
+    assert tcr.moments(table).encoding.outputs[4:] == ["job=caf\u00e9"]
+
+
 def test_a_column_of_yes_and_no_takes_no_other_code(tmp_path):
     table = FRAME.assign(owns=np.array(["no", "yes"])[CONCEPT])
     tcr.save(tmp_path / "e.safetensors", tcr.erasers.leace(table, CONCEPT))

@@ -101,6 +101,21 @@ def test_text_beside_decimal_commas(tmp_path):
     assert carried(source, "x") == said and carried(source, "n") == [0.5] * 5
 
 
+@pytest.mark.parametrize("odd", ['"Hi" she said', '"unclosed'])
+def test_quote_marks_in_a_tsv_without_quoting(tmp_path, odd):
+    said = [*["plain"] * 250, odd, "last"]
+    (source := tmp_path / "x.tsv").write_text("n\tx\n" + "".join(f"1\t{own}\n" for own in said))
+    assert carried(source, "x") == said
+
+
+def test_parts_whose_types_differ_round_nothing(tmp_path):
+    (folder := tmp_path / "table").mkdir()
+    for part, value in enumerate([2**53 + 1, 0.5]):
+        pa.parquet.write_table(pa.table({"id": [value]}), folder / f"{part}.parquet")
+    with pytest.raises(ValueError, match=str(2**53 + 1)):
+        carried(folder, "id")
+
+
 def test_from_typed_files(tmp_path):
     ids = np.array([2**63 + 1, 2**63 + 2], np.uint64)
     times = pa.array([0, 1000], pa.timestamp("ns", "+05:00"))

@@ -285,6 +285,7 @@ def test_bfloat16_is_widened(tmp_path):
         ("f1,f2,label\n1,2.5,a\n,4,b\n", "f*", "'f1' has an empty cell in row 1"),
         ('f1,f2,label\n"1,234",2.5,a\n3,4,b\n', "f*", "'f1' has the text '1,234'"),
         ("f1;f2;label\n1,5;2,5;a\n1.234;4,1;b\n", "f*", "'1.234' in row 1.*thousands"),
+        ("f1;f2;label\n1,5;2,5;a\n1.234,5;4,1;b\n2.345,6;1;a\n", "f*", "'1.234,5' in place of"),
         ("f1,f2,label\n1,2,a\n3,b\n5,6,a\n", "f*", "Expected 3 columns, got 2"),
         ("f1,f2,label\n1,2,0\n3,4,1\n", "f1,label", "'label' is both a label and a feature"),
         ("f1,label,label\n1,a,b\n", "f*", "named 'label', whose cells differ.*label.1, label.2"),
