@@ -66,9 +66,18 @@ def test_it_is_what_it_declares(name):
         assert_array_equal(edited(fit(name, key=None)), edited(eraser))
 
 
+def holds_a_row(value):
+    """Whether any vector of a pytree is one of the rows, as it is or centred."""
+    arrays = [np.atleast_2d(leaf) for leaf in jax.tree.leaves(value)]
+    vectors = [own for array in arrays for own in (*array, *array.T) if own.shape == (4,)]
+    rows = np.concatenate([FEATURES, FEATURES - FEATURES.mean(axis=0)])
+    return any(np.abs(rows - vector).max(axis=1).min() < 1e-3 for vector in vectors)
+
+
 @each()
 def test_it_saves_loads_and_refits_itself(name, tmp_path):
     eraser = fit(name)
+    assert not holds_a_row(eraser) and holds_a_row((eraser, FEATURES[7]))
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(eraser))
     tcr.save(tmp_path / "eraser.safetensors", eraser)
     loaded = tcr.load(tmp_path / "eraser.safetensors")
