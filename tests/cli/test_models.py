@@ -22,7 +22,7 @@ def sentences():
         {
             "text": " ".join(words),
             "words": list(words),
-            "tags": ["noun", "verb", None if words[2] == "tea" else "Noun "],
+            "tags": ["noun", "verb", None if words[2] == "tea" else "noun"],
             "<i>gender": "mf"[people.index(words[0]) % 2],
             "document": words[1] + words[2],
         }
