@@ -22,7 +22,8 @@ from ._words import (
     unfloated,
 )
 
-MOST_CATEGORIES, FEW_CATEGORIES = 1000, 20
+MOST_CATEGORIES, MANY_CATEGORIES, FEW_CATEGORIES = 1000, 50, 20
+SINGLE_SHARE = 0.25  # of a column's values. If more occur only once, it has no fixed list
 # New rows may hold this many times the expected share of new values, and this many more by chance.
 MARGIN, STRAYS = 3, 10
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -141,8 +142,11 @@ def holds_text(cells: np.ndarray) -> bool:
     return not all(is_number(word) or is_gap(word) for word in map(_word, words))
 
 
-def no_feature(cells: np.ndarray) -> str | None:
-    """What a column holds, if by its values it can be neither numbers nor categories."""
+def no_feature(cells: np.ndarray, asked_for: bool = True) -> str | None:
+    """What a column holds, if by its values it can be neither numbers nor categories.
+
+    Descriptions, of which many occur once, are categories only if they are `asked_for`.
+    """
     if cells.dtype.kind in "mM":
         return "dates"
     if cells.dtype.kind in "biuc" or _holds_vectors(cells):
@@ -158,8 +162,11 @@ def no_feature(cells: np.ndarray) -> str | None:
         return "dates"
     if sum(not QUANTITY.fullmatch(folded(word)) for word in texts) <= FEW_CATEGORIES:
         return None
-    many = len(counts) > min(MOST_CATEGORIES, _total(filled) / 2)
-    return "identifiers or free text" if many else None
+    if len(counts) > min(MOST_CATEGORIES, _total(filled) / 2):
+        return "identifiers or free text"
+    single = sum(count == 1 for count in counts.values())
+    sprawling = len(counts) > MANY_CATEGORIES and single > SINGLE_SHARE * len(counts)
+    return "text with many rare values" if sprawling and not asked_for else None
 
 
 def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Column:

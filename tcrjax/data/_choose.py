@@ -83,7 +83,8 @@ def left_out(
     others = [name for name in unnamed if numbers[name] is None and not holds_vectors(sample[name])]
     table.fetch(others)
     for name in others:
-        if holds := no_feature(table.values({name: table.homes[name].cells(name)})[name]):
+        cells = table.values({name: table.homes[name].cells(name)})[name]
+        if holds := no_feature(cells, asked_for=False):
             found[name] = holds
     # If nothing would be left, `choose_features` says why.
     return {} if len(found) == len(names) else {n: found[n] for n in names if n in found}

@@ -91,7 +91,8 @@ def predict(
     kinds = len(np.unique(labels))
     if kinds < 2:
         return np.full(len(features[2]), labels[0])
-    scale = StandardScaler().fit(known, sample_weight=own)
+    with np.errstate(invalid="ignore"):  # a constant column's weighted variance may round below 0
+        scale = StandardScaler().fit(known, sample_weight=own)
     known, val, test = (
         (part - scale.mean_) * (np.ptp(known, axis=0) > 0) / scale.scale_
         for part in (known, *features[1:])

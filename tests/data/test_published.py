@@ -60,7 +60,10 @@ def test_a_column_is_judged_by_its_values_and_not_by_its_name(column, kept, name
     assert (name in load(NUMBERS.assign(**{name: column})).names.columns) == kept
 
 
-def test_row_numbers_are_a_feature_if_they_are_named():
+def test_descriptions_and_row_numbers_are_features_only_if_they_are_named():
+    records = court_records(3000)
+    assert "charge (text with many rare values)" in load(records, "race").notes[1]
+    assert "charge" in load(records, "race", features="*,charge").names.columns
     assert load(NUMBERS.assign(day=range(200)), features="*,day").names.columns[-1] == "day"
 
 
