@@ -22,9 +22,10 @@ from ._describe import describe
 from ._distill import distill
 from ._embed import embed
 from ._erase import erase
+from ._export import export
 from ._interrupt import interruptible
 from ._methods import methods
-from ._models import export, scrub, trace
+from ._models import scrub, trace
 from ._sweep import sweep
 
 OWN_PROCESS = "own process"

@@ -15,6 +15,26 @@ class Pooling(enum.StrEnum):
     last = enum.auto()
 
 
+Pool = Annotated[
+    Pooling | None, typer.Option(case_sensitive=False, help="By default as the model prescribes.")
+]
+Normalize = Annotated[
+    bool | None,
+    typer.Option(
+        "--normalize/--no-normalize",
+        help="Scale rows to length 1. By default as the model prescribes.",
+    ),
+]
+MaxTokens = Annotated[int | None, typer.Option(metavar="N", min=3, help="Cut longer texts.")]
+Prefix = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TEXT",
+        help="Put before each text, as 'query: ' for E5. By default the model's own prompt.",
+    ),
+]
+
+
 @job(print_rows_written)
 def embed(
     progress: option.Progress,
@@ -37,28 +57,11 @@ def embed(
             "sentence-transformers/all-MiniLM-L6-v2 for text and facebook/dinov2-small for images.",
         ),
     ] = None,
-    pooling: Annotated[
-        Pooling | None,
-        typer.Option(case_sensitive=False, help="By default as the model prescribes."),
-    ] = None,
-    normalize: Annotated[
-        bool | None,
-        typer.Option(
-            "--normalize/--no-normalize",
-            help="Scale rows to length 1. By default as the model prescribes.",
-        ),
-    ] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=3, help="Cut longer texts.")
-    ] = None,
+    pooling: Pool = None,
+    normalize: Normalize = None,
+    max_tokens: MaxTokens = None,
     batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Rows at a time.")] = 32,
-    prefix: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TEXT",
-            help="Put before each text, as 'query: ' for E5. By default the model's own prompt.",
-        ),
-    ] = None,
+    prefix: Prefix = None,
 ) -> Summary:
     """Turn texts or images into features. Needs the 'embed' extra."""
     from tcrjax import workflows

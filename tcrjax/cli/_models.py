@@ -1,4 +1,4 @@
-"""The commands that work inside a pretrained model, and `export`."""
+"""The commands that work inside a pretrained model."""
 
 import enum
 from pathlib import Path
@@ -41,12 +41,6 @@ BatchSize = Annotated[int, typer.Option(metavar="N", min=1, help="Texts at a tim
 class Method(enum.StrEnum):
     leace = enum.auto()
     sal = enum.auto()
-
-
-class Format(enum.StrEnum):
-    onnx = enum.auto()
-    torch = enum.auto()
-    sentence_transformers = "sentence-transformers"
 
 
 def _print_trace(summary: Summary) -> None:
@@ -130,32 +124,3 @@ def scrub(
     return workflows.scrub(
         given, out, method.value, fixed, split, held_out, layers, limit, progress
     )
-
-
-@job(lambda summary: print_lines([*summary["notes"], f"Wrote {summary['out']}"]))
-def export(
-    eraser: Annotated[
-        Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")
-    ],
-    to: Annotated[Format, typer.Option(case_sensitive=False, help="What is to run it.")],
-    out: Annotated[
-        Path, typer.Option(metavar="PATH", help="The .onnx or .pt2 file, or the model's folder.")
-    ],
-    model: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="For sentence-transformers, the encoder of the features."
-        ),
-    ] = None,
-    accept_leakage: option.AcceptLeakage = False,
-    with_secret: Annotated[
-        bool,
-        typer.Option(
-            "--with-secret", help="Export noise too, which whoever has the file can take off."
-        ),
-    ] = False,
-) -> Summary:
-    """Write an eraser that runs without tcrjax. Needs the 'embed' and 'export' extras."""
-    from tcrjax import workflows
-
-    return workflows.export(eraser, to.value, model, out, accept_leakage, with_secret)

@@ -1,6 +1,6 @@
 """Files of rows, saved objects and built-in data."""
 
-from ._atomic import replacing_folder, write_files
+from ._atomic import write_files
 from ._choose import USUAL, Features, choose_features, left_out, named_columns
 from ._digits import striped_digits
 from ._encoders import Encoder, Encoding, load_encoder, unit_rows

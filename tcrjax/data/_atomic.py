@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -41,22 +40,6 @@ def replacing(*paths: Path, private: Collection[Path] = ()) -> Iterator[list[Bin
     finally:
         for temporary in staged:
             temporary.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """A path at which to make a folder, which then takes the place of all that `folder` held."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        yield new
-        try:
-            if os.path.lexists(folder):
-                folder.replace(old)
-            new.replace(folder)
-        finally:
-            if os.path.lexists(old) and not os.path.lexists(folder):
-                old.replace(folder)
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:

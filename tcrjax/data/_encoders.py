@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tcrjax.erasers import Recipe
+from tcrjax.models._encoder import unit_rows
 from tcrjax.models._fingerprint import fingerprint
 from tcrjax.models._pretrained import (
     frozen_encoder,
@@ -102,10 +103,6 @@ class Encoder(abc.ABC):
         else:
             return
         raise ValueError(f"{name} {cause}. Use --pooling mean or last.")
-
-
-def unit_rows(rows: np.ndarray) -> np.ndarray:
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
 
 
 def load_encoder(name: str, how: Encoding, images: bool) -> Encoder:

@@ -3,6 +3,7 @@
 A checksum of all the rows stands next to it, so that it is never taken for that of other rows.
 """
 
+import contextlib
 import dataclasses
 import json
 import zlib
@@ -49,6 +50,6 @@ def stored_recipe(path: Path, features: Sequence[str]) -> Recipe | None:
 
 
 def _stored_text(path: Path) -> bytes:
-    if path.suffix.lower() in (".parquet", ".pq"):
+    with contextlib.suppress(pyarrow.ArrowInvalid):  # whatever its extension has become
         return pyarrow.parquet.read_metadata(path).metadata[METADATA_KEY.encode()]
     return recipe_file(path if recipe_file(path).exists() else path.resolve()).read_bytes()

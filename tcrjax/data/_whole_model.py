@@ -1,10 +1,12 @@
 """A Hugging Face text model with its own head, to be edited and saved again."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from tcrjax.models import Scrubber
+from tcrjax.models._encoder import encoded
 from tcrjax.models._pretrained import (
     has_modules,
     pretrained,
@@ -13,9 +15,12 @@ from tcrjax.models._pretrained import (
     sentence_transformer,
     transformers_library,
 )
+from tcrjax.models._trial import Trial, passed
 
-from ._atomic import replacing_folder
 from ._encoders import _positions
+
+FOLD_TOLERANCE = 1e-2  # of what the edits change in the output
+TRIED_TOKENS = 256  # each of which may have a logit for every word
 
 
 class WholeModel:
@@ -43,15 +48,47 @@ class WholeModel:
         masked = type(network).__name__.endswith("ForMaskedLM")
         self.mask_token = self.tokenizer.mask_token_id if masked else None
 
-    @contextlib.contextmanager
-    def saving(self, edited: Any, folder: Path) -> Iterator[None]:
-        """Write any edited `network` as this one was published, and put it in place at the end."""
-        if edited is None:
-            yield
-            return
-        with replacing_folder(folder) as staged:
-            if has_modules(self.name):  # its pooling; the weights are then written over
-                sentence_transformer(self.name).save(str(staged), create_model_card=False)
-            edited.save_pretrained(staged)
-            self.tokenizer.save_pretrained(staged)
-            yield
+    def save(self, edited: Any, folder: Path, scrubber: Scrubber, inputs: Any) -> tuple[str, Trial]:
+        """Write a folded `network` as this one was published, and try it on a batch of `inputs`.
+
+        It returns the line that loads it, and how that compares with the scrubber's own edits.
+        """
+        if has_modules(self.name):
+            return self._save_sentences(edited, folder, scrubber, inputs)
+        edited.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        loaded = WholeModel(str(folder))
+        stock, found = (_token_rows(own.network, inputs) for own in (self, loaded))
+        with scrubber.applied(self.network):
+            judged = _token_rows(self.network, inputs)
+        tried = f"{len(inputs['input_ids'])} held-out texts"
+        usage = f"model = transformers.{type(loaded.network).__name__}.from_pretrained(folder)"
+        return usage, passed("transformers", tried, found, judged, FOLD_TOLERANCE, judged - stock)
+
+    def _save_sentences(
+        self, edited: Any, folder: Path, scrubber: Scrubber, inputs: Any
+    ) -> tuple[str, Trial]:
+        texts = self.tokenizer.batch_decode(inputs["input_ids"], skip_special_tokens=True)
+        encoder = sentence_transformer(self.name)
+        encoder.save(str(folder), create_model_card=False)  # with its own limit on tokens
+        edited.save_pretrained(folder)
+        encoder[0].model = self.network.base_model
+        stock = encoded(encoder, texts, len(texts))
+        found = encoded(sentence_transformer(str(folder)), texts, len(texts))
+        with scrubber.applied(self.network):
+            judged = encoded(encoder, texts, len(texts))
+        library, tried = "sentence-transformers", f"{len(texts)} held-out texts"
+        trial = passed(library, tried, found, judged, FOLD_TOLERANCE, judged - stock)
+        return "rows = SentenceTransformer(folder).encode(texts)", trial
+
+
+def _token_rows(network: Any, inputs: Any) -> np.ndarray:
+    """The model's first output, for some of the tokens or for each text."""
+    import torch
+
+    inputs = {name: own.to(network.device) for name, own in inputs.items()}
+    with torch.no_grad():
+        output = network(**inputs)[0]
+    mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
+    rows = output[mask] if output.shape[:2] == mask.shape and output.ndim > 2 else output.flatten(1)
+    return rows[:: len(rows) // TRIED_TOKENS + 1].cpu().numpy()

@@ -1,28 +1,46 @@
-"""Write an eraser in a form that runs without tcrjax and JAX."""
+"""Write an eraser in a form that runs without tcrjax and JAX, and try it before it is named."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import io
 import logging
-import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from tcrjax.editing import Transform
-from tcrjax.erasers import check_leakage, check_secret, holds_secret
+import jax
+import numpy as np
+
+from tcrjax.core import as_rows, check_finite
+from tcrjax.editing import Noise, Scale, Transform, apply_on_host
+from tcrjax.erasers import Recipe, check_leakage, check_secret, holds_secret
 from tcrjax.erasers._torch import to_torch
 
+from ._card import FOLDER_CARD, card_path, eraser_card
+from ._encoder import encoded, rebuilt, require_rows
+from ._fingerprint import probe_inputs
+from ._pretrained import transformers_library
 from ._sentences import save_encoder
+from ._staging import staging
+from ._trial import Rows, Trial, passed
 
-# What each needs to be written.
+SENTENCES = "sentence-transformers"
+# What each needs to be written and tried.
 FORMATS = {
-    "onnx": ("torch", "onnxscript"),
+    "onnx": ("torch", "onnxscript", "onnxruntime"),
     "torch": ("torch",),
-    "sentence-transformers": ("torch", "sentence_transformers"),
+    SENTENCES: ("torch", "sentence_transformers"),
 }
+USAGE = {
+    "onnx": 'edited = onnxruntime.InferenceSession(path).run(None, {"features": rows})[0]',
+    "torch": "edited = torch.export.load(path).module()(rows)",
+}
+TRIED_ROWS, TRIED_TEXTS = 512, 32
+# Of the spread of the edited rows. Noise magnifies the rounding of its input.
+TOLERANCE, NOISY_TOLERANCE = 1e-3, 1e-2
 
 
 def export(
@@ -31,22 +49,31 @@ def export(
     to: str,
     model: Any = None,
     *,
+    features: Any = None,
+    texts: Sequence[Any] | None = None,
     accept_leakage: bool = False,
     with_secret: bool = False,
-) -> None:
-    """Write an eraser for another runtime. `path` appears only once it is whole.
+    overwrite: bool = False,
+) -> Trial:
+    """Write an eraser for another runtime, with a model card, and return how it fared there.
+
+    `path` appears only once that runtime has loaded the export, and given the eraser's own rows.
 
     Args:
         eraser: any that needs no label, or another transform.
         path: the file, or for sentence-transformers a new folder.
         to: "onnx", for a graph from `features` to `edited`; "torch", for `torch.export.load`;
-            both take float32 of shape (rows, width). Or "sentence-transformers".
-        model: for the last, the encoder whose output the eraser was fitted on: its name, its
-            folder or the loaded model. The eraser is appended to a copy. Unless it is linear or a
-            ReLU network, it is written as code, which `trust_remote_code=True` loads.
+            both take float32 of shape (rows, width). Or "sentence-transformers", for the encoder
+            followed by the eraser. Unless that is linear or a ReLU network, it is written as
+            code, which `trust_remote_code=True` loads.
+        model: the encoder: its name, its folder or the loaded model, which is copied. By default
+            it is that of the eraser's `recipe`, and any other is refused.
+        features, texts: some of the rows that fitted the eraser, on which the export is tried, and
+            their texts. Without a recipe, the encoder must be shown to make the one of the other.
         accept_leakage: write it even if it records a `miss`.
         with_secret: write it even if it adds noise, which whoever reads the result can take off.
             Only the owner can then read what is written.
+        overwrite: replace a folder that holds a sentence-transformers model.
     """
     if to not in FORMATS:
         raise ValueError(f"`to` must be one of {', '.join(FORMATS)}, but is {to!r}.")
@@ -55,43 +82,177 @@ def export(
             f"Only an eraser can be exported, and this is a {type(eraser).__name__}. A scrubber "
             "ships inside its model: use `scrubber.fold(model)`."
         )
-    if (model is None) == (to == "sentence-transformers"):
-        raise ValueError("Name the encoder as the model for sentence-transformers, and only then.")
+    if to != SENTENCES and (model is not None or texts is not None):
+        raise ValueError(f"An export to {to} holds no encoder, so it takes no model or texts.")
     check_leakage(eraser, accept_leakage)
     check_secret(eraser, with_secret)
     for name in FORMATS[to]:
         if not importlib.util.find_spec(name):
             raise ValueError(f"Exporting to {to} needs {name}. Install 'tcrjax[embed,export]'.")
-    path = Path(path)
-    if path.is_dir() and (model is None or any(path.iterdir())):
-        raise ValueError(f"{path} is a folder that exists. Name a new file or folder to write.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        staged = Path(folder, "export")
-        if model is None:
-            staged.write_bytes(_program(eraser, to))
+    program, recorded = to_torch(eraser).eval(), getattr(eraser, "recipe", None)
+    recipe, model = (model, None) if isinstance(model, Recipe) else (recorded, model)
+    if features is not None:
+        check_finite(features := eraser._checked(features), "features")
+        features = np.asarray(as_rows(features), np.float32)
+    target = Path(path).resolve()
+    _check_target(path, to, overwrite, [model, *(own.model for own in (recipe, recorded) if own)])
+
+    with staging(target.parent, str(path)) as folder:
+        staged = folder / target.name
+        if to == SENTENCES:
+            trial = _encoder(eraser, program, staged, recipe, model, features, texts)
         else:
-            save_encoder(eraser, model, staged)
-        if holds_secret(eraser):  # until here, the temporary folder has kept others out
+            trial = _program(eraser, program, staged, recipe, to, features)
+        if holds_secret(eraser):  # until here, the staging folder has kept others out
             for own in (staged, *staged.rglob("*")):
                 own.chmod(0o700 if own.is_dir() else 0o600)
-        staged.replace(path)
+    return trial
 
 
-def _program(eraser: Transform, to: str) -> bytes:
+def _check_target(path: Any, to: str, overwrite: bool, models: Sequence[Any]) -> None:
+    target = Path(path).resolve()
+    for model in (own for own in models if isinstance(own, str | PathLike)):
+        if Path(model).is_dir() and Path(model).resolve().is_relative_to(target):
+            raise ValueError(
+                f"{path} holds the encoder itself. Name a new file or folder to write."
+            )
+    if to == SENTENCES and target.is_file():
+        raise ValueError(f"{path} is a file. Name a new folder to write.")
+    if not target.is_dir():
+        return
+    replaceable = not any(target.iterdir()) or (overwrite and (target / "modules.json").exists())
+    if to != SENTENCES or not replaceable:
+        raise ValueError(f"{path} is a folder that exists. Name a new file or folder to write.")
+
+
+def _tolerance(eraser: Transform) -> float:
+    return NOISY_TOLERANCE if holds_secret(eraser) else TOLERANCE
+
+
+def _stages(eraser: Transform, kind: type) -> list[Any]:
+    nodes = jax.tree.leaves(eraser, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def _program(
+    eraser: Transform, program: Any, path: Path, recipe: Recipe | None, to: str, rows: Rows | None
+) -> Trial:
     import torch
 
-    rows = {0: torch.export.Dim("rows")}
+    count = {0: torch.export.Dim("rows")}
     example = (torch.zeros(3, eraser.widths[-1]),)
-    program = torch.export.export(to_torch(eraser).eval(), example, dynamic_shapes=(rows,))
+    traced = torch.export.export(program, example, dynamic_shapes=(count,))
+    rows, inputs = _trial_rows(eraser, recipe, rows)
     if to == "torch":
-        torch.export.save(program, file := io.BytesIO())
-        return file.getvalue()
-    names: Any = {"input_names": ["features"], "output_names": ["edited"]}
-    with _quietly():
-        # Its optimiser takes constants that are close to 0 or 1 for exactly that.
-        graph: Any = torch.onnx.export(program, verbose=False, optimize=False, **names)
-    return graph.model_proto.SerializeToString()
+        torch.export.save(traced, file := io.BytesIO())
+        path.write_bytes(file.getvalue())
+        with path.open("rb") as saved:
+            library, found = "torch.export", torch.export.load(saved).module()(torch.tensor(rows))
+    else:
+        import onnxruntime
+
+        names: Any = {"input_names": ["features"], "output_names": ["edited"]}
+        with _quietly():
+            # Its optimiser takes constants that are close to 0 or 1 for exactly that.
+            graph: Any = torch.onnx.export(traced, verbose=False, optimize=False, **names)
+        path.write_bytes(graph.model_proto.SerializeToString())
+        session = onnxruntime.InferenceSession(path.read_bytes())
+        library, (found,) = "onnxruntime", session.run(["edited"], {"features": rows})
+    judged = apply_on_host(eraser, rows)
+    trial = passed(library, inputs, np.asarray(found), judged, _tolerance(eraser))
+    usage = f"{USAGE[to]}  # float32, of shape (n, {eraser.widths[-1]})"
+    card_path(path).write_text(eraser_card(eraser, usage, trial, recipe), "utf-8")
+    return trial
+
+
+def _trial_rows(eraser: Transform, recipe: Recipe | None, rows: Rows | None) -> tuple[Rows, str]:
+    """The most real rows that we have, and what they are."""
+    if rows is not None:
+        return rows[:TRIED_ROWS], f"{len(rows[:TRIED_ROWS])} of the user's rows"
+    if recipe and recipe.probes:
+        return recipe.probe_rows, f"the encoder's rows for {len(recipe.probes)} fixed inputs"
+    drawn = np.random.default_rng(0).normal(size=(TRIED_ROWS, eraser.widths[-1]))
+    for scale in _stages(eraser, Scale)[:1]:
+        if scale.widths == eraser.widths:
+            drawn = drawn / np.where(scale.factor == 0, 1, scale.factor) + np.asarray(scale.origin)
+    return drawn.astype(np.float32), f"{TRIED_ROWS} random rows"
+
+
+def _encoder(
+    eraser: Transform,
+    program: Any,
+    folder: Path,
+    recipe: Recipe | None,
+    model: Any,
+    features: Rows | None,
+    texts: Sequence[Any] | None,
+) -> Trial:
+    texts = [] if texts is None else list(texts)
+    _check_sources(eraser, recipe, model, features, texts)
+    transformers_library()
+    from sentence_transformers import SentenceTransformer
+
+    if recipe is None:
+        recipe = Recipe(
+            "the given encoder", modality="text" if isinstance(texts[0], str) else "image"
+        )
+    encoder, built = rebuilt(recipe, model)
+    # The shortest, the longest and an even choice between them.
+    order = np.argsort([len(str(text)) for text in texts], kind="stable")
+    chosen = order[np.linspace(0, len(texts) - 1, min(len(texts), TRIED_TEXTS)).astype(int)]
+    probes = probe_inputs(recipe.modality)
+    items = [*probes, *(texts[index] for index in chosen)]
+    rows = encoded(encoder, items, 1)  # so that none is padded
+    if features is not None:
+        require_rows(rows[len(probes) :], features[chosen])
+    judged, limit = apply_on_host(eraser, rows), encoder.max_seq_length
+
+    as_code = save_encoder(encoder, eraser, program, folder)
+    del encoder
+    loaded = SentenceTransformer(str(folder), device="cpu", trust_remote_code=as_code)
+    if loaded.max_seq_length != limit:
+        raise ValueError(
+            f"Nothing was written: loaded again, it cuts texts at {loaded.max_seq_length} tokens, "
+            f"and not at {limit}. Embed the texts again with that as --max-tokens."
+        )
+    # Some models take another route for queries, so each way of encoding is tried.
+    others = [encoded(loaded, probes, 1, name) for name in ("encode_query", "encode_document")]
+    found = np.concatenate([encoded(loaded, items, 8), *others])
+    judged = np.concatenate([judged, *[judged[: len(probes)]] * len(others)])
+    inputs = f"{len(probes)} fixed inputs" + (
+        f" and {len(texts[:TRIED_TEXTS])} of the user's" if texts else ""
+    )
+    trial = passed(SENTENCES, inputs, found, judged, _tolerance(eraser))
+
+    trust = ", trust_remote_code=True" if as_code else ""
+    usage = f"edited = SentenceTransformer(folder{trust}).encode({recipe.modality}s)"
+    if built.prefix:
+        usage += "  # which adds the prefix"
+    card = eraser_card(eraser, usage, trial, dataclasses.replace(built, max_tokens=limit))
+    (folder / FOLDER_CARD).write_text(card, "utf-8")
+    return trial
+
+
+def _check_sources(
+    eraser: Transform, recipe: Recipe | None, model: Any, features: Rows | None, texts: list[Any]
+) -> None:
+    if _stages(eraser, Noise):
+        raise ValueError(
+            "This eraser's noise changes with the last bit of a row, so an encoder would give a "
+            "text new noise in each batch. Fit the eraser again, which makes noise that is smooth."
+        )
+    known = recipe is not None and recipe.weights is not None
+    if not known and (features is None or not texts or (recipe is None and model is None)):
+        raise ValueError(
+            "This eraser was not fitted on rows just as `tcrjax embed` wrote them, so it does not "
+            "know their encoder. Name that with --model, and give --sample a file with some of "
+            "those rows and their texts, to check it against. In Python, these are `model=`, "
+            "`features=` and `texts=`."
+        )
+    if features is not None and len(features) != len(texts):
+        raise ValueError(
+            f"There are {len(texts)} texts for {len(features)} rows. Give each its own."
+        )
 
 
 @contextlib.contextmanager

@@ -1,22 +1,18 @@
 """Write a sentence-transformers model that ends in an eraser."""
 
-import copy
 import json
 import textwrap
-import warnings
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.linalg import block_diag
 
-from tcrjax.editing import MLP, Chain, Noise, Transform
+from tcrjax.editing import MLP, Affine, Chain, Projection, Scale, Transform
 from tcrjax.erasers import Eraser
-from tcrjax.erasers._torch import to_torch
 
 Dense = tuple[np.ndarray, np.ndarray, bool]  # a matrix, a bias, and whether ReLU follows
+PASSES = 1 - 2.0**-10, 1  # of a projection: the second removes the rounding of the first
 
 SOURCE = '''"""The concept eraser that this model ends in. Its arrays are in the folder {folder}."""
 
@@ -35,61 +31,54 @@ class Eraser(Module):
         hub = {{name: options[name] for name in wanted if name in options}}
         path = cls.load_file_path(model_name_or_path, "model.safetensors", subfolder, **hub)
         module = cls()
-        for name, array in load_file(path).items():
-            module.register_buffer(name, array)
+        module.arrays = load_file(path)  # not buffers, which a cast of the model would round
         return module
 
     def save(self, output_path, *_, **__):
-        save_file(self.state_dict(), Path(output_path, "model.safetensors"))
+        save_file(self.arrays, Path(output_path, "model.safetensors"))
         shutil.copyfile(__file__, Path(output_path).parent / "eraser.py")
 
     def get_embedding_dimension(self):
         return {width}
 
     def forward(self, features, **_):
-        features["sentence_embedding"] = self.erase(features["sentence_embedding"])
+        rows = features["sentence_embedding"].float()
+        for name, array in self.arrays.items():
+            setattr(self, name, getattr(self, name, array).to(rows.device))
+        features["sentence_embedding"] = self.erase(rows)
         return features
 
 {erase}
 '''
 
 
-def save_encoder(eraser: Transform, model: Any, folder: Path) -> None:
+def save_encoder(encoder: Any, eraser: Transform, program: Any, folder: Path) -> bool:
+    """Append the eraser, of which `program` is the PyTorch module. Say whether it loads as code."""
     import torch
-    from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense as Layer
 
     layers = _dense_layers(eraser)
-    program = None if layers else to_torch(eraser)
-    named = isinstance(model, str | PathLike)
-    encoder = SentenceTransformer(str(model), device="cpu") if named else copy.deepcopy(model)
-    if (width := encoder.get_embedding_dimension()) != eraser.widths[-1]:
-        raise ValueError(
-            f"The encoder gives {width} columns, but the eraser was fitted on {eraser.widths[-1]}. "
-            "Name the encoder that made its features."
-        )
-    if encoder.truncate_dim is not None:
-        raise ValueError(
-            "The encoder has a `truncate_dim`, which would cut its rows after the eraser and not "
-            "before. Fit the eraser on whole rows, and load the encoder without it."
-        )
-    if any(map(_is_noise, jax.tree.leaves(eraser, is_leaf=_is_noise))):
-        warnings.warn(
-            "The encoder rounds a text differently in each batch, which gives it new noise, and "
-            "averaging such outputs removes the noise. Encode each text once, and keep the result.",
-            stacklevel=3,
-        )
     for matrix, bias, rectified in layers or ():
         weight, shift = (torch.tensor(own, dtype=torch.float32) for own in (matrix.T.copy(), bias))
         activation = torch.nn.ReLU() if rectified else torch.nn.Identity()  # the default is Tanh
         encoder.append(Layer(len(matrix), len(bias), True, activation, weight, shift))
-    encoder.float().save(str(folder), create_model_card=False)
-    if program is not None:
-        _append_code(program, program(torch.zeros(1, width)).shape[-1], folder)
+    own_code = any(
+        type(own).__module__.startswith("transformers_modules") for own in encoder.modules()
+    )
+    encoder.save(str(folder), create_model_card=False)
+    if not own_code:
+        _forget_remote_code(folder)
+    if layers is None:
+        _append_code(program, program(torch.zeros(1, eraser.widths[-1])).shape[-1], folder)
+    return own_code or layers is None
 
 
-def _is_noise(stage: Any) -> bool:
-    return isinstance(stage, Noise)
+def _forget_remote_code(folder: Path) -> None:
+    """Trusting our code would also run any that the model names, which is not what was judged."""
+    for path in folder.rglob("*config.json"):
+        settings = json.loads(path.read_bytes())
+        if settings.pop("auto_map", None):
+            path.write_text(json.dumps(settings, indent=2))
 
 
 def _append_code(program: Any, width: int, folder: Path) -> None:
@@ -107,16 +96,39 @@ def _append_code(program: Any, width: int, folder: Path) -> None:
 
 
 def _dense_layers(stage: Transform) -> list[Dense] | None:
-    """The stage as that library's own layers, if it can be."""
-    if isinstance(stage, Eraser | Chain):
-        parts = [own for own in map(_dense_layers, stage.stages) if own]
-        return (
-            [layer for own in parts for layer in own] if len(parts) == len(stage.stages) else None
-        )
-    if (affine := stage.as_affine()) is not None:
-        return [(np.asarray(affine.matrix), np.asarray(affine.bias), False)]
-    if not isinstance(stage, MLP):
-        return None
+    """The stage as that library's own layers, if it can be.
+
+    They take the steps of its `apply`. The rounding of one merged layer would follow the concept.
+    """
+    match stage:
+        case Eraser() | Chain():
+            parts = [own for own in map(_dense_layers, stage.stages) if own]
+            whole = len(parts) == len(stage.stages)
+            return [layer for own in parts for layer in own] if whole else None
+        case Affine():
+            return [(np.asarray(stage.matrix), np.asarray(stage.bias), False)]
+        case Scale():
+            factor = np.asarray(stage.factor)
+            return [_centring(stage.origin), (np.diag(factor), 0 * factor, False)]
+        case Projection():
+            return _projection_layers(stage)
+        case MLP():
+            return _network_layers(stage)
+    return None
+
+
+def _centring(origin: Any) -> Dense:
+    return np.eye(len(origin)), -np.asarray(origin), False
+
+
+def _projection_layers(stage: Projection) -> list[Dense]:
+    mean, removed = np.asarray(stage.mean), np.asarray(stage.read, float) @ np.asarray(stage.write)
+    first, second = (np.eye(len(mean)) - share * removed for share in PASSES)
+    last = second * np.asarray(stage.survives)[None]
+    return [_centring(mean), (first, 0 * mean, False), (last, mean, False)]
+
+
+def _network_layers(stage: MLP) -> list[Dense]:
     layers = [(np.asarray(own.matrix), np.asarray(own.bias), True) for own in stage.layers]
     layers[-1] = (*layers[-1][:2], False)
     if not stage.residual:

@@ -11,7 +11,8 @@ from ._describe import describe
 from ._distill import distill
 from ._embed import Encoding, embed
 from ._erase import erase
-from ._models import export, scrub, trace
+from ._export import Sample, export
+from ._models import scrub, trace
 from ._output import Options, quiet
 from ._provenance import with_split
 from ._sweep import sweep

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import filelock
 
-from tcrjax.data import ERASER_FILE, SCRUBBER_FILE
+from tcrjax.data import ERASER_FILE, SCRUBBER_FILE, recipe_file
+from tcrjax.models._card import card_path
 
 from ._output import REPORT_FILE, SPLIT_FILE, prepare_folder, read_finished, write_finished
 
@@ -50,7 +51,8 @@ def claim(
     Results need no `overwrite` if this `work` includes all that made them, since nothing is lost.
     """
     in_folder = command in OUTPUTS
-    targets = outputs(out, command)
+    beside = {"embed": [recipe_file(out)], "export": [card_path(out)]} if out.name else {}
+    targets = [*outputs(out, command), *beside.get(command, [])]
     with _locked(out, out / LOCK_FILE if in_folder else out.parent / f".{out.name}.lock"):
         existing = [path for path in targets if path.exists() or path.is_symlink()]
         _refuse_inputs(targets, inputs)

@@ -1,4 +1,4 @@
-"""Trace or scrub a pretrained model on a table of texts, and export an eraser."""
+"""Trace or scrub a pretrained model on a table of texts."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,10 +9,11 @@ import numpy as np
 
 from tcrjax import models, report
 from tcrjax.core import plain
-from tcrjax.data import SCRUBBER_FILE, listed, load, replacing_folder, serialise
-from tcrjax.erasers import check_leakage, check_options, check_secret, plan_of
+from tcrjax.data import SCRUBBER_FILE, serialise
+from tcrjax.erasers import check_options, plan_of
 from tcrjax.evaluation import as_limit, verdict_fields
-from tcrjax.models._pretrained import sentence_transformer
+from tcrjax.models._card import FOLDER_CARD, scrubbed_card
+from tcrjax.models._staging import staging
 
 from ._output import Progress, quiet, write_outputs
 from ._texts import Corpus, Texts, at_most, load_model, read_corpus, split_rows
@@ -51,6 +52,7 @@ def scrub(
     model = load_model(given, corpus, progress)
     train = at_most(corpus, train_rows, given.max_texts, given.seed, "Fitted on")
     test = at_most(corpus, test_rows, held_out, given.seed, "Measured on")
+    rows = corpus.notes[-2:]  # how many fitted, and how many measure
 
     network = model.network
     scrubber = models.scrub(network, train, given.sites, method, progress=progress, **options)
@@ -81,45 +83,15 @@ def scrub(
         folded = None
         summary["warnings"].append(f"No model was written. {error}")
     summary = plain(summary | {"folded": None if folded is None else str(folder)})
-    page, saved = report.scrub_page(summary), serialise(scrubber, {"model": given.model})
-    with model.saving(folded, folder):
-        return write_outputs(out, "metrics.json", summary, page, {SCRUBBER_FILE: saved})
-
-
-def export(
-    saved: Path,
-    to: str,
-    model: str | None,
-    out: Path,
-    accept_leakage: bool = False,
-    with_secret: bool = False,
-) -> dict[str, Any]:
-    """Write a saved eraser for another runtime."""
-    eraser = load(saved)
-    if isinstance(eraser, models.Scrubber):
-        raise ValueError(
-            f"{saved} holds a scrubber, which ships inside its model: `tcrjax scrub` wrote that "
-            "as the folder 'model', and transformers loads it."
-        )
-    if (model is None) == (to == "sentence-transformers"):
-        raise ValueError("--to sentence-transformers needs --model, and nothing else takes it.")
-    leaks = check_leakage(eraser, accept_leakage)
-    check_secret(eraser, with_secret)  # before any model is loaded
-    allowed = {"accept_leakage": accept_leakage, "with_secret": with_secret}
-    if model and (out / "modules.json").exists():  # no other folder is replaced
-        with replacing_folder(out) as staged:
-            models.export(eraser, staged, to, sentence_transformer(model), **allowed)
-    else:
-        models.export(eraser, out, to, model and sentence_transformer(model), **allowed)
-    notes, named = [*leaks, f"It takes rows of width {eraser.widths[-1]}."], eraser.encoding
-    if named and named.has_text:
-        notes.append("It does not encode the table: give it a 0/1 column for each category.")
-    if named:
-        notes.append(f"Their columns are {listed(named.outputs)}, in that order. See --json.")
-    if model and (out / "eraser.py").exists():
-        notes.append("The eraser is code, in eraser.py. Load it with trust_remote_code=True.")
-    columns = named and named.outputs
-    return {"out": str(out), "to": to, "model": model, "columns": columns, "notes": notes}
+    saved = serialise(scrubber, {"model": given.model})
+    with staging(out, str(out)) as staged:
+        if folded is not None:
+            usage, trial = model.save(folded, staged / folder.name, scrubber, next(iter(test))[0])
+            card = scrubbed_card(summary, rows, usage, trial)
+            (staged / folder.name / FOLDER_CARD).write_text(card, "utf-8")
+            summary["notes"].append(str(trial))
+        page = report.scrub_page(summary)
+        return write_outputs(staged, "metrics.json", summary, page, {SCRUBBER_FILE: saved})
 
 
 def _about(given: Texts, corpus: Corpus) -> dict[str, Any]:

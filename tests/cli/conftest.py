@@ -1,4 +1,6 @@
 import json
+import shutil
+import string
 from typing import NamedTuple
 
 import numpy as np
@@ -34,3 +36,37 @@ def run(capsys, tmp_path, monkeypatch):
         return Result(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def library():
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield transformers
+
+
+@pytest.fixture
+def build(library, run):
+    """Save a model as `model`, with a tokenizer of letters and a processor of 16 × 16 images."""
+    from tokenizers import Tokenizer, models, processors
+
+    def build(kind, settings, template="<s> $A </s>", **options):
+        shutil.rmtree("model", ignore_errors=True)
+        kind = getattr(library, kind)
+        model = kind(kind.config_class(**settings), **options).eval()
+        letters = ["<s>", "<pad>", "<unk>", "</s>", *string.ascii_letters, " ", "."]
+        core = Tokenizer(models.BPE({c: i for i, c in enumerate(letters)}, [], unk_token="<unk>"))
+        core.post_processor = processors.TemplateProcessing(
+            template, special_tokens=[("<s>", 0), ("</s>", 3)]
+        )
+        special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+        special |= {} if template == "$A" else {"pad_token": "<pad>"}
+        library.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained("model")
+        model.save_pretrained("model")
+        library.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("model")
+        return model
+
+    return build

@@ -110,7 +110,7 @@ def test_rows_that_embed_did_not_write_have_no_recipe(tmp_path, monkeypatch):
 
 
 @pytest.mark.pytorch
-def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
+def test_sentences_become_an_eraser_and_an_encoder_in_three_commands(run):
     from transformers import AutoModel, AutoTokenizer
 
     people = ["He", "My brother", "Mr Lee", "The man", "She", "My sister", "Ms Lee", "The woman"]
@@ -128,6 +128,9 @@ def test_sentences_become_an_eraser_and_a_report_in_two_commands(run):
     assert Path("out/report.html").exists()
     recipe = tcr.load("out").recipe
     assert (recipe.model, recipe.max_tokens, recipe.probe_rows.shape) == (TEXT_MODEL, 256, (3, 384))
+    card = Path(run("export out --to sentence-transformers --out st --json").json()["card"])
+    verdict = found.json()["verdicts"]["gender"]
+    assert f"'gender': **{verdict}**" in card.read_text() and "Oslo" not in card.read_text()
 
     tokenizer, model = (kind.from_pretrained(TEXT_MODEL) for kind in (AutoTokenizer, AutoModel))
     alone = model(**tokenizer(rows[5][0], return_tensors="pt")).last_hidden_state[0].detach()

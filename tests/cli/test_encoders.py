@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import string
 from pathlib import Path
 
 import numpy as np
@@ -26,40 +25,6 @@ CLIP_TEXT = TEXT | {"bos_token_id": 0, "eos_token_id": 3, "pad_token_id": 1}
 T5 = {"vocab_size": 64, "d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
 BART = {"vocab_size": 64, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
 BOTH = {"text_config": CLIP_TEXT, "vision_config": VISION}
-
-
-@pytest.fixture
-def library():
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield transformers
-
-
-@pytest.fixture
-def build(library, run):
-    """Save a model as `model`, with a tokenizer of letters and a processor of 16 × 16 images."""
-    from tokenizers import Tokenizer, models, processors
-
-    def build(kind, settings, template="<s> $A </s>", **options):
-        shutil.rmtree("model", ignore_errors=True)
-        kind = getattr(library, kind)
-        model = kind(kind.config_class(**settings), **options).eval()
-        letters = ["<s>", "<pad>", "<unk>", "</s>", *string.ascii_letters, " ", "."]
-        core = Tokenizer(models.BPE({c: i for i, c in enumerate(letters)}, [], unk_token="<unk>"))
-        core.post_processor = processors.TemplateProcessing(
-            template, special_tokens=[("<s>", 0), ("</s>", 3)]
-        )
-        special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-        special |= {} if template == "$A" else {"pad_token": "<pad>"}
-        library.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained("model")
-        model.save_pretrained("model")
-        library.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("model")
-        return model
-
-    return build
 
 
 @pytest.fixture

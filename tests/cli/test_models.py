@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tests.disk import contents, files_up_to
 from tests.rows import census
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -103,6 +104,33 @@ def test_scrub_writes_a_model_that_transformers_loads(run, language_model):
 
 
 @pytest.mark.pytorch
+def test_a_model_that_cannot_be_saved_as_judged_replaces_nothing(run, language_model, monkeypatch):
+    from tcrjax.data import WholeModel
+
+    sentences().to_json("rows.jsonl", orient="records", lines=True)
+    line = f"scrub rows.jsonl --model {language_model} --text words --concept tags --no-layers"
+    found = run(f"{line} --out out --json").json()
+    assert "Loaded again with transformers" in Path("out/model/README.md").read_text()
+    before, save, fold = contents("out"), WholeModel.save, tcr.models.Scrubber.fold
+
+    def on_a_full_disk(*arguments):
+        with files_up_to(10_000):
+            return save(*arguments)
+
+    def without_the_last(scrubber, model):
+        return fold(scrubber.only(found["sites"][:-1]), model)
+
+    for kind, name, fault, message in [
+        (WholeModel, "save", on_a_full_disk, "out: File too large. Nothing was replaced."),
+        (tcr.models.Scrubber, "fold", without_the_last, "it is not what was judged"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, name, fault)
+            failed = run(f"{line} --out out --overwrite --method sal")
+        assert failed.status == 2 and message in failed.err and contents("out") == before
+
+
+@pytest.mark.pytorch
 def test_a_scrubbed_sentence_encoder_keeps_its_pooling(run):
     from sentence_transformers import SentenceTransformer
 
@@ -114,6 +142,9 @@ def test_a_scrubbed_sentence_encoder_keeps_its_pooling(run):
         hooked = stock.encode(texts)
     assert_allclose(SentenceTransformer("out/model").encode(texts), hooked, atol=1e-4)
     assert np.abs(stock.encode(texts) - hooked).max() > 0.01
+    assert SentenceTransformer("out/model").max_seq_length == stock.max_seq_length == 256
+    card = Path("out/model/README.md").read_text()
+    assert "\\<i\\>gender" in card and "<i>" not in card and "misplaces" not in card
 
 
 @pytest.mark.pytorch
@@ -127,7 +158,7 @@ def test_export_takes_the_folder_of_an_eraser(run):
     rows = pd.get_dummies(table, prefix_sep="=")[columns].to_numpy(np.float32)
     (found,) = onnxruntime.InferenceSession("eraser.onnx").run(None, {"features": rows})
     assert_allclose(found, eraser(table), atol=1e-4)
-    assert "needs --model" in run("export erased --to sentence-transformers --out st").err
+    assert "Name that with --model" in run("export erased --to sentence-transformers --out st").err
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import typer
 import tcrjax as tcr
 from tcrjax import workflows
 from tcrjax.cli import app
-from tcrjax.data import replacing_folder
 from tcrjax.workflows._claim import OUTPUTS
 from tests.rows import correlated
 
@@ -148,14 +147,3 @@ def test_the_demo_replaces_only_what_it_wrote(run, refused, monkeypatch):
     assert [run(f"demo --json --seed {seed}").status for seed in (0, 1, 0)] == [0, 1, 0]
     Path("tcrjax-demo/eraser.safetensors").write_text("another eraser")
     refused("demo", "already exists")
-
-
-def test_a_folder_is_replaced_whole_or_not_at_all(run):
-    touch("model/stale")
-    before = files()
-    with pytest.raises(FileNotFoundError), replacing_folder(Path("model")):
-        pass  # the second rename fails
-    assert files() == before
-    with replacing_folder(Path("model")) as staged:
-        touch(staged / "new")
-    assert set(files()) == {Path("rows.npz"), Path("model"), Path("model/new")}

@@ -1,6 +1,5 @@
 """Every eraser that needs no label, in PyTorch, ONNX and sentence-transformers."""
 
-import os
 import subprocess
 import sys
 
@@ -32,8 +31,8 @@ def test_every_eraser_runs_without_tcrjax_or_jax(tmp_path):
         assert_allclose(module(tokens), eraser(tokens), atol=1e-4, err_msg=name)
         assert module(tokens.bfloat16()).dtype == torch.bfloat16
         torch.save(module, tmp_path / f"{name}.pt")
-        tcr.models.export(eraser, tmp_path / f"{name}.pt2", "torch", with_secret=True)
-        tcr.models.export(eraser, tmp_path / f"{name}.onnx", "onnx", with_secret=True)
+        for file, to in [(f"{name}.pt2", "torch"), (f"{name}.onnx", "onnx")]:
+            tcr.models.export(eraser, tmp_path / file, to, with_secret=True, accept_leakage=True)
     np.savez(tmp_path / "rows.npz", rows=rows, **{k: own(rows) for k, own in erasers.items()})
     program = f"""{ALONE}
 import onnxruntime
@@ -93,14 +92,9 @@ def test_an_encoder_ends_in_the_eraser(tmp_path):
     few = tcr.erasers.pca(rows, 4)
     coded = {own: fit(own, few(rows), gender, task=old) for own in ("cells", "blur")}
     erasers = {"encoder": eraser} | {own: few.followed_by(coded[own]) for own in coded}
-    for own in ("encoder", "cells"):
-        tcr.models.export(
-            erasers[own], tmp_path / own, "sentence-transformers", stock, with_secret=True
-        )
-    with pytest.warns(UserWarning, match="new noise"):
-        tcr.models.export(
-            erasers["blur"], tmp_path / "blur", "sentence-transformers", name, with_secret=True
-        )
+    given = {"features": rows[:4], "texts": texts[:4], "with_secret": True}
+    for own, model in zip(erasers, (stock, stock, name), strict=True):
+        tcr.models.export(erasers[own], tmp_path / own, "sentence-transformers", model, **given)
     np.savez(tmp_path / "edited.npz", **{own: erasers[own](rows) for own in erasers})
     program = f"""{ALONE}
 from sentence_transformers import SentenceTransformer
@@ -108,17 +102,15 @@ SentenceTransformer("blur", trust_remote_code=True).save("blur/again", create_mo
 for name, edited in np.load("edited.npz").items():
     folder = name.replace("blur", "blur/again")
     model = SentenceTransformer(folder, trust_remote_code=name != "encoder")
-    np.testing.assert_allclose(model.encode({texts}), edited, atol=1e-4, err_msg=name)
+    found = model.encode({texts})
+    np.testing.assert_allclose(found, edited, atol=1e-4, err_msg=name)
     assert model.get_embedding_dimension() == edited.shape[1]
+    padded = model.encode([*{texts[:20]}, "A longer text pads all the others in its batch."])
+    assert model.similarity_pairwise(padded[:20], found[:20]).min() > 0.9999, name
+assert model.bfloat16()[-1].array_0.dtype == torch.float32
 """
-    modules = {"HF_MODULES_CACHE": str(tmp_path / "blur" / "modules")}
-    subprocess.run(
-        [sys.executable, "-c", program], check=True, cwd=tmp_path, env=os.environ | modules
-    )
-    for own, path, message in [
-        (eraser, "encoder", "folder that exists"),
-        (fit("leace"), "other", "gives 384 columns"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            tcr.models.export(own, tmp_path / path, "sentence-transformers", name, with_secret=True)
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
+    with pytest.raises(ValueError, match="folder that exists"):
+        tcr.models.export(eraser, tmp_path / "encoder", "sentence-transformers", name, **given)
     assert {path.name for path in tmp_path.iterdir()} == {*erasers, "edited.npz"}
+    assert len(stock) == 3

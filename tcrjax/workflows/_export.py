@@ -1,0 +1,95 @@
+"""Write a saved eraser for another runtime."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tcrjax import models
+from tcrjax.data import Encoding, Table, listed, load, read_notes, stored_recipe
+from tcrjax.erasers import Recipe, check_leakage
+from tcrjax.models._card import FOLDER_CARD, card_path
+from tcrjax.models._export import SENTENCES
+
+from ._fitted import fitted_features
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Some of the rows that fitted an eraser, and their columns as the user named them."""
+
+    table: Table
+    features: str | None = None
+    text: str = "text"
+
+
+def export(
+    saved: Path,
+    to: str,
+    encoding: Encoding,
+    sample: Sample | None,
+    out: Path,
+    accept_leakage: bool = False,
+    with_secret: bool = False,
+) -> dict[str, Any]:
+    """`encoding` says how rows from elsewhere were made, and `sample` then bears that out."""
+    eraser = load(saved)
+    if isinstance(eraser, models.Scrubber):
+        raise ValueError(
+            f"{saved} holds a scrubber, which ships inside its model: `tcrjax scrub` wrote that "
+            "as the folder 'model', and transformers loads it."
+        )
+    if to != SENTENCES and encoding != Encoding():
+        raise ValueError(f"--to {to} writes no encoder. Drop --model and the encoder's options.")
+    leaks, recipe = check_leakage(eraser, accept_leakage), getattr(eraser, "recipe", None)
+    features = texts = None
+    if sample:
+        table = sample.table
+        names, columns = fitted_features(table, saved, eraser, read_notes(saved), sample.features)
+        features, _ = next(table.feature_batches(names, (), columns))
+        if to == SENTENCES:
+            texts, _ = next(table.texts(table.require(sample.text, "--text"), len(features)))
+            recipe = recipe or stored_recipe(Path(table.origin), names)
+    trial = models.export(
+        eraser,
+        out,
+        to,
+        _encoder(recipe, encoding) if to == SENTENCES else None,
+        features=features,
+        texts=texts,
+        accept_leakage=accept_leakage,
+        with_secret=with_secret,
+        overwrite=True,  # which the command has settled
+    )
+
+    notes, named = [*leaks, str(trial)], eraser.encoding
+    if to != SENTENCES:
+        notes.append(f"It takes rows of width {eraser.widths[-1]}.")
+        if named and named.has_text:
+            notes.append("It does not encode the table: give it a 0/1 column for each category.")
+        if named:
+            notes.append(f"Their columns are {listed(named.outputs)}, in that order. See --json.")
+    elif (out / "eraser.py").exists():
+        notes.append("The eraser is code, in eraser.py. Load it with trust_remote_code=True.")
+    card = out / FOLDER_CARD if to == SENTENCES else card_path(out)
+    return {
+        "out": str(out),
+        "to": to,
+        "model": encoding.model or (recipe and recipe.model),
+        "columns": named and named.outputs,
+        "card": str(card),
+        "difference": trial.difference,
+        "notes": [*notes, f"Its verdict and limits are in {card}."],
+    }
+
+
+def _encoder(recipe: Recipe | None, how: Encoding) -> Recipe | None:
+    """The recorded recipe, perhaps with its model in another place, or else the one described."""
+    options = how.pooling, how.normalize, how.max_tokens, how.prefix
+    if recipe is None:
+        return Recipe(how.model, *options) if how.model else None
+    if any(option is not None for option in options):
+        raise ValueError(
+            "`tcrjax embed` recorded how these rows were made, and only that was judged. Drop "
+            "--pooling, --normalize, --max-tokens and --prefix."
+        )
+    return dataclasses.replace(recipe, model=how.model or recipe.model)
