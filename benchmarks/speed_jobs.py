@@ -1,7 +1,6 @@
 """The library calls that `speed.py` times, each beside its fastest peers."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -142,7 +141,6 @@ def scorecard(who, data):
 
 
 def mse_gradient(who, data):
-    warnings.filterwarnings("ignore", "With 1024 columns")
     rows, noise = (jax.random.normal(jax.random.key(width), (2048, width)) for width in (1024, 20))
     concepts = rows[:, :20] + noise
     if who == "tcrjax":

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from tcrjax.core import Grid, Shown, seed_of, threads
+from tcrjax.core import Grid, Shown, as_features, seed_of, threads
 from tcrjax.erasers import Eraser, Progress, check_options, plan_for, quiet
 from tcrjax.evaluation import (
     TEST,
@@ -125,6 +125,10 @@ def examine(
         method = functools.partial(plan.function(options or {}), weights=train.weights, key=key)
         eraser = method(train.features, train.concepts, task=train.task)
         data = data.noting(f"No fitted eraser was given, so {plan.name} was fitted on train rows.")
+    elif hasattr(eraser, "for_centred"):
+        eraser = eraser.for_centred(data.origin)
+    elif data.origin is not None:
+        as_features(data.features + data.origin[None])  # which refuses, and names the column
     edited = eraser(data.features)  # refuses features of another width before any work is done
     name, refit = getattr(eraser, "method", "a saved transform"), _refit(eraser, data)
     if refit is None:

@@ -47,9 +47,13 @@ def describe(
         ),
     ] = None,
     score: Annotated[
-        Score,
-        typer.Option(case_sensitive=False, help="R², adjusted R², or the logistic score in nats."),
-    ] = Score.mse,
+        Score | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Plain R², adjusted R², or the logistic score in nats. By default, an R² that "
+            "noise does not inflate.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write a report here.")
     ] = None,

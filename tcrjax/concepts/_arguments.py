@@ -8,15 +8,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from tcrjax.core import Sample, as_features, as_sample, closely_padded, is_traced, warn
+from tcrjax.core import Sample, as_features, as_sample, closely_padded
 from tcrjax.numerics import GIVEN, pools_by_default, with_given
 
 from ._interactions import Interaction
-from ._mse import MSE
-from ._record import TCR
 from ._score import JointScore, PairwiseScore
-
-NOTICEABLE = 0.02  # an R²
 
 
 def check_method(score: JointScore, interaction: Interaction) -> None:
@@ -82,18 +78,3 @@ def padded_for(
 
     longer = pad(sample)
     return longer if regime(longer) == regime(sample) else sample
-
-
-def warn_of_blocks(described: TCR, sample: Sample, score: JointScore) -> None:
-    """Each class's probe is scored on the rows of all classes, which an R² would not suggest."""
-    given = next((own for own in sample.layout if own.name == score.given), None)
-    if not (given and isinstance(score, MSE) and score.normalize) or is_traced(described):
-        return
-    count = 1 if pools_by_default(given, len(sample.weights)) else len(given.classes or "-")
-    others = np.asarray(described.scores)[[name != score.given for name in described.names]]
-    if count > 1 and count * others.max() > NOTICEABLE:
-        warn(
-            f"Given {count} classes, a concept that is read perfectly in each has an R² of only "
-            f"about {1 / count:.2f}, since each class's probe is scored on all rows. For a figure "
-            "within classes, use `BCE()` (--score bce) or the scorecard."
-        )

@@ -11,12 +11,12 @@ from jaxtyping import Array, ArrayLike, Float
 from tcrjax.core import (
     Sample,
     as_setting,
+    check_weights_count,
     column_means,
     is_traced,
     safe_divide,
     safe_sqrt,
     shares,
-    warn_of_light_weights,
 )
 from tcrjax.numerics import (
     Probe,
@@ -62,7 +62,7 @@ class BCE(JointScore):
         as_setting(self.C, "C", strict=True)
 
     def check(self, sample: Sample) -> None:
-        warn_of_light_weights(sample.weights, "The penalty of `BCE`")
+        check_weights_count(sample.weights, "The penalty of `BCE`")
         for index, concept in enumerate(sample.layout):
             if concept.classes is not None:
                 continue

@@ -24,7 +24,7 @@ from tcrjax.core import (
 from tcrjax.numerics import warn_if_imprecise
 from tcrjax.topology import bottleneck
 
-from ._arguments import check_method, check_score, padded_for, scored_sample, warn_of_blocks
+from ._arguments import check_method, check_score, padded_for, scored_sample
 from ._describe import describe_sample, resolved_for
 from ._interactions import Interaction, Overlap
 from ._mse import MSE
@@ -106,7 +106,6 @@ def bootstrap(
         as_setting(level, "level", 0, 1, strict=True),
         require_key(key, "bootstrap"),
     )
-    warn_of_blocks(bands.described, sample, score)
     return warn_if_imprecise(bands)
 
 

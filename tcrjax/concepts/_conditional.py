@@ -1,6 +1,8 @@
 """Measure concepts by what features say of them beyond a given label."""
 
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +11,14 @@ import numpy as np
 from jaxtyping import Array
 
 from tcrjax.core import Concepts, Layout, Sample, safe_divide, shares
-from tcrjax.numerics import GIVEN, beyond, separate
+from tcrjax.numerics import GIVEN, beyond, partialled, pools_by_default, separate
 
+from ._mse import MSE
 from ._score import JointScore, Measurement
 
-# The scores and the interactions of a sample, from a state for each.
-Measure = Callable[[Sample, Any], tuple[Measurement, Measurement]]
+# The scores and the interactions of a sample, by a score and from a state for each.
+Measure = Callable[[JointScore, Sample, Any], tuple[Measurement, Measurement]]
+EXPLAINED = MSE(normalize=False)  # which adds up over classes
 
 
 def measure_given(
@@ -28,18 +32,20 @@ def measure_given(
     others, given = separate(sample, index)
     others_state, own_state = state[0] or (None, None)
     start = others_state, state[1]
-    if score.linear:
-        scores, pairs = measure(beyond(others, given), start)
+    if isinstance(score, MSE):
+        if pools_by_default(given.layout[0], len(sample.weights)):
+            scores, pairs = measure(EXPLAINED, partialled(others, given), start)
+        else:
+            scores, pairs = _within_classes(partial(measure, EXPLAINED), others, given, start)
+        scores = score.rescaled(scores)
+    elif score.linear:
+        scores, pairs = measure(score, beyond(others, given), start)
     else:
-        scores, pairs = _within_classes(measure, others, given, start)
+        scores, pairs = _within_classes(partial(measure, score), others, given, start)
     if score.given == GIVEN:
-        states = scores.state, None
-        kept = Measurement(
-            scores.scores, scores.signatures, scores.converged, states, doubt=scores.doubt
-        )
-        return kept, pairs, others.layout
+        return dataclasses.replace(scores, state=(scores.state, None)), pairs, others.layout
 
-    own, _ = measure(sample.with_concepts(given), (own_state, None))
+    own, _ = measure(score, sample.with_concepts(given), (own_state, None))
     signatures = None
     if scores.signatures is not None and own.signatures is not None:
         both = scores.signatures, own.signatures
@@ -52,6 +58,7 @@ def measure_given(
         scores.converged & own.converged,
         (scores.state, own.state),
         doubt=jnp.maximum(scores.doubt, own.doubt),
+        chance=jax.tree.map(lambda a, b: jnp.insert(a, index, b[0]), scores.chance, own.chance),
     )
     places = np.delete(np.arange(len(sample.layout)), index)
     table = jnp.diag(jnp.zeros_like(joined.scores)).at[np.ix_(places, places)].set(pairs.scores)
@@ -59,7 +66,7 @@ def measure_given(
 
 
 def _within_classes(
-    measure: Measure, sample: Sample, given: Concepts, state: Any
+    measure: Callable[..., Any], sample: Sample, given: Concepts, state: Any
 ) -> tuple[Measurement, Measurement]:
     """The means over the classes of `given`, each counting by its share of the rows."""
 
@@ -86,7 +93,14 @@ def _within_classes(
     held = held * shares(counts.sum(axis=1))[:, None, None]
     interactions = safe_divide((held * jnp.clip(pairs.scores, 0, 1)).sum(axis=0), held.sum(axis=0))
     means = (share * scores.scores).sum(axis=0)
+    variance = chance = None
+    if scores.variance is not None:
+        variance = (share * scores.variance).sum(axis=0)
+        # A class's share of the variance may round, but too few rows in all must give exactly 1.
+        unexplained = (share * scores.variance * (1 - scores.chance)).sum(axis=0)
+        chance = jax.lax.stop_gradient(1 - safe_divide(unexplained, variance)) * (variance > 0)
+    how: Any = {"doubt": jnp.max(scores.doubt), "variance": variance, "chance": chance}
     return (
-        Measurement(means, signatures, jnp.all(scores.converged), scores.state),
+        Measurement(means, signatures, jnp.all(scores.converged), scores.state, **how),
         Measurement(interactions, None, jnp.all(pairs.converged), pairs.state),
     )

@@ -33,7 +33,7 @@ from tcrjax.numerics import (
     warn_if_imprecise,
 )
 
-from ._arguments import check_method, check_score, padded_for, scored_sample, warn_of_blocks
+from ._arguments import check_method, check_score, padded_for, scored_sample
 from ._bce import BCE
 from ._conditional import measure_given
 from ._held_out import measure_held_out, source_folds
@@ -67,7 +67,7 @@ def describe(
         weights: one per row. 2 counts a row twice, and 0 masks it even if it holds NaN.
         given: labels, usually the task's. Concepts are then scored by what the features say of
             them beyond those. It may also name one of `concepts`, which itself is scored plainly.
-            Given K classes, `MSE` is about 1 / K of the R² within them, and warns of that.
+            `MSE` is then the R² within its classes.
         held_out: score each row by a ridge probe that was fitted on other sources. Use it for
             tokens, or whenever rows are not independent. It needs `MSE()` and `Overlap()`.
         source: each row's text, person or video, which implies `held_out`. By default the first
@@ -112,8 +112,7 @@ def describe(
         return warn_if_imprecise(from_rows(solve, sample.features, sample))
     pad = closely_padded if isinstance(score, PairwiseScore) else padded
     sample = padded_for(score, resolved_for(score, sample), pad)
-    warn_of_blocks(described := describe_rows(sample, score, interaction), sample, score)
-    return warn_if_imprecise(described)
+    return warn_if_imprecise(describe_rows(sample, score, interaction))
 
 
 def resolved_for(score: JointScore, sample: Sample) -> Sample:
@@ -133,7 +132,7 @@ def describe_sample(
 ) -> tuple[TCR, Any]:
     """The TCR of a clean sample, and the state from which the next one can start."""
 
-    def measure(sample: Sample, state: Any) -> tuple[Measurement, Measurement]:
+    def measure(score: JointScore, sample: Sample, state: Any) -> tuple[Measurement, Measurement]:
         sample = sample.with_centred()
         scores = score.measure(sample, state[0])
         if len(sample.layout) == 1:
@@ -141,7 +140,7 @@ def describe_sample(
         return scores, interaction.measure(sample, score, scores, state[1])
 
     if score.given is None:
-        (scores, pairs), layout = measure(sample, state), sample.layout
+        (scores, pairs), layout = measure(score, sample, state), sample.layout
     else:
         scores, pairs, layout = measure_given(measure, sample, score, state)
     return _assemble(scores, pairs, layout, score, interaction), (scores.state, pairs.state)
@@ -190,5 +189,7 @@ def _assemble(
             measured.doubt <= GRAVE_DOUBT,
         ),
         layout.names,
-        *eqx.filter((score, interaction), eqx.is_array, inverse=True),
+        eqx.filter(score, eqx.is_array, inverse=True),
+        eqx.filter(interaction, eqx.is_array, inverse=True),
+        measured.chance,
     )

@@ -1,20 +1,15 @@
 """The least-squares score."""
 
-import warnings
-from collections.abc import Callable
+import dataclasses
 from typing import Any, ClassVar
 
 import equinox as eqx
-import numpy as np
 from jaxtyping import Array, Float
 
-from tcrjax.core import Layout, Sample, is_traced, safe_divide, warn_of_light_weights, xp
-from tcrjax.numerics import Moments, above_rounding, doubt_of, explained_covariance, numerical_rank
+from tcrjax.core import Layout, Sample, check_weights_count, safe_divide, stop_gradient, xp
+from tcrjax.numerics import Moments, above_rounding, doubt_of, explained_covariance
 
 from ._score import JointScore, Measurement
-
-# In-sample R² is inflated by about width / rows; warn from this much, at a real width.
-NOTICEABLE_INFLATION, REAL_WIDTH = 0.2, 16
 
 
 class MSE(JointScore):
@@ -38,24 +33,18 @@ class MSE(JointScore):
 
     def check(self, sample: Sample) -> None:
         if self.adjusted:
-            warn_of_light_weights(sample.weights, "The adjusted R²")
-        if self.adjusted or is_traced(sample.weights):
-            return
-        rows, width = np.count_nonzero(np.asarray(sample.weights)), sample.features.shape[1]
-        if width >= REAL_WIDTH and width > NOTICEABLE_INFLATION * rows:
-            warnings.warn(
-                f"With {width} columns and {rows} rows, pure noise scores an R² of about "
-                f"{min(width / rows, 1):.2f}. Use more rows, or the adjusted score: "
-                "`MSE(adjusted=True)`, or `--score adjusted`.",
-                stacklevel=4,
-            )
+            check_weights_count(sample.weights, "The adjusted R²")
 
     def measure(self, sample: Sample, state: Any) -> Measurement:
         if sample.concepts.known is None:
             return self._measure_rows(sample)
         groups = sample.map_concepts(lambda one, _: self._measure_rows(one))
-        scores = sample.layout.ungroup([group.scores[:, 0] for group in groups])
-        return Measurement(scores, doubt=xp.hstack([group.doubt for group in groups]).max())
+        scores, variance, chance = (
+            sample.layout.ungroup([getattr(group, name)[:, 0] for group in groups])
+            for name in ("scores", "variance", "chance")
+        )
+        doubt = xp.hstack([group.doubt for group in groups]).max()
+        return Measurement(scores, doubt=doubt, variance=variance, chance=chance)
 
     def measure_moments(self, moments: Moments) -> Measurement:
         fit = moments.regression()
@@ -67,12 +56,12 @@ class MSE(JointScore):
             fit.doubt,
             moments.layout,
             moments.count,
-            lambda: numerical_rank(moments.covariance, moments.noise()),
+            fit.rank,
         )
 
     def _measure_rows(self, sample: Sample) -> Measurement:
         features, columns = sample.gram_pair()
-        explained, doubted = explained_covariance(features, columns)
+        explained, (doubted, rank) = explained_covariance(features, columns)
         variance = (columns**2).sum(axis=0)
         return self._score(
             explained,
@@ -80,7 +69,7 @@ class MSE(JointScore):
             doubt_of(doubted, variance),
             sample.layout,
             sample.weights.sum(),
-            lambda: numerical_rank(features.T @ features),
+            rank,
         )
 
     def _score(
@@ -90,17 +79,22 @@ class MSE(JointScore):
         doubt: Float[Array, ""] | float,
         layout: Layout,
         count: Float[Array, ""],
-        rank: Callable[[], Float[Array, ""]],
+        rank: Any,
     ) -> Measurement:
         gained, total = layout.total(xp.diag(explained)), layout.total(variance)
         gained = xp.where(gained > total, total, gained)
-        if self.adjusted:
-            freedom = count - 1 - rank()
-            unbiased = total - (total - gained) * (count - 1) / xp.maximum(freedom, 1)
-            gained = unbiased * (freedom >= 1).astype(total.dtype)
-        gained = xp.where(above_rounding(gained, total), gained, 0)
-        return Measurement(
-            safe_divide(gained, total) if self.normalize else gained,
-            explained=explained,
-            doubt=doubt,
+        chance = xp.minimum(rank / xp.maximum(count - 1, 1), 1) * xp.ones_like(total)
+        plain = Measurement(
+            gained, explained=explained, doubt=doubt, variance=total, chance=stop_gradient(chance)
         )
+        return self.rescaled(plain)
+
+    def rescaled(self, plain: Measurement) -> Measurement:
+        """A measurement of explained variance, adjusted and normalised as this score asks."""
+        gained, total, chance = plain.scores, plain.variance, plain.chance
+        assert total is not None and chance is not None
+        if self.adjusted:
+            gained = safe_divide(gained - chance * total, 1 - chance) + 0 * gained
+        gained = xp.where(above_rounding(gained, total), gained, 0)
+        scores = safe_divide(gained, total) if self.normalize else gained
+        return dataclasses.replace(plain, scores=scores)

@@ -1,17 +1,21 @@
 """The Topological Concept Representation."""
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tcrjax.core import Grid, Shown
+from tcrjax.core import Grid, Shown, is_traced
 from tcrjax.topology import Persistence, unchecked_persistence
 
 from ._interactions import Interaction
+from ._mse import MSE
 from ._score import JointScore
 
 
@@ -28,6 +32,7 @@ class TCR(Shown):
         names: the concepts in order; "0", "1" and so on for the columns of an array.
         score: the score that was used, with `None` for any setting given as an array.
         interaction: the interaction that was used.
+        chance: for `MSE`, the plain R² that pure noise of this rank would score; otherwise `None`.
 
     >>> described = tcr.describe(features, {"task": task, "concept": concept})
     >>> described.names, described.index("task"), described.diagram.shape
@@ -42,6 +47,7 @@ class TCR(Shown):
     names: tuple[str, ...] = eqx.field(static=True)
     score: JointScore = eqx.field(static=True)
     interaction: Interaction = eqx.field(static=True)
+    chance: Float[Array, "k"] | None = None
 
     @property
     def persistence(self) -> Persistence:
@@ -55,6 +61,16 @@ class TCR(Shown):
     def diagram(self) -> Float[Array, "k 2"]:
         """Row i is (the saddle at which concept i merges into a stronger one, its score)."""
         return self.persistence.diagram
+
+    @property
+    def adjusted(self) -> Float[Array, "k"] | None:
+        """The R² beyond `chance`: near 0 for noise, and NaN if the rows are too few to tell."""
+        if self.chance is None or not (isinstance(self.score, MSE) and self.score.normalize):
+            return None
+        xp: Any = jnp if is_traced(self) else np
+        scores, chance = xp.asarray(self.scores), xp.asarray(self.chance)
+        room = xp.where(chance < 1, 1 - chance, xp.nan)
+        return scores + 0 * room if self.score.adjusted else xp.maximum(scores - chance, 0) / room
 
     def index(self, concept: int | str) -> int:
         """The position of a concept given by name or by index."""
@@ -90,6 +106,9 @@ class TCR(Shown):
         elders = ["–" if elder < 0 else self.names[elder] for elder in found.elders.tolist()]
         title = f"TCR by {type(self.score).__name__} and {type(self.interaction).__name__}"
         columns = {"Score": self.scores, "Merges into": elders, "At": found.diagram[:, 0]}
+        if (adjusted := self.adjusted) is not None:
+            cells = ["too few rows" if math.isnan(own) else own for own in adjusted.tolist()]
+            columns = {"Adjusted R²": cells} | columns
         return [title, self._table(columns)]
 
     def _table(self, columns: dict[str, Any]) -> Grid:

@@ -28,6 +28,8 @@ class Measurement(eqx.Module):
         state: handed back at the next step of an edit, as a warm start. It starts as zeros.
         explained: the covariance of least-squares predictions, if it was computed on the way.
         doubt: the largest share of a concept's variance that rounding may have hidden.
+        variance, chance: for least squares, each concept's variance, and the share of it that
+            features of pure noise would explain.
 
     >>> tcr.Measurement(jnp.array([0.5, 0.1])).scores.shape
     (2,)
@@ -39,6 +41,8 @@ class Measurement(eqx.Module):
     state: Any = None
     explained: Float[Array, "m m"] | None = None
     doubt: Float[Array, ""] | float = 0.0
+    variance: Float[Array, "k"] | None = None
+    chance: Float[Array, "k"] | None = None
 
 
 class JointScore(eqx.Module):
@@ -58,7 +62,7 @@ class JointScore(eqx.Module):
     masks: ClassVar[bool] = False
 
     def check(self, sample: Sample) -> None:
-        """Raise or warn, before compiling, if the score does not suit these rows."""
+        """Raise, before compiling, if the score does not suit these rows."""
 
     @abc.abstractmethod
     def measure(self, sample: Sample, state: Any) -> Measurement:

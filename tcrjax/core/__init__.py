@@ -44,18 +44,20 @@ from ._inputs import (
     as_settings,
     as_weights,
     cast_like,
+    centred,
     check_count,
     check_finite,
     check_range,
+    check_weights_count,
     first_row,
     require_key,
     seed_of,
     spread_over,
-    warn_of_light_weights,
     widen,
 )
 from ._labels import AmbiguousLabelError, Labels, MissingLabelError, encode, labels
 from ._limits import MOST_CLASSES, check_width
+from ._origin import FARTHEST, Origin, is_wide, jitter, less, origin_of
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_rows, as_sample, checked_concepts, closely_padded, padded

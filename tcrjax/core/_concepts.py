@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float
 
 from ._compile import is_traced
 from ._host import on_host, xp
-from ._inputs import spread_over
+from ._inputs import as_numbers, centred, spread_over
 from ._labels import Classes, Labels, encode, label_array
+from ._origin import check_narrowing
 
 
 class Concept(NamedTuple):
@@ -166,7 +167,9 @@ def _block(
     count, known = table.shape[1], table.known
 
     if table.classes is None:
-        columns, width = table.values, 1
+        columns, width = centred(table.values, argument)[0] if whole else table.values, 1
+        check_narrowing(columns, argument)
+        columns = as_numbers(columns, argument)
     else:
         width = len(indicated(table.classes))
         codes = table.values[..., None]

@@ -5,7 +5,11 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from ._encoding import Encoding, from_frame
+from ._inputs import as_numbers, centred
+from ._origin import less
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,11 +47,14 @@ def index_of(value: Any) -> Any:
     return index if hasattr(index, "equals") else None
 
 
-def takes_frames(function: F) -> F:
+def takes_frames(function: F, centres: bool = True) -> F:
     """Check the arguments' indexes, and encode the first whose name ends in "features".
 
     The encoding is that of a fitted `eraser`, if one is passed. It also serves the arguments that
     hold other rows, and a result that has `with_encoding` keeps it.
+
+    If it `centres`, the function gets the features `centred`, and a result that has `about` is
+    moved back. An `eraser` argument may have been fitted already, so its rows are never moved.
     """
     names = list(inspect.signature(function).parameters)
     main = next((name for name in names if name.endswith("features")), "features")
@@ -59,16 +66,24 @@ def takes_frames(function: F) -> F:
         known = getattr(given.get("eraser", given.get(main)), "encoding", None)
         known = known if isinstance(known, Encoding) else None
         given[main], encoding = from_frame(given.get(main), known)
+        origin = None
+        if centres and "eraser" not in names:
+            given[main], origin = centred(given[main], main)
         if "fitted_on" in given:
             given["fitted_on"] = from_frame(given["fitted_on"], encoding)[0]
         if isinstance(other := given.get("validation"), tuple | list) and other:
             check_aligned(validation=dict(enumerate(other)))
-            given["validation"] = (from_frame(other[0], encoding)[0], *other[1:])
+            rows = from_frame(other[0], encoding)[0]
+            if origin is not None and np.shape(rows)[-1:] == origin.shape:
+                rows = less(as_numbers(rows, "validation", keep_wide=True), origin)
+            given["validation"] = (rows, *other[1:])
         result = function(
             *(given[name] for name in names[: len(args)]),
             *args[len(names) :],
             **{name: given[name] for name in kwargs},
         )
+        if origin is not None and hasattr(result, "about"):
+            result = result.about(origin)
         keeps = encoding is not None and hasattr(result, "with_encoding")
         return result.with_encoding(encoding) if keeps else result
 

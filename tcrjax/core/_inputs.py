@@ -13,16 +13,15 @@ from jax.sharding import AxisType, NamedSharding
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ._compile import is_traced
-from ._host import fits_host, stays_on_host
-from ._warn import warn
+from ._host import fits_host
+from ._origin import Origin, check_narrowing, is_wide, less, origin_of
 
 T = TypeVar("T")
 
 # Beyond these magnitudes the squares in a float32 covariance overflow or vanish.
 LARGEST, SMALLEST = 1e16, 1e-14
-SQUARABLE = 1e-18, 1e19  # the same for one column among others
-ROWS_SEEN, MOST_ROUNDED = 64, 0.01  # the latter is a share of a column's variance
-CODE, TAIL = 100_000, 1000  # multiples of the usual size of a column's values
+ROWS_SEEN = 64
+CODE, TAIL = 1_000_000, 1000  # multiples of the usual size of a column's values
 LIGHT = 0.1  # the typical weight of a row
 SAVED_BFLOAT16 = np.dtype("V2")  # what `np.save` and `np.load` make of bfloat16
 
@@ -59,8 +58,11 @@ def _on_automatic_mesh(array: Array) -> Array:
     return jax.device_put(array, NamedSharding(mesh, sharding.spec))
 
 
-def as_numbers(values: Any, name: str) -> Any:
-    """A real array in a float type that JAX will keep; integers become floats."""
+def as_numbers(values: Any, name: str, keep_wide: bool = False) -> Any:
+    """A real array in a float type that JAX will keep; integers become floats.
+
+    With `keep_wide`, NumPy's float64 and long integers stay as they are.
+    """
     array = _stacked(as_array(values), name)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise ValueError(f"`{name}` is complex. Pass its real and imaginary parts as columns.")
@@ -74,34 +76,29 @@ def as_numbers(values: Any, name: str) -> Any:
         raise ValueError(
             f"`{name}` must be an array, not {type(values).__name__}. Pass its output."
         )
-    if isinstance(array, np.ndarray) and array.dtype != dtype == np.float32:
-        _check_narrowing(array, name)
+    if keep_wide and is_wide(array):
+        return array
     try:
         with np.errstate(over="ignore"):
+            if keep_wide and array.dtype == object:
+                return array.astype(float)
             return array if array.dtype == dtype else array.astype(dtype)
     except (TypeError, ValueError) as error:
         mend = " To have text columns encoded, pass a data frame." * (name == "features")
         raise ValueError(f"`{name}` must hold only numbers, but {error}.{mend}") from error
 
 
-def _check_narrowing(array: np.ndarray, name: str) -> None:
-    """Warn of a column, such as times in seconds since 1970, whose offset takes all the digits."""
-    if array.dtype.kind not in "fiu" or not array.size or not array.ndim or len(array) < 3:
-        return
-    rows = array[:: max(len(array) // ROWS_SEEN, 1)]
-    while rows.ndim > 2:
-        rows = rows[:, -1]
-    rows = rows.reshape(len(rows), -1).astype(float)
-    with np.errstate(all="ignore"):
-        spread, size = rows.var(axis=0), np.abs(rows[0])
-        lost = (rows - rows.astype(np.float32)).var(axis=0) > MOST_ROUNDED * spread
-        lost &= spread > (1e-11 * size) ** 2  # or else it is a constant, with float64's rounding
-    if lost.any():
-        warn(
-            f"`{name}` has a column near {rows[0, lost.argmax()]:.1e} whose values are too close "
-            "together for float32, so part of what it says is lost, and no figure or verdict "
-            "covers that part. Subtract its mean first."
-        )
+def centred(values: Any, name: str = "features") -> tuple[Any, Origin | None]:
+    """The values less their `origin_of`, and that origin. Most come back unchanged, with `None`."""
+    if callable(getattr(values, "centred", None)):  # `Moments`
+        return values.centred()
+    dense = hasattr(values, "dtype") and not hasattr(values, "toarray")
+    if not (dense or isinstance(values, list | tuple)) or isinstance(values, jax.Array):
+        return values, None
+    if str(getattr(values, "dtype", "")).endswith(("float32", "float16")):
+        return values, None
+    origin = origin_of(array := as_numbers(values, name, keep_wide=True))
+    return (values, None) if origin is None else (less(array, origin), origin)
 
 
 def _stacked(array: Any, name: str) -> Any:
@@ -170,7 +167,7 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
     with jax.ensure_compile_time_eval():
         # Two quick reductions clear nearly every input, and move no rows between devices.
         if single and np.all(used) and SMALLEST <= (peak := _peak(features)) <= LARGEST:
-            _warn_of_codes(features, used, peak, name)
+            _refuse_codes(features, used, peak, name)
             return
         check_finite(features, name, used, start)
         if not single:
@@ -182,12 +179,12 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
             f"`{name}` peaks at {peak:.1e}, outside the {SMALLEST:g} to {LARGEST:g} that float32 "
             "statistics can hold. Rescale it."
         )
-    _warn_of_codes(features, used, peak, name)
+    _refuse_codes(features, used, peak, name)
 
 
-def _warn_of_codes(features: Any, used: Any, peak: float, name: str) -> None:
-    """Of a code such as 99999999 in several columns, whose difference then passes for rounding."""
-    if not isinstance(features, np.ndarray) or features.ndim < 2:
+def _refuse_codes(features: Any, used: Any, peak: float, name: str) -> None:
+    """With a code such as 99999999 in several columns, their difference passes for rounding."""
+    if not isinstance(features, np.ndarray) or features.ndim < 2 or peak < CODE:
         return
     width = features.shape[-1]
     first = np.sort(np.abs(features[:ROWS_SEEN].reshape(-1, width)[:ROWS_SEEN]), axis=0)
@@ -201,46 +198,30 @@ def _warn_of_codes(features: Any, used: Any, peak: float, name: str) -> None:
     far &= ~(~far & (sizes > TAIL * usual[suspects])).any(axis=0)  # a long tail leaves no gap
     if (far.sum(axis=1) > 1).any():
         one, other = suspects[far[far.sum(axis=1).argmax()]][:2]
-        warn(
+        raise ValueError(
             f"Columns {one} and {other} of `{name}` share rows whose values are over {CODE:,} "
-            "times their usual size. Figures and erasers may miss what the other rows hold there. "
-            "If that is a code for a missing value, fill those cells or drop their rows."
+            "times their usual size, which hides what the other rows hold there. If that is a code "
+            "for a missing value, fill those cells. Otherwise drop those rows."
         )
 
 
-def warn_of_unsquarable(columns: Any, used: Any, name: str) -> None:
-    """Of a column whose variance float32 cannot hold. Nearly always, the first rows clear all."""
-
-    def peaks_outside(rows: np.ndarray, used: np.ndarray) -> np.ndarray:
-        peaks = np.fmax.reduce(np.abs(rows), where=used[:, None], initial=0)
-        return np.where((peaks < SQUARABLE[0]) | (peaks > SQUARABLE[1]), peaks, 0)
-
-    if columns.dtype != np.float32 or not stays_on_host((columns, used)):
-        return
-    columns, used = np.asarray(columns), np.asarray(used).ravel()
-    if not peaks_outside(columns[:ROWS_SEEN], used[:ROWS_SEEN]).any():
-        return
-    if (peaks := peaks_outside(columns, used)).any():
-        warn(
-            f"Column {peaks.argmax()} of `{name}` peaks at {peaks.max():.1e}, whose square float32 "
-            "cannot hold, so figures and erasers may miss it. Rescale it."
-        )
-
-
-def as_features(features: Any, name: str = "features") -> Any:
+def as_features(features: Any, name: str = "features", keep_wide: bool = False) -> Any:
     if isinstance(features, str | PathLike):
         raise ValueError(f'`{name}` is a path. Pass its rows, as `np.load(path, mmap_mode="r")`.')
     if isinstance(features, Iterator):
         raise ValueError(
             f"`{name}` is an iterator. Stack its rows, or `merge` the `moments` of its batches."
         )
-    array = as_numbers(features, name)
+    array = as_numbers(features, name, keep_wide=True)
     if array.ndim < 2 or 0 in array.shape:
         raise ValueError(
             f"`{name}` must have shape (rows..., width) and not be empty, but has {array.shape}. "
             f"A single column is `{name}[:, None]`."
         )
-    return array
+    if keep_wide or not is_wide(array):
+        return array
+    check_narrowing(array, name)
+    return as_numbers(array, name)
 
 
 def spread_over(array: Any, rows: tuple[int, ...], name: str, trailing: int = 0) -> Any:
@@ -275,15 +256,15 @@ def as_weights(weights: Any, rows: tuple[int, ...]) -> Any:
     return array
 
 
-def warn_of_light_weights(weights: Any, counted_by: str) -> None:
+def check_weights_count(weights: Any, counted_by: str) -> None:
     """For whatever takes the weights' sum for the number of rows."""
     if is_traced(weights):
         return
     weights = np.asarray(weights, float)
     if (weights**2).sum() < LIGHT * weights.sum():
-        warn(
-            f"{counted_by} counts rows by `weights`, which add up to only {weights.sum():.3g}, so "
-            "it may miss what is there. Scale them to a mean of 1."
+        raise ValueError(
+            f"{counted_by} counts rows by `weights`, which add up to only {weights.sum():.3g}. "
+            "Scale them to a mean of 1."
         )
 
 

@@ -14,6 +14,7 @@ from ._compile import is_traced
 from ._frames import index_of
 from ._inputs import as_array, as_numbers, check_count, first_row
 from ._limits import check_classes
+from ._origin import origin_of
 from ._words import ANSWERS, MISSING_TEXT, class_key, is_gap, shown
 
 Kind = Literal["classes", "continuous"]
@@ -182,9 +183,10 @@ def encode(
         if continuous and whole and len(found) == 2 <= count / 2:
             return encode(values, name, "classes", None, ignore, used)
     if continuous:
-        return Labels(
-            as_numbers(np.where(missing, np.nan, as_numbers(array, name)), name), known, None
-        )
+        array = as_numbers(array, name, keep_wide=True)
+        array = np.where(missing, np.nan, array) if missing.any() else array
+        far = origin_of(array.reshape(-1, *array.shape[1:][-1:] or (1,))) is not None
+        return Labels(as_numbers(array, name, keep_wide=far), known, None)
     return _encode_classes(array, name, classes, known, present)
 
 

@@ -13,7 +13,7 @@ from ._centre import centre, gram_rows, shares
 from ._compile import is_traced
 from ._concepts import Concepts, Layout, as_concepts, join
 from ._host import fits_host, stays_on_host, xp
-from ._inputs import as_features, as_weights, check_range, warn_of_unsquarable, widen
+from ._inputs import as_features, as_weights, check_range, widen
 from ._safe import safe_divide, safe_sqrt
 
 T = TypeVar("T")
@@ -121,9 +121,7 @@ def as_sample(
     used = weights != 0
     check_range(features, features_name, used)
     encoded = checked_concepts(concepts, rows, name, used, like=like, batch=batch)
-    features = as_rows(features)
-    warn_of_unsquarable(features, used, features_name)
-    return Sample(features, encoded, weights.reshape(-1))
+    return Sample(as_rows(features), encoded, weights.reshape(-1))
 
 
 def as_rows(features: Any) -> Any:
@@ -166,8 +164,11 @@ def checked_concepts(
     concepts: Any, rows: tuple[int, ...], name: str, used: Any, **how: Any
 ) -> Concepts:
     encoded = as_concepts(concepts, rows, name, used, **how)
-    if not all(concept.classes for concept in encoded.layout):
-        warn_of_unsquarable(encoded.columns, used, name)
+    for index, concept in enumerate(encoded.layout):
+        if concept.classes is None and not is_traced(encoded, used):
+            own = encoded.select([index])
+            labelled = np.ravel(used) & (True if own.known is None else own.known[:, 0])
+            check_range(own.columns, name, labelled)
     if encoded.known is not None and not is_traced(encoded.known, used):
         unlabelled = ~(encoded.known & used.reshape(-1, 1)).any(axis=0)
         if unlabelled.any():

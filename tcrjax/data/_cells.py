@@ -76,7 +76,7 @@ def as_matrix(cells: Cells) -> np.ndarray:
         )
     if values.dtype.kind in "cmM" or values.dtype.names:
         raise CellError(0, f"a {values.dtype}", "Give real numbers.")
-    matrix = as_numbers(values.reshape(len(values), -1), "features")
+    matrix = as_numbers(values.reshape(len(values), -1), "features", keep_wide=True)
     matrix = matrix.astype(np.promote_types(matrix.dtype, np.float32), copy=False)
     if not (finite := np.isfinite(matrix).all(axis=1)).all():
         raise CellError(finite.argmin(), "a gap, NaN or infinity")

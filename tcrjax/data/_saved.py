@@ -28,6 +28,7 @@ from tcrjax.editing import (
     Projection,
     Rowwise,
     Scale,
+    Shift,
     Transform,
 )
 from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle, Recipe, holds_secret
@@ -39,6 +40,7 @@ from ._atomic import Private, write_files
 FORMAT = 3
 HEADER = "tcrjax"
 ERASER_FILE, SCRUBBER_FILE = "eraser.safetensors", "scrubber.safetensors"
+OPTIONAL = "chance", "rest"  # arrays that a saved value may lack
 DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError
 
 # The only classes that a file can ask for. These names and their fields are the file format.
@@ -60,6 +62,7 @@ KINDS: dict[str, type] = {
     "recipe": Recipe,
     "scale": Scale,
     "scrubber": Scrubber,
+    "shift": Shift,
 }
 
 
@@ -219,6 +222,12 @@ def _rebuild(outline: Any, name: str, tensors: dict[str, Any], path: Any) -> Any
 def _fill(like: Any, tensors: dict[str, Any], outline: Any, path: Any) -> Any:
     if isinstance(outline, dict) and outline["kind"] == "rowwise" and not isinstance(like, Rowwise):
         like = Rowwise(like, outline["width"])
+    lacking = [
+        own
+        for name, own in _named_arrays(like).items()
+        if name not in tensors and name.split("/")[-1] in OPTIONAL
+    ]
+    like = jax.tree.map(lambda leaf: None if any(leaf is own for own in lacking) else leaf, like)
     wanted = {name: leaf.shape for name, leaf in _named_arrays(like).items()}
     found = {name: tensor.shape for name, tensor in tensors.items()}
     if wanted != found:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import CellError, Encoding, Labels, as_numbers, folded
+from tcrjax.core import CellError, Encoding, Labels, as_numbers, folded, origin_of
 from tcrjax.core._labels import Kind
 
 from ._cells import as_matrix, as_numpy, as_texts, as_values, holds_vectors
@@ -166,14 +166,14 @@ class Table:
                 yield blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1), batch
 
     def features(self, names: Sequence[str], encoding: Encoding | None = None) -> np.ndarray:
-        """The named columns side by side."""
+        """The named columns side by side, in float32 unless that would blur one."""
         rows, start = np.empty(0), 0
         for block, _ in self.feature_batches(names, (), encoding):
             if not start:
                 rows = np.empty((self.count(names[0]), block.shape[1]), block.dtype)
             rows[start : start + len(block)] = block
             start += len(block)
-        return rows
+        return as_numbers(rows, "features", keep_wide=origin_of(rows) is not None)
 
     def values(self, batch: Batch, start: int = 0) -> dict[str, np.ndarray]:
         """A batch's cells as an `Encoding` reads them."""
@@ -186,8 +186,7 @@ class Table:
     def _encoded(self, batch: Batch, start: int, encoding: Encoding) -> np.ndarray:
         own, values = dict(zip(encoding.inputs, batch, strict=True)), self.values(batch, start)
         cells = {name: values[column] for name, column in own.items()}
-        rows = encoding.encode(cells, lambda name: self.locating(own[name], start))
-        return as_numbers(rows, "features").astype(np.float32, copy=False)
+        return encoding.encode(cells, lambda name: self.locating(own[name], start))
 
     def _matrix(
         self, name: str, cells: object, start: int, widths: dict[str, int] | None = None

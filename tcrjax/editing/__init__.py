@@ -13,7 +13,12 @@ from ._transforms import (
     Projection,
     Rowwise,
     Scale,
+    Shift,
     Transform,
+    between_shifts,
+    call_shifted,
+    is_shifted,
+    joined,
     linear,
     mlp,
 )

@@ -27,6 +27,7 @@ from tcrjax.concepts import (
 from tcrjax.core import (
     Encoding,
     Grid,
+    Origin,
     Sample,
     Shown,
     as_setting,
@@ -45,7 +46,7 @@ from tcrjax.numerics import batch_drawer, warn_if_imprecise
 from ._noise import noise_source
 from ._scaling import input_scale
 from ._targets import Target, loss
-from ._transforms import Chain, Rowwise, Scale, Transform, mlp
+from ._transforms import Chain, Rowwise, Scale, Transform, between_shifts, mlp
 
 ROWS_IN_CACHE = 4096  # of all the edits that `vmap` trains at once on a CPU
 OPTIMIZERS: dict[str, Any] = {"adam": optax.adam, "sgd": functools.partial(optax.sgd, momentum=0.9)}
@@ -76,6 +77,12 @@ class Fit(Shown):
 
     def with_encoding(self, encoding: Encoding) -> "Fit":
         return dataclasses.replace(self, transform=self.transform.with_encoding(encoding))
+
+    def about(self, origin: Origin) -> "Fit":
+        row = jax.ShapeDtypeStruct((1, len(origin)), jnp.float32)
+        restores = jax.eval_shape(self.transform.apply, row).shape == row.shape
+        stages = between_shifts([self.transform], origin, restores)
+        return dataclasses.replace(self, transform=Chain(stages))
 
     def _text(self) -> list[str | Grid]:
         before, after, history = self.before, self.after, self.history

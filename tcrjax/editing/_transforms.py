@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -14,12 +15,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tcrjax.core import (
     Encoding,
+    Origin,
     as_numbers,
     as_rows,
     check_count,
     check_finite,
     from_frame,
     is_traced,
+    is_wide,
+    less,
     on_host,
     require_key,
     xp,
@@ -28,6 +32,7 @@ from tcrjax.numerics import random_layer, random_layers, relu_network
 
 from ._apply import apply_compiled, apply_on_host, runs_on_host, serve
 
+LAST_PASS = 2.0**-10  # the share of a projection that its second pass removes
 FIRST_ROWS = 512  # of an accelerator's, which are inspected on the host
 
 
@@ -71,17 +76,17 @@ class Transform(eqx.Module):
     @property
     def portable(self) -> bool:
         """Whether `apply` is written with `xp`, so that NumPy can run it."""
-        return isinstance(self, Scale | Affine | Projection | MLP)
+        return isinstance(self, Shift | Scale | Affine | Projection | MLP)
 
     def as_affine(self) -> "Affine | None":
         """The same map as one matrix and bias, or `None` if it is not linear."""
         return None
 
-    def _checked(self, features: Any) -> Any:
+    def _checked(self, features: Any, keep_wide: bool = False) -> Any:
         """The features as numbers of the right width."""
         if self.encoding is not None:
             features = from_frame(features, self.encoding)[0]
-        features = as_numbers(features, "features")
+        features = as_numbers(features, "features", keep_wide)
         *batch, width = self.widths
         if batch:
             raise ValueError(
@@ -98,6 +103,8 @@ class Transform(eqx.Module):
     def __call__(self, features: Any) -> Float[Array, "... e"]:
         if (served := serve(self, features)) is not None:
             return served
+        if is_shifted(self) and not is_traced(self, features):
+            return call_shifted(self, features)
         features = self._checked(features)
         if not runs_on_host(self, features) or not features.size:
             check_finite(features, "features")
@@ -114,6 +121,67 @@ class Transform(eqx.Module):
 
     def _inspect(self, rows: np.ndarray, edited: np.ndarray) -> None:
         """Warn of anything amiss in what a call made of concrete rows."""
+
+
+class Shift(Transform):
+    """`x + by`, for columns that float32 cannot hold. It stands only at the ends of a chain."""
+
+    by: tuple[float, ...] = eqx.field(static=True)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (len(self.by),)
+
+    def check(self, rows: Any) -> None:
+        if rows.dtype != np.float64 and not is_wide(rows):
+            column = int(np.abs(self.by).argmax())
+            raise ValueError(
+                f"This was fitted on rows whose column {column} lies near "
+                f"{abs(self.by[column]):.1e} in size, where float32 cannot tell its values apart. "
+                "Call it on float64 rows, outside `jit`. To use it in float32, subtract one such "
+                "value from that column and fit again."
+            )
+
+    def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
+        self.check(rows)
+        return rows + np.array(self.by)[None]
+
+    def as_affine(self) -> "Affine":
+        return Affine(xp.eye(len(self.by)), xp.array(self.by))
+
+
+def between_shifts(
+    stages: Sequence[Transform], origin: Origin, restores: bool
+) -> tuple[Transform, ...]:
+    """Stages that were fitted on rows less `origin`, for the rows themselves."""
+    last = [Shift(tuple(origin.tolist()))] if restores else []
+    return (Shift(tuple((0 - origin).tolist())), *stages, *last)
+
+
+def is_shifted(transform: Any) -> bool:
+    stages = getattr(transform, "stages", None)
+    return bool(stages) and isinstance(stages[0], Shift)  # type: ignore[index]
+
+
+def joined(first: Sequence[Transform], second: Sequence[Transform]) -> tuple[Transform, ...]:
+    """One list of stages and then another. Shifts that meet nearly cancel, so are added first."""
+    meeting = [own.by for own in (first[-1], second[0]) if isinstance(own, Shift)]
+    if not meeting:
+        return (*first, *second)
+    gap = jnp.asarray(np.sum(meeting, axis=0))
+    before = first[:-1] if isinstance(first[-1], Shift) else first
+    after = second[1:] if isinstance(second[0], Shift) else second
+    return (*before, Scale(-gap, jnp.ones_like(gap)), *after)
+
+
+def call_shifted(transform: Any, features: Any, *labels: Any) -> Any:
+    """The edit of concrete rows, with the first and any last `Shift` made in float64."""
+    first, *stages = transform.stages
+    first.check(features := transform._checked(features, keep_wide=True))
+    last = stages.pop() if isinstance(stages[-1], Shift) else None
+    inner = dataclasses.replace(transform, stages=tuple(stages), encoding=None)
+    edited = inner(less(features, -np.array(first.by)), *labels)
+    return edited if last is None else np.asarray(edited) + np.array(last.by)
 
 
 class Scale(Transform):
@@ -154,12 +222,27 @@ class Affine(Transform):
 
 
 class Projection(Transform):
-    """`x - (x - mean) @ read @ write`, with the columns that do not survive set to their mean."""
+    """`x - (x - mean) @ read @ write`, with the columns that do not survive set to their mean.
+
+    `rest` is what float32 could not hold of `write`, if that matters.
+    """
 
     mean: Float[Array, "d"]
     read: Float[Array, "d r"]
     write: Float[Array, "r d"]
     survives: Float[Array, "d"]
+    rest: Float[Array, "r d"] | None = None
+
+    def keeping_digits(self) -> "Projection":
+        """A fit in the host's float64, ready for float32.
+
+        Where columns have a constant sum, as one-hot columns do, so has their edit. A rounded
+        `write` would add a trace of what is read, which is the concept, to that sum.
+        """
+        if not is_wide(self.write):
+            return self
+        lost = self.write - self.write.astype(np.float32)
+        return dataclasses.replace(self, rest=lost - lost @ self.read @ self.write)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -168,16 +251,22 @@ class Projection(Transform):
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         # One pass leaves a rounding error in proportion to what it removed, from which a whitening
         # probe reads the concept. A second corrects that, if it has enough left to remove.
-        edited, mean, dot = rows, self.mean[None], xp.dot
-        for share in (1 - 2.0**-10, 1):
-            edited = edited - dot(share * dot(edited - mean, self.read), self.write)
+        # It is small enough to carry `rest`, which would vanish beside the first.
+        mean, dot = self.mean[None], xp.dot
+        last = self.write if self.rest is None else self.write + self.rest / LAST_PASS
+        moved = dot((1 - LAST_PASS) * dot(rows - mean, self.read), self.write)
+        moved = moved + dot(dot(rows - moved - mean, self.read), last)
+        edited = rows - moved  # once, since an offset leaves too few digits for the second pass
         if on_host() and np.count_nonzero(self.survives) == len(self.survives):
             return edited
         return xp.where(self.survives[None] == 0, mean + 0 * edited, edited)
 
     def as_affine(self) -> Affine:
-        kept = xp.eye(len(self.mean), dtype=self.mean.dtype) - self.read @ self.write
-        bias = xp.where(self.survives == 0, self.mean, self.mean @ self.read @ self.write)
+        write = self.write if self.rest is None else self.write + self.rest
+        for _ in range(2):  # as further passes would, take what the rounded factors leave
+            write = 2 * write - write @ self.read @ write
+        kept = xp.eye(len(self.mean), dtype=self.mean.dtype) - self.read @ write
+        bias = xp.where(self.survives == 0, self.mean, self.mean @ self.read @ write)
         return Affine(kept * self.survives[None], bias)
 
 

@@ -1,30 +1,48 @@
 """The fitted eraser that every method returns."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.core import (
     Concepts,
     Grid,
+    Origin,
     Sample,
     Shown,
     as_concepts,
     as_features,
     as_sample,
     check_aligned,
-    closed_form,
     few,
+    hosted,
+    is_traced,
     precise,
     settings_text,
     status_of,
+    widen,
     xp,
 )
-from tcrjax.editing import Affine, Chain, Noise, NoisyLinear, Transform, numpy_view
+from tcrjax.editing import (
+    Affine,
+    Chain,
+    Noise,
+    NoisyLinear,
+    Scale,
+    Shift,
+    Transform,
+    between_shifts,
+    call_shifted,
+    is_shifted,
+    joined,
+    numpy_view,
+)
 from tcrjax.numerics import GRAVE_DOUBT, labels_only, lazy_features, on_disk
 
 from ._catalogue import CATALOGUE, Plan
@@ -102,21 +120,44 @@ class Eraser(Shown, Transform):
         if not self.needs_label:
             raise ValueError(f"{self.method} takes no labels. Call it on the features alone.")
         check_aligned(features=features, concept=concept)
+        if is_shifted(self) and not is_traced(self, features):
+            return call_shifted(self, features, concept)
         return apply_labelled(self.stages, self._checked(features), concept)
 
+    def _checked(self, features: Any, keep_wide: bool = False) -> Any:
+        # Rounding to 16 bits can undo an edit, so narrower rows come back as float32.
+        features = super()._checked(features, keep_wide)
+        return features if features.dtype.itemsize >= 4 else widen(features)
+
+    def about(self, origin: Origin | None) -> "Eraser":
+        """This eraser, which was fitted on rows less `origin`, for the rows themselves."""
+        if origin is None:
+            return self
+        restores = not isinstance(self.stages[0], Scale)  # those give coordinates of their own
+        return dataclasses.replace(self, stages=between_shifts(self.stages, origin, restores))
+
+    def for_centred(self, origin: Origin | None) -> "Eraser":
+        """The reverse of `about`, up to a constant in the output."""
+        if origin is None and not is_shifted(self):
+            return self
+        by = np.zeros(self.widths[-1]) if origin is None else origin
+        stages = joined([Shift(tuple(by.tolist()))], self.stages)
+        kept = tuple(stage for stage in stages if not isinstance(stage, Shift))
+        return dataclasses.replace(self, stages=kept)
+
     def _inspect(self, rows: Any, edited: Any) -> None:
-        check_edit(self.method, numpy_view(self).stages, rows, edited)
+        check_edit(self.method, numpy_view(self).stages, rows)
 
     @property
     def matrix(self) -> Float[Array, "d e"]:
         """With `bias`, a linear eraser as `x @ matrix + bias`.
 
-        Both are JAX arrays, and `x` may also be NumPy's or PyTorch's. Compute in float64: in
-        float32, the rounding errors follow the concept.
+        Both are NumPy arrays of float64, so the product with NumPy's or PyTorch's rows is made in
+        float64. In float32 its rounding errors would follow the concept, so for JAX's rows, call
+        the eraser. Those of a stack or a traced eraser are JAX arrays.
 
         >>> eraser = tcr.erasers.leace(features, concept)
-        >>> matrix, bias = np.array(eraser.matrix), np.array(eraser.bias)
-        >>> np.allclose(features @ matrix + bias, eraser(features), atol=1e-5)
+        >>> np.allclose(features @ eraser.matrix + eraser.bias, eraser(features), atol=1e-5)
         True
         """
         return usable_with_tensors(self._linear().matrix)
@@ -132,7 +173,7 @@ class Eraser(Shown, Transform):
     def _linear(self) -> Affine:
         if self.status.ndim:
             return jax.vmap(Eraser._linear)(self)
-        if (affine := _as_affine(self) if self.portable else self.as_affine()) is None:
+        if (affine := self.as_affine() if is_traced(self) else _in_float64(self)) is None:
             raise AttributeError(f"{self.method} is not linear, so it has no matrix. Call it.")
         return affine
 
@@ -213,7 +254,7 @@ class Eraser(Shown, Transform):
             )
         later = {f"{other.method}.{name}": value for name, value in other.settings.items()}
         return Eraser(
-            self.stages + other.stages,
+            joined(self.stages, other.stages),
             self.settings | later,
             other.history if self.history is None else self.history,
             jnp.where(self.status == 0, other.status, self.status),
@@ -230,7 +271,11 @@ class Eraser(Shown, Transform):
         return list(filter(None, [title, settings, str(self.encoding or ""), self.miss]))
 
 
-_as_affine = closed_form(Eraser.as_affine)
+@hosted
+def _in_float64(eraser: Eraser) -> Affine | None:
+    if not eraser.portable:
+        return None
+    return Chain(jax.tree.map(lambda leaf: np.asarray(leaf, float), eraser.stages)).as_affine()
 
 
 def make_eraser(

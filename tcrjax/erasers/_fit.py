@@ -208,7 +208,11 @@ def fit(
             paper["after"] = beside.submit(figures, edited, evaluation)
         judge = Judge(data, key=jax.random.key(seed), limit=limit, score_val=not chooses)
         card = judge.scorecard(edited)
-    whole = (reduction.followed_by(eraser) if reduction else eraser).with_encoding(data.encoding)
+    whole = (
+        (reduction.followed_by(eraser) if reduction else eraser)
+        .about(data.origin)
+        .with_encoding(data.encoding)
+    )
     rows = max(own.rows for own in card.findings.values())
     judgement = Judgement(
         tuple(card.verdicts),

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from tcrjax.core import (
-    Layout,
     Sample,
     as_array,
     as_scalar,
@@ -16,7 +15,9 @@ from tcrjax.core import (
     closed_form,
     compiled,
     is_traced,
+    on_host,
     warn,
+    xp,
 )
 from tcrjax.editing import Projection
 from tcrjax.numerics import (
@@ -43,19 +44,9 @@ from tcrjax.numerics import (
 
 from ._catalogue import Options, catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
-from ._rows import independent_columns
-
-MOST_TAKEN = 0.25  # of what the features explain of `given`, before a warning
 
 # `None` without a given label, and else whether its classes share one direction.
 Pooling = bool | Literal["as supported", "only as supported"] | None
-
-
-class _Fitted(NamedTuple):
-    """`taken` is what the eraser's directions for single classes take of the given label."""
-
-    eraser: Eraser
-    taken: Array | None
 
 
 @catalogued(
@@ -116,8 +107,8 @@ def leace(
         raise ValueError("`pooled` says how to use `given`. Pass `given=` too, or drop it.")
     if isinstance(features, Moments):
         check_alone(weights=weights, given=given)
-        fitted, _ = _from_moments(restraint, None, None, features.select(concept, "concept"))
-        return warn_if_imprecise(fitted.eraser)
+        eraser, _ = _from_moments(restraint, None, None, features.select(concept, "concept"))
+        return warn_if_imprecise(eraser)
     if concept is None:
         raise ValueError("`concept` is missing. Pass one label per row.")
     features = lazy_features(features)
@@ -127,17 +118,10 @@ def leace(
             warn(
                 f"The concept has {len(own.classes)} classes, and the features only "
                 f"{features.shape[-1]} columns, so nothing may be left. If it is a quantity, such "
-                "as an age, pass it as floats."
+                "as an age, use `tcr.labels(..., kind='continuous')`, or in a file NAME:continuous."
             )
     other_task = task is not None and task is not given
-    eraser, taken = fit_rows(features, sample, given, pooled, other_task, **restraint)
-    if taken is not None and not is_traced(taken) and float(taken) > MOST_TAKEN:
-        warn(
-            f"The concept's direction differs among the classes of `given`, and erasing them all "
-            f"takes {float(taken):.0%} of what the features say of those classes. To keep that, "
-            "and leave those directions, pass `pooled=True`.",
-        )
-    return warn_if_imprecise(eraser)
+    return warn_if_imprecise(fit_rows(features, sample, given, pooled, other_task, **restraint))
 
 
 @catalogued(
@@ -164,12 +148,12 @@ def fit_rows(
     pooled: bool | None = None,
     other_task: bool = False,
     **restraint: Any,
-) -> _Fitted:
-    """LEACE of `lazy_features` and their checked sample, without its warnings of the result."""
+) -> Eraser:
+    """LEACE of `lazy_features` and their checked sample."""
     pooling: Pooling = None
     if given is not None:
         sample = with_given(sample, given, features.shape[:-1])
-        pooling = _check_pooling(sample, features.shape[-1], pooled)
+        pooling = _check_pooling(sample, pooled)
         # A direction that costs `given` nothing may still hold another task.
         pooling = "only as supported" if other_task and pooling == "as supported" else pooling
     # Moments take less memory, and the rows have the cheaper gradient.
@@ -192,18 +176,12 @@ def _as_restraint(shrinkage: Any, max_norm: Any) -> Options:
     return found | {"shrinkage": as_array(shrinkage)}
 
 
-def _check_pooling(sample: Sample, width: int, pooled: bool | None) -> Pooling:
-    *concepts, given = sample.layout
+def _check_pooling(sample: Sample, pooled: bool | None) -> Pooling:
+    given = sample.layout[-1]
     if given.classes is None and pooled is False:
         raise ValueError("A continuous `given` has no classes to keep apart. Drop `pooled`.")
     if pooled is None:
         return pools_by_default(given, len(sample.weights)) or "as supported"
-    directions = len(independent_columns(Layout(concepts))) * len(given.classes or "-")
-    if not pooled and directions >= width:
-        warn(
-            f"Erasing within each class of `given` takes {directions} directions, and the features "
-            f"have only {width}, so nothing may be left. Drop `pooled=False`.",
-        )
     return bool(pooled)
 
 
@@ -219,7 +197,7 @@ def _erased_labels(sample: Sample, pooling: Pooling) -> tuple[Sample, Blocks | N
 
 
 @compiled
-def _from_rows(sample: Sample, pooling: Pooling) -> _Fitted:
+def _from_rows(sample: Sample, pooling: Pooling) -> Eraser:
     sample, blocks = _erased_labels(sample, pooling)
     mean = centre(sample.features, sample.weights)[1]
     return _fitted(mean, regress(*sample.gram_pair()), pooling, blocks, leace_removal)
@@ -228,10 +206,13 @@ def _from_rows(sample: Sample, pooling: Pooling) -> _Fitted:
 @closed_form
 def _from_moments(
     restraint: Options, pooling: Pooling, blocks: Blocks | None, moments: Moments
-) -> tuple[_Fitted, Any]:
+) -> tuple[Eraser, Any]:
     fit, restrained = moments.regression(), functools.partial(restrained_removal, moments)
     removal = restrained if restraint else leace_removal
-    return _fitted(moments.mean, fit, pooling, blocks, removal, **restraint), fit.doubt
+    dependent = moments.has_dependent_columns(fit.rank)
+    exact = on_host() and bool(dependent)
+    eraser = _fitted(moments.mean, fit, pooling, blocks, removal, exact, **restraint)
+    return eraser, xp.where(dependent, 1, fit.doubt)  # their edit needs float64's digits too
 
 
 def _fitted(
@@ -240,12 +221,14 @@ def _fitted(
     pooling: Pooling,
     blocks: Blocks | None,
     removal: Callable[..., Removal],
+    exact: bool = False,
     **restraint: Any,
-) -> _Fitted:
+) -> Eraser:
     settings: Any = {} if pooling is None else {"given": True, "pooled": pooling}
-    taken, doubt = None, fit.doubt
+    doubt = fit.doubt
     if blocks is not None:
-        fit, settings["pooled"], taken = supported(fit, blocks, pooling == "as supported")
+        fit, settings["pooled"] = supported(fit, blocks, pooling == "as supported")
     read, write, survives = removal(fit, **restraint)
     stage = Projection(mean, read, write, survives.astype(mean.dtype))
-    return _Fitted(make_eraser("leace", [stage], doubt=doubt, **settings, **restraint), taken)
+    stage = stage.keeping_digits() if exact else stage
+    return make_eraser("leace", [stage], doubt=doubt, **settings, **restraint)

@@ -47,7 +47,7 @@ def oracle_leace(
     >>> float(tcr.describe(eraser(features, concept), concept).scores[0])
     0.0
     """
-    return _linear(as_sample(features, concept, weights, "concept"))
+    return _linear(as_sample(features, concept, weights, "concept", batch=True))
 
 
 @catalogued(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tcrjax.core import check_count, compiled
-from tcrjax.editing import Projection
+from tcrjax.editing import Projection, Shift
 
 from ._catalogue import CATALOGUE
 from ._eraser import Eraser
@@ -34,6 +34,9 @@ def first_rounds(eraser: Eraser, rounds: int) -> Eraser:
     if rounds > fitted:
         raise ValueError(f"`rounds` is {rounds}, but the eraser has only {fitted}. Fit more.")
 
+    if isinstance(end := eraser.stages[-1], Shift):
+        shorter = first_rounds(dataclasses.replace(eraser, stages=eraser.stages[:-1]), rounds)
+        return dataclasses.replace(shorter, stages=(*shorter.stages, end))
     *earlier, last = eraser.stages
     if isinstance(last, Projection):
         # Later directions are zeroed, not dropped, so that all prefixes share compiled code.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tcrjax.core import Sample, as_sample, centre, closed_form, xp
+from tcrjax.core import Sample, as_sample, centre, closed_form, on_host, xp
 from tcrjax.editing import Projection
 from tcrjax.numerics import Regression, leace_removal
 
@@ -42,10 +42,13 @@ def sal(
 
 @closed_form
 def _fit(sample: Sample) -> Eraser:
+    if on_host():  # one product, which is cheap in float64 too
+        sample = sample.with_features(sample.features.astype(float))
     sample = sample.clean().pooled()
     rows, labels = isotropic(sample).gram_pair()
     cross, mean = rows.T @ labels, centre(sample.features, sample.weights)[1]
     # This is LEACE for features that are taken to be white already.
     white = Regression(cross, cross, xp.ones_like(mean), (labels**2).sum(axis=0))
     read, write, survives = leace_removal(white)
-    return make_eraser("sal", [Projection(mean, read, write, survives.astype(mean.dtype))])
+    stage = Projection(mean, read, write, survives.astype(mean.dtype))
+    return make_eraser("sal", [stage.keeping_digits()])

@@ -1,6 +1,5 @@
 """SPLINCE: linear erasure that keeps the task's covariance (Holstege et al., 2025)."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from tcrjax.core import (
     gram_rows,
     in_turn,
     is_traced,
+    on_host,
     safe_divide,
     safe_sqrt,
     stop_gradient,
@@ -38,8 +38,8 @@ from tcrjax.numerics import (
 from ._catalogue import catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
 
-# Sines of the least angle between the whitened directions of the concept and of the task.
-COINCIDING, NARROW = 2e-3, 0.05
+# The sine of the least angle between the whitened directions of the concept and of the task.
+COINCIDING = 2e-3
 
 
 @catalogued(
@@ -99,12 +99,6 @@ def splince(
             "`concept` and `task` share a direction of the features, so no linear map can erase "
             "one and keep the other. Use `leace`, or features with more columns than labels."
         )
-    if sine < NARROW:
-        warnings.warn(
-            f"`concept` and `task` lie in nearly the same direction, so SPLINCE stretches the "
-            f"features {1 / sine:.0f}-fold. Consider `leace`.",
-            stacklevel=2,
-        )
     return warn_if_imprecise(eraser)
 
 
@@ -126,11 +120,12 @@ def _from_rows(sample: Sample, tasks: Concepts) -> tuple[Eraser, Float[Array, ""
 @closed_form
 def _from_moments(erased: Moments, kept: Moments) -> tuple[Eraser, Float[Array, ""]]:
     fits = erased.regression(), kept.regression()
-    return _fit(erased.mean, *fits, lambda b: b.T @ erased.covariance @ b)
+    exact = on_host() and bool(erased.has_dependent_columns(fits[0].rank))
+    return _fit(erased.mean, *fits, lambda b: b.T @ erased.covariance @ b, exact)
 
 
 def _fit(
-    mean: Float[Array, "d"], fit: Regression, task_fit: Regression, gram: Gram
+    mean: Float[Array, "d"], fit: Regression, task_fit: Regression, gram: Gram, exact: bool = False
 ) -> tuple[Eraser, Float[Array, ""]]:
     """The eraser, and the sine of the least angle between concept and task."""
     cross, read, unused = _orthonormal(fit, gram)
@@ -143,9 +138,10 @@ def _fit(
     write = xp.where(sine < COINCIDING, xp.nan, write)
 
     survives = surviving_columns(read, write, fit.feature_variance).astype(mean.dtype)
+    stage = Projection(mean, read, write, survives)
     return make_eraser(
         "splince",
-        [Projection(mean, read, write, survives)],
+        [stage.keeping_digits() if exact else stage],
         doubt=xp.maximum(fit.doubt, task_fit.doubt),
     ), sine
 

@@ -116,7 +116,7 @@ def tcr_guard(
         "batch_size": check_count(batch_size, "batch_size", 4),
         "max_keep": check_count(max_keep, "max_keep"),
     }
-    linear = fit_rows(sample.features, sample, tasks).eraser
+    linear = fit_rows(sample.features, sample, tasks)
     sample, tasks = padded_for_batches((sample, tasks), batch_size)
     return warn_if_imprecise(_fit(linear, sample, tasks, sizes, settings, key))
 

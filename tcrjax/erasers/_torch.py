@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from tcrjax.core import is_traced
 from tcrjax.core._replay import as_traced, called, replay
 from tcrjax.editing import Transform
 
@@ -19,6 +18,7 @@ SAME_NAME = (
     "log", "log1p", "lt", "mul", "ne", "neg", "pow", "rsqrt", "sign", "sin", "sqrt", "square",
     "sub", "tanh",
 )  # fmt: skip
+PRODUCTS = "matmul", "mm", "addmm", "linear", "einsum"
 KEEP_TYPE = (
     "The eraser's arrays were cast to another type, and rounded ones no longer erase. Add it to "
     "the model after casting that: it takes rows of any float type as it is."
@@ -49,27 +49,34 @@ def to_torch(transform: Transform) -> Any:
 
 
 def usable_with_tensors(array: Any) -> Any:
-    """The same JAX array, with the hook by which PyTorch's operators take it beside a tensor."""
-    if not is_traced(array):
-        array.__torch_function__ = _beside_tensor
-    return array
+    """The same array, which if it is NumPy's, PyTorch's operators take beside a tensor."""
+    return array.view(_Operand) if isinstance(array, np.ndarray) else array
 
 
-def _beside_tensor(function: Callable[..., Any], _: Any, args: Any, kwargs: Any = None) -> Any:
-    import torch
+class _Operand(np.ndarray):
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)
 
-    operands = args, kwargs or {}
-    like = next((own for own in jax.tree.leaves(operands) if torch.is_tensor(own)), torch.ones(0))
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
+        """Products are made in float64, and then rounded to the tensor's type, or to float32."""
+        import torch
 
-    def converted(operand: Any) -> Any:
-        if not isinstance(operand, jax.Array):
-            return operand
-        tensor = torch.tensor(np.asarray(operand), device=like.device)
-        # Never narrowed: a matrix rounded to bfloat16 no longer erases.
-        return tensor.to(torch.promote_types(tensor.dtype, like.dtype))
+        operands = args, kwargs or {}
+        tensors = [own for own in jax.tree.leaves(operands) if torch.is_tensor(own)]
+        like = tensors[0] if tensors else torch.ones(0)
+        kept = torch.promote_types(like.dtype, torch.float32)
+        product = function.__name__.strip("_") in PRODUCTS
 
-    args, kwargs = jax.tree.map(converted, operands)
-    return function(*args, **kwargs)
+        def converted(own: Any) -> Any:
+            if isinstance(own, cls):
+                own = torch.tensor(np.asarray(own), device=like.device)
+                return own if product else own.to(kept)
+            return own.double() if product and torch.is_tensor(own) else own
+
+        args, kwargs = jax.tree.map(converted, operands)
+        result = function(*args, **kwargs)
+        return result.to(kept) if product else result
 
 
 def _floats(tree: Any) -> list[Any]:

@@ -14,8 +14,11 @@ from tcrjax.core import (
     Concepts,
     Encoding,
     Labels,
+    Origin,
     as_concepts,
     as_features,
+    as_numbers,
+    centred,
     check_aligned,
     check_finite,
     equal_rows,
@@ -23,6 +26,7 @@ from tcrjax.core import (
     from_frame,
     is_frame,
     is_traced,
+    is_wide,
     source_codes,
     spread_over,
 )
@@ -72,6 +76,14 @@ class Dataset:
     provisional: bool = False
     carriers: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     copies: bool = True
+    origin: Origin | None = None  # what was subtracted from the features, as by `centred`
+
+    def with_features(self, rows: np.ndarray) -> "Dataset":
+        """The same labels with these rows, each `centred` and in the float type that JAX keeps."""
+        rows, origin = centred(rows)
+        concepts = {name: _centred_labels(own) for name, own in self.concepts.items()}
+        features = as_numbers(rows, "features")
+        return self.noting(features=features, origin=origin, concepts=concepts)
 
     def take(self, rows: np.ndarray) -> "Dataset":
         fields = "features", "concepts", "task", "given", "split", "source", "weights", "places"
@@ -109,7 +121,7 @@ class Dataset:
 
     def like(self, features: Any, name: str) -> Float[np.ndarray, "n e"]:
         """The same rows of other features, which may already be only these."""
-        features = as_features(from_frame(features)[0], name)
+        features = as_features(centred(from_frame(features)[0], name)[0], name)
         if is_traced(features):
             raise ValueError(ON_THE_HOST)
         if features.shape[:-1] not in (self.shape, self.places.shape):
@@ -153,11 +165,12 @@ class Dataset:
     def _encoded_by_train_rows(self) -> "Dataset":
         if not (self.provisional and self.encoding and self.encoding.has_text):
             return self
-        encoding, features = self.encoding.narrowed(self.features, self.split == TRAIN)
+        raw = self.features if self.origin is None else self.features + self.origin[None]
+        encoding, features = self.encoding.narrowed(raw, self.split == TRAIN)
         notes = encoding.notes()
         if unseen := sorted({*self.encoding.outputs} - {*encoding.outputs}):
             notes.append(f"No train row has {few(unseen)}, so the features have no such column.")
-        return self.noting(*notes, features=features, encoding=encoding, provisional=False)
+        return self.with_features(features).noting(*notes, encoding=encoding, provisional=False)
 
     def with_carriers(self) -> "Dataset":
         """The same rows, with the columns of their table that go with each concept."""
@@ -219,6 +232,13 @@ class Dataset:
         return self.noting(note, split=split)
 
 
+def _centred_labels(labels: Labels) -> Labels:
+    if labels.classes or not is_wide(labels.values):
+        return labels
+    values = centred(labels.values.reshape(labels.shape[0], -1))[0].reshape(labels.shape)
+    return dataclasses.replace(labels, values=as_numbers(values, "concept"))
+
+
 def _spread(block: np.ndarray) -> float:
     return np.sqrt(block.var(axis=0).sum()) or 1
 
@@ -248,6 +268,7 @@ def as_dataset(
     check_aligned(**{name: features}, concept=concept, **others)
     provisional = encoding is None
     features, encoding = from_frame(features, encoding if is_frame(features) else None)
+    features, origin = centred(features, name)
     features = as_features(features, name)
     shape = features.shape[:-1]
     sample = labelled_sample(features, concept, task, weights, name)
@@ -276,6 +297,7 @@ def as_dataset(
         encoding=encoding,
         provisional=provisional,
         copies=copies,
+        origin=origin,
     )
     if isinstance(title := getattr(concept, "name", None), str) and [*data.concepts] == ["concept"]:
         data = data.noting(names=data.names._replace(concept=title))

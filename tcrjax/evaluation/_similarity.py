@@ -13,6 +13,7 @@ from tcrjax.core import (
     as_rows,
     as_weights,
     centre,
+    centred,
     check_aligned,
     check_finite,
     closed_form,
@@ -57,7 +58,9 @@ def retained(features: Any, original: Any, *, split: Any, weights: Any = None) -
 
 def _same_rows(pair: dict[str, Any], weights: Any) -> tuple[Any, Any, Any]:
     check_aligned(**pair, weights=weights)
-    first, second = (as_features(from_frame(value)[0], name) for name, value in pair.items())
+    first, second = (
+        as_features(centred(from_frame(value)[0], name)[0], name) for name, value in pair.items()
+    )
     if first.shape[:-1] != second.shape[:-1]:
         raise ValueError(
             f"`{'` and `'.join(pair)}` must hold the same rows, but have shapes {first.shape} and "

@@ -13,13 +13,13 @@ from tcrjax.core import (
     as_concepts,
     as_features,
     as_sample,
+    check_weights_count,
     first_row,
     fits_host,
     is_traced,
     padded,
     spread_over,
     to_numpy,
-    warn_of_light_weights,
 )
 
 SPLITS = ("train", "val", "test")
@@ -65,7 +65,7 @@ def labelled_sample(
     features = as_features(features, name)
     rows = features.shape[:-1]
     sample = as_sample(features, concept, weights, "concept", features_name=name)
-    warn_of_light_weights(sample.weights, "A probe's penalty")
+    check_weights_count(sample.weights, "A probe's penalty")
     if task is None:
         return sample
     tasks = as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)

@@ -46,7 +46,9 @@ class Recipe(NamedTuple):
         )
         eraser = leace(found, **self.options)
         settings = eraser.settings | {"offset": jnp.asarray(self.offset, bool)}
-        return dataclasses.replace(eraser, settings=settings, method=self.method)
+        # Sites are stacked, and fitted again under `jit`, so all must hold the same arrays.
+        stages = (dataclasses.replace(eraser.stages[0], rest=None),)  # type: ignore[call-arg]
+        return dataclasses.replace(eraser, stages=stages, settings=settings, method=self.method)
 
     def fit(self, tally: Tally) -> Eraser:
         """The least edit of all rows, after which no concept covaries with its own."""

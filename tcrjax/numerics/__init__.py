@@ -1,7 +1,7 @@
 """Arrays in, arrays out: moments, solves, probes and kernels."""
 
 from ._batches import batch_drawer, descend, row_drawer
-from ._given import GIVEN, MANY_CLASSES, beyond, pools_by_default, separate, with_given
+from ._given import GIVEN, MANY_CLASSES, beyond, partialled, pools_by_default, separate, with_given
 from ._kernels import (
     fourier_features,
     gaussian_kernel,
@@ -22,7 +22,7 @@ from ._logistic import (
     refit_logistic,
 )
 from ._moments import Moments, check_alone, sample_moments
-from ._psd import gram, inverse_root, numerical_rank, principal_axes, solve_psd, whitener
+from ._psd import gram, inverse_root, principal_axes, rank_of, solve_psd, whitener
 from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, rate_needs_pairs
 from ._regression import (
     GRAVE_DOUBT,

@@ -75,6 +75,28 @@ def beyond(sample: Sample, given: Concepts, pooled: bool | None = None) -> Sampl
     return Sample(sample.features, Concepts(left, known, layout), sample.weights)
 
 
+def partialled(sample: Sample, given: Concepts) -> Sample:
+    """A clean sample in which both features and concepts are less what `given` predicts of them.
+
+    Its weights are scaled down by the degrees of freedom that this takes.
+    """
+    weights, centred = sample.weights, sample.centred_features()
+    used: Any
+    if given.layout[0].classes is None:
+        slopes = least_squares(gram_rows(given.columns, weights), gram_rows(centred, weights))
+        left, used = centred - centre(given.columns, weights)[0] @ slopes, len(slopes)
+    else:
+        members = given.one_hot()
+        sizes = weights @ members
+        means = safe_divide(members.T @ (weights[:, None] * centred), sizes[:, None])
+        left, used = centred - members @ means, (sizes > 0).sum().astype(weights.dtype) - 1
+    rounding = 100 * xp.finfo(left.dtype).eps * xp.abs(centred).max(axis=0)
+    left = xp.where(weights[:, None] == 0, 0, left)
+    left = xp.where((xp.abs(left).max(axis=0) <= rounding)[None], 0, left)
+    freedom = xp.maximum(1 - used / weights.sum(), 1 / len(weights))
+    return Sample(left, beyond(sample, given, True).concepts, weights * freedom)
+
+
 def _residual(
     given: Float[Array, "n g"], column: Float[Array, "n"], weights: Float[Array, "n"]
 ) -> Float[Array, "n"]:

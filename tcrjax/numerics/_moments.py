@@ -12,25 +12,39 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from tcrjax.core import (
+    FARTHEST,
     Concept,
     Encoding,
     Layout,
+    Origin,
     Sample,
     closed_form,
     epsilon,
     gram_rows,
     indicated,
+    is_traced,
+    jitter,
     on_host,
     safe_divide,
     safe_sqrt,
     shares,
     split_mean,
     stop_gradient,
+    to_numpy,
     widen,
     xp,
 )
 
-from ._psd import cross_product, doubted_variance, gram, solve_psd, value_noise, whitener
+from ._psd import (
+    cross_product,
+    doubted_variance,
+    gram,
+    rank_of,
+    solve_psd,
+    value_noise,
+    variances,
+    whitener,
+)
 from ._regression import Regression, doubt_of
 
 ROWS_AT_ONCE = 2048
@@ -56,6 +70,29 @@ class Moments(eqx.Module):
     concept_variance: Float[Array, "m"]
     layout: Layout = eqx.field(static=True)
     encoding: Encoding | None = eqx.field(static=True, default=None, kw_only=True)
+    wide: bool = eqx.field(static=True, default=False, kw_only=True)  # rows had more digits
+
+    def about(self, origin: Origin) -> "Moments":
+        """The moments of the same rows plus `origin`."""
+        own: Any = to_numpy(self)
+        moved = np.pad(origin, (0, len(own.origin) - len(origin)))
+        rounded = moved.astype(own.origin.dtype)
+        shift = own.shift + np.where(moved == 0, 0, own.origin + (moved - rounded))
+        start = np.where(moved == 0, own.origin, rounded)
+        return dataclasses.replace(own, origin=start, shift=shift.astype(start.dtype), wide=True)
+
+    def centred(self) -> tuple["Moments", Origin | None]:
+        """As `core.centred` does for rows."""
+        if not self.wide or is_traced(self):
+            return self, None
+        mean, spread = np.asarray(self.mean, float), np.sqrt(np.diag(self.covariance))
+        far = (4 * np.abs(mean) > FARTHEST * spread) & (spread > jitter(mean))
+        if not far.any():
+            return self, None
+        origin = np.where(far, mean, 0)
+        own = to_numpy(self)
+        start = own.origin - np.pad(origin, (0, len(own.origin) - len(origin)))
+        return dataclasses.replace(own, origin=start.astype(own.shift.dtype), wide=False), origin
 
     def with_encoding(self, encoding: Encoding | None) -> "Moments":
         return dataclasses.replace(self, encoding=encoding)
@@ -77,7 +114,8 @@ class Moments(eqx.Module):
                 f"{len(other.covariance)}. Both must come from the same features."
             )
         merged = _merge(self, other, _common_layout(self.layout, other.layout))
-        return merged.with_encoding(self.encoding or other.encoding)
+        encoding = self.encoding or other.encoding
+        return dataclasses.replace(merged, encoding=encoding, wide=self.wide or other.wide)
 
     def select(self, names: Any, argument: str = "names") -> "Moments":
         """The moments of some of the concepts, by name. `None` means all."""
@@ -114,7 +152,12 @@ class Moments(eqx.Module):
             xp.diag(self.covariance),
             self.concept_variance,
             doubt_of(doubted, self.concept_variance),
+            rank_of(root, xp.diag(self.covariance)),
         )
+
+    def has_dependent_columns(self, rank: Any) -> Bool[Array, ""]:
+        """Whether some mix of varying columns is constant, and not just for want of rows."""
+        return (rank < (variances(self.covariance) > 0).sum()) & (rank != self.count - 1)
 
 
 def _keeping_digits(function: Callable[..., Moments]) -> Callable[..., Moments]:

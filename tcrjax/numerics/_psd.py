@@ -130,6 +130,12 @@ def _by_blocks(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     return done[:width, size : size + width].T
 
 
+def variances(covariance: Float[Array, "d d"]) -> Float[Array, "d"]:
+    """The diagonal, with 0 for what has underflowed and so lost its digits."""
+    diagonal = xp.diag(covariance)
+    return xp.where(diagonal < xp.finfo(diagonal.dtype).tiny, 0, diagonal)
+
+
 def whitener(covariance: Float[Array, "d d"], least: ArrayLike = 0.0) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ` the pseudoinverse, and a zero column for each null direction. No gradient.
 
@@ -138,7 +144,7 @@ def whitener(covariance: Float[Array, "d d"], least: ArrayLike = 0.0) -> Float[A
     may differ by column.
     """
     covariance = stop_gradient(covariance)
-    spread = safe_sqrt(xp.diag(covariance))
+    spread = safe_sqrt(variances(covariance))
     factor = safe_divide(1, spread)
     if len(covariance) == 1:  # common, and the general case takes long to compile
         return factor[None]
@@ -226,7 +232,7 @@ def doubted_variance(
     are dropped although they have covariance with the targets.
     """
     covariance, cross = stop_gradient((covariance, cross))
-    variance = xp.diag(covariance)
+    variance = variances(covariance)
     inverse = safe_divide(1, variance)
     noise = _noise(xp.vecdot(covariance * inverse[:, None], covariance * inverse[None]))
     coefficients = root @ (root.T @ cross)
@@ -243,7 +249,8 @@ def principal_axes(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d"], Floa
     return values, vectors * xp.sign(largest)
 
 
-def numerical_rank(covariance: Float[Array, "d d"], least: ArrayLike = 0.0) -> Float[Array, ""]:
-    """The number of directions that `whitener` keeps."""
-    root = whitener(covariance, least)
-    return xp.round(xp.vdot(root, stop_gradient(covariance) @ root))
+def rank_of(root: Float[Array, "d d"], variance: Float[Array, "d"]) -> Float[Array, ""]:
+    """How many directions a `whitener` keeps, from the variance of each column."""
+    # Standardised, a kept column's squared length is one over an eigenvalue, which is at most d.
+    lengths = ((safe_sqrt(stop_gradient(variance))[:, None] * root) ** 2).sum(axis=0)
+    return (lengths > 0.5 / len(root)).sum().astype(root.dtype)

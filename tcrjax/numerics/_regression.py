@@ -8,11 +8,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from tcrjax.core import epsilon, on_host, precise, safe_divide, safe_sqrt, stop_gradient, xp
 
-from ._psd import cross_product, doubted_variance, gram, predictions, solve_psd, whitener
+from ._psd import cross_product, doubted_variance, gram, predictions, rank_of, solve_psd, whitener
 
 # Shares of a concept's variance that rounding may have cost. Above the first, rows that are at hand
 # are summed again in float64. Above the second, a result's status is `IMPRECISE`.
 SLIGHT_DOUBT, GRAVE_DOUBT = 1e-4, 1e-2
+
+# The `doubted_variance` of each target, and the rank of the features.
+Diagnosis = tuple[Float[Array, "m"], Float[Array, ""]]
 
 
 def least_squares(
@@ -24,14 +27,17 @@ def least_squares(
 
 def _solved(
     features: Float[Array, "n d"], targets: Float[Array, "n m"]
-) -> tuple[Float[Array, "d m"], Callable[[], Float[Array, "m"]]]:
-    """`least_squares`, and a function that gives their `doubted_variance`."""
+) -> tuple[Float[Array, "d m"], Callable[[], Diagnosis]]:
+    """`least_squares`, and a function that gives their `Diagnosis`."""
     covariance, cross = gram(stop_gradient(features)), cross_product(features, targets)
     root = whitener(covariance, 4 * epsilon(covariance.dtype))
     coefficients = solve_psd(
         covariance, cross, lambda block: cross_product(features, predictions(features, block)), root
     )
-    return coefficients, lambda: doubted_variance(covariance, root, cross)
+    return coefficients, lambda: (
+        doubted_variance(covariance, root, cross),
+        rank_of(root, xp.diag(covariance)),
+    )
 
 
 def ridge_regression(
@@ -45,10 +51,10 @@ def ridge_regression(
 @jax.custom_jvp
 def explained_covariance(
     features: Float[Array, "n d"], targets: Float[Array, "n m"]
-) -> tuple[Float[Array, "m m"], Float[Array, "m"]]:
-    """`Gᵀ Σ⁺ G`, the covariance of the predictions from `gram_rows`, and its `doubted_variance`."""
-    coefficients, doubted = _solved(features, targets)
-    return _explained(predictions(features, coefficients), targets), doubted()
+) -> tuple[Float[Array, "m m"], Diagnosis]:
+    """`Gᵀ Σ⁺ G`, the covariance of the predictions from `gram_rows`, and its `Diagnosis`."""
+    coefficients, diagnose = _solved(features, targets)
+    return _explained(predictions(features, coefficients), targets), diagnose()
 
 
 def _explained(fitted: Float[Array, "n m"], targets: Float[Array, "n m"]) -> Float[Array, "m m"]:
@@ -61,12 +67,13 @@ def _explained(fitted: Float[Array, "n m"], targets: Float[Array, "n m"]) -> Flo
 @precise
 def _explained_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+) -> tuple[tuple[Array, Diagnosis], tuple[Array, Diagnosis]]:
     (features, targets), (d_features, d_targets) = primals, tangents
-    coefficients, doubted = _solved(features, targets)
+    coefficients, diagnose = _solved(features, targets)
     fitted = predictions(features, coefficients)
     half = (targets - fitted).T @ predictions(d_features, coefficients) + fitted.T @ d_targets
-    return (_explained(fitted, targets), doubted()), (half + half.T, xp.zeros_like(half[0]))
+    found = diagnose()
+    return (_explained(fitted, targets), found), (half + half.T, jax.tree.map(xp.zeros_like, found))
 
 
 def above_rounding(explained: Float[Array, "m"], variance: Float[Array, "m"]) -> Bool[Array, "m"]:
@@ -87,6 +94,7 @@ class Regression(NamedTuple):
     feature_variance: Float[Array, "d"]
     concept_variance: Float[Array, "m"]
     doubt: Float[Array, ""] | float = 0.0  # see `doubt_of`
+    rank: Float[Array, ""] | None = None  # of the features, if it is known
 
     def select(self, columns: Array) -> "Regression":
         return Regression(
@@ -100,9 +108,9 @@ class Regression(NamedTuple):
 
 def regress(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Regression:
     """The regression of `gram_rows`."""
-    coefficients, doubted = _solved(features, targets)
+    coefficients, diagnose = _solved(features, targets)
     variance = (targets**2).sum(axis=0)
-    cross, doubt = cross_product(features, targets), doubt_of(doubted(), variance)
+    cross, doubt = cross_product(features, targets), doubt_of(diagnose()[0], variance)
     return Regression(cross, coefficients, (features**2).sum(axis=0), variance, doubt)
 
 

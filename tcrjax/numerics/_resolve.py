@@ -16,16 +16,19 @@ from ._streaming import on_disk, summarise
 
 T = TypeVar("T")
 
+SMALLEST_VARIANCE = 1e-36
+NOTABLE, CHANCE = 0.05, 25  # a squared correlation, and what is added to it for one over the rows
+
 
 def from_rows(solve: Callable[[Moments], tuple[T, ArrayLike]], features: Any, labels: Sample) -> T:
     """What `solve` makes of the moments of checked rows. It also gives its `doubt_of`.
 
     Sums in float32 take half the time, and are repeated in float64 only if they leave a doubt.
     """
-    result, doubt = solve(summarise(features, labels, exact=on_disk(features), checked=True))
+    result, doubt = solve(summary := summarise(features, labels, on_disk(features), checked=True))
     if is_traced(doubt) or on_disk(features) or not getattr(features, "is_fully_addressable", True):
         return result
-    if np.asarray(doubt) > SLIGHT_DOUBT:
+    if np.asarray(doubt) > SLIGHT_DOUBT or _overlooks(summary, features):
         again = hosted(lambda rows, own: solve(summarise(rows, own, checked=True))[0])
         result = to_jax(again(features, labels))
     return result
@@ -38,10 +41,26 @@ def resolved(sample: Sample, doubt: float = SLIGHT_DOUBT) -> Sample:
 
 def resolved_alike(samples: Sequence[Sample], doubt: float = GRAVE_DOUBT) -> Sequence[Sample]:
     """The first sample `resolved`, and the others in its coordinates. If all is well, `samples`."""
-    if not fits_host(samples) or not float(_doubt(sample_moments(samples[0]))) > doubt:
+    if not fits_host(samples):
+        return samples
+    rough = sample_moments(samples[0])
+    if not (float(_doubt(rough)) > doubt or _overlooks(rough, samples[0].features)):
         return samples
     summary = sample_moments(samples[0], exact=True)
     return [_whitened(sample, summary) for sample in samples]
+
+
+def _overlooks(summary: Moments, features: Any) -> bool:
+    """Whether a column that is too small to square in float32 says much of a concept.
+
+    One that does not is left unread, as befits a dead unit, though LEACE still edits it.
+    """
+    cross, variance = np.asarray(summary.cross, float), np.asarray(summary.covariance).diagonal()
+    if not (tiny := np.flatnonzero((variance < SMALLEST_VARIANCE) & cross.any(axis=1))).size:
+        return False
+    columns = np.asarray(features)[..., tiny].reshape(-1, len(tiny)).astype(float)
+    totals = np.outer(np.nanvar(columns, axis=0), summary.concept_variance)
+    return bool((cross[tiny] ** 2 > (NOTABLE + CHANCE / len(columns)) * totals).any())
 
 
 @closed_form

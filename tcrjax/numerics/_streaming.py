@@ -1,5 +1,6 @@
 """Summarise rows as `Moments`, a chunk at a time if they are on disk."""
 
+import dataclasses
 import functools
 import mmap
 from collections.abc import Iterator
@@ -13,12 +14,15 @@ from tcrjax.core import (
     Layout,
     Sample,
     as_features,
+    as_numbers,
     as_rows,
     as_weights,
     check_range,
     checked_concepts,
     closed_form,
     fits_host,
+    is_traced,
+    is_wide,
     padded,
     takes_frames,
 )
@@ -43,20 +47,24 @@ def moments(features: Any, concept: Any = None, *, weights: Any = None) -> Momen
     >>> bool(jnp.allclose(streamed.scores, tcr.describe(features, concept).scores, atol=1e-5))
     True
     """
-    features = lazy_features(features)
+    # One batch may be too small to show that float32 would blur a column, so the host never rounds.
+    features = lazy_features(features, keep_wide=fits_host())
     labels = labels_only(features, concept, weights, batch=True)
     if labels.concepts.known is not None and len(labels.layout) > 1:
         raise ValueError(
             "`concept` holds several concepts with ignored labels, whose rows differ and cannot "
             "share one covariance. Keep one `moments` for each."
         )
-    return summarise(features, labels)
+    if not is_wide(features) or is_traced(labels):
+        return summarise(lazy_features(features), labels)
+    found = summarise(features if on_disk(features) else features.astype(float, copy=False), labels)
+    return dataclasses.replace(found, wide=True)
 
 
-def lazy_features(features: Any) -> Any:
+def lazy_features(features: Any, keep_wide: bool = False) -> Any:
     """`as_features`, but an array on disk stays there."""
     if not on_disk(features):
-        return as_features(features)
+        return as_features(features, keep_wide=keep_wide)
     as_features(features[:1])
     return features
 
@@ -65,7 +73,8 @@ def labels_only(features: Any, concept: Any, weights: Any, batch: bool = False) 
     """The checked labels and weights of `lazy_features`, as a sample of width 0."""
     rows = features.shape[:-1]
     weights = as_weights(weights, rows)
-    dtype = (as_features(features[:1]) if on_disk(features) else features).dtype
+    narrowed = on_disk(features) or is_wide(features)
+    dtype = (as_numbers(features[:0], "features") if narrowed else features).dtype
     nothing: Any = np.zeros((weights.size, 0), dtype)
     concepts = Concepts(nothing, None, Layout())
     if concept is not None:

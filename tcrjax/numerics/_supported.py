@@ -38,11 +38,10 @@ class Blocks(NamedTuple):
 
 
 class Support(NamedTuple):
-    """What to erase, the share of directions that is `spared`, and of the given label `taken`."""
+    """What to erase, and the share of directions that is `spared`."""
 
     fit: Regression
     spared: Float[Array, ""]
-    taken: Float[Array, ""]
 
 
 def with_members(blocks: Sample, given: Concepts) -> tuple[Sample, Blocks]:
@@ -90,7 +89,7 @@ def supported(fit: Regression, blocks: Blocks, cheap_too: bool = True) -> Suppor
         (mix * (blocks.covariance @ mix)).sum(axis=0),
     )
     spared = ((~kept).sum() / max(spare, 1)).astype(dtype)
-    return Support(chosen, spared, safe_divide(costs @ kept, whole))
+    return Support(chosen, spared)
 
 
 def _leading(matrix: Float[Array, "m m"], edge: Float[Array, ""]) -> tuple[Array, Array]:

@@ -69,10 +69,13 @@ def candidate_name(tried: dict[str, Any]) -> str:
 
 
 def description_table(summary: dict[str, Any]) -> Grid:
-    columns = (summary[name] for name in ("concepts", "classes", "diagram", "merges_into"))
-    rows = [
-        [name, f"{len(classes)} classes" if classes else "continuous", f"{score:.4f}"]
-        + ([elder, f"{saddle:.4f}"] if elder is not None else ["–", "–"])
-        for name, classes, (saddle, score), elder in zip(*columns, strict=True)
-    ]
-    return Grid(["Concept", "Read as", f"Score ({summary['unit']})", "Merges into", "At"], rows)
+    """It leads with the R² that noise does not inflate, and adds any other score."""
+    units = list(dict.fromkeys([summary["r_squared_unit"], summary["unit"]]))
+    names = "concepts", "classes", "r_squared", "diagram", "merges_into"
+    columns, rows = (summary[name] for name in names), []
+    for name, classes, fair, (saddle, score), elder in zip(*columns, strict=True):
+        scores = ["too few rows" if fair is None else f"{fair:.4f}", f"{score:.4f}"][: len(units)]
+        merge = [elder, f"{saddle:.4f}"] if elder is not None else ["–", "–"]
+        rows.append([name, f"{len(classes)} classes" if classes else "continuous", *scores, *merge])
+    titles = [f"Score ({unit})" for unit in units]
+    return Grid(["Concept", "Read as", *titles, "Merges into", "At"], rows)

@@ -123,7 +123,7 @@ def _without(
 def _moments_of(bank: Bank) -> Moments:
     columns = range(bank.concepts.shape[-1])
     layout = Layout(Concept(str(i), 1, None) for i in columns)
-    return Moments(**bank.statistics, layout=layout, encoding=None)
+    return Moments(**bank.statistics, layout=layout, encoding=None)  # type: ignore[arg-type]
 
 
 def _sums_of_squares(rows: Moments) -> Float[Array, "d+k"]:

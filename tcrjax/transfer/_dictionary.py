@@ -3,6 +3,7 @@
 Codes are held as (k, n), so that a coordinate step updates one contiguous row for all samples.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -71,7 +72,7 @@ class Dictionary(Transform):
         return self(widen(as_numbers(from_frame(features, self.encoding)[0], "features")))
 
 
-@takes_frames
+@functools.partial(takes_frames, centres=False)  # codes depend on the origin
 def discover(
     teacher_features: Any,
     k: int,

@@ -1,7 +1,6 @@
 """The term that draws a student's TCR towards its teacher's."""
 
 import dataclasses
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -14,9 +13,6 @@ from jaxtyping import Array, Float
 from tcrjax import editing
 from tcrjax.concepts import MSE, TCR, Interference, Overlap, describe
 from tcrjax.core import (
-    Concepts,
-    Layout,
-    Sample,
     Status,
     as_features,
     as_numbers,
@@ -75,7 +71,11 @@ def loss(
             f"{width}. Give `init_bank` the student's width."
         )
     columns = _as_columns(concepts, rows, teacher_tcr.names)
-    _warn_of_small_bank(bank, teacher_tcr.score)
+    if width >= len(bank.features) - 1:
+        raise ValueError(
+            f"{width} features fit any {len(bank.features)} rows exactly, so the loss would teach "
+            "nothing. Give `init_bank` several times as many rows as features."
+        )
     batch = features, columns, as_weights(weights, rows)
     if axis_name is None and fits_host(batch):
         batch = padded((as_rows(features), as_rows(columns), np.ravel(batch[2])))
@@ -98,19 +98,6 @@ def _check_state(bank: Bank, teacher: TCR) -> None:
             f"`teacher_tcr` has {len(teacher.names)} concepts, but the bank was made for "
             f"{bank.concepts.shape[1]}. Describe the teacher with one concept per column."
         )
-
-
-def _warn_of_small_bank(bank: Bank, score: Any) -> None:
-    size, width = bank.features.shape
-    if width >= size - 1:
-        warnings.warn(
-            f"{width} features fit any {size} rows exactly, so the loss will teach nothing. Give "
-            "`init_bank` several times as many rows as features.",
-            stacklevel=3,
-        )
-    else:
-        filled: Any = np.ones(size)
-        score.check(Sample(bank.features, Concepts(bank.concepts, None, Layout()), filled))
 
 
 def _as_columns(concepts: Any, rows: tuple[int, ...], names: tuple[str, ...]) -> Any:

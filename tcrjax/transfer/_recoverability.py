@@ -2,15 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from tcrjax.core import (
     Sample,
+    as_features,
     as_sample,
     centre,
+    centred,
     check_aligned,
     closed_form,
     from_frame,
+    less,
     safe_divide,
 )
 from tcrjax.numerics import least_squares, resolved_alike
@@ -39,6 +43,9 @@ def recoverability(
     check_aligned(test_features=test_features, concepts=test_concepts, weights=test_weights)
     train_features, encoding = from_frame(train_features)
     test_features = from_frame(test_features, encoding)[0]
+    train_features, origin = centred(train_features, "train_features")
+    if origin is not None and np.shape(test_features)[-1:] == origin.shape:
+        test_features = less(as_features(test_features, "test_features", keep_wide=True), origin)
     train = as_sample(train_features, train_concepts, train_weights, "train_concepts", batch=True)
     test = as_sample(test_features, test_concepts, test_weights, "test_concepts", train.layout)
     if train.features.shape[1] != test.features.shape[1] or train.layout != test.layout:

@@ -71,7 +71,7 @@ def load_dataset(
     if columns.intersect:
         data = data.noting(concepts={" & ".join(data.concepts): intersect(data.concepts)})
     notes = [f"The split is read from {data.names.split!r}."] * (data.split is not None)
-    data = data.noting(*notes, features=read_features(table, data))
+    data = data.with_features(read_features(table, data)).noting(*notes)
     if seed is not None:
         data = data.for_fitting(seed)
         data = data.noting(*_overlap_notes(data))

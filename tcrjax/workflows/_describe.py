@@ -1,9 +1,11 @@
 """Describe the concepts of a file."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from tcrjax import concepts, report
 from tcrjax.data import Table
@@ -20,10 +22,14 @@ SCORES = {
     "bce": (concepts.BCE(), concepts.Interference(), "nats"),
 }
 STREAMED_ABOVE = 2**24  # values
+FEWEST_HELD_OUT = 10  # rows
 
 
-def describe(table: Table, columns: Columns, score: str, out: Path | None) -> dict[str, Any]:
-    """The TCR of all rows. With `out`, it is also written as JSON and as a report."""
+def describe(table: Table, columns: Columns, score: str | None, out: Path | None) -> dict[str, Any]:
+    """The TCR of all rows. With `out`, it is also written as JSON and as a report.
+
+    Whatever the `score`, the summary's `r_squared` is one that noise does not inflate.
+    """
     from_moments = score != "bce" and not columns.given and not columns.source
     found = select(table, columns, streams=from_moments)
     labels, notes = found.concepts, list(found.notes)
@@ -31,26 +37,31 @@ def describe(table: Table, columns: Columns, score: str, out: Path | None) -> di
         _require_classes(found)
     if out is not None:
         prepare_folder(out)
-    scorer, interaction, unit = SCORES[score]
-    whole = len(found.places) == found.shape[0] and all(
-        own.known is None for own in labels.values()
-    )
-    size = found.shape[0] * table.shape(found.names.columns, found.encoding)[1]
-    if from_moments and whole and size > STREAMED_ABOVE:
-        described = concepts.describe(_streamed(table, found), None, scorer, interaction)
+    count, width = len(found.places), table.shape(found.names.columns, found.encoding)[1]
+    # With few rows for each column the adjusted R² is erratic, and then undefined.
+    wide = FEWEST_HELD_OUT <= count < 2 * width and not columns.given
+    held_out = wide or bool(columns.source)
+    whole = count == found.shape[0] and all(own.known is None for own in labels.values())
+    if from_moments and whole and not wide and count * width > STREAMED_ABOVE:
+        measure = functools.partial(concepts.describe, _streamed(table, found), None)
     else:
         among = found.names.given in labels and len(labels) > 1
-        given = found.names.given if among else found.given
-        how: Any = {"given": given, "source": found.source}
-        described = concepts.describe(
-            read_features(table, found), labels, scorer, interaction, **how
+        how: Any = {"given": found.names.given if among else found.given, "source": found.source}
+        measure = functools.partial(concepts.describe, read_features(table, found), labels, **how)
+    fair = measure(held_out=True) if held_out else measure(*SCORES["adjusted"][:2])
+    fair_unit = "held-out R²" if held_out else "adjusted R²"
+    r_squared = fair.scores if fair.adjusted is None else fair.adjusted
+    if score is None and np.isnan(r_squared).any():
+        raise ValueError(
+            f"{table.origin} has too few rows to tell a concept from noise in {width} columns. "
+            "Add rows, use fewer features, or drop --given."
         )
-    if found.names.source:
-        unit = "held-out R²"
-        notes = [
-            *notes,
-            f"Each row is scored by a probe that never saw its {found.names.source!r}.",
-        ]
+    described, unit = fair, fair_unit
+    if score is not None and not (score == "mse" and columns.source):
+        described, unit = measure(*SCORES[score][:2]), SCORES[score][2]
+    if held_out:
+        unseen = f"its {found.names.source!r}" if found.names.source else "it"
+        notes = [*notes, f"The held-out R² scores each row by a probe that never saw {unseen}."]
     if found.names.given:
         notes = [*notes, f"Scores are of what the features say beyond {found.names.given!r}."]
     summary = plain(
@@ -61,6 +72,8 @@ def describe(table: Table, columns: Columns, score: str, out: Path | None) -> di
             "unit": unit,
             "classes": [labels[name].classes for name in described.names],
             "scores": described.scores,
+            "r_squared": r_squared,
+            "r_squared_unit": fair_unit,
             "diagram": described.diagram,
             "merges_into": [
                 described.names[elder] if elder >= 0 else None

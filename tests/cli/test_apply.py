@@ -85,5 +85,5 @@ def test_describe_streams_a_large_file(run, edited, monkeypatch):
     monkeypatch.setattr(_describe, "STREAMED_ABOVE", 100)
     monkeypatch.delattr(_table.Table, "features")
     np.save("x.npy", ROWS.features)
-    found = run("describe x.npy --labels rows.csv --concepts concept --json").json()
+    found = run("describe x.npy --labels rows.csv --concepts concept --score mse --json").json()
     assert_allclose(found["scores"], [r_squared(ROWS.features, ROWS.concept)], 1e-5)

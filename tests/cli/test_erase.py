@@ -111,14 +111,17 @@ def test_pca_is_part_of_the_eraser_and_names_stay_text(run):
 
 
 def test_describe_prints_lists_in_one_order(run):
-    found = run("describe rows.npz --concepts task,Concept --json --out out").json()
+    found = run("describe rows.npz --concepts task,Concept --score mse --json --out out").json()
     assert found["concepts"] == ["concept", "task"]
     assert_allclose(found["scores"], [r_squared(ROWS.features, c) for c in ROWS[1:3]], 1e-5)
     assert [point[1] for point in found["diagram"]] == found["scores"]
     assert json.loads(Path("out/description.json").read_bytes()) == found
     assert "output of `tcrjax describe`" in run(ERASE).err
     assert "Merge tree" in Path("out/report.html").read_text("utf-8")
-    assert f"{found['scores'][0]:.4f}" in run("describe rows.npz --concepts task,concept").out
+    assert (
+        f"{found['scores'][0]:.4f}"
+        in run("describe rows.npz --concepts task,concept --score mse").out
+    )
 
 
 def test_describe_scores_held_out_sources(run):
@@ -128,9 +131,27 @@ def test_describe_scores_held_out_sources(run):
     assert found["unit"] == "held-out R²"
 
 
-@pytest.mark.filterwarnings("ignore:Given 2 classes")
+@pytest.mark.parametrize(("count", "unit"), [(1000, "adjusted R²"), (200, "held-out R²")])
+def test_describe_leads_with_a_score_that_noise_does_not_inflate(run, count, unit):
+    random = np.random.default_rng(0)
+    noise, (absent, present) = random.normal(size=(count, 200)), random.integers(0, 2, (2, count))
+    features = noise + np.outer(present, random.normal(size=200))
+    np.savez("x.npz", features=features, absent=absent, present=present)
+    line = "describe x.npz --concepts absent,present"
+    found, plain = (run(f"{line} {flag} --json").json() for flag in ("", "--score mse"))
+    assert found["unit"] == unit and found["scores"][0] < 0.04 < 0.8 < found["scores"][1]
+    assert plain["scores"][0] > 0.15 and plain["r_squared"] == found["scores"]
+    for flag in ("", "--score mse"):
+        row = next(
+            own
+            for own in run(f"{line} {flag}").out.splitlines()[::-1]
+            if re.match(r"\W*absent ", own)
+        )
+        assert re.search(r"\d\.\d{4}", row)[0] == f"{found['scores'][0]:.4f}"
+
+
 def test_describe_scores_beyond_a_given_column(run):
-    found = run("describe rows.npz --concepts concept --given task --json").json()
+    found = run("describe rows.npz --concepts concept --given task --score mse --json").json()
     assert_allclose(found["scores"], tcr.describe(*ROWS[:2], given=ROWS.task).scores, 1e-6)
 
 

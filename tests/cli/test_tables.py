@@ -81,7 +81,7 @@ def test_an_audit_reads_the_table_as_its_eraser_does(run):
 )
 def test_features_are_any_list_or_pattern(run, flags):
     PEOPLE.to_csv("people.csv", index=False)
-    found = run(f"describe people.csv --concepts sex {flags} --json").json()
+    found = run(f"describe people.csv --concepts sex {flags} --score mse --json").json()
     assert_allclose(found["scores"], [r_squared(by_hand(TABLE), MALE)], 1e-3)
 
 
@@ -92,7 +92,7 @@ def test_a_table_as_the_adult_census_is_published(run):
     Path("adult.data").write_text(f"|1x3 Cross validator\n{text}")
     refused = run("describe adult.data --concepts sex").err
     assert re.search("no header, so no column 'sex'.*one of: column_0, .*column_4", refused)
-    found = run("describe adult.data --concepts column_4 --json").json()
+    found = run("describe adult.data --concepts column_4 --score mse --json").json()
     assert found["classes"] == [["Female.", "Male."]]
     assert_allclose(found["scores"], [r_squared(by_hand(TABLE), MALE)], 1e-3)
 
@@ -119,7 +119,9 @@ def test_numbers_can_be_declared_categories(run):
     code = np.array([1, 3, 2])[np.where(MALE, 2, np.arange(200) % 2)]
     pd.DataFrame({"code": code, "age": PEOPLE.age, "sex": MALE}).to_csv("x.csv", index=False)
     plain, declared = (
-        run(f"describe x.csv --concepts sex --json --features {flag}").json()["scores"][0]
+        run(f"describe x.csv --concepts sex --score mse --json --features {flag}").json()["scores"][
+            0
+        ]
         for flag in ("*", "*,code:classes")
     )
     assert plain < 0.1 and declared == pytest.approx(1, abs=1e-4)
@@ -155,7 +157,7 @@ def test_rows_are_matched_by_a_key_or_refused(run):
     np.savetxt("key.txt", keyed.key, "%d")
 
     def score(line):
-        return run(f"describe {line} --concepts concept --json").json()["scores"][0]
+        return run(f"describe {line} --concepts concept --score mse --json").json()["scores"][0]
 
     def error(line):
         return run(f"describe {line} --concepts concept").err
@@ -187,16 +189,17 @@ def test_keys_of_different_names_are_not_passed_over_in_silence(run, shuffle):
 
 
 @pytest.mark.parametrize("others", [["age"], ["age", "role"]])
-def test_a_column_that_float32_cannot_resolve_is_said(run, others):
+def test_a_column_that_float32_cannot_hold_is_read_and_erased(run, others):
     seconds = 30 * MALE + PEOPLE.age % 30
-    for start, lost in [(1_700_000_000, True), (1_700_000, False)]:
-        table = PEOPLE[[*others, "sex"]].assign(time=start + seconds)
-        table.to_csv("x.csv", index=False)
-        result = run("describe x.csv --concepts sex --json")
-        assert ("near 1.7e+09 whose values are too close" in result.err) == lost
-        assert (result.json()["scores"][0] < r_squared(seconds.to_frame(), MALE) - 0.01) == lost
-    with pytest.warns(UserWarning, match="too close together for float32"):
-        tcr.describe(PEOPLE[others].assign(time=1_700_000_000 + seconds), MALE)
+    table = PEOPLE[[*others, "sex"]].assign(time=1_700_000_000 + seconds)
+    table.to_csv("x.csv", index=False)
+    result = run("describe x.csv --concepts sex --score mse --json")
+    least = r_squared(seconds.to_frame(), MALE) - 1e-4
+    assert not result.err and result.json()["scores"][0] > least
+    assert run("erase x.csv --concept sex --method leace --out e").status < 2
+    assert run("apply e x.csv --accept-leakage --out y.csv").status == 0
+    times = pd.read_csv("y.csv")["time"] - 1_700_000_000
+    assert 1 < times.std() < 15 < times.mean() < 45 and r_squared(times.to_frame(), MALE) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,3 @@
-import warnings
-
 import equinox as eqx
 import jax
 import numpy as np
@@ -31,17 +29,23 @@ def largest_gap(features, concept, task):
     return np.ptp(means, axis=1).max()
 
 
-@pytest.mark.filterwarnings("ignore:Given 2 classes")
-def test_the_mse_score_and_its_gradient_are_those_of_the_blocks():
+def within(features, concept, task):
+    """The R² of a probe for each class, against each class's own mean."""
+    classes = [task == own for own in np.unique(task)]
+    scores = [r_squared(features[own], concept[own]) for own in classes]
+    return np.average(scores, weights=[own.sum() * concept[own].var() for own in classes])
+
+
+def test_the_mse_score_and_its_gradient_are_those_within_classes():
     def score(features):
         return tcr.describe(features, CONCEPT, given=TASK).scores[0]
 
     def oracle(features):
-        return r_squared(features, blocks(CONCEPT, TASK))
+        return within(features, CONCEPT, TASK)
 
     value, gradient = jax.value_and_grad(score)(FEATURES)
     assert_allclose(value, oracle(FEATURES), 1e-4)
-    assert abs(value - r_squared(FEATURES, CONCEPT)) > 0.1
+    assert abs(value - r_squared(FEATURES, CONCEPT)) > 0.05
     direction = np.random.default_rng(0).normal(size=FEATURES.shape)
     assert_allclose(
         np.vdot(gradient, direction), directional_slope(oracle, FEATURES, direction), 2e-3
@@ -60,7 +64,6 @@ def test_other_scores_are_averaged_within_classes_and_a_named_label_is_scored_pl
     assert described.interactions.tolist() == [[1, 0], [0, 1]]
 
 
-@pytest.mark.filterwarnings("ignore:Given 2 classes")
 def test_a_loss_refuses_a_reference_that_is_not_conditional():
     described = tcr.describe(FEATURES, CONCEPT, given=TASK)
     with pytest.raises(ValueError, match="Describe both in the same way"):
@@ -112,14 +115,13 @@ def test_pooling_erases_the_one_residual(given):
     assert_allclose(eraser(FEATURES), leace_map(FEATURES, residual)(FEATURES), atol=1e-4)
 
 
-def test_many_small_classes_are_pooled_and_a_wipe_is_warned_of():
+def test_many_small_classes_are_pooled_unless_asked():
     def shape(**options):
         fit = eqx.filter_eval_shape(lambda: tcr.erasers.leace(FEATURES, CONCEPT, **options))
         return fit.stages[0].read.shape
 
     assert shape(given=np.arange(200) % 25) == (4, 1)
-    with pytest.warns(UserWarning, match="takes 5 directions"):
-        assert shape(given=np.arange(200) % 5, pooled=False) == (4, 5)
+    assert shape(given=np.arange(200) % 5, pooled=False) == (4, 5)
 
 
 @pytest.mark.parametrize(
@@ -137,17 +139,29 @@ def test_mistakes_are_named(options, message):
         tcr.describe(FEATURES, CONCEPT, **options)
 
 
-def test_the_factor_that_classes_take_from_r_squared_is_said():
-    classes, perfect = np.arange(200) % 4, CONCEPT[:, None] + 0 * FEATURES
-    with pytest.warns(UserWarning, match="Given 4 classes.* only about 0.25"):
-        assert abs(tcr.describe(perfect, CONCEPT, given=classes).scores[0] - 0.25) < 0.02
-    erased = tcr.erasers.leace(FEATURES, CONCEPT, given=TASK, pooled=False)(FEATURES)
-    with warnings.catch_warnings(action="error"):
-        tcr.describe(erased, CONCEPT, given=TASK)
-        assert tcr.describe(perfect, CONCEPT, given=np.arange(200) % 25).scores[0] > 0.8
+@pytest.mark.parametrize("count", [2, 4, 25])
+def test_a_concept_that_each_class_shows_perfectly_scores_one(count):
+    classes = np.arange(200) % count
+    perfect = (CONCEPT + 5 * classes)[:, None] + 0 * FEATURES
+    assert_allclose(tcr.describe(perfect, CONCEPT, given=classes).scores, 1, atol=1e-3)
+    assert tcr.describe(perfect, CONCEPT, given=classes + 0.5).scores[0] > 0.999
 
 
-def test_weights_that_add_up_to_one_erase_as_much_as_ones_and_are_noticed_by_probes():
+def test_opposite_directions_in_two_classes_are_both_read():
+    flipped = (CONCEPT ^ TASK)[:, None] + 0 * FEATURES
+    assert_allclose(tcr.describe(flipped, CONCEPT, given=TASK).scores, 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("count", [4, 500])
+def test_noise_given_a_label_has_an_adjusted_score_near_zero(count):
+    random = np.random.default_rng(0)
+    noise, concept = random.normal(size=(2000, 100)), random.integers(0, 2, 2000)
+    found = tcr.describe(noise, concept, given=np.arange(2000) % count)
+    assert found.scores[0] > 0.05 > 0.03 > found.adjusted[0]
+    assert_allclose(found.chance, 400 / 1996 if count == 4 else 100 / 1500, 0.01)
+
+
+def test_weights_that_add_up_to_one_erase_as_much_as_ones_and_are_refused_by_probes():
     random = np.random.default_rng(0)
     concept, task = random.integers(0, 2, 3000), random.integers(0, 3, 3000)
     features = random.normal(size=(3000, 8)) + 3 * concept[:, None] * np.eye(8)[task]
@@ -156,5 +170,5 @@ def test_weights_that_add_up_to_one_erase_as_much_as_ones_and_are_noticed_by_pro
     erased = tcr.erasers.leace(features, concept, given=task, weights=light)(features)
     assert largest_gap(erased, concept, task) < 1e-3 < 2 < largest_gap(features, concept, task)
     for score in (tcr.MSE(adjusted=True), tcr.BCE()):
-        with pytest.warns(UserWarning, match="add up to only 1,"):
+        with pytest.raises(ValueError, match="to a mean of 1"):
             tcr.describe(FEATURES, CONCEPT, score, weights=np.full(200, 1 / 200))

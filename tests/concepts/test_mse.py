@@ -48,10 +48,21 @@ def test_unnormalised_and_adjusted_scores():
     assert_allclose(tcr.describe(repeated, AGE, tcr.MSE(adjusted=True)).scores, expected, 1e-5)
 
 
-def test_wide_features_warn_and_score_one():
-    wide = np.random.default_rng(0).normal(size=(6, 20))
-    with pytest.warns(UserWarning, match="adjusted"):
-        assert_allclose(tcr.describe(wide, C).scores, 1, atol=1e-4)
+def test_wide_features_score_one_and_their_table_says_that_it_means_nothing():
+    described = tcr.describe(np.random.default_rng(0).normal(size=(6, 20)), C)
+    assert_allclose(described.scores, 1, atol=1e-4)
+    assert "too few rows" in str(described)
+
+
+def test_a_table_leads_with_a_score_that_noise_does_not_inflate():
+    random = np.random.default_rng(0)
+    noise, concept = random.normal(size=(1000, 200)), random.integers(0, 2, 1000)
+    for rows in (noise, noise + np.outer(concept, np.eye(200)[0] * 2)):
+        plain = r_squared(rows, concept)
+        for described in (tcr.describe(rows, concept), tcr.describe(tcr.moments(rows, concept))):
+            first, second = map(float, str(described).splitlines()[-1].split()[1:3])
+            assert_allclose([first, second], [max(1 - (1 - plain) * 999 / 799, 0), plain], 0, 2e-4)
+            assert second > 0.15 and (first < 0.03) == (rows is noise)
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,8 @@ def test_a_table_with_text_is_judged_whatever_its_units_and_rare_values():
 def test_a_chain_is_refused_if_its_parts_order_their_columns_differently():
     first = tcr.erasers.leace(FRAME, CONCEPT)
     between = pd.DataFrame(first(FRAME), columns=FRAME.columns)
-    assert r_squared(first.followed_by(tcr.erasers.leace(between, TASK))(FRAME), TASK) < 1e-6
+    edited = np.asarray(first.followed_by(tcr.erasers.leace(between, TASK))(FRAME), float)
+    assert_allclose((TASK - TASK.mean()) @ edited / len(TASK), 0, atol=1e-7)
     with pytest.raises(ValueError, match=r"gives the columns a, b, c, d, .* fitted on d, c, b, a"):
         first.followed_by(tcr.erasers.leace(between[list("dcba")], TASK))
 
@@ -265,14 +266,6 @@ def test_a_third_answer_is_not_called_a_number():
         tcr.erasers.leace(table, MALE)(
             table.assign(union=table.union.mask(table.index == 3, "maybe"))
         )
-
-
-@pytest.mark.parametrize("scale", [1e-20, 1e-25])
-def test_a_column_too_small_to_square_is_named(scale):
-    with pytest.warns(UserWarning, match="Column 1 of `features` peaks at"):
-        tcr.describe(X * [1, scale, 1, 1], CONCEPT)
-    with pytest.warns(UserWarning, match="Column 0 of `concepts` peaks at"):
-        tcr.describe(X, X[:, 0] * scale)
 
 
 def test_a_masked_array_is_refused():

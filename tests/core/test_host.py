@@ -46,7 +46,6 @@ def closed_forms(x, count=200):
     described = [tcr.describe(x, pair, tcr.MSE(adjusted=True)), tcr.describe(summary)]
     return [
         *(eraser(x) for eraser in erasers),
-        erasers[0].matrix,
         tcr.evaluation.linear_cka(x, erasers[0](x)),
         tcr.evaluation.retained(erasers[0](x), x, split=np.arange(count) % 3),
         *(part for one in described for part in (one.scores, one.saddles)),

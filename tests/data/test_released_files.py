@@ -26,7 +26,8 @@ def test_gives_the_output_that_it_gave_when_saved(path):
         recorded = json.loads((path.parent / "outputs.json").read_bytes())
     loaded = loaded[recorded["site"]] if "site" in recorded else loaded
     labels = [np.array(recorded["concept"])] if "concept" in recorded else []
-    found = getattr(loaded, "encode", loaded)(np.float32(recorded["rows"]), *labels)
+    rows = np.array(recorded["rows"], recorded.get("dtype", "float32"))
+    found = getattr(loaded, "encode", loaded)(rows, *labels)
     expected = recorded.get("outputs", recorded.get(path.stem))
     np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-3)
     if "table" in recorded:

@@ -112,16 +112,9 @@ def guard(rows, concept):
 
 
 @pytest.mark.parametrize("method", [leace, sal, pytest.param(guard, marks=pytest.mark.slow)])
-def test_rounding_that_puts_the_concept_back_is_warned_of(method):
+def test_rounding_to_bfloat16_does_not_put_the_concept_back(method):
     concept = RANDOM.integers(0, 2, 1000)
     rows = RANDOM.normal(size=(1000, 8)) + concept[:, None]
-    for offset in (0, 1000):
-        narrow = (rows + offset * (np.arange(8) < 3)).astype(jnp.bfloat16)
-        eraser = method(narrow, concept)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            left = r_squared(eraser(narrow).astype("f4"), concept)
-            assert r_squared(eraser(narrow.astype("f4")), concept) < 0.01
-        assert left > 0.1 if offset else left < 0.01
-        assert ["Rounding the edited rows to bfloat16" in str(w.message) for w in caught] == [
-            True
-        ] * bool(offset)
+    narrow = (rows + 1000 * (np.arange(8) < 3)).astype(jnp.bfloat16)
+    edited = method(narrow, concept)(narrow)
+    assert r_squared(edited, concept) < 0.01 < 0.1 < r_squared(edited.astype(narrow.dtype), concept)

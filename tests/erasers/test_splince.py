@@ -58,10 +58,10 @@ def test_refuses_a_task_in_the_direction_of_the_concept():
         splince(FEATURES, CONCEPT)
 
 
-def test_warns_of_a_narrow_angle():
+def test_a_narrow_angle_still_gives_the_guard():
     nearly = np.r_[1 - CONCEPT[:1], CONCEPT[1:]]
-    with pytest.warns(UserWarning, match="stretches"):
-        splince(FEATURES, CONCEPT, task=nearly)
+    erased = np.asarray(splince(FEATURES, CONCEPT, task=nearly)(FEATURES))
+    assert_allclose((CONCEPT - CONCEPT.mean()) @ erased / 200, 0, atol=1e-3)
 
 
 def test_gradient_matches_finite_differences():

@@ -1,13 +1,10 @@
 """Conditional erasure removes the directions that the rows support, and so keeps the task."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.linear_model import LinearRegression
 
 import tcrjax as tcr
 from tests.oracles import directional_slope
@@ -62,18 +59,10 @@ def test_directions_that_classes_share_are_found_and_no_others():
         assert low < np.linalg.norm(shared, axis=1).max() < high
 
 
-def test_a_direction_for_each_class_is_removed_exactly_and_its_cost_is_said():
+def test_a_direction_for_each_class_is_removed_exactly():
     features, concept, task = shifted(60, 2)
     features += 6 * np.eye(64, dtype=np.float32)[task] * (2 * concept[:, None] - 1)
-    with pytest.warns(UserWarning, match=r"takes \d+% of what") as caught:
-        eraser = tcr.erasers.leace(features, concept, given=task)
-    members = np.eye(60)[task]
-    before, after = (
-        LinearRegression(tol=1e-4).fit(rows, members).score(rows, members)
-        for rows in (features, np.asarray(eraser(features)))
-    )
-    said = int(re.findall(r"(\d+)%", str(caught[0].message))[0])
-    assert abs(said - 100 * (1 - after / before)) < 3
+    eraser = tcr.erasers.leace(features, concept, given=task)
     assert eraser.settings["pooled"] == 0
     assert np.abs(gaps(eraser(features), concept, task)).max() < 1e-3
 

@@ -151,7 +151,7 @@ def test_rounding_errors_that_follow_the_concept_are_a_leak_and_our_projections_
     direction = np.random.default_rng(1).normal(size=8)
     features = (noise + 5 * np.outer(concept, direction)).astype("f4")
     eraser = tcr.erasers.leace(features[:2000], concept[:2000])
-    in_one_pass = features @ np.array(eraser.matrix) + np.array(eraser.bias)
+    in_one_pass = features @ np.float32(eraser.matrix) + np.float32(eraser.bias)
     theirs, ours = (panel(rows[2000:], concept[2000:]) for rows in (in_one_pass, eraser(features)))
     assert theirs.attacker == "rounding" and theirs.low > 0.1
     assert ours.attackers["rounding"] < 0.06
@@ -244,7 +244,6 @@ def test_the_cells_of_a_coarse_table_are_not_copies():
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(1), slice(3, 4)])
-@pytest.mark.filterwarnings("ignore:Columns . and . of")
 def test_wild_rows_are_named_and_change_no_figure(columns):
     noise, concept, task = draw(2000, tasks=2)
     original = shifted(shifted(noise, 2 * concept), 3 * task, 1)

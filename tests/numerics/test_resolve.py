@@ -54,7 +54,6 @@ def test_a_massive_first_token_costs_the_others_nothing(massive, rotated, tmp_pa
     assert r_squared(eraser(rows), labels) < 0.01
 
 
-@pytest.mark.filterwarnings("ignore:Given 2 classes")
 def test_conditional_and_held_out_scores_see_past_it_too():
     (states, concept), calm = tokens(), tokens(0.001)[0]
     for how in ({"given": np.arange(64) % 2}, {"held_out": True}):
@@ -140,12 +139,12 @@ def test_float64_sums_do_not_read_the_rounding_that_an_erasure_leaves(offset):
 
 
 @pytest.mark.parametrize("call", [tcr.describe, tcr.moments, tcr.erasers.leace])
-def test_a_code_for_missing_values_in_two_columns_is_said(call):
+def test_a_code_for_missing_values_in_two_columns_is_refused(call):
     rows, concept = flat(*tokens(massive=0))
     coded, kept = rows.copy(), np.arange(len(rows)) > 2
     coded[np.ix_(~kept, [5, 9])] = 99_999_999
-    with pytest.warns(UserWarning, match="Columns 5 and 9 of `features` share rows"):
+    with pytest.raises(ValueError, match="Columns 5 and 9 of `features` share rows"):
         call(coded, concept)
-    # Warnings are errors: neither masked codes nor long tails give one.
+    # Neither masked codes nor long tails are.
     call(coded, concept, weights=kept)
     call(np.c_[rows, np.exp(6 * rows[:, :1]), np.exp(6 * rows[:, :1] + rows[:, 1:2])], concept)

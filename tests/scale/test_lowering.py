@@ -85,7 +85,6 @@ def precisions(function):
     return {"HIGHEST" in line for line in products(function)}
 
 
-@pytest.mark.filterwarnings("ignore:With 260 columns")
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 def test_lowers_for_cuda_and_tpu_at_full_precision(name):
     assert precisions(ENTRY_POINTS[name]) == {True}
@@ -95,7 +94,6 @@ def test_a_product_at_default_precision_is_noticed():
     assert precisions(lambda x: x.T @ x) == {False}
 
 
-@pytest.mark.filterwarnings("ignore:With 260 columns")
 @pytest.mark.parametrize("name", ["moments", "leace", "tcr_dis", "count"])
 def test_tensor_cores_are_used_on_request_but_never_for_float64(name):
     with jax.default_matmul_precision("BF16_BF16_F32_X6"):

@@ -2,7 +2,6 @@ import dataclasses
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import flax.serialization
@@ -184,14 +183,9 @@ def test_flax_serialises_a_bank(full):
     jax.tree.map(assert_array_equal, restored, full[0])
 
 
-@pytest.mark.parametrize(
-    ("size", "adjusted", "message"), [(40, False, "pure noise"), (17, True, "teach nothing")]
-)
-def test_a_bank_that_is_small_for_its_width_warns(size, adjusted, message):
-    teacher = stream.teacher(tcr.MSE(adjusted=adjusted))
-    # As errors, the warnings end the call before anything is compiled.
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=message):
-        loss(init_bank(size, 16, CONCEPTS), np.tile(FEATURES, 4), CODES, teacher)
+def test_a_bank_that_any_features_would_fit_is_refused(teacher):
+    with pytest.raises(ValueError, match="teach nothing"):
+        loss(init_bank(17, 16, CONCEPTS), np.tile(FEATURES, 4), CODES, teacher)
 
 
 def test_mistakes_are_named(teacher):
