@@ -2,13 +2,26 @@
 
 from typing import Any
 
-from tcrjax.core import Sample, as_sample, centre, closed_form, on_host, xp
+from tcrjax.core import (
+    Sample,
+    as_sample,
+    centre,
+    closed_form,
+    gram_rows,
+    on_host,
+    safe_divide,
+    safe_sqrt,
+    shares,
+    xp,
+)
 from tcrjax.editing import Projection
 from tcrjax.numerics import Regression, leace_removal
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
-from ._rows import isotropic
+from ._rows import typical_spread
+
+ROWS_AT_ONCE = 2048
 
 
 @catalogued(
@@ -42,13 +55,20 @@ def sal(
 
 @closed_form
 def _fit(sample: Sample) -> Eraser:
-    if on_host():  # one product, which is cheap in float64 too
-        sample = sample.with_features(sample.features.astype(float))
     sample = sample.clean().pooled()
-    rows, labels = isotropic(sample).gram_pair()
-    cross, mean = rows.T @ labels, centre(sample.features, sample.weights)[1]
+    centred, mean = centre(sample.features, sample.weights)
+    labels = gram_rows(sample.concepts.columns, sample.weights)
+    targets = labels * safe_sqrt(shares(sample.weights))[:, None]
+    cross = _in_float64(sample.features, mean, targets) if on_host() else centred.T @ targets
+    cross = safe_divide(cross, typical_spread(centred, sample.weights).astype(cross.dtype))
     # This is LEACE for features that are taken to be white already.
     white = Regression(cross, cross, xp.ones_like(mean), (labels**2).sum(axis=0))
     read, write, survives = leace_removal(white)
     stage = Projection(mean, read, write, survives.astype(mean.dtype))
     return make_eraser("sal", [stage.keeping_digits()])
+
+
+def _in_float64(rows: Any, mean: Any, targets: Any) -> Any:
+    """`(rows - mean)ᵀ targets`, a run of rows at a time."""
+    runs = (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(rows), ROWS_AT_ONCE))
+    return sum((rows[run].astype(float) - mean[None]).T @ targets[run] for run in runs)
