@@ -11,7 +11,8 @@ import pytest
 
 import tcrjax as tcr
 from tcrjax.cli._cache import compile_quickly
-from tcrjax.core._compile import make_room
+from tcrjax.core._compile import OLDER_GENERATOR, _eagerly_with, make_room
+from tcrjax.evaluation import _attackers
 from tests.rows import correlated, tiny_model
 
 
@@ -36,6 +37,10 @@ def pytest_configure(config):
     compile_quickly()
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
+    # The scorecard's network is the exception: it has few shapes, and runs in hundreds of tests.
+    optimised = OLDER_GENERATOR | {"xla_backend_optimization_level": 2}
+    optimised["xla_llvm_disable_expensive_passes"] = False
+    _attackers._network_scores = _eagerly_with(optimised, _attackers.network_scores, np.inf)
 
 
 @pytest.fixture(autouse=True, scope="module")

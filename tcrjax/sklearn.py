@@ -11,7 +11,8 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from tcrjax import erasers
-from tcrjax.core import Encoding, check_aligned, from_frame, is_frame, warn
+from tcrjax.core import Encoding, check_aligned, from_frame, is_frame
+from tcrjax.evaluation import titled_summary
 
 __all__ = ["ConceptEraser"]
 
@@ -24,22 +25,25 @@ MEND = (
 class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Erase a concept from features, alone or as a step of a `Pipeline`.
 
-    `fit(X, y, concept=c)` erases `c` and takes `y` as the task to keep. `fit(X, y)` erases `y`,
-    which in a pipeline is the target, so it warns. A data frame may have text columns.
+    `fit(X, y, concept=c)` erases `c` and takes `y` as the task to keep. By default it erases
+    until fresh attackers fail on held-out rows, and raises if it cannot show that they do. A data
+    frame may have text columns.
 
     Args:
         method: a name as for `tcr.fit`, or a function with the erasers' shared signature.
         options: that method's own keyword arguments, such as `{"steps": 400}`. Those of "auto"
-            are `tcr.fit`'s, such as `max_leakage`, and it warns if that is not met.
+            are `tcr.fit`'s, such as `max_leakage` and `source`.
         random_state: the seed of a random method.
-        erase_y: whether `fit` without a concept may erase `y`. `None` does so with a warning.
+        erase_y: whether `fit` without a concept may erase `y`, which in a pipeline is the target.
 
     Attributes:
-        eraser_: the fitted `Eraser`, which `tcr.save` takes.
+        eraser_: the fitted `Eraser`, which `tcr.save` takes. If it adds noise, keep it as you
+            would a key, and any pickle of this step too.
 
     >>> from sklearn.linear_model import LogisticRegression
     >>> from sklearn.pipeline import Pipeline
-    >>> model = Pipeline([("erase", tcr.sklearn.ConceptEraser()), ("clf", LogisticRegression())])
+    >>> step = tcr.sklearn.ConceptEraser("leace")  # the default needs thousands of rows
+    >>> model = Pipeline([("erase", step), ("clf", LogisticRegression())])
     >>> model.fit(features, task, erase__concept=concept).predict(features).shape
     (200,)
     """
@@ -48,22 +52,31 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     __metadata_request__fit = {"concept": True}  # noqa: RUF012
 
     # What one that was pickled before these existed lacks.
-    erase_y: bool | None = None
+    erase_y: bool = False
     _encoding: Encoding | None = None
 
     def __init__(
         self,
-        method: str | Callable[..., erasers.Eraser] = "leace",
+        method: str | Callable[..., erasers.Eraser] = erasers.AUTO,
         options: Mapping[str, Any] | None = None,
         random_state: Any = 0,
-        erase_y: bool | None = None,
+        erase_y: bool = False,
     ) -> None:
         self.method, self.options, self.random_state = method, options, random_state
         self.erase_y = erase_y
 
-    def fit(self, X: Any, y: Any = None, concept: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        concept: Any = None,
+        sample_weight: Any = None,
+        secret: Any = None,
+    ) -> Self:
         method: Any = self.method
         options = self.options or {}
+        if "secret" in options:
+            raise ValueError("A step's `options` are printed. Pass `secret=` to `fit` instead.")
         if method == erasers.AUTO:
             method = _within_budget
         elif not callable(method):
@@ -82,16 +95,15 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_aligned(X=X, y=y, concept=concept, sample_weight=sample_weight, options=options)
         X, encoding = self._features(X, None, reset=True, ensure_min_samples=2)
         if concept is None and not self.erase_y:
-            if self.erase_y is not None:
-                raise ValueError(f"ConceptEraser got no concept, and `erase_y` is false. {MEND}")
-            warn(
-                "ConceptEraser got no concept, so it erases `y`, which in a pipeline is what the "
-                f"model is to predict. {MEND} If `y` is the concept, set `erase_y=True`."
+            raise ValueError(
+                "ConceptEraser got no concept, and `y` is what a pipeline is to predict. "
+                f"{MEND} If `y` is the concept, set `erase_y=True`."
             )
         concept, task = (y, None) if concept is None else (concept, y)
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
         with jax.enable_x64(X.dtype == np.float64):
             options = {"task": task, "weights": sample_weight, "key": key, **options}
+            options |= {} if secret is None else {"secret": secret}
             # On the host, float64 parameters stay so when they are copied outside this context.
             self.eraser_ = jax.device_get(method(X, concept, **options))
             self._encoding = encoding
@@ -141,5 +153,8 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 def _within_budget(features: Any, concept: Any, **arguments: Any) -> erasers.Eraser:
     found = erasers.fit(erasers.AUTO, features, concept, **arguments)
     if not found.met:
-        warn(erasers.opening(found)[0])
+        card = found.scorecard
+        keep = "fit it with `tcr.fit`"
+        lines = erasers.opening(found, titled_summary(card), card.within_text, lambda missed: keep)
+        raise ValueError(" ".join(lines))
     return found.eraser

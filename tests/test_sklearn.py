@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,13 +16,13 @@ from tests.rows import census, correlated
 FEATURES, CONCEPT, TASK, _ = correlated()
 
 
-@parametrize_with_checks([ConceptEraser(erase_y=True)])
+@parametrize_with_checks([ConceptEraser("leace", erase_y=True)])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
 def test_a_pipeline_erases_the_concept_and_predicts_the_task():
-    model = Pipeline([("erase", ConceptEraser()), ("predict", LogisticRegression())])
+    model = Pipeline([("erase", ConceptEraser("leace")), ("predict", LogisticRegression())])
     model.fit(FEATURES, TASK, erase__concept=np.array(["no", "yes"])[CONCEPT])
     erased = model[:-1].transform(FEATURES)
     assert_allclose(erased, leace_map(FEATURES, CONCEPT)(FEATURES), atol=1e-4)
@@ -48,25 +46,36 @@ def test_a_method_gets_the_task_its_options_and_a_seed():
     with pytest.raises(ValueError, match=r"one of .*inlp"):
         ConceptEraser("magic").fit(FEATURES, CONCEPT)
     with pytest.raises(ValueError, match="'round': no chosen method has it"):
-        ConceptEraser("inlp", {"round": 2}).fit(FEATURES, CONCEPT)
+        ConceptEraser("inlp", {"round": 2}).fit(FEATURES, concept=CONCEPT)
     step = ConceptEraser("inlp", {"inlp.rounds": 2}).fit(FEATURES, concept=CONCEPT)
     assert step.eraser_.settings["rounds"] == 2
 
 
-def test_erasing_the_target_is_said_unless_it_was_asked_for():
-    model = Pipeline([("erase", ConceptEraser()), ("predict", LogisticRegression())])
-    with pytest.warns(UserWarning, match="erases `y`.*erase_y=True"):
-        erased = model.fit(FEATURES, CONCEPT)[:-1].transform(FEATURES)
+@pytest.mark.parametrize("method", ["auto", "leace"])
+def test_a_pipeline_does_not_erase_its_target(method):
+    model = Pipeline([("erase", ConceptEraser(method)), ("predict", LogisticRegression())])
+    with pytest.raises(ValueError, match=r"no concept.*erase_y=True"):
+        model.fit(FEATURES, CONCEPT)
+
+
+def test_y_is_erased_if_that_was_asked_for():
+    erased = ConceptEraser("leace", erase_y=True).fit_transform(FEATURES, CONCEPT)
     assert_allclose(erased, leace_map(FEATURES, CONCEPT)(FEATURES), atol=1e-4)
-    with warnings.catch_warnings(action="error"):
-        model.set_params(erase__erase_y=True).fit(FEATURES, CONCEPT)
-    with pytest.raises(ValueError, match="no concept"):
-        model.set_params(erase__erase_y=False).fit(FEATURES, CONCEPT)
+
+
+def test_a_secret_goes_to_fit_and_not_among_the_printed_options():
+    def output(**secret):
+        return ConceptEraser("blur").fit_transform(FEATURES, concept=CONCEPT, **secret)
+
+    assert_allclose(output(secret=[1, 2, 3, 4]), output(secret=[1, 2, 3, 4]))
+    assert not np.allclose(output(), output())
+    with pytest.raises(ValueError, match="Pass `secret=` to `fit`"):
+        ConceptEraser("blur", {"secret": [1, 2, 3, 4]}).fit(FEATURES, concept=CONCEPT)
 
 
 def test_names_and_index_are_kept_and_checked():
     frame = pd.DataFrame(FEATURES, columns=list("abcd"), index=np.arange(200)[::-1])
-    step = ConceptEraser().set_output(transform="pandas")
+    step = ConceptEraser("leace").set_output(transform="pandas")
     erased = step.fit_transform(frame, concept=CONCEPT)
     assert list(erased) == list("abcd") and erased.index.equals(frame.index)
     assert erased.dtypes.eq(np.float32).all()
@@ -86,14 +95,16 @@ def test_float64_leaves_nothing_in_the_sums_of_a_tables_categories():
         axes = np.linalg.svd((rows - rows.mean(0)) / rows.std(0), full_matrices=False)[0]
         return ((axes.T @ (male - male.mean())) ** 2).sum() / male.var() / len(male)
 
-    edited = ConceptEraser(erase_y=True).fit_transform(table, people.sex)
+    edited = ConceptEraser("leace", erase_y=True).fit_transform(table, people.sex)
     assert read(edited) < 0.01 < 0.5 < read(edited + 3e-7 * male[:, None])
 
 
 def test_a_raw_table_goes_through_a_routed_pipeline():
     people = census()
     table = people.drop(columns=["sex", "rich"])
-    model = Pipeline([("erase", ConceptEraser()), ("predict", LogisticRegression(max_iter=999))])
+    model = Pipeline(
+        [("erase", ConceptEraser("leace")), ("predict", LogisticRegression(max_iter=999))]
+    )
     with sklearn.config_context(enable_metadata_routing=True, transform_output="pandas"):
         scores = cross_val_score(model, table, people.rich, cv=2, params={"concept": people.sex})
         erased = model.fit(table, people.rich, concept=people.sex)[:-1].transform(table)
@@ -103,5 +114,5 @@ def test_a_raw_table_goes_through_a_routed_pipeline():
 
 def test_numbered_columns_in_another_order_are_matched():
     rows, concept = correlated()[:2]
-    step = ConceptEraser(erase_y=True).fit(frame := pd.DataFrame(rows), concept)
+    step = ConceptEraser("leace", erase_y=True).fit(frame := pd.DataFrame(rows), concept)
     assert_allclose(step.transform(frame[[3, 1, 2, 0]]), leace_map(rows, concept)(rows), atol=1e-4)

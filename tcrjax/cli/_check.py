@@ -5,14 +5,14 @@ import typer
 
 from . import _options as option
 from ._job import Rows, Summary, job
-from ._printing import print_scorecard
+from ._printing import print_headlines
 
 
 def _missed(summary: Summary) -> bool:
     return set(summary["verdicts"].values()) != {"removed"}
 
 
-@job(print_scorecard, missed=_missed)
+@job(print_headlines, missed=_missed)
 def check(
     rows: Rows,
     progress: option.Progress,

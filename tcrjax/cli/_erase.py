@@ -4,15 +4,7 @@ import typer
 
 from . import _options as option
 from ._job import Rows, Summary, job
-from ._printing import print_lines, print_scorecard
-
-
-def print_erasure(summary: Summary) -> None:
-    from tcrjax import report
-
-    method = ", ".join(filter(None, [summary["method"], report.settings_text(summary["settings"])]))
-    print_scorecard(summary)
-    print_lines([f"Method: {method}."])
+from ._printing import print_headlines
 
 
 def missed_budget(summary: Summary) -> bool:
@@ -20,20 +12,19 @@ def missed_budget(summary: Summary) -> bool:
     return summary["auto"] and not summary["met"]
 
 
-@job(print_erasure, missed=missed_budget)
+@job(print_headlines, missed=missed_budget)
 def erase(
     rows: Rows,
     progress: option.Progress,
     out: option.Out,
     method: Annotated[
-        str | None,
+        str,
         typer.Option(
             metavar="NAME",
             help="auto finds the eraser that keeps most within --max-leakage. Or name one of "
-            "`tcrjax methods`, alone or after 'tcr-dis+'. By default tcr-dis+leace with --task, "
-            "and leace without it or with --given.",
+            "`tcrjax methods`, alone or after 'tcr-dis+', which undertakes no budget.",
         ),
-    ] = None,
+    ] = "auto",
     pca: option.Pca = None,
     settings: option.Set = None,
 ) -> Summary:

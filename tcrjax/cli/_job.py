@@ -14,7 +14,7 @@ import tcrjax
 
 from . import _options as option
 from ._interrupt import RESUMING
-from ._printing import print_lines, progress_bar
+from ._printing import print_headlines, print_lines, progress_bar
 
 Summary = dict[str, Any]
 NAMES_OR_PATHS = "model", "split"
@@ -46,7 +46,7 @@ def _read(
     missing: option.Missing = option.Gaps.error,
     source: option.Source = None,
     intersect: option.Intersect = False,
-    copies: option.Copies = True,
+    copies: option.Copies = None,
     limit: option.Limit = 0.1,
     seed: option.Seed = 0,
     **own: Any,
@@ -94,7 +94,8 @@ def job(
                 print(json.dumps(summary, indent=2, allow_nan=False))
             else:
                 show(summary)
-                if out and (paths := workflows.outputs(out, name)) != [out]:
+                listing = out and show is not print_headlines
+                if listing and (paths := workflows.outputs(out, name)) != [out]:
                     *first, last = (path.name for path in paths if path.exists())
                     print_lines([f"Wrote {', '.join(first)} and {last} in {out}"])
             if message := failure(summary):

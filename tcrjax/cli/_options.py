@@ -69,10 +69,10 @@ On = Annotated[
     ),
 ]
 Copies = Annotated[
-    bool,
+    bool | None,
     typer.Option(
         "--copies/--no-copies",
-        help="Whether equal rows are one source. In a coarse table they are different people.",
+        help="Whether equal rows are one person. By default attackers may meet a row again.",
     ),
 ]
 Split = Annotated[

@@ -43,8 +43,13 @@ def print_lines(lines: Iterable[str], prefix: str = "") -> None:
         console.print(Text(prefix + line), soft_wrap=not console.is_terminal)
 
 
+def print_headlines(summary: dict[str, Any]) -> None:
+    """Five sentences, which say where the rest is."""
+    print_lines(summary["headlines"])
+
+
 def print_scorecard(summary: dict[str, Any]) -> None:
-    """One line for each concept, and below them the rest."""
+    """The headlines, and below them the rest."""
     from tcrjax import report
 
     print_lines(summary["headlines"])

@@ -12,6 +12,7 @@ from ._catalogue import (
     plan_of,
 )
 from ._cells import cells as cells
+from ._clusters import clusters as clusters
 from ._compare import compare
 from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
@@ -24,7 +25,7 @@ from ._labelled import Oracle
 from ._leace import leace as leace
 from ._leopard import leopard as leopard
 from ._obliviator import obliviator as obliviator
-from ._opening import opening
+from ._opening import opening, provisos
 from ._oracle import oracle_leace as oracle_leace
 from ._oracle import qleace as qleace
 from ._pca import pca

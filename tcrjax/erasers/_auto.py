@@ -1,39 +1,51 @@
 """Climb from the mildest edit to the harshest, until the scorecard's attackers meet a budget."""
 
-import statistics
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tcrjax.core import settings_text
-from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset, Judge, Scorecard
+from tcrjax.evaluation import MOST_ROWS, TEST, TRAIN, VAL, Dataset, Head, Judge, Leakage
 
 from ._blur import Channels
 from ._catalogue import Options
 from ._cells import quantiser
+from ._clusters import SmallCells
 from ._eraser import Eraser
-from ._outlook import Outlook, allowance
+from ._forecast import Reading, forecasts, goal, linear_residual
 from ._search import Progress
-from ._secret_noise import as_secret
+from ._secret_noise import Secret, neighbour_distances
 from ._white import whitened
 
-MILDEST, HARSHEST = -5, 5  # rungs, whose strength doubles at each
-BETWEEN = 4  # the steps from one rung to the next
-USUAL_STEPS = 7
-MOST_ATTACKED, MOST_FITTED = 4_000, 50_000  # rows, while choosing
-TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE given the task
+MILDEST, HARSHEST = -4, 9  # log strengths, to base 2
+USUAL_STEPS = 6
+MOST_FITTED, MOST_LEARNT, MOST_SCORED = 50_000, 6_000, 4_000  # rows, while choosing
+MOST_DRAWS = 4
+SCARCE = 0.7  # a train row's worth beside that of the mean row, under which a group is scarce
+CROWDED = 0.05  # of the rows, that get nearly the noise of another source's row
+NEARLY_ALL = 0.85  # of what LEACE retains, beyond which a milder edit is not worth its risk
+TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE and still keep the task
+
+REDEALT = (
+    "The train rows hold few of the scarcest groups, so the train and validation rows were dealt "
+    "again: three quarters fitted the candidates, and the rest chose one."
+)
+COARSE = (
+    "Different people have equal or nearly equal rows. Noise would not hide a row that an "
+    "attacker has seen before, so only erasers that merge rows were tried."
+)
 
 
 class Step(NamedTuple):
-    """One candidate. A `rung` places `blur` on its ladder."""
+    """One candidate."""
 
     method: str
-    rung: float | None = None
+    log_strength: int | None = None
 
     @property
     def settings(self) -> Options:
-        return {} if self.rung is None else {"strength": float(f"{2.0**self.rung:.3g}")}
+        return {} if self.log_strength is None else {"strength": 2**self.log_strength}
 
 
 class Choice(NamedTuple):
@@ -44,167 +56,209 @@ class Choice(NamedTuple):
     settings: Options
     candidates: tuple[dict[str, Any], ...]
     feasible: bool | None
+    notes: tuple[str, ...] = ()
 
 
-def climb(data: Dataset, limit: float, seed: int, progress: Progress) -> Choice:
-    """Choose on the validation rows, and then fit on those too. Test rows are only counted."""
-    ladder = _Ladder(data, limit, seed, progress)
-    chosen = ladder.best(has_cells=data.task is not None and data.task.classes is not None)
-    progress("fitting the choice on train and validation rows", *ladder.steps(ending=True))
-    eraser = _Maker(data.take(data.split != TEST), seed)(chosen)
+class Tried(NamedTuple):
+    """A candidate, and what the validation rows showed of it."""
+
+    eraser: Eraser
+    leakage: dict[str, Leakage]
+    heads: dict[str, Head]
+    retained: float
+
+    @property
+    def accuracy(self) -> float:
+        return self.heads["balanced"].accuracy.value if self.heads else np.nan
+
+
+def climb(data: Dataset, limit: float, seed: int, secret: Secret, progress: Progress) -> Choice:
+    """Fit on the train rows, and choose on the validation rows. Test rows are only counted."""
+    ladder = _Ladder(data, limit, seed, secret, progress)
+    chosen = ladder.best()
     tried = tuple(ladder.described(step, chosen) for step in ladder.in_order())
-    return Choice(eraser, chosen.method, chosen.settings, tried, ladder.serves(chosen))
-
-
-class _Maker:
-    """Fits any step on one set of rows, and does the work that they share once."""
-
-    def __init__(self, rows: Dataset, seed: int) -> None:
-        labels, units = (rows.task, rows.other_given, rows.weights), rows.units
-        self.white = whitened("auto", rows.features, rows.concepts, *labels, units)
-        self.seed, self.customised = seed, units is not None
-        self.channels: Channels | None = None
-
-    def __call__(self, step: Step) -> Eraser:
-        if step.rung is None:
-            return quantiser(self.white, 1) if step.method == "cells" else self.white.linear
-        self.channels = self.channels or Channels(self.white, customised=self.customised)
-        return self.channels.eraser(step.settings["strength"], as_secret(None))
+    feasible = ladder.meets(chosen) and ladder.is_of_use(chosen)
+    eraser = ladder.tried[chosen].eraser
+    return Choice(eraser, chosen.method, chosen.settings, tried, feasible, tuple(ladder.notes))
 
 
 class _Ladder:
-    """The candidates tried so far, each with its scorecard on the validation rows."""
+    """The candidates tried so far."""
 
-    def __init__(self, data: Dataset, limit: float, seed: int, progress: Progress) -> None:
-        train = data.part(TRAIN).at_most(MOST_FITTED)
-        self.make = _Maker(train, seed)
-        self.limit, self.progress = limit, progress
-        self.linear = Step("leace-given" if data.task or data.given else "leace")
-        self.cards: dict[Step, Scorecard] = {}
+    def __init__(
+        self, data: Dataset, limit: float, seed: int, secret: Secret, progress: Progress
+    ) -> None:
+        self.secret, self.progress, self.random = secret, progress, np.random.default_rng(seed)
+        self.tried: dict[Step, Tried] = {}
+        self.notes: list[str] = []
 
-        def judge(rows: Dataset, tested: np.ndarray) -> Judge:
-            rows = rows.noting(split=np.where(tested, TEST, TRAIN))
-            return Judge(rows, key=jax.random.key(seed), limit=limit)
-
-        def precision(rows: Dataset) -> dict[str, float]:
-            return judge(rows, np.ones(len(rows.split), bool)).independent_rows()
+        def judge(rows: Dataset, scored: Any = True) -> Judge:
+            split = np.where(np.broadcast_to(scored, rows.split.shape), TEST, TRAIN)
+            return Judge(rows.noting(split=split), key=jax.random.key(seed), limit=limit)
 
         rows = data.take(data.split != TEST)
-        few = rows.at_most(MOST_ATTACKED)
+        own, both = (judge(part).independent_rows() for part in (rows.part(TRAIN), rows))
+        least = SCARCE * min(rows.counts()["train"], MOST_ROWS) / min(len(rows.split), MOST_ROWS)
+        if any(own[name] < least * both[name] for name in own):
+            rows = rows.noting(split=rows.draw(seed, (0.75, 0.25)))
+            self.notes.append(REDEALT)
+        train = rows.part(TRAIN).at_most(MOST_FITTED)
+        uncounted = max(len(train.split) / MOST_ROWS, 1)
+        self.fitting_rows = {
+            n: uncounted * own for n, own in judge(train).independent_rows().items()
+        }
+        few = rows.at_most(MOST_LEARNT, MOST_SCORED)
         self.judge = judge(few, few.split == VAL)
-        more = min(data.counts()["test"], Judge.most_rows) / few.counts()["val"]
-        first, final = precision(train), precision(rows)
-        here, there = self.judge.margins(), self.judge.margins(more)
-        self.outlooks = {
-            name: Outlook(
-                self.judge.independent_rows()[name],
-                more,
-                max(final[name] / max(first[name], 1), 1),
-                allowance(here[name], there[name], limit),
-            )
-            for name in data.concepts
+        self.draws = int(np.clip(MOST_SCORED // max(few.counts()["val"], 1), 1, MOST_DRAWS))
+        test = judge(data.part(TEST))
+        here, there = self.judge.independent_rows(), test.independent_rows()
+        self.precision = {
+            name: (margin, 1 + there[name] / max(here[name], 1))
+            for name, margin in self.judge.margins().items()
+        }
+        self.goals = {name: goal(limit, margin) for name, margin in test.margins().items()}
+
+        labels, units = (train.task, train.other_given, train.weights), train.units
+        self.white = whitened("auto", train.features, train.concepts, *labels, units)
+        self.linear = Step("leace-given" if data.task or data.given else "leace")
+        self.family: Channels | SmallCells = Channels(self.white, customised=units is not None)
+        if not data.copies and (rows.is_coarse or self._is_crowded(train)):
+            self.family = SmallCells(self.white, units is not None)
+            self.notes.append(COARSE)
+
+    def _is_crowded(self, train: Dataset) -> bool:
+        """Whether rows lie so close that a noise which ignores rounding cannot tell them apart."""
+        assert isinstance(self.family, Channels)
+        rows = self.white.centred * self.family.frequencies
+        if train.source is not None:
+            rows = rows[np.unique(train.source, return_index=True)[1]]
+        return bool((neighbour_distances(rows) < 1).mean() > CROWDED)
+
+    def graded(self, log_strength: int) -> Step:
+        return Step("blur" if isinstance(self.family, Channels) else "clusters", log_strength)
+
+    def attempt(self, step: Step) -> Tried:
+        if step not in self.tried:
+            doing = f"trying {step.method} {settings_text(step.settings)}"
+            self.progress(doing, len(self.tried), max(len(self.tried) + 1, USUAL_STEPS))
+            eraser, *draws = self._erasers(step)
+            edits = [np.asarray(own(self.judge.data.features)) for own in draws or [eraser]]
+            side, retained = self.judge.estimate(edits)
+            self.tried[step] = Tried(eraser, side.leakage, side.heads, retained)
+        return self.tried[step]
+
+    def _erasers(self, step: Step) -> list[Eraser]:
+        """The candidate, and for a noisy one the same with other secrets, by which it is chosen.
+
+        Several draws steady the reading, and the choice then says nothing of the real secret.
+        """
+        if step.log_strength is None:
+            return [quantiser(self.white, 1) if step.method == "cells" else self.white.linear]
+        if isinstance(self.family, SmallCells):
+            return [self.family.eraser(float(step.settings["strength"]))]
+        others = self.random.integers(2**32, size=(self.draws, 4), dtype=np.uint32)
+        return self.family.erasers(float(step.settings["strength"]), [self.secret, *others])
+
+    def expected(self, step: Step) -> dict[str, float]:
+        """By concept, what attackers should read on new rows."""
+        self.attempt(step)
+        chain = [step]
+        if step.log_strength is not None:
+            chain = [own for own in self._graded() if own <= step]
+        return {
+            name: forecasts([self._reading(own, name) for own in chain], *self.precision[name])[-1]
+            for name in self.goals
         }
 
-    def steps(self, ending: bool = False) -> tuple[int, int]:
-        return len(self.cards), max(len(self.cards) + 1, USUAL_STEPS * (not ending))
+    def _reading(self, step: Step, name: str) -> Reading:
+        tried = self.tried[step]
+        found, settings = tried.leakage[name], tried.eraser.settings
+        directions = float(
+            settings.get("signal", settings.get("clusters", found.directions + 1) - 1)
+        )
+        continuous = self.judge.data.concepts[name].classes is None
+        residual = linear_residual(directions, self.fitting_rows[name], continuous)
+        return Reading(found, directions, residual)
 
-    def card(self, step: Step) -> Scorecard:
-        if step not in self.cards:
-            self.progress(f"trying {step.method} {settings_text(step.settings)}", *self.steps())
-            edited = np.asarray(self.make(step)(self.judge.data.features))
-            self.cards[step] = self.judge.scorecard(edited)
-            self.judge.redeal((self.judge.seed + 1_000_003) % 2**32)
-        return self.cards[step]
-
-    def alone(self, step: Step) -> float:
-        findings = self.card(step).findings
-        return max(own.expected(findings[name].after) for name, own in self.outlooks.items())
-
-    def expected(self, step: Step) -> float:
-        """What the test rows should read at most. One reading is noisy, so neighbours count."""
-        if step.rung is None:
-            return self.alone(step)
-        if step.rung % 1:
-            ends = [self.expected(Step("blur", step.rung // 1 + side)) for side in (0, 1)]
-            return float(np.interp(step.rung % 1, [0, 1], ends))
-        sides = (-1, 0, 1) if self.checked(step) else (0,)
-        # Leakage falls about as a power of the strength, so the mean is geometric.
-        return statistics.geometric_mean(self.alone(Step("blur", step.rung + n)) for n in sides)
+    def excess(self, step: Step) -> float:
+        """The largest of the concepts' expected leakages, as a multiple of its goal."""
+        return max(own / max(self.goals[name], 1e-9) for name, own in self.expected(step).items())
 
     def meets(self, step: Step) -> bool:
-        return self.expected(step) <= self.limit
+        # An edit that keeps a coarse table's rows apart leaks all to one who has seen each before.
+        keeps_rows_apart = step == self.linear and isinstance(self.family, SmallCells)
+        return self.excess(step) <= 1 and not keeps_rows_apart
+
+    def is_of_use(self, step: Step) -> bool:
+        first, own = self.attempt(self.linear), self.attempt(step)
+        return self.judge.lost(first.heads, own.heads, own.retained) is None
 
     def keeps_task(self, step: Step) -> bool:
-        first, own = (_accuracy(self.card(one)) for one in (self.linear, step))
-        return not own < first - TASK_COST
+        cost = self.attempt(self.linear).accuracy - self.attempt(step).accuracy
+        return self.is_of_use(step) and not cost > TASK_COST
 
-    def serves(self, step: Step) -> bool:
-        return self.keeps_task(step) and self.meets(step)
+    def search(self) -> None:
+        """Try strengths until the mildest that meets the goal is among them, if any does."""
 
-    def search(self) -> Step:
-        """The mildest blur that meets the budget, or else one that loses the task, or the last."""
+        def far_enough(log_strength: int) -> bool:
+            step = self.graded(log_strength)
+            return self.meets(step) or not self.is_of_use(step)
 
-        def far_enough(rung: float) -> bool:
-            for side in (0, -1, 1):
-                self.card(Step("blur", rung + side))
-            return self.meets(Step("blur", rung)) or not self.keeps_task(Step("blur", rung))
+        place = 0
+        while not far_enough(place) and place < HARSHEST and not self._is_spent(place):
+            place = min(place + (2 if self.excess(self.graded(place)) > 4 else 1), HARSHEST)
+        most = NEARLY_ALL * self.attempt(self.linear).retained
+        while (
+            place > MILDEST
+            and far_enough(place)
+            and self.attempt(self.graded(place)).retained < most
+        ):
+            place = max(place - (2 if self.excess(self.graded(place)) < 0.5 else 1), MILDEST)
+        # A long stride may have passed over the answer.
+        if not far_enough(place) and any(own > self.graded(place) for own in self._graded()):
+            far_enough(place + 1)
 
-        rung = 0
-        while rung < HARSHEST and not far_enough(rung):
-            rung += 1
-        while far_enough(rung) and rung > MILDEST and far_enough(rung - 1):
-            rung -= 1
-        below = range(BETWEEN - 1, 0, -1) if rung > MILDEST else ()
-        between = (Step("blur", rung - count / BETWEEN) for count in below)
-        return next(filter(self.meets, between), Step("blur", rung))
+    def _graded(self) -> list[Step]:
+        return [step for step in self.in_order() if step.log_strength is not None]
 
-    def best(self, has_cells: bool) -> Step:
-        if self.serves(self.linear):
+    def _is_spent(self, log_strength: int) -> bool:
+        """Whether the task's own directions are all that is left, so that more would not help."""
+        settings = self.attempt(self.graded(log_strength)).eraser.settings
+        left = settings.get("rank", settings.get("clusters", 1) - 1)
+        return int(left) <= self.white.task_axes.shape[1]
+
+    def best(self) -> Step:
+        if self.meets(self.linear) or self.attempt(self.linear).retained == 0:
             return self.linear
-        if self.serves(found := self.search()):
-            return found
-        if has_cells and self.serves(Step("cells")):
-            return Step("cells")
-        # None serves, so of those within chance of the least leaky, this keeps most.
-        steps = [step for step in self.in_order() if self.keeps_task(step) and self.checked(step)]
-        noise = max(own.allowance for own in self.outlooks.values())
-        least = min(map(self.expected, steps))
-        return next(step for step in steps if self.expected(step) <= least + noise)
-
-    def checked(self, step: Step) -> bool:
-        """Whether it has the neighbours that would show a lucky reading, or needs none."""
-        rung = step.rung
-        return rung is None or all(Step("blur", rung + side) in self.cards for side in (-1, 1))
+        self.search()
+        task = self.judge.data.task
+        if task and task.classes and not any(map(self.keeps_task, filter(self.meets, self.tried))):
+            self.attempt(Step("cells"))
+        useful = [step for step in self.in_order() if self.is_of_use(step)] or [self.linear]
+        steps = [step for step in useful if self.meets(step)]
+        if not steps:
+            # Of those that are about as good as the least leaky, the first keeps most.
+            least = min(map(self.excess, useful))
+            steps = [step for step in useful if self.excess(step) <= least + 0.25]
+        return next(filter(self.keeps_task, steps), steps[0])
 
     def in_order(self) -> list[Step]:
         """From the one that keeps most."""
-        return sorted(self.cards, key=lambda s: (s != self.linear, s.rung is None, s.rung or 0))
+        return sorted(
+            self.tried, key=lambda s: (s != self.linear, s.log_strength is None, s[1] or 0)
+        )
 
     def described(self, step: Step, chosen: Step) -> dict[str, Any]:
-        card = self.cards[step]
+        tried = self.tried[step]
         return {
             "method": step.method,
             "settings": step.settings,
             "chosen": step == chosen,
-            "val_leakage": float(np.max(list(card.leakage.values()))),
-            "expected_leakage": self.expected(step),
-            "val_retained": card.retained,
-            "val_accuracy": _accuracy(card),
-            "val_wga": card.balanced_wga,
+            "val_leakage": float(np.max([own.value for own in tried.leakage.values()])),
+            "expected_leakage": max(self.expected(step).values()),
+            "meets_goal": self.meets(step),
+            "val_retained": tried.retained,
+            "val_accuracy": tried.accuracy,
+            "val_wga": tried.heads["balanced"].wga.value if tried.heads else np.nan,
             "keeps_task": self.keeps_task(step),
         }
-
-
-def _accuracy(card: Scorecard) -> float:
-    return card.after["balanced"].accuracy.value if card.after else np.nan
-
-
-def holds(judge: Judge, card: Scorecard) -> bool:
-    """Whether the test rows had the power to overturn the budget, and did not."""
-    return all(
-        found.verdict in ("removed", "reduced")
-        and found.obstacle in (None, "rows")
-        and found.after.value < card.limit
-        and judge.suffices(name, found.after.directions)
-        for name, found in card.findings.items()
-    )

@@ -1,6 +1,6 @@
 """BLUR: after LEACE, the noise that hides most of a concept for the variance that it costs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ def blur(
     steps, max_keep = check_count(steps, "steps"), check_count(max_keep, "max_keep")
     secret = as_secret(secret)
     white = whitened("blur", features, concept, task, given, weights, units)
-    return Channels(white, max_keep, units is not None).eraser(strength, secret, steps)
+    return Channels(white, max_keep, units is not None).erasers(strength, [secret], steps)[0]
 
 
 class Channels:
@@ -89,7 +89,10 @@ class Channels:
         self.contrasts = _fewer(list(_contrasts(white, self.axes)), len(self.worth))
         self.frequencies = column_frequencies(white.centred, white.sizes)
 
-    def eraser(self, strength: float, secret: Secret, steps: int = STEPS) -> Eraser:
+    def erasers(
+        self, strength: float, secrets: Sequence[Secret], steps: int = STEPS
+    ) -> list[Eraser]:
+        """The same channel, with the noise of each secret."""
         gains = np.diag(self.worth) - strength * self.shifts
         passed, history = best_channel(gains, self.contrasts, strength, steps)
         signal, axes = leading(passed)
@@ -98,16 +101,22 @@ class Channels:
         signal = np.append(np.minimum(signal[:rank], 1), [0] * (not rank))
         axes = np.pad(self.axes @ axes[:, :rank], ((0, 0), (0, int(not rank))))
         white, amplitude = self.white, axes * np.sqrt(signal)
-        frequencies, phases, mixing = noise_weights(secret, self.frequencies, len(signal))
-        weights = white.read @ amplitude, frequencies, phases, mixing * np.sqrt(1 - signal)
-        stages = [
-            *white.linear.stages,
-            *white.cast(white.scale),
-            NoisyLinear(*white.cast(*weights)),
-            Affine(*white.restoring(amplitude.T)),
-        ]
-        settings: Any = {"strength": strength, "steps": steps, "rank": rank} | self.settings
-        return to_jax(hosted(make_eraser)("blur", stages, white.cast(history)[0], **settings))
+        settings: Any = {"strength": strength, "steps": steps, "rank": rank, "signal": signal.sum()}
+        before, after = (
+            [*white.linear.stages, *white.cast(white.scale)],
+            white.restoring(amplitude.T),
+        )
+
+        def with_noise(secret: Secret) -> Eraser:
+            frequencies, phases, mixing = noise_weights(secret, self.frequencies, len(signal))
+            weights = white.read @ amplitude, frequencies, phases, mixing * np.sqrt(1 - signal)
+            stages = [*before, NoisyLinear(*white.cast(*weights)), Affine(*after)]
+            made = hosted(make_eraser)(
+                "blur", stages, *white.cast(history), **settings | self.settings
+            )
+            return to_jax(made)
+
+        return [with_noise(secret) for secret in secrets]
 
 
 def best_channel(

@@ -167,7 +167,7 @@ def check_options(fixed: Mapping[str, Any], methods: Sequence[Method]) -> None:
 def next_method(name: str, has_task: bool, has_classes: bool) -> str:
     """What to try if a nonlinear attacker still reads the output of this method, or of any."""
     if name == AUTO:
-        return "label more train rows, or raise the limit"
+        return "label more train rows, or allow more leakage"
     last = CATALOGUE.get(name.split("+")[-1])
     own = last and last.stronger and (last.conditional or not (has_task and has_classes))
     return f"{last.stronger}, or {AUTO_ADVICE}" if last and own else AUTO_ADVICE

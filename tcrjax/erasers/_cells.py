@@ -3,13 +3,16 @@
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from tcrjax.core import check_count, hosted, to_jax
 from tcrjax.editing import Cells
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
-from ._white import White, class_numbers, whitened
+from ._white import Matrix, White, class_means, class_numbers, whitened
+
+FEWEST_ROWS = 5  # in a cell, whose centre would otherwise give a row away
 
 
 @catalogued(
@@ -63,24 +66,30 @@ def quantiser(white: White, levels: int) -> Eraser:
     rows, weights = white.rows @ white.task_axes, white.sample.weights
 
     def means(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        members = [codes == code for code in np.unique(codes[codes >= 0])]
-        return np.array([np.average(values[own], 0, weights[own]) for own in members])
-
-    def nearness(points: np.ndarray) -> np.ndarray:
-        return rows @ points.T - (points**2).sum(axis=1) / 2
+        return class_means(values, codes, weights)
 
     points = means(rows, class_numbers(white.task, len(rows)))
     if levels > 1 and len(points) > 1:
-        scores = nearness(points)
+        scores = _nearness(rows, points)
         guesses, leads = scores.argmax(axis=1), np.ptp(np.sort(scores)[:, -2:], axis=1)
         codes = guesses * levels
         for own in (guesses == guess for guess in np.unique(guesses)):
             edges = np.quantile(leads[own], np.arange(1, levels) / levels)
             codes[own] += np.searchsorted(edges, leads[own])
         points = means(rows, codes)
-    codes = nearness(points).argmax(axis=1)
-    points = points[np.unique(codes)]
+    points, codes = nearest_cells(rows, points)
     *stages, last = white.stages_into(white.task_axes @ points.T, -(points**2).sum(axis=1) / 2)
     centres, origin = map(np.asarray, white.restoring(means(white.rows, codes)))
     stages.append(Cells(last, *white.cast(centres + origin)))  # type: ignore[arg-type]
     return to_jax(hosted(make_eraser)("cells", stages, levels=levels))
+
+
+def nearest_cells(rows: Matrix, points: Matrix) -> tuple[Matrix, Int[np.ndarray, "n"]]:
+    """The points that enough rows are nearest to, and each row's nearest among them."""
+    sizes = np.bincount(_nearness(rows, points).argmax(axis=1), minlength=len(points))
+    points = points[sizes >= min(FEWEST_ROWS, sizes.max())]
+    return points, _nearness(rows, points).argmax(axis=1)
+
+
+def _nearness(rows: Matrix, points: Matrix) -> Matrix:
+    return rows @ points.T - (points**2).sum(axis=1) / 2

@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
-from tcrjax.core import Shown, plain, seed_of, settings_text, threads
+from tcrjax.core import Shown, plain, seed_of, threads
 from tcrjax.editing import Cells
 from tcrjax.evaluation import (
-    AUTO_ADVICE,
     TRAIN,
     Dataset,
     Judge,
@@ -22,13 +21,14 @@ from tcrjax.evaluation import (
     as_limit,
     evaluate_rows,
     paper_figures,
+    titled_summary,
 )
 
-from ._auto import Choice, climb, holds
-from ._catalogue import AUTO, Options, Plan, check_options, next_method
+from ._auto import REDEALT, Choice, climb
+from ._catalogue import AUTO, Options, Plan, check_options
 from ._eraser import Eraser
 from ._judgement import Judgement
-from ._opening import opening
+from ._opening import opening, provisos
 from ._search import (
     MOST_JUDGED,
     Outcome,
@@ -42,15 +42,9 @@ from ._search import (
     reduce_width,
     settings_to_try,
 )
+from ._secret_noise import as_secret
 
-COARSE = (
-    "Many rows equal another row with a different concept, so equal rows were taken for different "
-    "people. Noise cannot hide a row that an attacker has seen before."
-)
-TRY_AUTO = "No method was named. The method auto finds the eraser that keeps most within the limit."
-REFITTED = (
-    "The choice was fitted again on the train and validation rows, so only test rows are held out."
-)
+MOST_DETAILED = 2**24  # rows × classes, for the paper's figures and the TCRs
 
 
 class Erasure(Shown):
@@ -63,14 +57,16 @@ class Erasure(Shown):
             they are those of the choice.
         candidates: wherever there was a choice, each one's settings and validation figures.
         feasible: whether its linear leakage was within the limit on train and validation rows;
-            `None` for a conditional method. After "auto", whether validation rows met the budget.
+            `None` for a conditional method. After "auto", whether validation rows led it to
+            expect success.
         split: 0, 1 or 2 for each row of positive weight, as it served to train, choose or test.
         paper, described: with `details`, the TCR paper's figures "before" and "after", and the TCR
             of the train rows at each stage.
         notes: what was decided on the caller's behalf.
-        within_budget: after "auto", `met`; otherwise `None`.
-        bounds: for an eraser that ends in cells, by concept, a leakage that no attacker exceeds,
-            with probability 95%. See `tcr.evaluation.certify`.
+        auto, drew_split: whether the method was "auto", and whether the split was drawn.
+        fitted_on_val: whether some validation rows fitted it, as the train rows were too few.
+        bounds: for an eraser that ends in cells, by concept, a leakage beyond the task that no
+            attacker exceeds, with probability 95%. See `tcr.evaluation.certify`.
 
     >>> found = tcr.fit("leace-given", features, concept, task=task, split=split)
     >>> found.eraser.conditional, found.met, found.candidates
@@ -88,26 +84,21 @@ class Erasure(Shown):
     paper: dict[str, Any]
     described: dict[str, TCR]
     notes: tuple[str, ...]
-    within_budget: bool | None = None
+    auto: bool = False
+    drew_split: bool = False
+    fitted_on_val: bool = False
     bounds: dict[str, float] = eqx.field(default_factory=dict)
     _unstacked = "split", 1
 
     @property
     def met(self) -> bool:
-        """Whether the scorecard says "removed" of every concept.
-
-        After "auto": whether the choice met the budget on validation rows, and the test rows, being
-        enough to overturn that, read less than it too.
-        """
-        removed = set(self.scorecard.verdicts.values()) == {"removed"}
-        return removed if self.within_budget is None else self.within_budget
+        """Whether the scorecard says "removed" of every concept, and the result is of use."""
+        return self.scorecard.met
 
     def _text(self) -> list[Any]:
-        method = ", ".join(filter(None, [self.method, settings_text(self.settings)]))
-        card = str(self.scorecard)
-        if self.within_budget is not None:
-            card = card.replace(AUTO_ADVICE, next_method(AUTO, True, True))
-        return [*opening(self), card, "", *self.notes, f"Method: {method}."]
+        within = self.scorecard.within_text
+        lines = opening(self, titled_summary(self.scorecard), within)
+        return [*lines, *provisos(self, within), "", "`.scorecard` and `.notes` have the rest."]
 
     def _drawn(self) -> Scorecard:
         return self.scorecard
@@ -129,16 +120,16 @@ def fit(
     pca: int | None = None,
     details: bool = False,
     progress: Progress = quiet,
-    copies: bool = True,
+    copies: bool | None = None,
+    secret: Any = None,
 ) -> Erasure:
     """Fit on the train rows, choose settings on the validation rows, and judge on the others.
 
     This is `tcrjax erase` on arrays. It runs on the host.
 
     Args:
-        method: "auto", for the eraser that meets `max_leakage` and keeps most; a name in
-            `tcr.erasers.CATALOGUE`; or two as in "tcr-dis+inlp". `None` is "tcr-dis+leace" with a
-            task, and "leace" without one or with `given`.
+        method: "auto" or `None`, for the eraser that meets `max_leakage` and keeps most; a name in
+            `tcr.erasers.CATALOGUE`; or two as in "tcr-dis+inlp".
         features, concept, task, source, weights, key, copies: as for `scorecard`.
         given: erase only what goes beyond these labels, which needs a conditional method.
         split: "train", "val" or "test" for each row. By default 60%, 20% and 20% are drawn.
@@ -148,6 +139,7 @@ def fit(
         pca: first reduce to this many principal components of the train rows.
         details: also measure the rest of what the report shows, which takes longer.
         progress: called with what is being done, the steps finished and the steps in all.
+        secret: four uint32 words that decide any noise. By default the operating system draws them.
 
     >>> found = tcr.fit("inlp", features, concept, split=split, options={"C": 1.0})
     >>> found.settings["C"], found.feasible, list(found.scorecard.verdicts)
@@ -160,19 +152,11 @@ def fit(
     seed, limit, options = seed_of(key, "fit"), as_limit(max_leakage, "max_leakage"), options or {}
     labels = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
     data = as_dataset(features, concept, copies=copies, **labels).for_fitting(seed)
-    if method is None and data.task is None and data.given is None:
-        data = data.noting(
-            "No task was given, so the method is LEACE and only leakage is measured."
-        )
-    if method is None:
-        data = data.noting(TRY_AUTO)
-    auto = method is not None and method.strip().lower() == AUTO
-    plan = Plan() if auto else _plan(method, data)
+    auto = method is None or method.strip().lower() == AUTO
+    plan, secret = Plan() if auto else _plan(str(method), data), as_secret(secret)
     check_options(options, plan)
     grids = (m.rounds or sum(map(len, settings_to_try(m, data, options))) > 1 for m in plan)
     chooses = auto or any(grids)
-    if data.copies and (auto or plan[-1].name == "blur") and data.is_coarse:
-        data = data.noting(COARSE, copies=False)
     data, reduction = reduce_width(data.with_validation(seed) if chooses else data, pca)
     if plan and plan[0].precedes and is_costly(data):
         data = data.noting(
@@ -183,6 +167,10 @@ def fit(
     def figures(rows: np.ndarray, evaluation: Any = None) -> dict[str, Any]:
         return paper_figures(rows, data, evaluation or evaluate_rows(rows, data), seed)
 
+    classes = sum(len(own.classes or ()) for own in data.concepts.values())
+    if details and classes * len(data.features) > MOST_DETAILED:
+        data, details = data.noting("The classes are too many for the TCR paper's figures."), False
+
     # Compiling uses one core, so the details are measured on another meanwhile.
     with threads(1) as beside:
         paper, stages = {}, {}
@@ -191,9 +179,9 @@ def fit(
             stages["Before"] = beside.submit(_described, data, len(plan) > 1, None)
         evaluation, first = None, None
         if auto:
-            choice, data = climb(data, limit, seed, progress), data.noting(REFITTED)
+            choice = climb(data, limit, seed, secret, progress)
         else:
-            outcome = Search(data, seed, limit, options, progress, in_pairs=True).run(plan)
+            outcome = Search(data, seed, limit, options, progress, True, secret).run(plan)
             choice = _choice(plan, outcome)
             evaluation, first = outcome.chosen.evaluation, outcome.first_stage
         eraser = choice.eraser
@@ -208,25 +196,10 @@ def fit(
             paper["after"] = beside.submit(figures, edited, evaluation)
         judge = Judge(data, key=jax.random.key(seed), limit=limit, score_val=not chooses)
         card = judge.scorecard(edited)
-    whole = (
-        (reduction.followed_by(eraser) if reduction else eraser)
-        .about(data.origin)
-        .with_encoding(data.encoding)
-    )
-    rows = max(own.rows for own in card.findings.values())
-    judgement = Judgement(
-        tuple(card.verdicts),
-        tuple(card.verdicts.values()),
-        tuple(plain(list(card.leakage.values()))),
-        data.within_name,
-        limit,
-        rows,
-        rows,
-        set(card.verdicts.values()) == {"removed"},
-        auto,
-    )
+    whole = reduction.followed_by(eraser) if reduction else eraser
+    whole = whole.about(data.origin).with_encoding(data.encoding)
     return Erasure(
-        dataclasses.replace(whole, judgement=judgement),
+        dataclasses.replace(whole, judgement=_judgement(card, data.within_name, auto)),
         card,
         choice.method,
         choice.settings,
@@ -236,15 +209,31 @@ def fit(
         data.split,
         {side: own.result() for side, own in paper.items()},
         {name: own.result() for name, own in stages.items()},
-        data.notes,
-        bool(choice.feasible and holds(judge, card)) if auto else None,
+        (*data.notes, *choice.notes),
+        auto,
+        data.drew_split,
+        REDEALT in choice.notes,
         judge.bounds(edited) if isinstance(eraser.stages[-1], Cells) else {},
     )
 
 
-def _plan(method: str | None, data: Dataset) -> Plan:
-    trains = data.task is not None and data.given is None
-    plan = plan_for(method or ("tcr-dis" if trains else "leace"), data)
+def _judgement(card: Scorecard, within: str | None, auto: bool) -> Judgement:
+    found = card.findings.values()
+    return Judgement(
+        tuple(card.title or name for name in card.findings),
+        tuple(card.verdicts.values()),
+        tuple(plain(list(card.leakage.values()))),
+        within,
+        card.limit,
+        min(own.rows for own in found),
+        min(own.attacker_rows for own in found),
+        card.met,
+        auto,
+    )
+
+
+def _plan(method: str, data: Dataset) -> Plan:
+    plan = plan_for(method, data)
     if data.given is not None and not plan.conditional:
         raise ValueError(
             f"{plan[-1].name} cannot use --given. Use a conditional method, or drop it."

@@ -1,8 +1,13 @@
-"""What the reader of an erasure must know before its scorecard."""
+"""The first screen of an erasure, which is five sentences."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from ._auto import TASK_COST
+from tcrjax.core import settings_text
+from tcrjax.evaluation import TEST, findings_text, next_step
+
+from ._catalogue import AUTO, next_method
 
 LABELS_GIVEN = (
     "This eraser was given each row's true concept when it was applied, held-out rows included. "
@@ -10,46 +15,55 @@ LABELS_GIVEN = (
 )
 
 
-def opening(found: Any) -> list[str]:
-    """For an `Erasure`: the budget's outcome, that labels were given, and any proved bound."""
-    lines = [] if found.within_budget is None else [_budget(found), *_task(found)]
-    lines += [LABELS_GIVEN] * found.eraser.needs_label
-    return lines + [
-        f"Proved, with probability 95%: no attacker of any kind reads more than {bound:.1%} of "
-        f"{found.scorecard.title or name} from one output, on rows drawn like the held-out ones."
-        for name, bound in found.bounds.items()
-    ]
+def opening(
+    found: Any,
+    card: dict[str, Any],
+    within: str | None,
+    use: Callable[[bool], str] = lambda missed: "call `.eraser` on your rows",
+    columns: str = "",
+) -> list[str]:
+    """What an `Erasure` did, whether the concept is gone, how surely, the cost, and what next.
+
+    `card` is its scorecard's summary. `use` says how to apply an eraser that missed its budget or
+    did not, and `columns` what it was fitted on.
+    """
+    advice = functools.partial(next_method, AUTO if found.auto else found.method)
+    mend = next_step(card, advice, (found.split == TEST).mean() if found.drew_split else 1.0)
+    step = use(False)
+    if mend is not None:
+        step = f"{mend}; or to use the eraser as it is, {use(found.auto)}"
+    return [_done(found, columns), *findings_text(card, within), f"Next, {step}."]
 
 
-def _chosen(found: Any) -> dict[str, Any]:
-    return next(own for own in found.candidates if own["chosen"])
-
-
-def _task(found: Any) -> list[str]:
-    head, promised = found.scorecard.after.get("balanced"), _chosen(found)["val_accuracy"]
-    if not (head and promised and head.accuracy.high < promised - 2 * TASK_COST):
-        return []
-    return [
-        f"The task does worse than when the eraser was chosen: its balanced head has "
-        f"{head.accuracy.value:.0%} on test rows, and had {promised:.0%} on validation rows. Check "
-        "that those are alike, or try another seed."
-    ]
-
-
-def _budget(found: Any) -> str:
-    card, chosen = found.scorecard, _chosen(found)
-    budget, read = f"budget of {100 * card.limit:g}% leakage", max(card.leakage.values())
-    if found.within_budget:
-        high = max(own.after.high for own in card.findings.values())
-        unsure = f' Their interval reaches {high:.0%}, so the verdict stops short of "removed".'
-        return f"The {budget} is MET, with {read:.0%} on test rows." + unsure * (high >= card.limit)
-    if not found.feasible:
-        return (
-            f"The {budget} is NOT MET. On validation rows, no eraser"
-            f"{' that keeps the task' * bool(card.after)} was surely within it. This one is among "
-            f"the least leaky, and was expected to stay under {chosen['expected_leakage']:.0%}."
+def _done(found: Any, columns: str) -> str:
+    method = found.method + (f" ({settings_text(found.settings)})" if found.settings else "")
+    line = f"Fitted {method}{columns}"
+    if found.auto:
+        outcome = "MET" if found.met else "NOT MET"
+        line = f"The budget of {100 * found.scorecard.limit:g}% leakage is {outcome} by {method}"
+        line += columns
+    if found.eraser.has_secret:
+        line += ", which adds noise that only the eraser can undo, so keep it secret"
+    if found.eraser.needs_label:
+        line += ", which is given each row's true concept, also on test rows"
+    if found.drew_split:
+        line += (
+            f"; a split was drawn, with {(found.split == TEST).mean():.0%} of the rows to test it"
         )
-    obstacles = {own.obstacle for own in card.findings.values()}
-    if obstacles & {"leak", "hotspot"}:
-        return f"The {budget} is NOT MET. Validation rows met it, but the test rows leak more."
-    return f"The {budget} is NOT MET. Validation rows met it, but test rows cannot confirm that."
+    return f"{line}."
+
+
+def provisos(found: Any, within: str | None) -> list[str]:
+    """What else a reader of an `Erasure` should know: that labels were given, and any bound."""
+    lines = [LABELS_GIVEN] if found.eraser.needs_label else []
+    for name, bound in found.bounds.items():
+        line = (
+            f"With probability 95%, no attacker of any kind reads more than {bound:.1%} of "
+            f"{found.scorecard.title or name}{f' beyond {within}' if within else ''} from one "
+            "output, on rows drawn like the held-out ones."
+        )
+        reveals = found.scorecard.findings[name].task_reveals
+        if within and reveals is not None:
+            line += f" The output still tells {within}, which by itself reveals {reveals:.0%}."
+        lines.append(line)
+    return lines

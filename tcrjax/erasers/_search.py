@@ -136,6 +136,7 @@ class Search:
     options: Mapping[str, Any]
     progress: Progress
     in_pairs: bool = False
+    secret: Any = dataclasses.field(default=None, repr=False)
     networks: dict[str, Outcome] = dataclasses.field(default_factory=dict)
 
     def run(self, plan: Plan) -> Outcome:
@@ -213,6 +214,7 @@ class Search:
         if method.conditional and "given" in method.defaults:
             arguments["given"] = train.other_given
         arguments |= {"units": train.units} if "units" in method.defaults else {}
+        arguments |= {"secret": self.secret} if "secret" in method.defaults else {}
         eraser, seconds = timed(
             lambda: method.fit(train.features, train.concepts, key=key, **arguments, **settings)
         )

@@ -39,13 +39,13 @@ def column_frequencies(
 
     Rounding is relative to `sizes`, which are those of the columns before any centring.
     """
-    root = np.sqrt(max(np.count_nonzero(sizes), 1))
+    root = np.sqrt(max(int(np.count_nonzero(sizes)), 1))
     sizes = np.where(sizes > 0, sizes, np.inf) * root
     # A column that varies by little more than its rounding must not count as much as the others.
     units = np.maximum(centred.std(axis=0) * root, sizes / HIGHEST_FREQUENCY)
     distances = neighbour_distances(centred / units)
-    wanted = NEIGHBOUR_PHASE / max(np.median(distances), 1e-9)
-    return np.minimum(max(wanted, LOWEST_FREQUENCY) / units, HIGHEST_FREQUENCY / sizes)
+    wanted = NEIGHBOUR_PHASE / max(float(np.median(distances)), 1e-9)
+    return np.minimum(max(float(wanted), LOWEST_FREQUENCY) / units, HIGHEST_FREQUENCY / sizes)
 
 
 def neighbour_distances(rows: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "queries"]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from tcrjax.core import (
     Concepts,
@@ -168,3 +168,10 @@ def class_numbers(label: Any, most: int) -> np.ndarray:
         codes = hosted(Concepts.one_hot)(label).argmax(axis=1)
     places = np.argsort(np.argsort(-np.bincount(codes, known), kind="stable"))
     return np.where(known, np.minimum(places[codes], most - 1), -1)
+
+
+def class_means(
+    values: Matrix, codes: Int[np.ndarray, "n"], weights: Float[np.ndarray, "n"]
+) -> Matrix:
+    members = [codes == code for code in np.unique(codes[codes >= 0])]
+    return np.array([np.average(values[own], 0, weights[own]) for own in members])

@@ -26,6 +26,7 @@ from ._figures import (
 )
 from ._fresh import FreshLeakage, fresh_leakage, linear_scores
 from ._groups import intersect, resample
+from ._headlines import AUTO_ADVICE, findings_text, headlines, next_step
 from ._judge import Judge, scorecard
 from ._probes import Labelled
 from ._reading import Leakage
@@ -35,8 +36,6 @@ from ._similarity import linear_cka, retained
 from ._splits import SPELLINGS, SPLITS, split_codes
 from ._stronger import conditional_leakage, mlp_leakage
 from ._text import (
-    AUTO_ADVICE,
-    headlines,
     leakage_table,
     negative_note,
     ranged,
@@ -45,8 +44,9 @@ from ._text import (
     titled_summary,
     utility_table,
 )
+from ._trial import MOST_ROWS
 from ._utility import Fairness, Head, equalised
-from ._verdict import EASY_MARGIN, VERDICTS, Finding
+from ._verdict import VERDICTS, Finding
 
 __all__ = [
     "Estimate",

@@ -1,4 +1,4 @@
-"""The panel's attackers. Each scores every row with models that did not learn from its fold.
+"""The panel's attackers. Each scores a held-out row with models that did not learn from its fold.
 
 An attacker returns a few variants, such as two penalties, which the panel then blends.
 """
@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from tcrjax.core import promptly_compiled
 
-from ._network import SCHEDULE, WIDTH, network_scores
+from ._network import BATCH, ROUNDS, STEPS, WIDTH, network_scores
 from ._probes import Labelled
 from ._trial import FOLDS, Trial, at_most
 from ._views import Table, Views, sum_by
@@ -29,6 +29,7 @@ KERNEL_ROWS, KERNEL_WORK = 4096, 2**28  # the latter is outputs × rows²
 KERNEL_STOPS = 6, 15
 TREE_ROUNDS, MOST_TREES, TREE_BINS = 50, 300, 48
 MOST_HEADS = 64
+NETWORK_EFFORT = (500, 0.25), (5000, 1), (8192, 2)  # up to so many rows, times the usual steps
 
 _network_scores = promptly_compiled(network_scores)
 
@@ -52,8 +53,10 @@ def outputs_of(trial: Trial) -> Float[np.ndarray, "n m"]:
 
 
 def _folds(trial: Trial, count: int = FOLDS) -> Iterator[Fold]:
+    if trial.scored.mean() <= 0.5:
+        count = count // 3 + 1  # most rows teach every fold, so more folds would add few
     for index in range(count):
-        scored = trial.folds % count == index
+        scored = trial.scored & (trial.folds % count == index)
         weights = trial.balanced(~scored)
         if scored.any() and (weights > 0).sum() > 1:
             targets = trial.beyond_task(outputs_of(trial), weights)
@@ -152,7 +155,11 @@ def rounding(views: Views, trial: Trial, seed: int) -> Scores:
 
 def lookup(views: Views, trial: Trial, seed: int) -> Scores:
     """What equal rows of the same task class said. No edit that keeps rows apart hides this."""
-    kinds = trial.kinds(views.raw)
+    return remembered(views.raw, trial)
+
+
+def remembered(features: Table, trial: Trial) -> Scores:
+    kinds = trial.kinds(features)
 
     def scores(fold: Fold) -> list[Table]:
         sums = sum_by(kinds, fold.weights[:, None] * fold.targets)
@@ -232,13 +239,12 @@ def _kernel_ridge(
         return np.zeros((0, len(trial.rows), outputs), np.float32)
     roots = np.repeat([np.sqrt(fold.weights) for fold in folds], outputs, axis=0)
     targets = np.concatenate([fold.targets.T for fold in folds]) * roots
-    numbers = np.array([part.folds[fold.scored][0] for fold in folds])
-    own = (trial.folds[None] == numbers[:, None]).astype(np.float32)
-    rest = np.setdiff1d(np.arange(len(trial.rows)), basis)
+    own = np.array([np.isin(trial.folds, part.folds[fold.scored]) for fold in folds], np.float32)
+    rest = np.setdiff1d(np.flatnonzero(trial.scored), basis)
 
     matrix = similar(rows[basis], rows[basis])
     duals = _conjugate_path(matrix, roots, targets)
-    found = np.empty((len(duals), len(rows)), np.float32)
+    found = np.zeros((len(duals), len(rows)), np.float32)
     found[:, basis] = duals @ matrix
     for start in range(0, len(rest), 512):
         chunk = rest[start : start + 512]
@@ -321,7 +327,11 @@ def _binned(features: Table, count: int) -> Table:
 
 
 def network(views: Views, trial: Trial, seed: int) -> Scores:
-    """A ReLU network with a head for each task class, at several stages of its training."""
+    """A ReLU network with a head for each task class, at several stages of its training.
+
+    If the edit kept the columns, a second network first learns from the unedited rows. It finds a
+    pattern, such as a parity, that noise would hide from all but an attacker with far more rows.
+    """
     members = _task_columns(trial, MOST_HEADS)
     task = np.where(members.any(axis=1), members.argmax(axis=1), -1).astype(np.int32)
     heads = 4 if members.shape[1] <= 4 else MOST_HEADS
@@ -332,9 +342,14 @@ def network(views: Views, trial: Trial, seed: int) -> Scores:
         )
 
     # A few sizes serve all inputs, so that little is compiled.
-    count = next(size for size in (2048, 8192, 20480, len(task)) if size >= len(task))
-    features = padded(views.scaled, count, 32 if views.scaled.shape[1] <= 32 else 128)
-    columns = padded(outputs_of(trial).astype(np.float32), count, 1)
+    count = next(size for size in (2048, 8192, 20480, 40960, len(task)) if size >= len(task))
+    width = 32 if views.scaled.shape[1] <= 32 else 128
+    first = views.scaled if views.unedited is None else views.unedited
+    features: Any = np.concatenate([padded(own, count, width) for own in (views.scaled, first)])
+    columns: Any = np.tile(padded(outputs_of(trial).astype(np.float32), count, 1), (2, 1))
+    task_rows: Any = np.tile(padded(task, count), 2)
+    effort = next((own for most, own in NETWORK_EFFORT if len(task) <= most), 4)
+    schedule = ROUNDS, int(effort * STEPS), BATCH
     # Random numbers would take longer to compile than the training takes to run.
     random = np.random.default_rng(seed)
     widths = features.shape[1], WIDTH, columns.shape[1] * (1 + heads)
@@ -344,11 +359,19 @@ def network(views: Views, trial: Trial, seed: int) -> Scores:
     ]
 
     def scores(fold: Fold) -> list[Table]:
-        rows = Labelled(features, columns, padded(fold.weights, count))
+        rows = Labelled(features, columns, 1 + 0 * columns[:, 0])
         shares = fold.weights.astype(float) / fold.weights.sum(dtype=float)
-        batches: Any = random.choice(len(task), SCHEDULE, p=shares).astype(np.int32)
-        found = _network_scores(start, rows, trial.continuous, padded(task, count), batches)
-        return list(np.asarray(found)[[0, 2, -1], : len(task)][:, fold.scored])
+        batches: Any = random.choice(len(task), schedule, p=shares).astype(np.int32)
+
+        def trained(batches: Any, rounds: list[int]) -> list[Table]:
+            found = _network_scores(start, rows, trial.continuous, task_rows, batches, count)
+            return list(np.asarray(found)[rounds, : len(task)][:, fold.scored])
+
+        found = trained(batches, [0, 2, -1])
+        if views.unedited is not None:
+            batches[: ROUNDS // 2] += count
+            found += trained(batches, [ROUNDS // 2 - 1, -1])
+        return found
 
     return _cross_fitted(trial, scores, FOLDS // 2)
 
@@ -357,6 +380,11 @@ ATTACKERS: dict[str, Attacker] = {
     attacker.__name__: attacker
     for attacker in (linear, quadratic, kernel, trees, network, rounding, lookup)
 }
+
+
+def second_order(views: Views, trial: Trial, seed: int) -> Scores:
+    """The cheap attackers, of means and covariances, for other forms of the rows."""
+    return np.concatenate([linear(views, trial, seed), _moments(views, trial, seed)])
 
 
 def within_class(name: str, rows: int) -> Attacker | None:

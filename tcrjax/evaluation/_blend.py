@@ -37,6 +37,11 @@ def blend(scores: Float[np.ndarray, "variants n m"], trial: Trial) -> Guesses:
     return guesses
 
 
+def as_scores(guesses: Guesses, trial: Trial) -> Float[np.ndarray, "n m"]:
+    """Guesses in the form of one variant, with one column for two classes."""
+    return np.diff(guesses) if guesses.shape[1] == 2 and not trial.continuous else guesses
+
+
 def _centred(scores: Inputs, trial: Trial, weights: Weights) -> Inputs:
     """Each variant at spread 1, with 0 about halfway between the classes in each task class."""
     flat = scores.reshape(len(scores), -1)

@@ -11,11 +11,11 @@ from ._dataset import Dataset, known_rows
 from ._held_out import HeldOut
 from ._reading import independent_rows
 from ._trial import MOST_ROWS, Trial
+from ._utility import NEXT_TO_NOTHING
 from ._views import sum_by, tamed
 
 FEW_WILD = 0.1  # of the rows. More are a part of the data, and count for every figure
 MOST_NAMED = 5
-NEXT_TO_NOTHING = 0.05
 ROWS_PER_COLUMN = 4
 HEAVY = 1000  # times the median column's variance
 COLUMNS_TESTED, FEWEST_TESTED = 16, 3
@@ -111,7 +111,7 @@ def cautions(
         names = ", ".join(map(str, places))
         more = f" and {len(wild) - MOST_NAMED} more" * (len(wild) > MOST_NAMED)
         found.append(
-            f"Wild rows, far from all others as a sentinel value would be: {names}{more}, counting "
+            f"Outliers, far from all others as a sentinel value would be: {names}{more}, counting "
             "from 0. They are scored, but fit no head and do not count toward the share retained."
         )
     for name, concept in rows.data.concepts.items():

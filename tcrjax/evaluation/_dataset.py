@@ -27,6 +27,7 @@ from tcrjax.core import (
     is_frame,
     is_traced,
     is_wide,
+    row_identities,
     source_codes,
     spread_over,
 )
@@ -36,7 +37,8 @@ from ._draw import SHARES, draw_split, split_units
 from ._splits import SPLITS, labelled_sample, split_codes
 
 TRAIN, VAL, TEST = range(3)
-COARSE = 0.02  # of the rows
+# Shares of the rows: that equal one of another concept, and that repeat in a table of few values.
+DISAGREEING, REPEATING = 0.02, 0.005
 ON_THE_HOST = "This call runs on the host. Make it outside `jit` and `vmap`."
 
 
@@ -75,7 +77,8 @@ class Dataset:
     encoding: Encoding | None = None
     provisional: bool = False
     carriers: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
-    copies: bool = True
+    copies: bool | None = None
+    drew_split: bool = False
     origin: Origin | None = None  # what was subtracted from the features, as by `centred`
 
     def with_features(self, rows: np.ndarray) -> "Dataset":
@@ -93,10 +96,16 @@ class Dataset:
     def part(self, code: int) -> "Dataset":
         return self.take(self.split == code)
 
-    def at_most(self, count: int) -> "Dataset":
-        """A fixed random choice of up to `count` rows of each split."""
+    def at_most(self, count: int, held_out: int | None = None) -> "Dataset":
+        """A fixed random choice of `count` train rows and `held_out` of each other split, or fewer.
+
+        It takes whole sources, so that an attacker who pools them has all their rows.
+        """
         order = np.random.default_rng(0).permutation(len(self.split))
-        kept = np.sort(np.concatenate([order[self.split[order] == p][:count] for p in range(3)]))
+        if self.source is not None:
+            order = np.argsort(order[np.unique(self.source, return_inverse=True)[1]], kind="stable")
+        counts = enumerate([count, *[held_out or count] * 2])
+        kept = np.sort(np.concatenate([order[self.split[order] == p][:most] for p, most in counts]))
         return self if len(kept) == len(order) else self.take(kept)
 
     def noting(self, *notes: str, **changes: Any) -> "Dataset":
@@ -140,7 +149,9 @@ class Dataset:
         strata: Any = [
             own.values for own in (*self.concepts.values(), self.task) if own and own.classes
         ]
-        units = split_units(self.source, self.features, labels) if self.copies else self.source
+        units = self.source
+        if self.keeps_copies_together:
+            units = split_units(self.source, self.features, labels)
         return draw_split(strata, len(self.features), seed, units, shares)
 
     def for_fitting(self, seed: int) -> "Dataset":
@@ -149,7 +160,7 @@ class Dataset:
         if self.split is None:
             note = f"No split was given: drew a stratified 60/20/20 one with seed {seed}"
             together = ", keeping each source together" * (self.source is not None)
-            data = self.noting(f"{note}{together}.", split=self.draw(seed))
+            data = self.noting(f"{note}{together}.", split=self.draw(seed), drew_split=True)
         for part in (SPLITS[code] for code in (TRAIN, TEST) if code not in data.split):
             raise ValueError(
                 f"{origin} has no {part} rows. Mark some as {part!r} in the split, or add rows."
@@ -203,10 +214,22 @@ class Dataset:
 
     @property
     def is_coarse(self) -> bool:
-        """Whether many rows equal another of a different concept, which no copy of them would."""
+        """Whether different people share rows by chance, as in a table of few values.
+
+        Equal rows then disagree on the concept, or far more rows agree in half of the columns.
+        Neither is so of copies.
+        """
         labels = [np.nan_to_num(own.values) for own in self.concepts.values()]
-        _, kind, _, agrees = equal_rows(self.features, labels)
-        return bool((~agrees)[kind].mean() > COARSE)
+        first, kind, sizes, agrees = equal_rows(self.features, labels)
+        if (sizes[kind] > 1).mean() <= REPEATING:
+            return False
+        halves = np.array_split(self.features[first], 2, axis=1)
+        distinct = min(len(np.unique(row_identities(half))) for half in halves)
+        return bool((~agrees)[kind].mean() > DISAGREEING or distinct < 0.5 * len(first))
+
+    @property
+    def keeps_copies_together(self) -> bool:
+        return not self.is_coarse if self.copies is None else self.copies
 
     def evenly(self, rows: np.ndarray, numbers_only: bool = False) -> Float[np.ndarray, "n d"]:
         """These rows' features, with equal variance for each column of a table with text."""
@@ -253,7 +276,7 @@ def as_dataset(
     split: Any = None,
     source: Any = None,
     weights: Any = None,
-    copies: bool = True,
+    copies: bool | None = None,
     encoding: Encoding | None = None,
 ) -> Dataset:
     """Check a whole job's arguments. A `Dataset` in place of the features stands for them all.

@@ -1,6 +1,6 @@
 """Hold one set of unedited rows, and measure any number of edits against it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
@@ -13,17 +13,27 @@ from ._cautions import FEW_WILD, ROWS_PER_COLUMN, cautions, lopsided, trace_on_n
 from ._certify import certify
 from ._dataset import TEST, as_dataset, as_limit, class_codes, known_rows
 from ._held_out import HeldOut
-from ._panel import start_attack, workers
+from ._panel import look_up, start_attack, workers
 from ._probes import PENALTY_GRID
-from ._reading import QUARTERS, UNREAD, Leakage, independent_rows, margin, read, with_quarters
+from ._reading import (
+    QUARTERS,
+    UNREAD,
+    Leakage,
+    independent_rows,
+    margin,
+    read,
+    stronger,
+    with_quarters,
+)
 from ._scorecard import Scorecard
 from ._similarity import retained
 from ._trial import MOST_ROWS, RARE, at_most
-from ._utility import Head, combined, equalised, judge_head, predict
-from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for, too_few
+from ._utility import Head, combined, equalised, judge_head, predict, uselessness
+from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
 from ._views import wild_rows
 
 BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
+OUTLIER_GAP = 3.0  # times as far as any other row, for a row to be left out of the heads
 
 Table = Float[np.ndarray, "n d"]
 
@@ -40,13 +50,14 @@ def scorecard(
     source: Any = None,
     given: Any = None,
     weights: Any = None,
-    score_val: bool = True,
-    copies: bool = True,
+    score_val: bool = False,
+    copies: bool | None = None,
 ) -> Scorecard:
     """Say whether an edit removed each concept, and what it cost. It runs on the host.
 
-    Linear, quadratic, kernel, tree and network attackers are cross-fitted on the held-out rows,
-    before and after the edit. "Removed" needs the strongest one's interval to end under `limit`,
+    Linear, quadratic, kernel, tree and network attackers learn from all labelled rows, and are
+    scored on the held-out ones, before and after the edit.
+    "Removed" needs the strongest one's interval to end under `limit`,
     the same panel to read the unedited features, and enough rows to have found a leak.
 
     Args:
@@ -54,18 +65,17 @@ def scorecard(
         concept: one concept, which is then called "concept", or several as for `describe`. A
             named Series is printed by its name, which also serves as a key.
         task: the classes to keep. Leakage is then what the features say beyond them.
-        split: "train", "val" or "test" for each row. Only the train rows may have fitted the
-            eraser. Leave it out if none of these rows did.
+        split: "train", "val" or "test" for each row. The test rows must not have fitted or
+            chosen the eraser. Leave it out only if none of these rows did.
         key: the source of randomness. By default, that of seed 0.
         limit: the leakage that can be borne, where 0 is guessing and 1 is never wrong.
         source: each row's text, person or video, whose rows stay on one side of every split.
             By default the first axis, so that the tokens of a sequence do.
         given: classes within which to measure leakage, in place of the task's.
         weights: one per row. 0 masks it, as for padding.
-        score_val: whether the validation rows are held out too. They are not if they chose the
-            eraser or its settings.
-        copies: whether equal rows with equal labels are one source. They are not if the features
-            are so coarse that different people share them.
+        score_val: whether the validation rows are held out too, having chosen nothing.
+        copies: whether equal rows are one person's. By default they may be different people's, so
+            an attacker who has the label of one reads the others.
 
     >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
     >>> tcr.scorecard(features, erased, concept, split=split).verdicts
@@ -90,8 +100,6 @@ class Side(NamedTuple):
 class Judge:
     """Takes the arguments of `scorecard` but `edited`, and measures the original only once."""
 
-    most_rows = MOST_ROWS  # that are attacked
-
     def __init__(
         self,
         original: Any,
@@ -99,16 +107,21 @@ class Judge:
         *,
         key: PRNGKeyArray | None = None,
         limit: float = 0.1,
-        score_val: bool = True,
-        copies: bool = True,
+        score_val: bool = False,
+        copies: bool | None = None,
         **labels: Any,
     ) -> None:
         self.limit, self.seed = as_limit(limit, "limit"), seed_of(key, "scorecard")
         self.data = data = as_dataset(original, concept, "original", copies=copies, **labels)
         if labels.get("given") is not None and data.within is not data.given:
             raise ValueError("`given` must be one column of classes. Bin continuous values.")
-        self.rows = rows = HeldOut(data, score_val, copies and data.copies, self.seed)
+        self.rows = rows = HeldOut(data, score_val, data.keeps_copies_together, self.seed)
         self.trials = {name: rows.trial(name, self.seed) for name in data.concepts}
+        # Copies are parted only for the attacker who looks rows up: the others would just overfit.
+        self.parted = {}
+        if data.copies is None and rows.copied.any():
+            parted = HeldOut(data, score_val, False, self.seed)
+            self.parted = {name: parted.trial(name, self.seed) for name in data.concepts}
         self.classed = {name: own for name, own in data.concepts.items() if own.classes}
         self.task = class_codes(data.task, len(data.features))
         self.groups = combined(self.task, *map(class_codes, self.classed.values()))
@@ -123,7 +136,9 @@ class Judge:
         # A rare category lies far from the other rows too, and is no fault of the table.
         self.sentinels = np.zeros(len(data.features), bool) if data.has_text else None
         if self.sentinels is not None:
-            self.sentinels[self.used] = wild_rows(data.evenly(self.used, numbers_only=True))
+            self.sentinels[self.used] = wild_rows(
+                data.evenly(self.used, numbers_only=True), OUTLIER_GAP
+            )
 
     def scorecard(self, edited: Any) -> Scorecard:
         rows, data, edited = self.rows, self.data, self.data.like(edited, "edited")
@@ -131,20 +146,21 @@ class Judge:
             np.array_equal(edited[part], data.features[part]) for part in (self.used[:9], self.used)
         )
         with workers() as pool:
-            wild = self._wild(data.features) if self.before is None else self.before.wild
-            first = None if self.before else self._start(data.features, wild, pool, unedited=True)
-            own_wild = wild if same else self._wild(edited)
-            suspects = (wild, own_wild) if self.sentinels is None else [self.sentinels]
-            few = [own for own in suspects if own.sum() <= self._few()]
+            wild = self._outliers(data.features) if self.before is None else self.before.wild
+            first = None if self.before else self._start([data.features], wild, pool, unedited=True)
+            own_wild = wild if same else self._outliers(edited)
+            few = [own for own in (wild, own_wild) if own.sum() <= self._few()]
             named = np.any([np.zeros_like(wild), *few], axis=0)
-            second = None if same else self._start(edited, own_wild, pool)
+            second = None if same else self._start([edited], own_wild, pool)
             share = self._retained(edited, named)
             before = self.before = first() if first else self.before
             assert before is not None
             after = second() if second else before
 
         traces = {
-            name: trace_on_new_rows(rows, edited, name, trial, after.leakage[name].directions)
+            name: trace_on_new_rows(
+                rows, edited, name, trial.held_out, after.leakage[name].directions
+            )
             for name, trial in self.trials.items()
             if trial is not None and not same
         }
@@ -168,34 +184,35 @@ class Judge:
             + lopsided(data, self.used[~named[self.used]]),
             data.carriers,
             data.names.concept,
+            self._majority()[0],
+            self.lost(heads[0], heads[1], share),
         )
 
     def leakage(self) -> dict[str, Leakage]:
         """What the panel reads of the original alone."""
         with workers() as pool:
-            return self._attack(self.data.features, self._wild(self.data.features), pool)()
+            return self._attack([self.data.features], pool, informed=False)()
 
-    def redeal(self, seed: int) -> None:
-        """Deal new folds, so that the luck of the next reading is its own."""
-        self.seed = seed
-        self.trials = {name: self.rows.trial(name, seed) for name in self.trials}
+    def estimate(self, draws: Sequence[Table]) -> tuple[Side, float]:
+        """An edit's figures and the share retained. More draws of its noise make them steadier."""
+        with workers() as pool:
+            wild = self._outliers(draws[0])
+            side = self._start(draws, wild, pool)
+            share = self._retained(draws[0], wild & (wild.sum() <= self._few()))
+            return side(), share
+
+    def lost(self, before: dict[str, Head], after: dict[str, Head], retained: float) -> str | None:
+        """As `Scorecard.lost`, for these heads."""
+        return uselessness(before, after, *self._majority(), retained)
 
     def independent_rows(self) -> dict[str, float]:
         """By concept, the independent rows in equal classes that the held-out ones are worth."""
-        return {name: independent_rows(own) if own else 0 for name, own in self.trials.items()}
+        trials = self.trials.items()
+        return {name: independent_rows(own.held_out) if own else 0 for name, own in trials}
 
-    def margins(self, factor: float = 1) -> dict[str, float]:
-        """By concept, where a guesser's interval would end on `factor` times the held-out rows."""
-        rows = self.independent_rows()
-        return {
-            name: margin(own, factor * rows[name]) if own else 1.0
-            for name, own in self.trials.items()
-        }
-
-    def suffices(self, name: str, directions: int) -> bool:
-        """Whether the held-out rows would show a leak of this concept above the limit."""
-        trial = self.trials[name]
-        return trial is not None and not too_few(trial, directions, self.limit)
+    def margins(self) -> dict[str, float]:
+        """By concept, where the interval of an attacker who only guesses would end."""
+        return {name: margin(own.held_out) if own else 1.0 for name, own in self.trials.items()}
 
     def bounds(self, cells: Table) -> dict[str, float]:
         """By concept with classes, `certify` on one held-out row of each source that is new."""
@@ -210,56 +227,80 @@ class Judge:
         return found
 
     def _finding(self, name: str, before: Side, after: Side, trace: float) -> Finding:
-        trial, rows = self.trials[name], self.rows
-        if trial is not None:
-            unseen = 1.0 if rows.mostly_seen else trace
-            found = decide(before.leakage[name], after.leakage[name], trial, self.limit, unseen)
-            labels, counts = np.unique(trial.classes, return_counts=True)
-            classes = self.data.concepts[name].classes
-            if not classes or counts.min() >= RARE * counts.mean():
-                return found
-            return found._replace(scarcest=(classes[labels[counts.argmin()]], int(counts.min())))
-        count, needed = (
-            int((rows.rows & known_rows(self.data.concepts[name])).sum()),
-            rows_for(self.limit),
+        trial, rows, concept = self.trials[name], self.rows, self.data.concepts[name]
+        if trial is None:
+            count = int((rows.rows & known_rows(concept)).sum())
+            found = Finding(NOT_MEASURABLE, "constant", UNREAD, UNREAD, count, rows_for(self.limit))
+            return found._replace(task_reveals=rows.task_reveals(name))
+        classes = list(rows.attacked_classes(name).values())
+        unseen, whole = (
+            1.0 if rows.mostly_seen else trace,
+            len(classes) == len(concept.classes or ()),
         )
-        return Finding(NOT_MEASURABLE, "constant", UNREAD, UNREAD, count, needed)
+        found = decide(before.leakage[name], after.leakage[name], trial, self.limit, unseen, whole)
+        labels, counts = np.unique(trial.held_out.classes, return_counts=True)
+        if classes and counts.min() < RARE * counts.mean():
+            found = found._replace(scarcest=(classes[labels[counts.argmin()]], int(counts.min())))
+        return found._replace(task_reveals=rows.task_reveals(name))
+
+    def _majority(self) -> tuple[float, int]:
+        """The test accuracy of the train rows' commonest class, and the classes among test rows."""
+        (train, train_weights), _, (test, weights) = self.parts
+        known, tested = self.task[train] >= 0, self.task[test] >= 0
+        if self.data.task is None or not (known.any() and tested.any()):
+            return np.nan, 0
+        commonest = np.bincount(self.task[train][known], train_weights[known]).argmax()
+        classes = self.task[test][tested]
+        return np.average(classes == commonest, weights=weights[tested]), len(np.unique(classes))
 
     def _few(self) -> float:
         return max(FEW_WILD * len(self.used), 1)
 
-    def _wild(self, features: Table) -> Bool[np.ndarray, "n"]:
+    def _outliers(self, features: Table) -> Bool[np.ndarray, "n"]:
+        if self.sentinels is not None:
+            return self.sentinels
         wild = np.zeros(len(features), bool)
-        wild[self.used] = wild_rows(features[self.used])
+        wild[self.used] = wild_rows(features[self.used], OUTLIER_GAP)
         return wild
 
     def _start(
-        self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor, unedited: bool = False
+        self,
+        draws: Sequence[Table],
+        wild: Bool[np.ndarray, "n"],
+        pool: Executor,
+        unedited: bool = False,
     ) -> Callable[[], Side]:
-        heads = pool.submit(self._heads, features, wild, unedited)
-        leakage = self._attack(features, wild, pool, unedited)
+        heads = pool.submit(self._heads, draws[0], wild, unedited)
+        leakage = self._attack(draws, pool, informed=not unedited, quarters=not unedited)
         return lambda: Side(leakage(), heads.result(), wild)
 
     def _attack(
-        self, features: Table, wild: Bool[np.ndarray, "n"], pool: Executor, unedited: bool = False
+        self, draws: Sequence[Table], pool: Executor, informed: bool, quarters: bool = True
     ) -> Callable[[], dict[str, Leakage]]:
+        """An `informed` attacker also has the unedited form of the rows that it learns from."""
         tasks = (None,) if self.data.within is None else self.data.within.classes or ()
 
         def start(name: str) -> Callable[[], Leakage]:
-            trial, classes = self.trials[name], self.data.concepts[name].classes or ()
-            if trial is None:
+            once, classes = self.trials[name], tuple(self.rows.attacked_classes(name).values())
+            if once is None:
                 return lambda: UNREAD
-            rows = features[trial.rows], wild[trial.rows]
-            finish = start_attack(*rows, trial, self.seed, pool)
+            again = once.rows[once.scored]
+            features = np.concatenate([draws[0][once.rows], *(own[again] for own in draws[1:])])
+            trial, wild = once.with_draws(len(draws)), wild_rows(features)
+            unedited = self.data.features[trial.rows] if informed else None
+            finish = start_attack(features, wild, trial, self.seed, pool, unedited)
 
             def ended() -> Leakage:
-                found = read(trial, *finish(), tasks, classes)
+                found = read(trial.held_out, *finish(), tasks, classes)
+                parted = self.parted.get(name)
+                if parted and (guesses := look_up(draws[0][parted.rows], parted)):
+                    found = stronger(found, read(parted.held_out, guesses, 0, tasks, classes))
                 number = trial.continuous and trial.targets.shape[1] == 1
-                if unedited or not number or found.low > self.limit:
+                if not (quarters and number) or found.low > self.limit:
                     return found
                 binned = trial.in_quarters()
-                guesses = start_attack(*rows, binned, self.seed, pool)()
-                return with_quarters(found, read(binned, *guesses, tasks, QUARTERS))
+                answers = start_attack(features, wild, binned, self.seed, pool)()
+                return with_quarters(found, read(binned.held_out, *answers, tasks, QUARTERS))
 
             return ended
 
@@ -274,7 +315,6 @@ class Judge:
         task, (test, test_weights) = self.data.task, self.parts[TEST]
         if task is None or not task.classes or not (len(self.parts[0][0]) and len(test)):
             return {}
-        wild = wild if self.sentinels is None else self.sentinels
         learnable = (self.task >= 0) & (~wild | (wild.sum() > self._few()))
         recipes = {
             "plain": (0 * self.task, PENALTY_GRID),

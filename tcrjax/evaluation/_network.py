@@ -16,7 +16,7 @@ from ._probes import Labelled
 T = TypeVar("T")
 
 WIDTH = 128
-SCHEDULE = 6, 100, 128  # rounds, steps in each, and rows in each of those
+SCHEDULE = ROUNDS, STEPS, BATCH = 6, 100, 128  # the steps are those of a round, on few rows
 LEARNING_RATE, WEIGHT_DECAY = 4e-3, 1.0
 
 # From features, and the task class of each row if the network has heads, to its outputs.
@@ -73,8 +73,9 @@ def network_scores(
     continuous: bool,
     task: Int[Array, "n"],
     batches: Int[Array, "rounds steps size"],
-) -> Float[Array, "rounds n m"]:
-    """The outputs for every row after each round. The batches were drawn by the rows' weights."""
+    scored: int | None = None,
+) -> Float[Array, "rounds scored m"]:
+    """The first rows' outputs after each round. The batches were drawn by the rows' weights."""
     rate = optax.cosine_decay_schedule(LEARNING_RATE, batches.shape[0] * batches.shape[1])
     return train_network(
         start,
@@ -83,6 +84,6 @@ def network_scores(
         optax.adamw(rate, weight_decay=WEIGHT_DECAY),
         batches,
         lambda drawn: drawn,
-        lambda network: network(rows.features, task),
+        lambda network: network(rows.features[:scored], task[:scored]),
         task,
     )

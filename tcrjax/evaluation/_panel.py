@@ -1,4 +1,4 @@
-"""Run every attacker on one concept's held-out rows, side by side on the host's cores."""
+"""Run every attacker on one concept's labelled rows, side by side on the host's cores."""
 
 import contextlib
 import os
@@ -14,10 +14,10 @@ from jaxtyping import Bool, Float
 
 from tcrjax.core import threads
 
-from ._blend import Guesses, blend
-from ._reading import v_information
-from ._trial import Trial
-from ._views import views_of, wild_rows
+from ._blend import Guesses, as_scores, blend
+from ._reading import clustering, v_information
+from ._trial import FITTED, Trial
+from ._views import sum_by, views_of, wild_rows, with_unedited
 
 # A task class has attackers of its own if it has this many rows, and its second class this many.
 LARGE_CLASS, LARGE_CELL = 200, 15
@@ -25,6 +25,7 @@ MOST_APART = 8
 MANY_WILD = 50
 MOST_THREADS = 8
 MORE_EFFORT = 4
+WORTH_POOLING = 1.1  # the labels' variance when summed by owner, over that of independent rows
 
 _thread_limits = threading.RLock()
 
@@ -52,14 +53,19 @@ def start_attack(
     trial: Trial,
     seed: int,
     pool: Executor,
+    unedited: Float[np.ndarray, "n e"] | None = None,
 ) -> Callable[[], tuple[dict[str, Guesses], int]]:
-    """Set the panel to work. Calling the result gives its guesses, and the rank."""
-    from ._attackers import ATTACKERS, Scores, trees, within_class
+    """Set the panel to work. Calling the result gives its held-out guesses, and the rank."""
+    from ._attackers import ATTACKERS, Scores, second_order, trees, within_class
+
+    scored, held_out = trial.scored, trial.held_out
 
     # A large task class that lies far from the rest is no sentinel, and must not be cut back.
     sizes, far = np.bincount(trial.task), np.bincount(trial.task, wild)
     wild = wild & ~((sizes >= LARGE_CLASS) & (2 * far > sizes))[trial.task]
     shared = views_of(features, trial.task, wild)
+    if unedited is not None:
+        shared = with_unedited(shared, features, unedited, trial.task)
     by_class = [
         (own, part, views_of(features[own], 0 * part.task, wild[own]))
         for own, part in _large_classes(trial)
@@ -71,32 +77,60 @@ def start_attack(
         if len(part.rows) >= MANY_WILD
     ]
 
+    # An eraser hides more of its own rows than of new ones, so those can mislead an attacker.
+    new, new_rows = trial.folds != FITTED, []
+    if not new.all():
+        new_rows = [(new, trial.take(new), views_of(features[new], trial.task[new], wild[new]))]
+
     def attack(name: str) -> tuple[Scores, Guesses]:
         scores = ATTACKERS[name](shared, trial, seed)
         alone: Any = within_class(name, len(features))
-        for apart in filter(None, [by_class, far_apart] if alone else []):
+        forms = [by_class, far_apart, new_rows if name in ("linear", "quadratic", "kernel") else []]
+        for apart in filter(None, forms if alone else []):
             found = [alone(views, part, seed) for _, part, views in apart]
             within = np.zeros((max(map(len, found)), *scores.shape[1:]), scores.dtype)
             for (own, _, _), one in zip(apart, found, strict=True):
                 within[: len(one), own] = one
             scores = np.concatenate([scores, within])
-        return scores, blend(scores, trial)
+        return scores[:, scored], blend(scores[:, scored], held_out)
 
     applies = {"rounding": shared.residue.size, "lookup": trial.repeats(shared.raw)}
     names = [name for name in ATTACKERS if applies.get(name, True)]
     # The slowest come last in the table, and start first.
     running = {name: pool.submit(attack, name) for name in reversed(names)}
 
+    def by_owner(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        return sum_by(owners, values)[owners] / np.bincount(owners)[owners, None]
+
+    def attack_means() -> Scores:
+        means = by_owner(shared.plain, trial.owners)
+        return second_order(views_of(means, trial.task, wild_rows(means)), trial, seed)[:, scored]
+
+    labels = held_out.beyond_task(held_out.targets, np.ones(len(held_out.rows)))
+    pooling = clustering(held_out.owners, labels) > WORTH_POOLING and pool.submit(attack_means)
+
     def finish() -> tuple[dict[str, Guesses], int]:
         guesses = {name: running[name].result()[1] for name in names}
         # Large trees cost more than all the rest, so are grown only where small ones lead.
-        bits = {name: v_information(trial, own) for name, own in guesses.items()}
+        bits = {name: v_information(held_out, own) for name, own in guesses.items()}
         if bits["trees"].low > 0 and bits["trees"] == max(bits.values()):
-            larger = trees(shared, trial, seed, MORE_EFFORT, pool.map)
-            guesses["trees"] = blend(np.concatenate([running["trees"].result()[0], larger]), trial)
+            larger = trees(shared, trial, seed, MORE_EFFORT, pool.map)[:, scored]
+            guesses["trees"] = blend(np.r_[running["trees"].result()[0], larger], held_out)
+        if pooling:
+            votes = [by_owner(as_scores(own, trial), held_out.owners) for own in guesses.values()]
+            guesses["pooled"] = blend(np.r_[pooling.result(), votes], held_out)
         return guesses, shared.white.shape[1]
 
     return finish
+
+
+def look_up(features: Float[np.ndarray, "n d"], trial: Trial) -> dict[str, Guesses]:
+    """The guesses of the one attacker who remembers rows, if enough of them repeat."""
+    from ._attackers import remembered
+
+    if not trial.repeats(features):
+        return {}
+    return {"lookup": blend(remembered(features, trial)[:, trial.scored], trial.held_out)}
 
 
 def _large_classes(trial: Trial) -> list[tuple[Bool[np.ndarray, "n"], Trial]]:

@@ -175,6 +175,21 @@ def read(
     )
 
 
+def stronger(found: Leakage, other: Leakage) -> Leakage:
+    """Two readings of one concept, as one panel's."""
+    best = max(found, other, key=lambda own: own.value)
+    attackers = {
+        name: max(own, found.attackers.get(name, own)) for name, own in other.attackers.items()
+    }
+    return found._replace(
+        value=best.value,
+        low=max(found.low, other.low),
+        high=max(found.high, other.high),
+        attacker=best.attacker,
+        attackers=found.attackers | attackers,
+    )
+
+
 def with_quarters(found: Leakage, quarters: Leakage) -> Leakage:
     """R² sees only what shifts a concept's mean. Its quarters also show a U, or a spread."""
     whole = Hotspot("concept", "quarters", Estimate(*quarters[:3]))

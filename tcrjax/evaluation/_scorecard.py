@@ -8,7 +8,8 @@ from jaxtyping import Int
 
 from tcrjax.core import Grid, Shown
 
-from ._text import headlines, leakage_table, remarks, titled_summary, utility_table
+from ._headlines import headlines
+from ._text import leakage_table, remarks, titled_summary, utility_table
 from ._utility import Head
 from ._verdict import Finding
 
@@ -45,6 +46,9 @@ class Scorecard(Shown):
         carriers: for a data frame, by concept, the columns that went with it before the edit, and
             the share of its variance that each explains alone.
         title: what "concept" is printed as, if it was a named Series.
+        majority: the test accuracy of always answering the train rows' most common task class.
+        lost: "task", if the edit took a task that could be learnt to about that baseline. With no
+            such task, "variance" if under 5% is retained. Otherwise `None`.
 
     >>> card = tcr.scorecard(features, features, concept, task=task, split=split)
     >>> card.findings["concept"].verdict, round(card.retained, 3)
@@ -65,6 +69,13 @@ class Scorecard(Shown):
     warnings: tuple[str, ...]
     carriers: dict[str, dict[str, float]] = eqx.field(default_factory=dict)
     title: str | None = None
+    majority: float = np.nan
+    lost: str | None = None
+
+    @property
+    def met(self) -> bool:
+        """Whether every verdict is "removed", and the edited features are still of use."""
+        return self.lost is None and set(self.verdicts.values()) == {"removed"}
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -90,6 +101,10 @@ class Scorecard(Shown):
         """The same with the head that balances the task's classes."""
         return self.after["balanced"].wga.value if self.after else np.nan
 
+    @property
+    def within_text(self) -> str | None:
+        return {"task": "the task", "given": "the given label"}.get(self.within or "")
+
     def _keyed(self, values: dict[str, Any]) -> dict[str, Any]:
         return _ByConcept(values, self.title) if self.title else values
 
@@ -97,10 +112,7 @@ class Scorecard(Shown):
         card = titled_summary(self)
         utility = utility_table(card)
         # A line for each head is narrower than a column for each.
-        heads, *figures = map(list, zip(utility.header, *utility.rows[:2], strict=True))
+        heads, *figures = map(list, zip(utility.header, *utility.rows[:3], strict=True))
         tables = [leakage_table(card), Grid(heads, figures)]
-        lines = headlines(
-            card, {"task": "the task", "given": "the given label"}.get(self.within or "")
-        )
-        lines += remarks(card)
+        lines = headlines(card, self.within_text) + remarks(card)
         return [*lines, *(part for table in tables if table.rows for part in ("", table))]

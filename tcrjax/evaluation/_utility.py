@@ -11,6 +11,10 @@ from ._counts import Estimate, Z, wilson
 from ._views import sum_by
 
 MOST_FOR_NEWTON = 600  # coefficients
+FEWEST_IN_GROUP = 20  # test rows, for a group to count toward the worst group and the gaps
+NEXT_TO_NOTHING = 0.05  # of the variance
+SMALLEST_GAIN = 0.01  # over the baseline, for a task to be learnable
+LEAST_GAIN_KEPT = 0.25  # of the task's accuracy above its baseline
 
 Codes = Int[np.ndarray, "n"]  # classes, with -1 where a row has none
 Weights = Float[np.ndarray, "n"]
@@ -42,8 +46,10 @@ class Head(NamedTuple):
 
     Attributes:
         accuracy: on all that have the task's label.
-        wga: the least over the combinations of task and concept classes that have rows.
+        wga: the least over the combinations of task and concept classes that have 20 rows or more.
+            If there are not two such groups, the least over all.
         fairness: for each concept that has classes.
+        balanced_accuracy: the mean over the task's classes.
 
     >>> head = tcr.scorecard(features, features, concept, task=task, split=split).after["balanced"]
     >>> head.wga.value <= head.accuracy.value
@@ -53,6 +59,7 @@ class Head(NamedTuple):
     accuracy: Estimate
     wga: Estimate
     fairness: dict[str, Fairness]
+    balanced_accuracy: Estimate
 
 
 def equalised(groups: Codes, weights: Weights) -> Weights:
@@ -121,10 +128,14 @@ def judge_head(
     def rates(hits: np.ndarray, groups: Codes, count: int = 0, z: float = Z) -> Estimate:
         return _rates(hits, groups, count, weights * (task >= 0), sources, z)
 
+    def overall(weights: Weights) -> Estimate:
+        return Estimate(*np.ravel(_rates(right, 0 * task, 1, weights, sources, Z)).tolist())
+
     right = predicted == task
-    by_group = rates(right, combined(task, *(codes for codes, _ in concepts.values())))
+    by_group = rates(right, _without_small(combined(task, *(own for own, _ in concepts.values()))))
     fairness = {}
     for name, (codes, count) in concepts.items():
+        codes = np.where(_without_small(combined(task, codes)) < 0, -1, codes)
         # A widest range is the largest of many, so each of those is given a part of the risk.
         pairs = count * (count - 1) // 2
         tests = pairs, pairs * (1 if class_count == 2 else class_count), 2 * pairs * class_count
@@ -135,7 +146,7 @@ def judge_head(
             inside, outside = (np.where(own, codes, -1) for own in (task == label, task != label))
             gaps.append([_gap(rates(said, _against_rest(inside, k), 2)) for k in range(count)])
             recalls.append(_range(rates(said, inside, count, tpr_z)))
-            parities.append(_range(rates(said, codes, count, parity_z)))
+            parities.append(_range(rates(said, _without_small(concepts[name][0]), count, parity_z)))
             odds += [_range(rates(said, own, count, odds_z)) for own in (inside, outside)]
         fairness[name] = Fairness(
             Estimate(*np.moveaxis(np.array(gaps), 2, 0)),
@@ -143,8 +154,35 @@ def judge_head(
             _over(parities, lambda ranges: ranges.max(axis=0)),
             _over(odds, lambda ranges: ranges.max(axis=0)),
         )
-    accuracy = Estimate(*np.ravel(rates(right, 0 * task, 1)).tolist())
-    return Head(accuracy, _over(np.transpose(by_group), lambda rates: rates.min(axis=0)), fairness)
+    worst = _over(np.transpose(by_group), lambda rates: rates.min(axis=0))
+    return Head(overall(weights * (task >= 0)), worst, fairness, overall(equalised(task, weights)))
+
+
+def _without_small(groups: Codes) -> Codes:
+    """A group of a few rows is often all right or all wrong, and would decide every extreme."""
+    large = np.flatnonzero(np.bincount(groups[groups >= 0]) >= FEWEST_IN_GROUP)
+    return np.where(np.isin(groups, large), groups, -1) if len(large) > 1 else groups
+
+
+def uselessness(
+    before: Mapping[str, Head],
+    after: Mapping[str, Head],
+    majority: float,
+    classes: int,
+    retained: float,
+) -> str | None:
+    """What an edit lost, if it is of no use: the "task", or with none to learn, the "variance"."""
+    # A rare class may be learnable though no head beats always answering the common one.
+    for figure, baseline in (("accuracy", majority), ("balanced_accuracy", 1 / max(classes, 1))):
+        if not (before and after):
+            break
+        first, last = (
+            max(getattr(own, figure) for own in side.values()) for side in (before, after)
+        )
+        if first.low > baseline + SMALLEST_GAIN:
+            least = baseline + LEAST_GAIN_KEPT * (first.value - baseline)
+            return None if last.low > baseline and last.value > least else "task"
+    return "variance" if retained < NEXT_TO_NOTHING else None
 
 
 def _rates(

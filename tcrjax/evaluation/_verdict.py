@@ -1,5 +1,6 @@
 """From what the panel reads before and after an edit, to one of four verdicts."""
 
+import bisect
 import math
 from statistics import NormalDist
 from typing import NamedTuple
@@ -33,12 +34,16 @@ class Finding(NamedTuple):
             "rows", there are too few to tell;
             "width", the features are too wide to tell, with even the most rows that are used;
             "seen", the eraser saw the held-out rows;
+            "classes", the concept has more classes than are attacked;
             "faint", the unedited features were within the limit already;
             "constant", the concept never varies within a task class.
         before, after: what the panel reads of the unedited and of the edited features.
         rows: the labelled held-out rows that were scored.
         more_rows: about how many more such rows would settle it, if they are the obstacle.
         scarcest: the concept's class with the fewest of them, and their number, if it is rare.
+        attacker_rows: the labelled rows that attackers learnt from, the held-out ones included.
+        confirmed: the smallest limit, in whole percent, at which these rows would say "removed".
+        task_reveals: with a task, the leakage of an attacker who knows only each row's task class.
 
     >>> tcr.scorecard(features, features, concept, split=split).findings["concept"].obstacle
     'leak'
@@ -51,14 +56,36 @@ class Finding(NamedTuple):
     rows: int
     more_rows: int
     scarcest: tuple[object, int] | None = None
+    attacker_rows: int = 0
+    confirmed: float | None = None
+    task_reveals: float | None = None
 
 
-def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: float) -> Finding:
-    """`unseen` is how much may leak on new rows beyond what these show, if the eraser saw them."""
+def decide(
+    before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: float, whole: bool = True
+) -> Finding:
+    """The finding on the held-out rows of `trial`, which has the `whole` concept or some classes.
+
+    `unseen` is how much may leak on new rows beyond what these show, if the eraser saw them.
+    """
+    held_out = trial.held_out
+
+    def at(limit: float) -> Finding:
+        return _finding(before, after, held_out, limit, unseen, whole)
+
+    limits = [percent / 100 for percent in range(1, 100)]
+    first = bisect.bisect_left(limits, True, key=lambda own: at(own).verdict == REMOVED)
+    confirmed = limits[first] if first < len(limits) else None
+    return at(limit)._replace(attacker_rows=len(trial.rows), confirmed=confirmed)
+
+
+def _finding(
+    before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: float, whole: bool
+) -> Finding:
     counts = trial.totals(np.ones(len(trial.rows)))
     power = _shortfall(trial, counts, after.directions, limit)
     at_best = (counts > 0) * MOST_ROWS / (counts > 0).sum()
-    short = _is_short(trial, power, limit)
+    short = max(margin(trial) / (WIDEST_MARGIN * limit + 1e-12), power) > 1
     lower = after.high < before.low
     # On few rows a fluke is large, so more must be shown.
     readable = after.low > (limit / 2 if short else 0)
@@ -69,6 +96,8 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
         obstacle = "hotspot"
     elif unseen and after.high + unseen >= limit:
         obstacle = "seen"
+    elif not whole:
+        obstacle = "classes"
     elif min(power, _shortfall(trial, at_best, after.directions, limit)) > 1:
         obstacle = "width"
     elif short or after.high >= limit:
@@ -88,16 +117,6 @@ def decide(before: Leakage, after: Leakage, trial: Trial, limit: float, unseen: 
         room = min(EASY_MARGIN * limit, max(limit - after.value * readable, limit / 10))
         more = _rounded(rows * (max(_narrowing(trial, room), power, 1.5) - 1))
     return Finding(verdict, obstacle, before, after, rows, more)
-
-
-def too_few(trial: Trial, directions: int, limit: float) -> bool:
-    """Whether the interval would be too wide, or a planted leak could be missed."""
-    power = _shortfall(trial, trial.totals(np.ones(len(trial.rows))), directions, limit)
-    return _is_short(trial, power, limit)
-
-
-def _is_short(trial: Trial, power: float, limit: float) -> bool:
-    return max(margin(trial) / (WIDEST_MARGIN * limit + 1e-12), power) > 1
 
 
 def rows_for(limit: float) -> int:

@@ -25,6 +25,7 @@ class Views(NamedTuple):
         scaled: with each column at variance 1.
         white: the principal components of those at variance 1, the widest first.
         residue: the directions that an edit emptied, with their rounding errors at variance 1.
+        unedited: the same columns before the edit, as `scaled` has them, if the edit kept them.
     """
 
     raw: Table
@@ -32,6 +33,7 @@ class Views(NamedTuple):
     scaled: Table
     white: Table
     residue: Table
+    unedited: Table | None = None
 
 
 def _robust_units(rows: Table) -> tuple[Table, Float[np.ndarray, "d"]]:
@@ -43,15 +45,20 @@ def _robust_units(rows: Table) -> tuple[Table, Float[np.ndarray, "d"]]:
     return rows - centre, sizes[middle, np.arange(rows.shape[1])]
 
 
-def wild_rows(rows: Table) -> Bool[np.ndarray, "n"]:
-    """Rows that lie far from the others, whether or not the columns' units are taken out."""
+def wild_rows(rows: Table, gap: float = 1.0) -> Bool[np.ndarray, "n"]:
+    """Rows that lie far from the others, whether or not the columns' units are taken out.
+
+    They must also be `gap` times as far as the last of those, which tells a sentinel from a tail.
+    """
     centred, spread = _robust_units(np.asarray(rows, np.float64))
     wild = np.zeros(len(rows), bool)
     # Of a column that is nearly always one value, only the raw size can tell a sentinel.
     for units in (_inverse(spread), 1.0):
         distances = np.linalg.norm(centred * units, axis=1)
         if distances.any():
-            wild |= distances > WILD * np.median(distances[distances > 0])
+            ordered = np.sort(distances[distances > 0])
+            far = (ordered[1:] > WILD * np.median(ordered)) & (ordered[1:] >= gap * ordered[:-1])
+            wild |= distances >= ordered[1:][far].min(initial=np.inf)
     return wild if wild.mean() < 0.5 else np.zeros_like(wild)
 
 
@@ -102,6 +109,19 @@ def views_of(features: Table, task: Int[np.ndarray, "n"], wild: Bool[np.ndarray,
         residue = residue[:, :0]
     white, residue = (np.clip(part, -FARTHEST, FARTHEST) for part in (white, residue))
     return Views(raw, *(part.astype(np.float32) for part in (plain, scaled, white, residue)))
+
+
+def with_unedited(
+    views: Views, edited: Table, unedited: Table, task: Int[np.ndarray, "n"]
+) -> Views:
+    varying = np.ptp(edited, axis=0) > 0
+    if edited.shape != unedited.shape or not varying.any():
+        return views
+    rows = np.asarray(unedited[:, varying], np.float64)
+    rows -= rows.mean(axis=0)
+    rows -= _class_means(rows, task, np.ones(len(task), bool))[task]
+    rows = np.clip(rows * _inverse(rows.std(axis=0)), -FARTHEST, FARTHEST)
+    return views._replace(unedited=rows.astype(np.float32))
 
 
 def _axes(centred: Table) -> tuple[Float[np.ndarray, "d"], Float[np.ndarray, "d d"]]:

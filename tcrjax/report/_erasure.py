@@ -19,22 +19,27 @@ MOST_GROUPS_DRAWN = 16
 
 @drawing()
 def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: Any) -> str:
-    cards = {"Before": summary["before"], "After": summary["after"]}
-    unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "adjusted R²"
     return render(
         "erasure.html",
         summary=summary,
         settings=settings_text(summary["settings"]),
-        figures=before_and_after(summary),
-        groups=groups_table(summary, cards),
         candidates=candidates_table(summary),
         frontier=budget_figure(summary) if summary["auto"] else None,
         card=scorecard_parts(summary["scorecard"]),
-        group_accuracy=_groups_before_and_after(summary) if summary["task"] else None,
-        diagram=diagram_figure(stages, unit),
-        merge_tree=merge_tree_figure(stages, unit),
+        paper=_paper_parts(summary, stages) if stages else None,
         training=None if history is None else series_figure(history, "Step", "Objective"),
     )
+
+
+def _paper_parts(summary: dict[str, Any], stages: Mapping[str, TCR]) -> dict[str, Any]:
+    unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "adjusted R²"
+    return {
+        "figures": before_and_after(summary),
+        "groups": groups_table(summary, {"Before": summary["before"], "After": summary["after"]}),
+        "group_accuracy": _groups_before_and_after(summary) if summary["task"] else None,
+        "diagram": diagram_figure(stages, unit),
+        "merge_tree": merge_tree_figure(stages, unit),
+    }
 
 
 @drawing()
@@ -62,9 +67,9 @@ def budget_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
     axes = figure.subplots()
     axes.axvline(100 * card["limit"], color=INK, linewidth=1, linestyle=":", label="The budget")
     axes.plot(read, kept, "o", color=BEFORE, label="Read on validation rows")
-    axes.plot(allowed, kept, "o-", color=AFTER, label="With allowances")
+    axes.plot(allowed, kept, "o-", color=AFTER, label="Expected on new rows")
     axes.plot(allowed[chosen], kept[chosen], "o", c=INK, ms=14, mfc="none", label="The choice")
-    axes.plot(*final, "*", color=INK, markersize=12, label="Refitted, on test rows")
+    axes.plot(*final, "*", color=INK, markersize=12, label="The choice, on test rows")
     axes.set(xlabel="Strongest attacker's leakage (%)", ylabel="Variance retained (%)")
     axes.set(xlim=(-2, None), ylim=(-3, 103))
     figure.legend(loc="outside right center")

@@ -69,7 +69,7 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
             return partial(_groups_figure, one)
         case Scorecard():
             return partial(scorecard_figure, titled_summary(one))
-        case Erasure() if one.within_budget is not None:
+        case Erasure() if one.auto:
             card = titled_summary(one.scorecard)
             return partial(budget_figure, {"candidates": one.candidates, "scorecard": card})
         case Comparison():

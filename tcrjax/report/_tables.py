@@ -17,8 +17,9 @@ def before_and_after(summary: dict[str, Any]) -> Grid:
         test = card["test"]
         each = test["leakages"] if len(test["leakages"]) > 1 else {}
         return {
-            "Worst-group accuracy": _with_interval(test, "wga"),
+            "The paper's WGA": _with_interval(test, "wga"),
             "Accuracy": _with_interval(test, "accuracy"),
+            "Majority baseline": percent(summary["scorecard"]["majority"]),
             "True-positive-rate gap": percent(card["tpr_gap"]),
             "Linear leakage, train rows": percent(card["train"]["leakage"]),
             "Linear leakage, validation rows": percent(card["val"]["leakage"]),
@@ -53,9 +54,11 @@ def groups_table(summary: dict[str, Any], cards: dict[str, dict[str, Any]]) -> G
 def candidates_table(summary: dict[str, Any]) -> Grid:
     titles = {"train_leakage": "Train leakage", "val_leakage": "Val. leakage"}
     if summary["auto"]:
-        titles = {"val_leakage": "Val. leakage", "expected_leakage": "With allowances"}
+        titles = {"val_leakage": "Val. leakage", "expected_leakage": "Expected leakage"}
         titles["val_retained"] = "Val. retained"
-    titles |= {"val_accuracy": "Val. accuracy", "val_wga": "Val. worst group"}
+    titles |= {"val_accuracy": "Val. accuracy", "val_wga": "Val. WGA"}
+    if summary["auto"]:
+        titles["val_wga"] = "Val. worst group"
     rows = [
         [candidate_name(tried) + " (chosen)" * tried["chosen"]]
         + [percent(tried[name]) for name in titles]

@@ -66,32 +66,36 @@ def check(
     summary = plain(summary | {"edited": edited.origin, "warnings": card.warnings})
     summary["unjudged"] = others
     _judge_the_whole_file(summary)
+    done = f"Compared {edited.origin} with {table.origin} ({out / 'report.html'} has the rest)."
+    summary["headlines"].insert(0, done)
     summary["verdict"] = summary["headlines"] + report.caveats(summary)
     return write_outputs(out, "metrics.json", summary, report.check_page(summary))
 
 
 def _judge_the_whole_file(summary: dict[str, Any]) -> None:
     """What is passed on is the file, so its unjudged columns overrule its features' verdict."""
-    others = summary["unjudged"]
+    others, overruled = summary["unjudged"], []
     held = set(map(folded, others))
-    for index, (name, own) in enumerate(summary["verdicts"].items()):
+    for name, own in summary["verdicts"].items():
         if shown := [part for part in name.split(" & ") if folded(part) in held]:
             verdict = "not removed"
-            why = f"holds {listed(shown)} itself. Next: write the file without that."
+            why, mend = f"holds {listed(shown)} itself", "write the file without that"
         elif others and own == "removed":
             verdict = "not measurable"
-            why = (
-                f"also holds {listed(others)}, which no attacker was given. Next: write the file "
-                "without them, or have them attacked too with --edited-features '*'. Name a key "
-                "with --on, and a task with --task."
+            why = f"also holds {listed(others)}, which no attacker was given"
+            mend = (
+                "write the file without them, name a key with --on and a task with --task, or have "
+                "them attacked too with --edited-features '*'"
             )
         else:
             continue
         summary["verdicts"][name] = summary["scorecard"]["findings"][name]["verdict"] = verdict
-        summary["headlines"][index] = (
-            f'{name}: {verdict.upper()}. The verdict on the edited features alone is "{own}", but '
-            f"{summary['edited']} {why}"
+        overruled.append(
+            f'{name} is {verdict.upper()}: the verdict on the edited features alone is "{own}", '
+            f"but {summary['edited']} {why}"
         )
+        summary["headlines"][0] = "; ".join(overruled) + "."
+        summary["headlines"][-1] = f"Next, {mend}."
 
 
 def _edited_features(

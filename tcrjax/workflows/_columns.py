@@ -37,7 +37,7 @@ class Columns:
     given: str | None = None
     skip_missing: bool = False
     drop: Sequence[str] = ()
-    copies: bool = True
+    copies: bool | None = None
 
 
 class Label(NamedTuple):

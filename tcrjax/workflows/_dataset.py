@@ -7,12 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tcrjax.core import row_identities
 from tcrjax.data import Features, Table
 from tcrjax.erasers import next_method
 from tcrjax.evaluation import (
-    TEST,
-    TRAIN,
     Dataset,
     Scorecard,
     headlines,
@@ -74,7 +71,6 @@ def load_dataset(
     data = data.with_features(read_features(table, data)).noting(*notes)
     if seed is not None:
         data = data.for_fitting(seed)
-        data = data.noting(*_overlap_notes(data))
     return data.with_carriers()
 
 
@@ -96,20 +92,3 @@ def _check_labels(data: Dataset) -> None:
             f"{origin}: the task {task_name!r} is continuous, and accuracy needs classes. Bin it, "
             f"or if its values are classes, write {task_name}:classes."
         )
-
-
-def _overlap_notes(data: Dataset) -> list[str]:
-    """What the train rows share with the others, which makes held-out figures too kind."""
-    notes, hashes, source, split = [], row_identities(data.features), data.source, data.split
-    if data.copies and (copies := np.isin(hashes[split == TEST], hashes[split == TRAIN]).sum()):
-        notes.append(
-            f"{copies} of {(split == TEST).sum()} test rows have the same features as a train row, "
-            "so they are not held out. If different people may share a row, add --no-copies."
-        )
-    if source is not None and (
-        shared := np.intersect1d(source[split == TRAIN], source[split != TRAIN]).size
-    ):
-        notes.append(
-            f"{shared} values of {data.names.source!r} have rows both in and out of train."
-        )
-    return notes

@@ -1,15 +1,17 @@
 """Fit one eraser, and write it with its metrics and report."""
 
 import dataclasses
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tcrjax import erasers, report
 from tcrjax.core import plain
 from tcrjax.data import ERASER_FILE, Features, Table, serialise, stored_recipe
-from tcrjax.evaluation import Dataset, group_warnings, panel_figures
+from tcrjax.evaluation import Dataset, group_warnings, panel_figures, verdict_fields
 
-from ._dataset import about, verdicts
+from ._dataset import about
 from ._output import SPLIT_FILE, Options, Progress, prepare_folder, quiet, write_outputs
 from ._provenance import fitting_notes, order_digest, split_file
 
@@ -33,25 +35,44 @@ def erase(
     if not (data.encoding and data.encoding.has_text):
         recipe = stored_recipe(Path(data.names.origin), data.names.columns)
         eraser = dataclasses.replace(eraser, recipe=recipe)
-    auto = found.within_budget is not None
     progress("writing the report", 1, 1)
     summary = plain(
         about(data, options)
-        | verdicts(card, data, erasers.AUTO if auto else found.method)
+        | verdict_fields(card)
         | {side: own | panel_figures(card, side) for side, own in found.paper.items()}
         | report.fields(found, "method", "settings", "feasible", "candidates", "notes")
-        | {"auto": auto, "met": found.met, "bounds": found.bounds}
+        | report.fields(found, "auto", "met", "bounds")
         | {"needs_label": eraser.needs_label}
         | {"given": data.within_name if eraser.conditional and not data.given else data.names.given}
-        | {"warnings": [*card.warnings, *group_warnings(found.paper["before"])]}
+        | {"warnings": card.warnings}
     )
+    if found.paper:
+        summary["warnings"] += group_warnings(found.paper["before"])
     if split and table:
         features = Features([*data.names.columns], data.encoding)
         summary["order_digest"] = order_digest(table, features)
-    summary["headlines"] = [*erasers.opening(found), *summary["headlines"]]
-    summary["verdict"] = report.erasure_verdict(summary)
+    within = data.within_name and repr(data.within_name)
+    how = _how_to_use(data, out), _columns_used(data, table)
+    summary["headlines"] = erasers.opening(found, summary["scorecard"], within, *how)
+    summary["verdict"] = report.erasure_verdict(summary) + erasers.provisos(found, within)
     page = report.erasure_page(summary, found.described, eraser.history)
-    notes = fitting_notes(data, fitted_on_val=auto)
+    notes = fitting_notes(data, fitted_on_val=found.fitted_on_val)
     notes |= {"chosen_on_val": found.chosen_on_val, "seed": options.seed, "limit": options.limit}
     files = {ERASER_FILE: serialise(eraser, notes), SPLIT_FILE: split}
     return write_outputs(out, "metrics.json", summary, page, files)
+
+
+def _how_to_use(data: Dataset, out: Path) -> Callable[[bool], str]:
+    edited = "edited.npy" if len(data.names.columns) == 1 and not data.has_text else "edited.csv"
+    command = shlex.join(["tcrjax", "apply", str(out), data.names.origin, "--out", edited])
+    rest = f"({out / 'report.html'} has the rest)"
+    return lambda missed: f"run `{command}{' --accept-leakage' if missed else ''}` {rest}"
+
+
+def _columns_used(data: Dataset, table: Table | None) -> str:
+    """Said on the first screen if some columns of a table are neither features nor labels."""
+    names = data.names
+    known = {*names.columns, *data.concepts, names.task, names.given, names.split, names.source}
+    if table is None or len(names.columns) == 1 or set(table.columns) <= {*known, table.key}:
+        return ""
+    return f" on {len(names.columns)} of the {len(table.columns)} columns"

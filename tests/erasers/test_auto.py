@@ -5,18 +5,27 @@ import pytest
 import scipy
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.neighbors import KNeighborsClassifier
 
 import tcrjax as tcr
-from tcrjax.erasers._outlook import Outlook
+from tcrjax.erasers._forecast import Reading, forecasts, linear_residual
+from tcrjax.evaluation._reading import UNREAD
 from tcrjax.sklearn import ConceptEraser
 from tests.erasers.methods import CONCEPT, FEATURES, TASK
 from tests.rows import correlated, spread_apart
 
 ROWS = spread_apart(4000)
+SECRET = [3_141_592_653, 5, 8, 9]
 
 
 def auto(features=ROWS.features, concept=ROWS.concept, **others):
-    return tcr.fit("auto", features, concept, **{"task": ROWS.task, "split": ROWS.split} | others)
+    usual = {"task": ROWS.task, "split": ROWS.split, "secret": SECRET}
+    return tcr.fit(None, features, concept, **usual | others)
+
+
+def outside(attacker, rows, concept):
+    return 2 * attacker.fit(rows[::2], concept[::2]).score(rows[1::2], concept[1::2]) - 1
 
 
 @pytest.fixture(scope="module")
@@ -28,34 +37,55 @@ def strict():
 def test_the_budget_holds_against_an_outside_attacker_with_more_rows(strict):
     found, shown = strict
     features, concept, *_ = spread_apart(40_000, seed=1)
-
-    def leakage(rows):
-        probe = QuadraticDiscriminantAnalysis(reg_param=1e-3).fit(rows[::2], concept[::2])
-        return 2 * probe.score(rows[1::2], concept[1::2]) - 1
-
-    assert (found.met, found.method) == (True, "blur")
-    assert leakage(np.asarray(found.eraser(features))) < 0.15 < 0.4 < leakage(features[:, 1:])
+    probe = QuadraticDiscriminantAnalysis(reg_param=1e-3)
+    before, after = (
+        outside(probe, np.asarray(x), concept) for x in (features[:, 1:], found.eraser(features))
+    )
+    assert (found.met, found.method, found.scorecard.verdicts) == (
+        True,
+        "blur",
+        {"concept": "removed"},
+    )
+    assert after < 0.15 < 0.4 < before
     assert found.scorecard.retained > 0.45 and found.scorecard.accuracy > 0.9
-    assert str(found).startswith("The budget of 15% leakage is MET")
     assert sum(doing.startswith("trying") for doing, *_ in shown) == len(found.candidates)
     assert "The choice" in [text.get_text() for text in found.plot().legends[0].texts]
 
 
-def test_the_choice_is_the_first_that_meets_the_budget(strict):
+def test_the_first_screen_is_five_sentences_and_holds_no_secret(strict):
+    done, gone, sure, cost, then, blank, _ = str(strict[0]).splitlines()
+    assert done.startswith("The budget of 15% leakage is MET") and "noise" in done
+    assert gone.startswith("concept is REMOVED") and "the task itself reveals" in gone
+    assert "had 4,000 labelled rows" in sure and "most common class" in cost
+    assert then.startswith("Next, ") and not blank
+    assert not any(". " in line for line in (done, gone, sure, cost, then))
+    assert str(SECRET[0]) not in repr(vars(strict[0]))
+
+
+def test_the_choice_is_the_first_that_meets_the_goal(strict):
     tried = strict[0].candidates
-    place = [own["chosen"] for own in tried].index(True)
-    assert tried[place]["expected_leakage"] <= 0.15 < tried[place - 1]["expected_leakage"]
+    assert [own["chosen"] for own in tried].index(True) == [
+        own["meets_goal"] for own in tried
+    ].index(True)
     assert tried[0]["method"] == "leace-given" and tried[0]["val_leakage"] > 0.4
 
 
+def test_what_is_returned_is_the_candidate_and_what_was_judged(strict, tmp_path):
+    found, train = strict[0], ROWS.split == "train"
+    rows = ROWS.features[train], ROWS.concept[train]
+    again = tcr.erasers.blur(*rows, task=ROWS.task[train], secret=SECRET, **found.settings)
+    tcr.save(tmp_path / "eraser", found.eraser)
+    loaded = tcr.load(tmp_path / "eraser")
+    assert_allclose(edited := loaded(ROWS.features), again(ROWS.features), atol=1e-4)
+    labels = {"task": ROWS.task, "split": ROWS.split, "limit": 0.15}
+    card = tcr.scorecard(ROWS.features, edited, ROWS.concept, **labels)
+    assert card.findings == found.scorecard.findings
+    assert loaded.judgement == found.eraser.judgement and loaded.miss is None
+
+
 def test_a_loose_budget_stops_at_leace():
-    found = auto(max_leakage=0.8)
+    found = auto(ROWS.features[:, :3], max_leakage=0.3)
     assert (found.met, found.method, len(found.candidates)) == (True, "leace-given", 1)
-    seen = ROWS.split != "test"
-    again = tcr.erasers.leace(
-        ROWS.features[seen], ROWS.concept[seen], given=ROWS.task[seen], pooled=True
-    )
-    assert_allclose(found.eraser(ROWS.features), again(ROWS.features), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -65,18 +95,18 @@ def test_test_rows_choose_nothing_and_can_overturn_the_budget(strict):
     found = auto(features, max_leakage=0.15)
     assert_array_equal(found.eraser(features), strict[0].eraser(features))
     assert (found.feasible, found.met) == (True, False)
-    assert "NOT MET. Validation rows met it, but the test rows leak more" in str(found)
+    assert "is NOT MET" in str(found) and "missed its budget of 15%" in found.eraser.miss
     assert "try the method auto" not in str(found)
 
 
 @pytest.mark.slow
-def test_a_budget_that_would_cost_the_task_is_not_met():
+def test_a_budget_may_cost_a_task_that_carries_the_concept_but_never_all_of_it():
     features = ROWS.features.copy()
     features[:, 1] = 3 * ROWS.task + (features[:, 1] - 3 * ROWS.task) * (0.2 + 2 * ROWS.concept)
     found = auto(features, max_leakage=0.1)
-    assert (found.feasible, found.met) == (False, False)
-    assert str(found).startswith("The budget of 10% leakage is NOT MET")
-    assert found.scorecard.accuracy > 0.83
+    card = found.scorecard
+    assert card.lost is None and 0.6 < card.accuracy < card.before["plain"].accuracy.low
+    assert f"to {card.accuracy:.0%}, where always" in str(found)
 
 
 @pytest.mark.slow
@@ -88,26 +118,54 @@ def test_several_concepts_and_no_task():
 
 
 @pytest.mark.slow
-def test_noise_is_not_credited_with_hiding_rows_that_repeat():
+@pytest.mark.parametrize("jitter", [0, 1e-4])
+def test_noise_is_not_credited_with_hiding_rows_that_repeat(jitter):
     random = np.random.default_rng(0)
-    table = random.integers(0, 2, (4000, 8))
-    table[:, 0] = ROWS.task
+    table = random.integers(0, 2, (44_000, 8))
     # Each pattern has a leaning of its own, which only a memory of the patterns can read.
-    concept = random.random(4000) < random.choice([0.1, 0.9], 256)[table @ 2 ** np.arange(8)]
-    labels = {"task": ROWS.task, "split": ROWS.split}
-    noisy = tcr.fit("blur", table.astype(np.float32), concept, **labels)
-    assert noisy.scorecard.findings["concept"].after.attackers["lookup"] > 0.6
-    found = auto(table.astype(np.float32), concept, max_leakage=0.2)
-    assert (found.met, found.method) == (True, "cells") and found.bounds["concept"] < 0.2
+    concept = random.random(44_000) < random.choice([0.1, 0.9], 256)[table @ 2 ** np.arange(8)]
+    table = (table + jitter * random.normal(size=table.shape)).astype(np.float32)
+    found = auto(table[:4000], concept[:4000], task=None, max_leakage=0.2)
+    assert (found.met, found.method, found.eraser.has_secret) == (True, "clusters", False)
+    noisy = tcr.erasers.blur(table[:4000], concept[:4000], strength=4)
+    ours, theirs = (
+        outside(KNeighborsClassifier(25), np.asarray(own(table[4000:])), concept[4000:])
+        for own in (found.eraser, noisy)
+    )
+    assert ours < found.bounds["concept"] < 0.25 and ours < 0.2 < 0.6 < theirs
 
 
 @pytest.mark.slow
-def test_too_few_rows_never_meet_a_budget_and_the_step_warns():
+def test_a_parity_is_not_called_removed_while_more_rows_would_read_it():
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(64_000, 8))
+    concept = rows[:, :3].prod(axis=1) > 0
+    rotation = np.linalg.qr(random.normal(size=(8, 8)))[0]
+    features = (rows @ rotation).astype(np.float32)
+    found = auto(features[:4000], concept[:4000], task=None, max_leakage=0.15)
+    # This attacker is told the rotation, and has seven times the rows.
+    after, before = (
+        outside(HistGradientBoostingClassifier(), np.c_[x, x[:, :3].prod(axis=1)], concept[4000:])
+        for x in (np.asarray(own[4000:]) @ rotation.T for own in (found.eraser(features), features))
+    )
+    assert found.met and after < 0.15 < 0.9 < before
+
+
+@pytest.mark.slow
+def test_too_few_rows_never_meet_a_budget_and_the_step_raises():
     found = tcr.fit("auto", FEATURES, CONCEPT, task=TASK, split=correlated().split)
-    assert not found.met
-    with pytest.warns(UserWarning, match="budget of 20% leakage is NOT MET"):
-        step = ConceptEraser("auto", {"max_leakage": 0.2}).fit(FEATURES, TASK, concept=CONCEPT)
-    assert step.transform(FEATURES).shape == FEATURES.shape
+    assert not found.met and found.eraser.miss
+    with pytest.raises(ValueError, match=r"budget of 20% leakage is NOT MET.* more rows"):
+        ConceptEraser(options={"max_leakage": 0.2}).fit(FEATURES, TASK, concept=CONCEPT)
+
+
+@pytest.mark.slow
+def test_the_step_erases_by_default_and_gives_float64_the_saved_erasers_noise(tmp_path):
+    rows, how = ROWS.features.astype(float), {"max_leakage": 0.2}
+    step = ConceptEraser(options=how).fit(rows, ROWS.task, concept=ROWS.concept, secret=SECRET)
+    tcr.save(tmp_path / "eraser", step.eraser_)
+    assert step.eraser_.has_secret and step.eraser_.judgement.met
+    assert_allclose(step.transform(rows), tcr.load(tmp_path / "eraser")(ROWS.features), atol=1e-3)
 
 
 def test_it_stands_alone_and_has_no_options():
@@ -117,16 +175,26 @@ def test_it_stands_alone_and_has_no_options():
         auto(options={"strength": 2})
 
 
-def test_the_growth_of_a_reading_is_that_of_a_simulated_attacker():
-    random, width, gap = np.random.default_rng(0), 200, 0.6
+def test_the_linear_residual_is_what_leace_leaves_on_new_rows():
+    random, left = np.random.default_rng(0), []
+    for _ in range(10):
+        concept = random.integers(0, 2, 2000)
+        shift = 3 * np.eye(32)[0]
+        eraser = tcr.erasers.leace(
+            random.normal(size=(2000, 32)) + np.outer(concept, shift), concept
+        )
+        matrix = np.asarray(eraser.matrix)
+        gap = np.linalg.norm(shift @ matrix @ np.linalg.pinv(matrix, 1e-4))
+        left.append(2 * scipy.stats.norm.cdf(gap / 2) - 1)
+    assert np.mean(left) == pytest.approx(linear_residual(31, 2000, False), rel=0.15)
 
-    def leakage(rows):
-        learnt = gap * np.eye(width)[0] + random.normal(size=(500, width)) * 2 / rows**0.5
-        found = gap * learnt[:, 0] / np.linalg.norm(learnt, axis=1)
-        return (2 * scipy.stats.norm.cdf(found / 2) - 1).mean()
 
-    growth = Outlook(1000, 5, 1, 0).growth(leakage(1000), width)
-    assert growth == pytest.approx(leakage(5000) / leakage(1000), rel=0.03) and growth > 1.4
+def test_a_lucky_reading_is_corrected_by_a_milder_one_unless_the_rows_are_many():
+    readings = [
+        Reading(UNREAD._replace(value=value, attacker="linear"), directions, 0)
+        for value, directions in [(0.3, 20), (0.0, 10)]
+    ]
+    assert forecasts(readings, 0.005, 1)[1] < 0.01 < 0.07 < forecasts(readings, 0.1, 1)[1]
 
 
 @pytest.mark.slow

@@ -167,10 +167,10 @@ def test_one_concept_never_hides_another_and_continuous_ones_get_r_squared():
     age, square = (card.findings[name].after for name in ("age", "square"))
     assert age.low < 0.5 < age.high and age.bits.low < 0.5 < age.bits.high
     assert square.value > 0.9 and square.attackers["linear"] < 0.05
-    assert [line.split(".")[0] for line in str(card).splitlines()[:3]] == [
-        "age: NOT REMOVED",
-        "gone: REMOVED",
-        "square: NOT REMOVED",
+    assert [part.split(":")[0] for part in str(card).splitlines()[0].split("; ")] == [
+        "age is NOT REMOVED",
+        "gone is REMOVED",
+        "square is NOT REMOVED",
     ]
     assert finding(edited, noise, concepts["age"]).verdict == "removed"
 
@@ -192,7 +192,7 @@ def test_a_class_that_leaks_far_more_than_the_mean_is_named_and_bars_removed():
     found = card.findings["concept"]
     assert found[:2] == ("reduced", "hotspot") and found.after.high < 0.1
     assert [spot[:2] for spot in found.after.hotspots] == [("task", 7)]
-    assert "task class 7 at" in str(card) and not found.before.hotspots
+    assert "% in task class 7" in str(card) and not found.before.hotspots
 
     noise, _, kind = draw(2000, tasks=12)
     found = panel(shifted(noise, 6 * (kind == 3)), np.char.add("kind ", kind.astype(str)))
@@ -215,7 +215,7 @@ def test_copies_are_one_source_and_their_share_is_said():
     features, concept, split = distinct[drawn], labels[drawn], np.arange(6000) % 3
     assert panel(features, concept, split=split, copies=False).value > 0.8
     original = shifted(features, 4 * concept)
-    card = tcr.scorecard(original, features, concept, split=split)
+    card = tcr.scorecard(original, features, concept, split=split, score_val=True, copies=True)
     found = card.findings["concept"]
     assert found.after.low == 0 and found.after.value < 0.15 and found[:2] == ("reduced", "seen")
     assert card.copied > 0.99 and "100% of the held-out rows are copies" in card.warnings[0]
@@ -225,9 +225,9 @@ def test_held_out_rows_that_the_eraser_saw_are_left_out_or_noticed():
     noise, concept, _ = draw(3000)
     original, split = shifted(noise, 3 * concept), np.repeat([0, 1, 2], 1000)
     source = np.where(np.arange(3000) >= 2900, 0, np.arange(3000))
-    card = tcr.scorecard(original, noise, concept, split=split, source=source)
+    card = tcr.scorecard(original, noise, concept, split=split, source=source, score_val=True)
     assert card.findings["concept"].rows == 1900 and "5% of the held-out" in card.warnings[0]
-    assert finding(original, noise, concept, split=split, score_val=False).rows == 1000
+    assert finding(original, noise, concept, split=split).rows == 1000
 
     for rows, noticed in ((slice(1000), False), (slice(None), True)):
         edited = tcr.erasers.leace(original[rows], concept[rows])(original)
@@ -290,7 +290,7 @@ def test_two_floats_are_two_classes_and_the_scarcest_is_named():
     original = shifted(noise, 4 * concept)
     cards = [tcr.scorecard(original, noise, c, task=task) for c in (concept, 1.0 * concept)]
     assert cards[0].leakage == cards[1].leakage and cards[1].verdicts["concept"] == "reduced"
-    assert "The scarcest class, 1, has 40." in str(cards[0])
+    assert "the scarcest class, 1, has 40 held out" in str(cards[0])
 
 
 def test_masked_rows_may_hold_anything_and_a_key_gives_one_result():
