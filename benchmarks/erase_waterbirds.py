@@ -1,4 +1,4 @@
-"""`tcrjax erase` on Waterbirds as a user runs it: a new process for each seed.
+"""The TCR paper's method on Waterbirds, as a user runs it: a new process for each seed.
 
 The first seed starts with an empty compilation cache, which later seeds reuse.
 """
@@ -25,7 +25,7 @@ def main():
         out = Path(folder) / "erased"
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/cache"
         for seed in range(arguments.seeds):
-            columns = "--concept", "concept", "--task", "task", "--split", "split"
+            columns = "--concept", "concept", "--task", "task", "--method", "tcr-dis+leace"
             summary, seconds = command("erase", file, *columns, "--seed", seed, "--out", out)
             after = summary["after"]
             figures.append(after["wga"])

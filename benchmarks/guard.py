@@ -21,7 +21,9 @@ def measure(features, concept, task, split):
     keys = jax.random.split(jax.random.key(0), SEEDS)
 
     def figures(rows, key):
-        card = tcr.scorecard(features, rows, concept, task=task, split=split, key=key)
+        card = tcr.scorecard(
+            features, rows, concept, task=task, split=split, key=key, score_val=True
+        )
         found = card.findings["concept"]
         leakage = found.after.value, found.after.high, found.after.attackers["linear"]
         return 100 * np.array([*leakage, card.retained, card.wga, card.balanced_wga]), card

@@ -129,7 +129,16 @@ def concepts(folder):
 def erase(folder):
     in_new_process(write_rows, folder, 200_000)
     words = "--labels", folder / "labels.npz", "--concept", "concept", "--task", "task"
-    cost = in_new_process(command, "erase", folder / "rows.npy", *words, "--out", folder / "out")
+    cost = in_new_process(
+        command,
+        "erase",
+        folder / "rows.npy",
+        *words,
+        "--method",
+        "tcr-dis+leace",
+        "--out",
+        folder / "out",
+    )
     found = json.loads((folder / "out/metrics.json").read_bytes())
     changes = (
         f"{name} {found['before'][name]:.0%} to {found['after'][name]:.0%}"

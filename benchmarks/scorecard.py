@@ -65,7 +65,9 @@ def strength(folder):
         for method, eraser in erasers.items():
             edited = np.asarray(eraser(x))
             ours = (
-                tcr.scorecard(x, edited, concept, task=task, split=split).findings["concept"].after
+                tcr.scorecard(x, edited, concept, task=task, split=split, score_val=True)
+                .findings["concept"]
+                .after
             )
             held_out = edited[~train].astype(float), concept[~train], task[~train]
             found = {
