@@ -107,7 +107,7 @@ def test_departures_are_recorded():
     [
         ("inlp", CONCEPT, "`procedure` must be one of"),
         ("paper", CONCEPT, "two columns"),
-        ("logistic", CONCEPT * 1.0, "classes"),
+        ("logistic", FEATURES[:, 0], "classes"),
         (Procedure.preset("euclidean", holdout=0.001), CONCEPT, "too few"),
     ],
 )
