@@ -11,13 +11,13 @@ from ._eraser import Eraser
 
 def holds_secret(value: Any) -> bool:
     """Whether any part of a pytree adds noise, which its holder can take off again."""
-    return bool(_parts(value, Noise | NoisyLinear))
+    return bool(parts(value, Noise | NoisyLinear))
 
 
 def check_leakage(value: Any, accept_leakage: bool) -> list[str]:
     """Refuse an eraser that records a miss, unless accepted, and say what it is known to leave."""
     lines = []
-    for eraser in _parts(value, Eraser):
+    for eraser in parts(value, Eraser):
         if eraser.miss and not accept_leakage:
             raise ValueError(
                 f"{eraser.miss} To use it as it is, add --accept-leakage, or in Python "
@@ -43,6 +43,6 @@ def check_secret(value: Any, with_secret: bool) -> None:
         )
 
 
-def _parts(value: Any, kind: Any) -> list[Any]:
+def parts(value: Any, kind: Any) -> list[Any]:
     nodes = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]

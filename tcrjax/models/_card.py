@@ -35,7 +35,7 @@ def eraser_card(eraser: Transform, usage: str, trial: Trial, recipe: Recipe | No
     about = [f"It was fitted{method} with tcrjax, on rows of {eraser.widths[-1]} columns."]
     if recipe:
         about.append(_recipe_line(recipe))
-    if eraser.encoding:
+    elif eraser.encoding:
         about.append(f"In order, they are {', '.join(map(_text, eraser.encoding.outputs))}.")
     limits = [
         LIKE_THE_TEST,

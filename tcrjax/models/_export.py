@@ -1,7 +1,6 @@
 """Write an eraser in a form that runs without tcrjax and JAX, and try it before it is named."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import io
 import logging
@@ -11,23 +10,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from tcrjax.core import as_rows, check_finite
-from tcrjax.editing import Noise, Scale, Transform, apply_on_host
+from tcrjax.editing import Scale, Transform, apply_on_host
 from tcrjax.erasers import Recipe, check_leakage, check_secret, holds_secret
+from tcrjax.erasers._release import parts
 from tcrjax.erasers._torch import to_torch
 
-from ._card import FOLDER_CARD, card_path, eraser_card
-from ._encoder import encoded, rebuilt, require_rows
-from ._fingerprint import probe_inputs
-from ._pretrained import transformers_library
-from ._sentences import save_encoder
+from ._card import card_path, eraser_card
+from ._sentences import SENTENCES, write_encoder
 from ._staging import staging
-from ._trial import Rows, Trial, passed
+from ._trial import Rows, Trial, passed, tolerance
 
-SENTENCES = "sentence-transformers"
 # What each needs to be written and tried.
 FORMATS = {
     "onnx": ("torch", "onnxscript", "onnxruntime"),
@@ -38,9 +33,7 @@ USAGE = {
     "onnx": 'edited = onnxruntime.InferenceSession(path).run(None, {"features": rows})[0]',
     "torch": "edited = torch.export.load(path).module()(rows)",
 }
-TRIED_ROWS, TRIED_TEXTS = 512, 32
-# Of the spread of the edited rows. Noise magnifies the rounding of its input.
-TOLERANCE, NOISY_TOLERANCE = 1e-3, 1e-2
+TRIED_ROWS = 512
 
 
 def export(
@@ -89,7 +82,9 @@ def export(
     for name in FORMATS[to]:
         if not importlib.util.find_spec(name):
             raise ValueError(f"Exporting to {to} needs {name}. Install 'tcrjax[embed,export]'.")
-    program, recorded = to_torch(eraser).eval(), getattr(eraser, "recipe", None)
+    program = to_torch(eraser).eval()  # which refuses what no format can hold
+    recorded = getattr(eraser, "recipe", None)
+    # The command describes an encoder by a recipe of its own.
     recipe, model = (model, None) if isinstance(model, Recipe) else (recorded, model)
     if features is not None:
         check_finite(features := eraser._checked(features), "features")
@@ -100,7 +95,7 @@ def export(
     with staging(target.parent, str(path)) as folder:
         staged = folder / target.name
         if to == SENTENCES:
-            trial = _encoder(eraser, program, staged, recipe, model, features, texts)
+            trial = write_encoder(eraser, staged, recipe, model, features, texts)
         else:
             trial = _program(eraser, program, staged, recipe, to, features)
         if holds_secret(eraser):  # until here, the staging folder has kept others out
@@ -123,15 +118,6 @@ def _check_target(path: Any, to: str, overwrite: bool, models: Sequence[Any]) ->
     replaceable = not any(target.iterdir()) or (overwrite and (target / "modules.json").exists())
     if to != SENTENCES or not replaceable:
         raise ValueError(f"{path} is a folder that exists. Name a new file or folder to write.")
-
-
-def _tolerance(eraser: Transform) -> float:
-    return NOISY_TOLERANCE if holds_secret(eraser) else TOLERANCE
-
-
-def _stages(eraser: Transform, kind: type) -> list[Any]:
-    nodes = jax.tree.leaves(eraser, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
 
 
 def _program(
@@ -159,7 +145,7 @@ def _program(
         session = onnxruntime.InferenceSession(path.read_bytes())
         library, (found,) = "onnxruntime", session.run(["edited"], {"features": rows})
     judged = apply_on_host(eraser, rows)
-    trial = passed(library, inputs, np.asarray(found), judged, _tolerance(eraser))
+    trial = passed(library, inputs, np.asarray(found), judged, tolerance(eraser))
     usage = f"{USAGE[to]}  # float32, of shape (n, {eraser.widths[-1]})"
     card_path(path).write_text(eraser_card(eraser, usage, trial, recipe), "utf-8")
     return trial
@@ -172,87 +158,10 @@ def _trial_rows(eraser: Transform, recipe: Recipe | None, rows: Rows | None) -> 
     if recipe and recipe.probes:
         return recipe.probe_rows, f"the encoder's rows for {len(recipe.probes)} fixed inputs"
     drawn = np.random.default_rng(0).normal(size=(TRIED_ROWS, eraser.widths[-1]))
-    for scale in _stages(eraser, Scale)[:1]:
+    for scale in parts(eraser, Scale)[:1]:
         if scale.widths == eraser.widths:
             drawn = drawn / np.where(scale.factor == 0, 1, scale.factor) + np.asarray(scale.origin)
     return drawn.astype(np.float32), f"{TRIED_ROWS} random rows"
-
-
-def _encoder(
-    eraser: Transform,
-    program: Any,
-    folder: Path,
-    recipe: Recipe | None,
-    model: Any,
-    features: Rows | None,
-    texts: Sequence[Any] | None,
-) -> Trial:
-    texts = [] if texts is None else list(texts)
-    _check_sources(eraser, recipe, model, features, texts)
-    transformers_library()
-    from sentence_transformers import SentenceTransformer
-
-    if recipe is None:
-        recipe = Recipe(
-            "the given encoder", modality="text" if isinstance(texts[0], str) else "image"
-        )
-    encoder, built = rebuilt(recipe, model)
-    # The shortest, the longest and an even choice between them.
-    order = np.argsort([len(str(text)) for text in texts], kind="stable")
-    chosen = order[np.linspace(0, len(texts) - 1, min(len(texts), TRIED_TEXTS)).astype(int)]
-    probes = probe_inputs(recipe.modality)
-    items = [*probes, *(texts[index] for index in chosen)]
-    rows = encoded(encoder, items, 1)  # so that none is padded
-    if features is not None:
-        require_rows(rows[len(probes) :], features[chosen])
-    judged, limit = apply_on_host(eraser, rows), encoder.max_seq_length
-
-    as_code = save_encoder(encoder, eraser, program, folder)
-    del encoder
-    loaded = SentenceTransformer(str(folder), device="cpu", trust_remote_code=as_code)
-    if loaded.max_seq_length != limit:
-        raise ValueError(
-            f"Nothing was written: loaded again, it cuts texts at {loaded.max_seq_length} tokens, "
-            f"and not at {limit}. Embed the texts again with that as --max-tokens."
-        )
-    # Some models take another route for queries, so each way of encoding is tried.
-    others = [encoded(loaded, probes, 1, name) for name in ("encode_query", "encode_document")]
-    found = np.concatenate([encoded(loaded, items, 8), *others])
-    judged = np.concatenate([judged, *[judged[: len(probes)]] * len(others)])
-    inputs = f"{len(probes)} fixed inputs" + (
-        f" and {len(texts[:TRIED_TEXTS])} of the user's" if texts else ""
-    )
-    trial = passed(SENTENCES, inputs, found, judged, _tolerance(eraser))
-
-    trust = ", trust_remote_code=True" if as_code else ""
-    usage = f"edited = SentenceTransformer(folder{trust}).encode({recipe.modality}s)"
-    if built.prefix:
-        usage += "  # which adds the prefix"
-    card = eraser_card(eraser, usage, trial, dataclasses.replace(built, max_tokens=limit))
-    (folder / FOLDER_CARD).write_text(card, "utf-8")
-    return trial
-
-
-def _check_sources(
-    eraser: Transform, recipe: Recipe | None, model: Any, features: Rows | None, texts: list[Any]
-) -> None:
-    if _stages(eraser, Noise):
-        raise ValueError(
-            "This eraser's noise changes with the last bit of a row, so an encoder would give a "
-            "text new noise in each batch. Fit the eraser again, which makes noise that is smooth."
-        )
-    known = recipe is not None and recipe.weights is not None
-    if not known and (features is None or not texts or (recipe is None and model is None)):
-        raise ValueError(
-            "This eraser was not fitted on rows just as `tcrjax embed` wrote them, so it does not "
-            "know their encoder. Name that with --model, and give --sample a file with some of "
-            "those rows and their texts, to check it against. In Python, these are `model=`, "
-            "`features=` and `texts=`."
-        )
-    if features is not None and len(features) != len(texts):
-        raise ValueError(
-            f"There are {len(texts)} texts for {len(features)} rows. Give each its own."
-        )
 
 
 @contextlib.contextmanager

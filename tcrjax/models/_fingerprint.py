@@ -15,6 +15,10 @@ PROBE_TEXTS = (
 )
 
 
+def modality_of(item: Any) -> str:
+    return "text" if isinstance(item, str) else "image"
+
+
 def probe_inputs(modality: str) -> list[Any]:
     if modality == "text":
         return list(PROBE_TEXTS)

@@ -1,18 +1,28 @@
 """Write a sentence-transformers model that ends in an eraser."""
 
+import dataclasses
 import json
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
-from tcrjax.editing import MLP, Affine, Chain, Projection, Scale, Transform
-from tcrjax.erasers import Eraser
+from tcrjax.editing import Noise, Transform, apply_on_host
+from tcrjax.erasers import Recipe
+from tcrjax.erasers._release import parts
+from tcrjax.erasers._torch import to_torch
 
-Dense = tuple[np.ndarray, np.ndarray, bool]  # a matrix, a bias, and whether ReLU follows
-PASSES = 1 - 2.0**-10, 1  # of a projection: the second removes the rounding of the first
+from ._card import FOLDER_CARD, eraser_card
+from ._dense import dense_layers
+from ._encoder import encoded, rebuilt, require_rows
+from ._fingerprint import modality_of, probe_inputs
+from ._pretrained import transformers_library
+from ._trial import Rows, Trial, passed, tolerance
+
+SENTENCES = "sentence-transformers"
+TRIED_TEXTS = 32
 
 SOURCE = '''"""The concept eraser that this model ends in. Its arrays are in the folder {folder}."""
 
@@ -52,12 +62,85 @@ class Eraser(Module):
 '''
 
 
-def save_encoder(encoder: Any, eraser: Transform, program: Any, folder: Path) -> bool:
-    """Append the eraser, of which `program` is the PyTorch module. Say whether it loads as code."""
+def write_encoder(
+    eraser: Transform,
+    folder: Path,
+    recipe: Recipe | None,
+    model: Any,
+    features: Rows | None,
+    texts: Sequence[Any] | None,
+) -> Trial:
+    """Write the encoder, the eraser and a card in `folder`, and try them."""
+    texts = [] if texts is None else list(texts)
+    _check_sources(eraser, recipe, model, features, texts)
+    transformers_library()
+    from sentence_transformers import SentenceTransformer
+
+    recipe = recipe or Recipe("the given encoder", modality=modality_of(texts[0]))
+    encoder, built = rebuilt(recipe, model)
+    # The shortest, the longest and an even choice between them.
+    order = np.argsort([len(str(text)) for text in texts], kind="stable")
+    chosen = order[np.linspace(0, len(texts) - 1, min(len(texts), TRIED_TEXTS)).astype(int)]
+    probes = probe_inputs(recipe.modality)
+    items = [*probes, *(texts[index] for index in chosen)]
+    rows = encoded(encoder, items, 1)  # so that none is padded
+    if features is not None:
+        require_rows(rows[len(probes) :], features[chosen])
+    judged, limit = apply_on_host(eraser, rows), encoder.max_seq_length
+
+    as_code = _save(encoder, eraser, folder)
+    del encoder
+    loaded = SentenceTransformer(str(folder), device="cpu", trust_remote_code=as_code)
+    if loaded.max_seq_length != limit:
+        raise ValueError(
+            f"Nothing was written: loaded again, it cuts texts at {loaded.max_seq_length} tokens, "
+            f"and not at {limit}. Embed the texts again with that as --max-tokens."
+        )
+    # Some models take another route for queries, so each way of encoding is tried.
+    others = [encoded(loaded, probes, 1, name) for name in ("encode_query", "encode_document")]
+    found = np.concatenate([encoded(loaded, items, 8), *others])
+    judged = np.concatenate([judged, *[judged[: len(probes)]] * len(others)])
+    own = f" and {len(chosen)} of the user's" if texts else ""
+    inputs = f"{len(probes)} fixed inputs{own}"
+    trial = passed(SENTENCES, inputs, found, judged, tolerance(eraser))
+
+    trust = ", trust_remote_code=True" if as_code else ""
+    usage = f"edited = SentenceTransformer(folder{trust}).encode({recipe.modality}s)"
+    if built.prefix:
+        usage += "  # which adds the prefix"
+    card = eraser_card(eraser, usage, trial, dataclasses.replace(built, max_tokens=limit))
+    (folder / FOLDER_CARD).write_text(card, "utf-8")
+    return trial
+
+
+def _check_sources(
+    eraser: Transform, recipe: Recipe | None, model: Any, features: Rows | None, texts: list[Any]
+) -> None:
+    if parts(eraser, Noise):
+        raise ValueError(
+            "This eraser's noise changes with the last bit of a row, so an encoder would give a "
+            "text new noise in each batch. Fit the eraser again, which makes noise that is smooth."
+        )
+    known = recipe is not None and recipe.weights is not None
+    if not known and (features is None or not texts or (recipe is None and model is None)):
+        raise ValueError(
+            "This eraser was not fitted on rows just as `tcrjax embed` wrote them, so it does not "
+            "know their encoder. Name that with --model, and give --sample a file with some of "
+            "those rows and their texts, to check it against. In Python, these are `model=`, "
+            "`features=` and `texts=`."
+        )
+    if features is not None and len(features) != len(texts):
+        raise ValueError(
+            f"There are {len(texts)} texts for {len(features)} rows. Give each its own."
+        )
+
+
+def _save(encoder: Any, eraser: Transform, folder: Path) -> bool:
+    """Append the eraser and save both. It returns whether loading them must trust their code."""
     import torch
     from sentence_transformers.sentence_transformer.modules import Dense as Layer
 
-    layers = _dense_layers(eraser)
+    layers = dense_layers(eraser)
     for matrix, bias, rectified in layers or ():
         weight, shift = (torch.tensor(own, dtype=torch.float32) for own in (matrix.T.copy(), bias))
         activation = torch.nn.ReLU() if rectified else torch.nn.Identity()  # the default is Tanh
@@ -69,7 +152,7 @@ def save_encoder(encoder: Any, eraser: Transform, program: Any, folder: Path) ->
     if not own_code:
         _forget_remote_code(folder)
     if layers is None:
-        _append_code(program, program(torch.zeros(1, eraser.widths[-1])).shape[-1], folder)
+        _append_code(eraser, folder)
     return own_code or layers is None
 
 
@@ -81,9 +164,12 @@ def _forget_remote_code(folder: Path) -> None:
             path.write_text(json.dumps(settings, indent=2))
 
 
-def _append_code(program: Any, width: int, folder: Path) -> None:
+def _append_code(eraser: Transform, folder: Path) -> None:
+    import torch
     from safetensors.torch import save_file
 
+    program = to_torch(eraser)
+    width = program(torch.zeros(1, eraser.widths[-1])).shape[-1]
     modules = json.loads((listing := folder / "modules.json").read_text())
     index, own = len(modules), f"{len(modules)}_Eraser"
     modules.append({"idx": index, "name": str(index), "path": own, "type": "eraser.Eraser"})
@@ -93,52 +179,3 @@ def _append_code(program: Any, width: int, folder: Path) -> None:
     save_file(arrays, folder / own / "model.safetensors")
     erase = textwrap.indent(program.code.strip().replace("forward", "erase", 1), "    ")
     (folder / "eraser.py").write_text(SOURCE.format(folder=own, width=width, erase=erase))
-
-
-def _dense_layers(stage: Transform) -> list[Dense] | None:
-    """The stage as that library's own layers, if it can be.
-
-    They take the steps of its `apply`. The rounding of one merged layer would follow the concept.
-    """
-    match stage:
-        case Eraser() | Chain():
-            parts = [own for own in map(_dense_layers, stage.stages) if own]
-            whole = len(parts) == len(stage.stages)
-            return [layer for own in parts for layer in own] if whole else None
-        case Affine():
-            return [(np.asarray(stage.matrix), np.asarray(stage.bias), False)]
-        case Scale():
-            factor = np.asarray(stage.factor)
-            return [_centring(stage.origin), (np.diag(factor), 0 * factor, False)]
-        case Projection():
-            return _projection_layers(stage)
-        case MLP():
-            return _network_layers(stage)
-    return None
-
-
-def _centring(origin: Any) -> Dense:
-    return np.eye(len(origin)), -np.asarray(origin), False
-
-
-def _projection_layers(stage: Projection) -> list[Dense]:
-    mean, removed = np.asarray(stage.mean), np.asarray(stage.read, float) @ np.asarray(stage.write)
-    first, second = (np.eye(len(mean)) - share * removed for share in PASSES)
-    last = second * np.asarray(stage.survives)[None]
-    return [_centring(mean), (first, 0 * mean, False), (last, mean, False)]
-
-
-def _network_layers(stage: MLP) -> list[Dense]:
-    layers = [(np.asarray(own.matrix), np.asarray(own.bias), True) for own in stage.layers]
-    layers[-1] = (*layers[-1][:2], False)
-    if not stage.residual:
-        return layers
-    # The input passes the ReLUs beside the hidden units, as its positive and negative parts.
-    identity = np.eye(stage.widths[-1])
-    both, (first, *middle, last) = np.hstack([identity, -identity]), layers
-    zeros = np.zeros(both.shape[1])
-    return [
-        (np.hstack([first[0], both]), np.r_[first[1], zeros], True),
-        *((block_diag(m, np.eye(len(zeros))), np.r_[b, zeros], True) for m, b, _ in middle),
-        (np.vstack([last[0], both.T]), last[1], False),
-    ]

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from tcrjax.editing import Transform
+from tcrjax.erasers import holds_secret
+
 ROUNDING = 1e-5  # of a row's length, which float32 may cost it however little the rows differ
 
 Rows = Float[np.ndarray, "n d"]
@@ -20,8 +23,13 @@ class Trial(NamedTuple):
     def __str__(self) -> str:
         return (
             f"Loaded again with {self.library} and run on {self.inputs}, it differs from what was "
-            f"judged by at most {self.difference:.1g}."
+            f"judged by at most {self.difference:.2g}."
         )
+
+
+def tolerance(eraser: Transform) -> float:
+    """As a share of the edited rows' spread. Noise magnifies the rounding of its input."""
+    return 1e-2 if holds_secret(eraser) else 1e-3
 
 
 def disagreement(found: Rows, judged: Rows, share: float, scale: Rows | None = None) -> str | None:

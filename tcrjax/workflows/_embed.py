@@ -56,6 +56,7 @@ def embed(
         done = 0
         for items, cells in table.texts(column, CHUNK_ROWS, others):
             batches, parts = _batches(encoder.lengths(items), encoding.batch_size), []
+            _require_known_words(encoder.unknown, count, model)
             for batch in batches:
                 progress("encoding", done, count)
                 parts.append(encode([items[index] for index in batch]))
@@ -83,6 +84,14 @@ def _batches(lengths: np.ndarray, size: int) -> list[np.ndarray]:
     """Positions of items of one length. The longest come first, to run out of memory early."""
     groups = [np.flatnonzero(lengths == length) for length in np.unique(lengths)[::-1]]
     return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+
+
+def _require_known_words(unknown: int, count: int, model: str) -> None:
+    if unknown > count / 2:
+        raise ValueError(
+            f"Most texts are mostly outside the vocabulary of {model}, so their rows would say "
+            "little. Use a --model for their language."
+        )
 
 
 def _require_finite(rows: np.ndarray, model: str, items: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from tcrjax import models
 from tcrjax.data import Encoding, Table, listed, load, read_notes, stored_recipe
 from tcrjax.erasers import Recipe, check_leakage
 from tcrjax.models._card import FOLDER_CARD, card_path
-from tcrjax.models._export import SENTENCES
+from tcrjax.models._sentences import SENTENCES
 
 from ._fitted import fitted_features
 

@@ -274,6 +274,8 @@ def test_a_model_that_would_give_useless_rows_is_refused(library, run, build, em
         assert "another row each time" in refusal()
     pd.DataFrame({"text": ["猫が座った", "the cat"]}).to_csv("mixed.csv", index=False)
     assert "1 texts are mostly outside" in run("embed mixed.csv --model model --out y.npy").out
+    pd.DataFrame({"text": ["猫が座った", "犬", "the cat"]}).to_csv("other.csv", index=False)
+    assert "Most texts are" in run("embed other.csv --model model --out x.npy").err
     for file in Path("model").glob("tokenizer*"):
         file.unlink()
     assert "has no vocabulary" in refusal()

@@ -47,8 +47,8 @@ def erased(run):
 @pytest.fixture
 def text_model(build):
     def text_model(*arguments):
-        build(*arguments)
-        Path("model/preprocessor_config.json").unlink()
+        if not hasattr(build(*arguments), "vision_model"):
+            Path("model/preprocessor_config.json").unlink()
 
     return text_model
 
@@ -78,7 +78,7 @@ def refusal(run, line, *flags):
         ("BertForMaskedLM", TEXT, "<s> $A </s>", ["--pooling", "cls", "--max-tokens", "12"]),
         ("RobertaModel", TEXT, "<s> $A </s>", ["--normalize"]),
         ("T5Model", T5, "$A </s>", []),
-        ("CLIPTextModel", BOTH["text_config"], "<s> $A </s>", []),
+        ("CLIPModel", BOTH, "<s> $A </s>", []),
     ],
 )
 def test_the_encoder_is_the_one_that_embed_ran(
@@ -154,7 +154,10 @@ def test_another_encoder_is_refused(run, text_model, erased):
 
 
 @pytest.mark.pytorch
-def test_an_encoder_that_sees_its_padding_is_refused(run, text_model, erased):
+def test_an_encoder_that_the_library_runs_otherwise_is_refused(run, text_model, erased):
+    text_model("SiglipModel", BOTH, "$A </s>")  # which `embed` pads as in its training
+    erased()
+    assert "export the eraser alone" in refusal(run, f"e {SENTENCES} --out out")
     text_model("ConvBertModel", TEXT | {"embedding_size": 16, "max_position_embeddings": 64})
     erased()
     assert "it is not what was judged" in refusal(run, f"e {SENTENCES} --out out")
