@@ -1,7 +1,5 @@
 """An eraser as a row of dense layers, which sentence-transformers loads without any code."""
 
-from typing import Any
-
 import numpy as np
 from scipy.linalg import block_diag
 
@@ -9,7 +7,9 @@ from tcrjax.editing import MLP, Affine, Chain, Projection, Scale, Transform
 from tcrjax.erasers import Eraser
 
 Dense = tuple[np.ndarray, np.ndarray, bool]  # a matrix, a bias, and whether ReLU follows
-PASSES = 1 - 2.0**-10, 1  # of a projection: the second removes the rounding of the first
+# The share of a projection that its second pass removes. It is smaller than in `apply`, since these
+# layers round less, and so hide less of what that pass leaves.
+LAST_PASS = 2.0**-12
 
 
 def dense_layers(stage: Transform) -> list[Dense] | None:
@@ -25,8 +25,8 @@ def dense_layers(stage: Transform) -> list[Dense] | None:
         case Affine():
             return [(np.asarray(stage.matrix), np.asarray(stage.bias), False)]
         case Scale():
-            factor = np.asarray(stage.factor)
-            return [_centring(stage.origin), (np.diag(factor), 0 * factor, False)]
+            origin, factor = np.asarray(stage.origin), np.asarray(stage.factor)
+            return [(np.eye(len(origin)), -origin, False), (np.diag(factor), 0 * factor, False)]
         case Projection():
             return _projection_layers(stage)
         case MLP():
@@ -34,15 +34,20 @@ def dense_layers(stage: Transform) -> list[Dense] | None:
     return None
 
 
-def _centring(origin: Any) -> Dense:
-    return np.eye(len(origin)), -np.asarray(origin), False
-
-
 def _projection_layers(stage: Projection) -> list[Dense]:
-    mean, removed = np.asarray(stage.mean), np.asarray(stage.read, float) @ np.asarray(stage.write)
-    first, second = (np.eye(len(mean)) - share * removed for share in PASSES)
-    last = second * np.asarray(stage.survives)[None]
-    return [_centring(mean), (first, 0 * mean, False), (last, mean, False)]
+    """Each of two passes reads the centred row in one layer, and takes that off it in the next."""
+    mean, read, write, survives = map(
+        np.asarray, (stage.mean, stage.read, stage.write, stage.survives)
+    )
+    last = write if stage.rest is None else write + np.asarray(stage.rest) / LAST_PASS
+    identity = np.eye(len(mean))
+    first, second = (np.hstack([identity, share * read]) for share in (1 - LAST_PASS, 1))
+    return [
+        (first, -mean @ first, False),
+        (np.vstack([identity, -write]), np.zeros(len(mean)), False),
+        (second, np.zeros(second.shape[1]), False),
+        (np.vstack([identity, -last]) * survives[None], mean, False),
+    ]
 
 
 def _network_layers(stage: MLP) -> list[Dense]:

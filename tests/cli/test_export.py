@@ -213,15 +213,19 @@ def whitened_reading(rows, concept):
 
 
 @pytest.mark.pytorch
-def test_rounding_brings_the_concept_back_in_no_format(run, text_model, erased):
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_rounding_brings_the_concept_back_in_no_format(run, text_model, erased, one_hot):
     import onnxruntime
     import torch
 
     text_model("BertModel", TEXT)
     erased()
-    random = np.random.default_rng(0)
-    concept = random.integers(0, 2, 4000)
-    rows = np.float32(random.normal(size=(4000, 16)) + np.outer(concept - 0.5, range(16)) / 2)
+    random = np.random.default_rng(1)
+    concept, direction = random.integers(0, 2, 4000), random.normal(size=16)
+    shift = np.outer(concept - 0.5, 18 * direction / np.linalg.norm(direction))
+    rows = np.float32(random.normal(size=(4000, 16)) + shift)
+    if one_hot:  # whose constant sum shows the least trace of the concept
+        rows[:, :3] = np.eye(3)[random.integers(0, 2, 4000) + concept]
     eraser = dataclasses.replace(tcr.erasers.leace(rows, concept), recipe=tcr.load("e").recipe)
     for to in ("onnx", "torch", "sentence-transformers"):
         tcr.models.export(eraser, to, to)
@@ -235,7 +239,7 @@ def test_rounding_brings_the_concept_back_in_no_format(run, text_model, erased):
         torch.nn.Sequential(*layers)({"sentence_embedding": tensor})["sentence_embedding"],
     ]:
         assert whitened_reading(np.asarray(found), concept) < 0.01
-    merged = rows @ np.asarray(eraser.matrix) + np.asarray(eraser.bias)
+    merged = rows @ np.float32(eraser.matrix) + np.float32(eraser.bias)
     assert whitened_reading(merged, concept) > 0.05
 
 
