@@ -160,7 +160,7 @@ def check_options(fixed: Mapping[str, Any], methods: Sequence[Method]) -> None:
             usable = {own for method in methods for own in filter(method.accepts, method.defaults)}
             raise ValueError(
                 f"The option {name!r}: no chosen method has it. They have: "
-                f"{', '.join(sorted(usable)) or 'none'}."
+                f"{', '.join(sorted(usable)) or 'none'}. `tcrjax methods` lists others."
             )
 
 

@@ -44,7 +44,8 @@ from ._search import (
 )
 from ._secret_noise import as_secret
 
-MOST_DETAILED = 2**24  # rows × classes, for the paper's figures and the TCRs
+MANY_CLASSES = 200
+MOST_INDICATORS, ROWS_PER_COLUMN = 2**23, 8  # see `_within_memory`
 
 
 class Erasure(Shown):
@@ -167,9 +168,12 @@ def fit(
     def figures(rows: np.ndarray, evaluation: Any = None) -> dict[str, Any]:
         return paper_figures(rows, data, evaluation or evaluate_rows(rows, data), seed)
 
-    classes = sum(len(own.classes or ()) for own in data.concepts.values())
-    if details and classes * len(data.features) > MOST_DETAILED:
-        data, details = data.noting("The classes are too many for the TCR paper's figures."), False
+    if (fitting := _within_memory(data)) is not data:
+        note = (
+            f"With so many classes, {fitting.counts()['train']:,} train rows fitted the eraser, "
+            "and the TCR paper's figures are left out."
+        )
+        data, details = data.noting(note), False
 
     # Compiling uses one core, so the details are measured on another meanwhile.
     with threads(1) as beside:
@@ -179,9 +183,9 @@ def fit(
             stages["Before"] = beside.submit(_described, data, len(plan) > 1, None)
         evaluation, first = None, None
         if auto:
-            choice = climb(data, limit, seed, secret, progress)
+            choice = climb(fitting, limit, seed, secret, progress)
         else:
-            outcome = Search(data, seed, limit, options, progress, True, secret).run(plan)
+            outcome = Search(fitting, seed, limit, options, progress, True, secret).run(plan)
             choice = _choice(plan, outcome)
             evaluation, first = outcome.chosen.evaluation, outcome.first_stage
         eraser = choice.eraser
@@ -215,6 +219,14 @@ def fit(
         REDEALT in choice.notes,
         judge.bounds(edited) if isinstance(eraser.stages[-1], Cells) else {},
     )
+
+
+def _within_memory(data: Dataset) -> Dataset:
+    """Each class takes a column for every row, so with very many only some rows are fitted."""
+    classes = sum(len(own.classes or ()) for own in (*data.concepts.values(), data.task) if own)
+    if classes <= MANY_CLASSES:
+        return data
+    return data.at_most(max(MOST_INDICATORS // classes, ROWS_PER_COLUMN * data.features.shape[1]))
 
 
 def _judgement(card: Scorecard, within: str | None, auto: bool) -> Judgement:

@@ -25,7 +25,7 @@ from tcrjax.evaluation import TEST, Dataset, scorecard
 
 from ._columns import Columns, features_note, require_room
 from ._dataset import about, load_dataset, verdicts
-from ._output import Options, Progress, prepare_folder, quiet, write_outputs
+from ._output import Options, Progress, prepare_folder, quiet, where_the_rest_is, write_outputs
 from ._provenance import require_held_out
 
 UNSEEN = "Every row is scored, since --unseen says that the eraser saw none."
@@ -66,7 +66,7 @@ def check(
     summary = plain(summary | {"edited": edited.origin, "warnings": card.warnings})
     summary["unjudged"] = others
     _judge_the_whole_file(summary)
-    done = f"Compared {edited.origin} with {table.origin} ({out / 'report.html'} has the rest)."
+    done = f"Compared {edited.origin} with {table.origin} {where_the_rest_is(out, card.warnings)}."
     summary["headlines"].insert(0, done)
     summary["verdict"] = summary["headlines"] + report.caveats(summary)
     return write_outputs(out, "metrics.json", summary, report.check_page(summary))

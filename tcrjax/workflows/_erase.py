@@ -12,7 +12,7 @@ from tcrjax.data import ERASER_FILE, Features, Table, serialise, stored_recipe
 from tcrjax.evaluation import Dataset, group_warnings, panel_figures, verdict_fields
 
 from ._dataset import about
-from ._output import SPLIT_FILE, Options, Progress, prepare_folder, quiet, write_outputs
+from ._output import SPLIT_FILE, Options, Progress, prepare_folder, quiet, where_the_rest_is, write_outputs
 from ._provenance import fitting_notes, order_digest, split_file
 
 
@@ -52,7 +52,7 @@ def erase(
         features = Features([*data.names.columns], data.encoding)
         summary["order_digest"] = order_digest(table, features)
     within = data.within_name and repr(data.within_name)
-    how = _how_to_use(data, out), _columns_used(data, table)
+    how = _how_to_use(data, where_the_rest_is(out, card.warnings), out), _columns_used(data, table)
     summary["headlines"] = erasers.opening(found, summary["scorecard"], within, *how)
     summary["verdict"] = report.erasure_verdict(summary) + erasers.provisos(found, within)
     page = report.erasure_page(summary, found.described, eraser.history)
@@ -62,10 +62,9 @@ def erase(
     return write_outputs(out, "metrics.json", summary, page, files)
 
 
-def _how_to_use(data: Dataset, out: Path) -> Callable[[bool], str]:
+def _how_to_use(data: Dataset, rest: str, out: Path) -> Callable[[bool], str]:
     edited = "edited.npy" if len(data.names.columns) == 1 and not data.has_text else "edited.csv"
     command = shlex.join(["tcrjax", "apply", str(out), data.names.origin, "--out", edited])
-    rest = f"({out / 'report.html'} has the rest)"
     return lambda missed: f"run `{command}{' --accept-leakage' if missed else ''}` {rest}"
 
 

@@ -51,6 +51,12 @@ def write_outputs(
     return summary
 
 
+def where_the_rest_is(out: Path, cautions: Sequence[str]) -> str:
+    """An aside for a first screen, which has no room for the cautions themselves."""
+    count = f"{len(cautions)} caution{'s' if cautions[1:] else ''} about the rows, and "
+    return f"({out / 'report.html'} has {count if cautions else ''}the rest)"
+
+
 def as_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, allow_nan=False) + "\n"
 

@@ -8,20 +8,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.neural_network import MLPClassifier
 
 import tcrjax as tcr
 from tcrjax.erasers import _search
 from tests.oracles import r_squared
-from tests.rows import C, X, correlated
+from tests.rows import C, X, correlated, court_records, spread_apart
 
 ROWS = correlated()
 ERASE = "erase rows.npz --concept concept --out out"
+PAPER = f"{ERASE} --method tcr-dis+leace --task task"
 
 
 def test_erase_selects_reports_and_applies_in_a_new_process(run):
-    result = run(f"{ERASE} --task task --split split --set steps=20")
+    result = run(f"{PAPER} --split split --set steps=20")
     assert result.status == 0 and not result.err
-    assert "Worst-group accuracy" in result.out and "Under 30 test rows" in result.out
+    assert len(result.out.splitlines()) == 5 and "its worst group goes from" in result.out
     metrics = json.loads(Path("out/metrics.json").read_bytes())
     assert metrics["method"] == "tcr-dis+leace" and metrics["feasible"]
     assert metrics["after"]["train"]["leakage"] == 0 < 0.7 < metrics["before"]["train"]["leakage"]
@@ -33,10 +35,11 @@ def test_erase_selects_reports_and_applies_in_a_new_process(run):
 
     # Validation rows chose the settings, so they are not held out.
     assert metrics["scorecard"]["findings"]["concept"]["rows"] == 50
-    assert result.out.startswith(f"concept: {metrics['verdicts']['concept'].upper()}. ")
+    assert f" {metrics['verdicts']['concept'].upper()}: " in result.out.splitlines()[1]
 
     page = Path("out/report.html").read_text("utf-8")
     assert "does not make a model fair" in page and "http" not in page
+    assert "Under 30 test rows" in page and "The paper&#39;s WGA" in page
     assert len(re.findall("<img", page)) == 5
 
     command = "-m tcrjax apply out/eraser.safetensors rows.npz --out edited.npy"
@@ -49,14 +52,14 @@ def test_erase_selects_reports_and_applies_in_a_new_process(run):
 
 def test_a_costly_network_is_kept_at_the_first_setting_that_meets_the_limit(run, monkeypatch):
     monkeypatch.setattr(_search, "COSTLY", 100)
-    summary = run(f"{ERASE} --task task --split split --set steps=20 --json").json()
+    summary = run(f"{PAPER} --split split --set steps=20 --json").json()
     assert summary["feasible"] and not summary["candidates"]
     assert summary["settings"]["noise"] == 0.28
     assert any("first setting" in note for note in summary["notes"])
 
 
 def test_given_erases_within_task_classes_and_every_report_has_the_scorecard(run):
-    summary = run(f"{ERASE} --task task --given task --json").json()
+    summary = run(f"{ERASE} --method leace --task task --given task --json").json()
     assert (summary["method"], summary["feasible"]) == ("leace-given", None)
     train = ROWS.split == "train"
     expected = tcr.erasers.leace(ROWS.features[train], ROWS.concept[train], given=ROWS.task[train])
@@ -83,11 +86,11 @@ def test_a_rare_concept_does_not_end_the_search_for_settings(run):
     assert not first["chosen"] and summary["verdicts"]["concept"] != "removed"
 
 
-def test_test_rows_never_reach_the_eraser_and_leace_is_the_default_without_a_task(run):
+def test_test_rows_never_reach_the_eraser(run):
     split = ["train"] * 6 + ["test"] * 2
     np.savez("rows.npz", features=[*X, (9, 9), (0, 7)], concept=[*C, 0, 1], split=split)
     np.savez("new.npz", features=[(4, 4)])
-    assert "the method is LEACE" in run(ERASE).out
+    assert run(f"{ERASE} --method leace").out.startswith("Fitted leace")
     assert run("apply out new.npz --out new.npy --json").json()["shape"] == [1, 2]
     assert_allclose(np.load("new.npy"), [(14 / 17, 32 / 17)], atol=1e-5)
 
@@ -165,10 +168,10 @@ def test_describe_scores_beyond_a_given_column(run):
         (f"{ERASE} --method magic", "no method 'magic'"),
         (f"{ERASE} --method tcr-dis+leace", "Add --task"),
         (f"{ERASE} --set rate=1", "no chosen method"),
-        (f"{ERASE} --task task --set steps=many", "`steps`"),
+        (f"{PAPER} --set steps=many", "`steps`"),
         (f"{ERASE} --pca 9", "from 1 to 4"),
         (f"{ERASE} --limit 10", "--limit.*for 10%"),
-        (f"{ERASE} --task task --set noise=high", "`noise` must be a number, but is 'high'"),
+        (f"{PAPER} --set noise=high", "`noise` must be a number, but is 'high'"),
         ("apply rows.npz rows.npz --out x.npy", "the eraser comes first"),
         (f"{ERASE} --given task --method inlp", "cannot use --given"),
         (f"{ERASE} --method cells", "Add --task"),
@@ -187,27 +190,50 @@ def test_a_mistake_is_one_message_and_status_2(run, line, message):
 
 
 @pytest.mark.slow
-def test_the_demo_meets_its_budget_and_says_removed_only_if_the_interval_does(run):
-    summary = run("demo --json").json()
+def test_the_demo_ends_in_removed_and_its_last_line_runs(run):
+    result = run("demo")
+    summary = json.loads(Path("tcrjax-demo/metrics.json").read_bytes())
     found = summary["scorecard"]["findings"]["stripes"]
-    assert found["before"]["value"] > 0.9 and found["after"]["value"] < 0.1 and summary["met"]
-    # Rounding decides the side: the interval ends at 9.7% with AVX2, and 11.3% with AVX-512.
-    expected = ("removed", None) if found["after"]["high"] < 0.1 else ("reduced", "rows")
-    assert (summary["verdicts"]["stripes"], found["obstacle"]) == expected
+    assert (result.status, summary["verdicts"], summary["met"]) == (0, {"stripes": "removed"}, True)
+    assert found["before"]["value"] > 0.9 and found["after"]["high"] < 0.1
     assert summary["scorecard"]["retained"] > 0.5 and summary["after"]["wga"] > 0.8
-    assert summary["verdict"][0].startswith("The budget of 10% leakage is MET")
-    assert "The candidates" in Path("tcrjax-demo/report.html").read_text("utf-8")
-    assert "planted" in Path("tcrjax-demo/report.html").read_text("utf-8")
-    assert run("apply tcrjax-demo tcrjax-demo/digits.npz --out x.npy --json").json()["shape"] == [
-        6 * 1797,
-        64,
-    ]
-    # The control: with room for the interval, the same rows do end in "removed".
-    roomy = run(
-        "erase tcrjax-demo/digits.npz --concept stripes --task parity --source image"
-        " --method auto --max-leakage 0.2 --out roomy --json"
-    ).json()
-    assert (roomy["verdicts"], roomy["met"]) == ({"stripes": "removed"}, True)
+    assert result.out.startswith("The budget of 10% leakage is MET")
+    page = Path("tcrjax-demo/report.html").read_text("utf-8")
+    assert "The candidates" in page and "planted" in page and "noise" in page
+    assert run(re.search("`tcrjax (.*)`", result.out)[1]).status == 0
+    assert np.load("edited.npy").shape == (12 * 1797, 64)
+
+
+def test_with_no_options_too_few_rows_are_a_miss_that_apply_refuses(run):
+    result = run(f"{ERASE} --task task")
+    assert result.status == 1 and result.out.startswith("The budget of 10% leakage is NOT MET")
+    assert run("apply out rows.npz --out edited.npy").status == 2
+    assert run(re.search("`tcrjax (.* --accept-leakage)`", result.out)[1]).status == 0
+
+
+@pytest.mark.slow
+def test_with_no_options_a_network_reads_nothing_of_what_apply_writes(run):
+    features, concept, task, _ = spread_apart(24_000)
+    np.savez("rows.npz", features=features[:12_000], concept=concept[:12_000], task=task[:12_000])
+    np.savez("new.npz", features=features[12_000:], concept=concept[12_000:])
+    assert run(f"{ERASE} --task task").status == run("apply out new.npz --out new.npy").status == 0
+
+    def read(rows):
+        network = MLPClassifier(32, early_stopping=True, learning_rate_init=0.01, random_state=0)
+        return network.fit(rows[::2], concept[12_000::2]).score(rows[1::2], concept[12_001::2])
+
+    assert read(np.load("new.npy")) < 0.55 < 0.7 < read(features[12_000:, 1:])
+
+
+@pytest.mark.slow
+def test_court_records_reach_an_edited_table_in_two_commands(run):
+    court_records(3000).to_csv("records.csv", index=False)
+    result = run("erase records.csv --concept race --task two_year_recid --out out")
+    done, _, _, cost, then = result.out.splitlines()
+    assert result.status == 1 and "NOT MET" in done and " columns" in done
+    assert "always answering" in cost and " 0%" not in cost
+    assert run(re.search("`tcrjax (.*)`", then)[1]).status == 0
+    assert "race" not in Path("edited.csv").read_text("utf-8").splitlines()[0]
 
 
 @pytest.mark.slow
@@ -218,7 +244,7 @@ def test_an_oracle_eraser_is_applied_with_the_files_labels(run):
     np.savez("new.npz", features=features[concept == 1], seen=names[concept == 1])
     np.savez("bare.npz", features=features)
     summary = run("erase fit.npz --concept seen --method qleace --out q --json").json()
-    assert summary["verdict"][0].startswith("This eraser was given each row's true concept")
+    assert "is given each row's true concept" in summary["verdict"][0]
     run("apply q new.npz --out new.npy")
     expected = tcr.load("q")(features, names)[concept == 1]
     np.testing.assert_allclose(np.load("new.npy"), expected, atol=1e-5)

@@ -2,11 +2,14 @@ import re
 from pathlib import Path
 
 import jax
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tcrjax as tcr
+from tcrjax.evaluation import as_dataset
 from tcrjax.erasers._compare import _usual
 from tcrjax.evaluation import as_dataset
 from tests.oracles import leace_map
@@ -96,3 +99,21 @@ def test_compare_without_a_task_leaves_out_the_conditional_methods():
     features, concept, task, _ = correlated()
     alone, both = (_usual(as_dataset(features, concept, task=own)) for own in (None, task))
     assert "tcr-guard" in both and "leace" in alone and "tcr-guard" not in alone
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_as_rows_times_classes():
+    def peak(count):
+        random = np.random.default_rng(0)
+        concept = tcr.labels(np.arange(count) % 2000, kind="classes")
+        data = as_dataset(random.normal(size=(count, 4)).astype("f4"), concept)
+        with pytest.warns(UserWarning, match="2000 classes"):
+            tracemalloc.start()
+            found = tcr.fit("auto", data)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert not found.met
+        return most
+
+    # One matrix of indicators for the further rows would take 160 MB.
+    assert peak(30_000) < peak(10_000) + 100e6
