@@ -1,4 +1,4 @@
-"""Every released name, argument, default, field and flag still works."""
+"""Every released name, argument, default, field and flag works, or CHANGELOG.md says what to do."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,26 @@ import pytest
 from tests.released import interface, public
 
 RELEASES = sorted((Path(__file__).parent / "data").glob("interface-*.json"))
+# Each change since the last release, by the word under which the changelog has it.
+CHANGED = {
+    "copies": [
+        *(f"{name}(copies=True)" for name in ("fit", "scorecard", "evaluation.scorecard")),
+        *(f"{name} --copies=True" for name in ("erase", "check", "compare", "audit")),
+    ],
+    "score_val": ["scorecard(score_val=True)", "evaluation.scorecard(score_val=True)"],
+    "--score-val": ["check --test-only=False"],
+    "--method tcr-dis+leace": ["erase --method=None"],
+    'ConceptEraser("leace")': ["sklearn.ConceptEraser(method='leace')"],
+    "erase_y": ["sklearn.ConceptEraser(erase_y=None)"],
+    "--score mse": ["describe --score=mse"],
+    "within_budget": [
+        "erasers.Erasure: the order of its arguments",
+        "erasers.Erasure(within_budget=None)",
+        "erasers.Erasure within_budget",
+    ],
+    "balanced_accuracy": ["evaluation.Head(balanced_accuracy=required)"],
+    "surprises": ["Encoding surprises"],
+}
 
 
 def breaks(released, now, old_names):
@@ -43,7 +63,9 @@ def test_nothing_released_is_lost(path):
         name: getattr(value, "old_names", None) or getattr(value.__init__, "old_names", {})
         for name, value in public()
     }
-    assert list(breaks(json.loads(path.read_bytes()), interface(), old_names)) == []
+    changelog = (Path(__file__).parent.parent / "CHANGELOG.md").read_text("utf-8")
+    known = {own for word, changes in CHANGED.items() if word in changelog for own in changes}
+    assert set(breaks(json.loads(path.read_bytes()), interface(), old_names)) == known
 
 
 def test_a_loss_is_noticed():

@@ -19,7 +19,7 @@ def test_audit_gives_a_verdict_and_a_report_in_which_names_stay_text(run):
     assert "Independent of coordinates" in result.out
     page = Path("found/report.html").read_text()
     assert "<script>" not in page
-    assert page.count("<img") == 3 and result.out.startswith(f"{name}: REDUCED.")
+    assert page.count("<img") == 3 and result.out.startswith(f"{name} is only REDUCED:")
 
 
 @pytest.mark.slow

@@ -21,8 +21,8 @@ def test_check_leads_with_the_scorecards_verdict_and_writes_no_eraser(run):
     card = tcr.scorecard(ROWS.features, ROWS.features[:, 1:], ROWS.concept, **how)
     metrics = json.loads(Path("out/metrics.json").read_bytes())
     assert (metrics["verdicts"], metrics["strongest_leakage"]) == (card.verdicts, card.leakage)
-    line = result.out.splitlines()[0]
-    assert re.match(r"concept: REDUCED\. Leakage beyond 'task' went .*Cost: .*Next: ", line)
+    sentences = "Compared.*", "concept is only REDUCED: beyond 'task'.*", "With 95%.*", ".*keeps.*", "Next.*"
+    assert re.fullmatch("\n".join(sentences), result.out.strip())
     assert sorted(path.name for path in Path("out").iterdir()) == ["metrics.json", "report.html"]
     page = Path("out/report.html").read_text("utf-8")
     assert page.index("REDUCED") < page.index("<img") < page.index("Equalised odds")

@@ -101,7 +101,7 @@ def test_pca_is_part_of_the_eraser_and_names_stay_text(run):
         "rows.npz", **ROWS._asdict() | {name: classes[ROWS.concept], "features": ROWS.features + 50}
     )
     result = run("erase rows.npz --task task --method leace --pca 4 --out out --concept", name)
-    assert result.status == 0 and repr(name) in result.out and not result.err
+    assert result.status == 0 and name in result.out and not result.err
     page = Path("out/report.html").read_text("utf-8")
     plots = b"".join(map(base64.b64decode, re.findall('base64,([^"]*)', page))).decode()
     for text in (page, plots):

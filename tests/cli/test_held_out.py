@@ -57,7 +57,7 @@ def rows_of(part):
 
 
 def test_a_drawn_split_is_a_file_that_check_and_audit_read(run, scored):
-    assert "eraser.safetensors, split.csv, metrics.json" in run(ERASE).out
+    assert "a split was drawn" in run(ERASE).out
     train = (pd.read_csv("e/split.csv").split == "train").to_numpy()
     expected = tcr.erasers.leace(ROWS.features[train], ROWS.concept[train])
     np.testing.assert_allclose(tcr.load("e").matrix, expected.matrix, atol=1e-5)
@@ -151,7 +151,7 @@ def test_check_says_removed_only_of_a_file_that_holds_nothing_unjudged(run):
         np.savez("x.npz", features=noise, **safe, **others)
         result = run(f"{line} --overwrite {flags}")
         assert result.status == (verdict != "removed"), result.err
-        assert result.out.startswith(f"concept: {verdict.upper()}.")
+        assert result.out.splitlines()[1].startswith(f"concept is {verdict.upper()}:")
         metrics = json.loads(Path("tcrjax-check/metrics.json").read_bytes())
         assert metrics["verdicts"]["concept"] == verdict
         assert metrics["scorecard"]["findings"]["concept"]["verdict"] == verdict

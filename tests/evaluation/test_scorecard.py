@@ -92,7 +92,7 @@ def test_a_spread_that_survives_leace_given_many_classes_is_read():
 def test_a_rare_concept_is_not_taken_for_erased(prevalence):
     noise, concept, _ = draw(6000, prevalence=prevalence)
     features, split = shifted(noise, concept), np.arange(6000) % 3
-    found = finding(features, features, concept, split=split)
+    found = finding(features, features, concept, split=split, score_val=True)
     assert found.verdict == "not removed" and 0.1 < found.after.low < 2 * norm.cdf(0.5) - 1
     assert tcr.evaluation.evaluate(features, concept, split=split).leakage < 0.05
 
