@@ -25,6 +25,7 @@ MOST_DRAWS = 4
 SCARCE = 0.7  # a train row's worth beside that of the mean row, under which a group is scarce
 CROWDED = 0.05  # of the rows, that get nearly the noise of another source's row
 NEARLY_ALL = 0.85  # of what LEACE retains, beyond which a milder edit is not worth its risk
+AS_GOOD = 0.25  # of the goal, by which a candidate may be leakier than another
 TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE and still keep the task
 
 REDEALT = (
@@ -184,10 +185,12 @@ class _Ladder:
         """The largest of the concepts' expected leakages, as a multiple of its goal."""
         return max(own / max(self.goals[name], 1e-9) for name, own in self.expected(step).items())
 
+    def is_allowed(self, step: Step) -> bool:
+        """An edit that keeps a coarse table's rows apart leaks all to one who has seen each."""
+        return step != self.linear or isinstance(self.family, Channels)
+
     def meets(self, step: Step) -> bool:
-        # An edit that keeps a coarse table's rows apart leaks all to one who has seen each before.
-        keeps_rows_apart = step == self.linear and isinstance(self.family, SmallCells)
-        return self.excess(step) <= 1 and not keeps_rows_apart
+        return self.excess(step) <= 1 and self.is_allowed(step)
 
     def is_of_use(self, step: Step) -> bool:
         first, own = self.attempt(self.linear), self.attempt(step)
@@ -234,12 +237,13 @@ class _Ladder:
         task = self.judge.data.task
         if task and task.classes and not any(map(self.keeps_task, filter(self.meets, self.tried))):
             self.attempt(Step("cells"))
-        useful = [step for step in self.in_order() if self.is_of_use(step)] or [self.linear]
+        allowed = list(filter(self.is_allowed, self.in_order()))
+        useful = list(filter(self.is_of_use, allowed)) or allowed
         steps = [step for step in useful if self.meets(step)]
         if not steps:
             # Of those that are about as good as the least leaky, the first keeps most.
             least = min(map(self.excess, useful))
-            steps = [step for step in useful if self.excess(step) <= least + 0.25]
+            steps = [step for step in useful if self.excess(step) <= least + AS_GOOD]
         return next(filter(self.keeps_task, steps), steps[0])
 
     def in_order(self) -> list[Step]:

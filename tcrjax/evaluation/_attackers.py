@@ -275,7 +275,7 @@ def _conjugate_path(matrix: Table, roots: Table, targets: Table) -> Table:
     solution, residual, direction, kept = 0 * targets, targets, targets, []
     error = start = (residual**2).sum(axis=1, keepdims=True)
     for step in range(1, KERNEL_STOPS[-1] + 1):
-        image = roots * ((roots * direction) @ matrix)
+        image = roots * _times_symmetric(roots * direction, matrix)
         image += direction - unit * (unit * image).sum(axis=1, keepdims=True)
         # A kernel of low rank is solved in a few steps, after which only rounding is left.
         curvature = (direction * image).sum(axis=1, keepdims=True)
@@ -287,6 +287,14 @@ def _conjugate_path(matrix: Table, roots: Table, targets: Table) -> Table:
         if step in KERNEL_STOPS:
             kept.append(roots * solution)
     return np.concatenate(kept)
+
+
+def _times_symmetric(vectors: Table, matrix: Table) -> Table:
+    """For a few vectors, BLAS spends most of its time copying the matrix, unless that is small."""
+    if len(vectors) > 6:
+        return vectors @ matrix
+    blocks = (matrix[start : start + 32] @ vectors.T for start in range(0, len(matrix), 32))
+    return np.concatenate(list(blocks)).T
 
 
 def trees(views: Views, trial: Trial, seed: int, effort: int = 1, each: Any = map) -> Scores:

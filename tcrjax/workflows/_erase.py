@@ -12,7 +12,15 @@ from tcrjax.data import ERASER_FILE, Features, Table, serialise, stored_recipe
 from tcrjax.evaluation import Dataset, group_warnings, panel_figures, verdict_fields
 
 from ._dataset import about
-from ._output import SPLIT_FILE, Options, Progress, prepare_folder, quiet, where_the_rest_is, write_outputs
+from ._output import (
+    SPLIT_FILE,
+    Options,
+    Progress,
+    prepare_folder,
+    quiet,
+    where_the_rest_is,
+    write_outputs,
+)
 from ._provenance import fitting_notes, order_digest, split_file
 
 

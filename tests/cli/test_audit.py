@@ -10,6 +10,7 @@ AUDIT = "audit --concept concept --procedure covariance --out found"
 ROWS = correlated()
 
 
+@pytest.mark.slow
 def test_audit_gives_a_verdict_and_a_report_in_which_names_stay_text(run):
     name = "<script>$x$"
     np.savez("odd.npz", features=ROWS.features, split=ROWS.split, **{name: ROWS.concept})
@@ -45,6 +46,7 @@ def test_a_saved_eraser_is_audited_on_its_split_or_on_unseen_rows(run):
     )
 
 
+@pytest.mark.slow
 def test_an_edit_that_erases_nothing_is_found_out(run):
     idle = tcr.editing.Scale(np.zeros(4, np.float32), np.ones(4, np.float32))
     tcr.save("idle.safetensors", idle)
@@ -53,6 +55,7 @@ def test_an_edit_that_erases_nothing_is_found_out(run):
     assert found["equivariance"] is None and found["verdicts"] == {"concept": "not removed"}
 
 
+@pytest.mark.slow
 def test_sweep_runs_the_papers_construction_or_a_file(run):
     found = run("sweep --shears 0,1 --seeds 2 --out swept --json").json()
     assert found["counts"][0] == [1, 1]

@@ -21,7 +21,13 @@ def test_check_leads_with_the_scorecards_verdict_and_writes_no_eraser(run):
     card = tcr.scorecard(ROWS.features, ROWS.features[:, 1:], ROWS.concept, **how)
     metrics = json.loads(Path("out/metrics.json").read_bytes())
     assert (metrics["verdicts"], metrics["strongest_leakage"]) == (card.verdicts, card.leakage)
-    sentences = "Compared.*", "concept is only REDUCED: beyond 'task'.*", "With 95%.*", ".*keeps.*", "Next.*"
+    sentences = (
+        "Compared.*",
+        "concept is only REDUCED: beyond 'task'.*",
+        "With 95%.*",
+        ".*keeps.*",
+        "Next.*",
+    )
     assert re.fullmatch("\n".join(sentences), result.out.strip())
     assert sorted(path.name for path in Path("out").iterdir()) == ["metrics.json", "report.html"]
     page = Path("out/report.html").read_text("utf-8")
@@ -33,6 +39,7 @@ def test_check_leads_with_the_scorecards_verdict_and_writes_no_eraser(run):
         assert found["scorecard"]["findings"]["concept"]["rows"] == rows
 
 
+@pytest.mark.slow
 def test_check_of_an_applied_table_agrees_with_erase_and_notices_other_rows(run):
     table = pd.DataFrame(ROWS.features).add_prefix("f_")
     table.assign(concept=ROWS.concept, id=range(200)).to_csv("rows.csv", index=False)
@@ -68,6 +75,7 @@ def test_rows_without_the_concept_serve_the_task_and_wild_rows_keep_their_number
     )
 
 
+@pytest.mark.slow
 def test_a_drawn_split_keeps_copies_together(run):
     drawn = np.random.default_rng(0).integers(0, 200, 800)
     np.savez("rows.npz", features=ROWS.features[drawn], concept=ROWS.concept[drawn])

@@ -77,6 +77,7 @@ def test_a_missed_limit_is_reported(run):
     )
 
 
+@pytest.mark.slow
 def test_an_intersection_is_one_concept_and_empty_groups_are_named(run):
     rows = correlated()
     np.savez("rows.npz", **rows._asdict(), side=(rows.features[:, 2] > 0) & (rows.concept == 1))

@@ -64,6 +64,7 @@ def write_embedded(path, features, recipe=RECIPE):
 
 
 @pytest.mark.parametrize("name", ["x.parquet", "x.npy", "x.csv", "x.tsv"])
+@pytest.mark.slow
 def test_the_recipe_passes_through_any_format_into_the_eraser(run, name):
     features, concept, *_ = correlated()
     write_embedded(name, features)

@@ -95,6 +95,7 @@ def test_test_rows_never_reach_the_eraser(run):
     assert_allclose(np.load("new.npy"), [(14 / 17, 32 / 17)], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_pca_is_part_of_the_eraser_and_names_stay_text(run):
     name, classes = "<i>[/b]$\\x$", np.array(["<script>", "$\\frac$ 猫"])
     np.savez(

@@ -56,6 +56,7 @@ def rows_of(part):
     return sorted(ROWS.features[split == part, 0])
 
 
+@pytest.mark.slow
 def test_a_drawn_split_is_a_file_that_check_and_audit_read(run, scored):
     assert "a split was drawn" in run(ERASE).out
     train = (pd.read_csv("e/split.csv").split == "train").to_numpy()
@@ -105,6 +106,7 @@ def test_skipped_rows_keep_their_lines(run, scored):
     assert scored(f"{CHECK} rows.csv --split e/split.csv --missing skip") == rows_of("test")
 
 
+@pytest.mark.slow
 def test_audit_takes_the_column_of_the_fit_and_no_stale_file_is_left(run, scored):
     run(ERASE)
     PEOPLE.assign(fold=ROWS.split, split=ROWS.split[::-1]).to_csv("rows.csv", index=False)
@@ -113,6 +115,7 @@ def test_audit_takes_the_column_of_the_fit_and_no_stale_file_is_left(run, scored
     assert scored(f"{AUDIT} rows.csv") == sorted(ROWS.features[ROWS.split == "test", 0])
 
 
+@pytest.mark.slow
 def test_an_eraser_is_the_same_whoever_was_in_its_rows(run):
     """But for its weights and scores, so it has no hash, digest or list of rows."""
     headers = []

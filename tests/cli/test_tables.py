@@ -30,6 +30,7 @@ def by_hand(table):
     return rows.assign(**{"hours=(empty)": table.hours.isna()})[OUTPUTS].to_numpy(float)
 
 
+@pytest.mark.slow
 def test_a_raw_table_is_erased_applied_checked_and_audited(run):
     PEOPLE.to_csv("people.csv", index=False)
     usual = "people.csv --concept sex --task rich --drop id --json"
@@ -97,6 +98,7 @@ def test_a_table_as_the_adult_census_is_published(run):
     assert_allclose(found["scores"], [r_squared(by_hand(TABLE), MALE)], 1e-3)
 
 
+@pytest.mark.slow
 def test_court_records_go_from_the_download_to_an_edited_table_in_two_commands(run):
     records = court_records()
     records.to_csv("compas.csv", index=False)
@@ -189,6 +191,7 @@ def test_keys_of_different_names_are_not_passed_over_in_silence(run, shuffle):
 
 
 @pytest.mark.parametrize("others", [["age"], ["age", "role"]])
+@pytest.mark.slow
 def test_a_column_that_float32_cannot_hold_is_read_and_erased(run, others):
     seconds = 30 * MALE + PEOPLE.age % 30
     table = PEOPLE[[*others, "sex"]].assign(time=1_700_000_000 + seconds)

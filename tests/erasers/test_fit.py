@@ -1,15 +1,13 @@
 import re
+import tracemalloc
 from pathlib import Path
 
 import jax
-import tracemalloc
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tcrjax as tcr
-from tcrjax.evaluation import as_dataset
 from tcrjax.erasers._compare import _usual
 from tcrjax.evaluation import as_dataset
 from tests.oracles import leace_map

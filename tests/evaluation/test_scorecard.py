@@ -79,6 +79,7 @@ def test_many_task_classes_do_not_blind_the_panel(tasks):
     assert found.verdict == "not removed" and 0.4 < found.after.value < 0.68
 
 
+@pytest.mark.slow
 def test_a_spread_that_survives_leace_given_many_classes_is_read():
     features, concept, task = draw(3000, 16, 50)
     features[:, :2] *= 1 + 3 * concept[:, None]
@@ -89,6 +90,7 @@ def test_a_spread_that_survives_leace_given_many_classes_is_read():
 
 
 @pytest.mark.parametrize("prevalence", [0.05, 0.95, 0.02])
+@pytest.mark.slow
 def test_a_rare_concept_is_not_taken_for_erased(prevalence):
     noise, concept, _ = draw(6000, prevalence=prevalence)
     features, split = shifted(noise, concept), np.arange(6000) % 3
@@ -97,6 +99,7 @@ def test_a_rare_concept_is_not_taken_for_erased(prevalence):
     assert tcr.evaluation.evaluate(features, concept, split=split).leakage < 0.05
 
 
+@pytest.mark.slow
 def test_too_few_rows_are_not_measurable_and_the_rows_asked_for_do():
     features, concept, _ = draw(20, 4)
     features *= 1 + 20 * concept[:, None]
@@ -134,6 +137,7 @@ def test_wide_features_in_small_classes_lack_the_power_to_say_removed():
     )
 
 
+@pytest.mark.slow
 def test_trees_read_a_table_of_binary_columns_as_scikit_learns_do():
     random = np.random.default_rng(0)
     table = random.random((2000, 38)) < 0.5
@@ -157,6 +161,7 @@ def test_rounding_errors_that_follow_the_concept_are_a_leak_and_our_projections_
     assert ours.attackers["rounding"] < 0.06
 
 
+@pytest.mark.slow
 def test_one_concept_never_hides_another_and_continuous_ones_get_r_squared():
     noise, gone, _ = draw(2000)
     age = np.random.default_rng(1).normal(size=2000)
@@ -184,6 +189,7 @@ def test_v_information_is_the_mutual_information_of_a_noisy_copy():
     assert panel(noise, concept).bits.value < 0.005 < 0.3 < expected
 
 
+@pytest.mark.slow
 def test_a_class_that_leaks_far_more_than_the_mean_is_named_and_bars_removed():
     noise, concept, task = draw(6000, 4, 30)
     card = tcr.scorecard(
@@ -209,6 +215,7 @@ def test_tokens_and_sources_stay_on_one_side_and_widen_the_interval():
     assert finding(tokens + 3 * concept[:, None, None], tokens, concept).verdict == "reduced"
 
 
+@pytest.mark.slow
 def test_copies_are_one_source_and_their_share_is_said():
     distinct, labels, _ = draw(600, 32)
     drawn = np.random.default_rng(1).integers(0, 600, 6000)
@@ -221,6 +228,7 @@ def test_copies_are_one_source_and_their_share_is_said():
     assert card.copied > 0.99 and "100% of the held-out rows are copies" in card.warnings[0]
 
 
+@pytest.mark.slow
 def test_held_out_rows_that_the_eraser_saw_are_left_out_or_noticed():
     noise, concept, _ = draw(3000)
     original, split = shifted(noise, 3 * concept), np.repeat([0, 1, 2], 1000)
@@ -244,6 +252,7 @@ def test_the_cells_of_a_coarse_table_are_not_copies():
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(1), slice(3, 4)])
+@pytest.mark.slow
 def test_wild_rows_are_named_and_change_no_figure(columns):
     noise, concept, task = draw(2000, tasks=2)
     original = shifted(shifted(noise, 2 * concept), 3 * task, 1)
@@ -263,6 +272,7 @@ def test_wild_rows_are_named_and_change_no_figure(columns):
 
 
 @pytest.mark.parametrize("kind", ["a salary or a wage", "a far cluster", "no leak"])
+@pytest.mark.slow
 def test_a_leak_among_wild_rows_is_found(kind):
     noise, concept, _ = draw(2000)
     random = np.random.default_rng(1)
@@ -285,6 +295,7 @@ def test_a_sentinel_among_continuous_labels_is_named_and_hides_no_leak():
     assert card.findings["concept"].after.low > 0.1 and "such as -999" in card.warnings[0]
 
 
+@pytest.mark.slow
 def test_two_floats_are_two_classes_and_the_scarcest_is_named():
     noise, concept, task = draw(2000, tasks=2, prevalence=0.02)
     original = shifted(noise, 4 * concept)

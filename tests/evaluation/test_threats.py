@@ -27,6 +27,7 @@ def test_attackers_learn_from_the_fitting_rows_and_are_scored_on_test_rows_alone
 
 
 @pytest.mark.parametrize("split", [None, SPLIT])
+@pytest.mark.slow
 def test_an_attacker_who_meets_a_row_again_reads_it(split):
     distinct, labels, _ = draw(1000, 32)
     drawn = np.random.default_rng(1).permutation(np.r_[np.arange(1000), np.arange(1000)])
@@ -49,6 +50,7 @@ def test_an_attacker_pools_the_rows_of_one_source():
     assert abs(found.attackers["linear"] - alone) < 0.05
 
 
+@pytest.mark.slow
 def test_the_verdict_and_the_bound_say_what_the_task_reveals():
     noise, _, task = draw(2000, tasks=2)
     concept = task ^ (np.random.default_rng(1).random(2000) > 0.85)
@@ -74,6 +76,7 @@ def test_too_few_rows_say_how_many_would_do_and_the_limit_that_they_confirm():
 
 
 @pytest.mark.parametrize("share", [0.5, 0.05])
+@pytest.mark.slow
 def test_an_edit_that_takes_the_task_to_its_baseline_is_no_success(share):
     noise, concept, _ = draw(2000)
     task = np.random.default_rng(1).random(2000) < share
@@ -93,6 +96,7 @@ def test_with_no_task_an_edit_must_retain_something():
     assert (card.verdicts["concept"], card.lost, card.met) == ("removed", "variance", False)
 
 
+@pytest.mark.slow
 def test_groups_of_a_few_rows_decide_no_worst_group_and_no_gap():
     noise, concept, task = draw(2000, tasks=2)
     features = shifted(noise, 4 * task, 1)
@@ -111,6 +115,7 @@ def test_the_long_tail_of_a_count_holds_no_outlier_but_a_sentinel_is_one():
     assert tcr.scorecard(table, table, concept).wild_rows.tolist() == [7]
 
 
+@pytest.mark.slow
 def test_a_concept_with_more_classes_than_are_attacked_is_never_removed(monkeypatch):
     noise, _, concept = draw(2000, tasks=4)
     rows = shifted(noise, 4 * concept), noise, concept

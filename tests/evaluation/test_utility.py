@@ -15,6 +15,7 @@ FEATURES, CONCEPT, TASK, SPLIT = correlated()
 
 
 @pytest.mark.parametrize("task", [TASK, three_classes(FEATURES)], ids=["two", "three"])
+@pytest.mark.slow
 def test_the_plain_head_is_that_of_evaluate(task):
     edited = np.tanh(FEATURES / 3)
     card = tcr.scorecard(FEATURES, edited, CONCEPT, task=task, split=SPLIT)

@@ -65,6 +65,7 @@ def in_a_notebook(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("phrase", RESULTS)
+@pytest.mark.slow
 def test_a_notebook_shows_text_and_a_plot(phrase, in_a_notebook):
     text, (image,) = in_a_notebook(RESULTS[phrase]())
     assert phrase in text and image.startswith(b"\x89PNG")
