@@ -167,7 +167,9 @@ class _Ladder:
         if step.log_strength is not None:
             chain = [own for own in self._graded() if own <= step]
         return {
-            name: forecasts([self._reading(own, name) for own in chain], *self.precision[name])[-1]
+            name: forecasts(
+                [self._reading(own, name) for own in chain], self.goals[name], *self.precision[name]
+            )[-1]
             for name in self.goals
         }
 

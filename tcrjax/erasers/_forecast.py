@@ -37,21 +37,32 @@ def linear_residual(directions: float, rows: float, continuous: bool) -> float:
     return min(error if continuous else np.sqrt(2 / np.pi * error), 1.0)
 
 
-def forecasts(readings: Sequence[Reading], margin: float, more: float) -> list[float]:
+def growth(directions: float, leakage: float, margin: float, more: float) -> float:
+    """How much more of this leak an attacker reads, with `more` times rows of this `margin`.
+
+    Of a gap g between normal classes it finds `g² / √(g² + 4 parameters / rows)`, so with few
+    parameters it has little to gain. Since it also has the fitting rows, it gains less than √more.
+    """
+    error = 2 * directions * (directions + 3) * (margin / Z) ** 2
+    gap = 2 * np.pi * leakage**2 + 1e-12
+    return float(min(np.sqrt((gap + error) / (gap + error / more)), more**0.25, 2))
+
+
+def forecasts(readings: Sequence[Reading], goal: float, margin: float, more: float) -> list[float]:
     """The expected leakage of ever harsher candidates, by a Kalman filter.
 
     A small leak is lost in the noise of one reading. A milder candidate's large leak is not, and
     leakage falls about as the number of directions does. `margin` is the validation rows', and
     the last attackers will have `more` times as many rows that the eraser never saw.
     """
-    growth = np.clip(more, 1, 16) ** 0.25
-    noise, found = (growth * margin / Z) ** 2, []
-    estimate, variance, directions = 0.0, 1e6, 0.0
+    estimate, variance, directions, found = 0.0, 1e6, 0.0, []
     for reading in readings:
+        factor = growth(reading.directions, goal, margin, more)
+        noise = (factor * margin / Z) ** 2
         kept = reading.directions / directions if directions else 1.0
         estimate, variance = kept * estimate, kept**2 * variance + (DRIFT * estimate) ** 2
         # The strongest of several attackers reads about one standard error by luck alone.
-        read = np.sqrt(max((growth * _strongest(reading.leakage)) ** 2 - noise, 0))
+        read = np.sqrt(max((factor * _strongest(reading.leakage)) ** 2 - noise, 0))
         gain = variance / (variance + noise)
         estimate, variance = estimate + gain * (read - estimate), (1 - gain) * variance
         directions = reading.directions

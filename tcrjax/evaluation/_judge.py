@@ -78,7 +78,7 @@ def scorecard(
             an attacker who has the label of one reads the others.
 
     >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
-    >>> tcr.scorecard(features, erased, concept, split=split).verdicts
+    >>> tcr.scorecard(features, erased, concept, split=split, score_val=True).verdicts
     {'concept': 'reduced'}
     """
     rows = {"task": task, "split": split, "source": source, "given": given, "weights": weights}

@@ -194,7 +194,9 @@ def test_a_lucky_reading_is_corrected_by_a_milder_one_unless_the_rows_are_many()
         Reading(UNREAD._replace(value=value, attacker="linear"), directions, 0)
         for value, directions in [(0.3, 20), (0.0, 10)]
     ]
-    assert forecasts(readings, 0.005, 1)[1] < 0.01 < 0.07 < forecasts(readings, 0.1, 1)[1]
+    assert (
+        forecasts(readings, 0.05, 0.005, 1)[1] < 0.01 < 0.05 < forecasts(readings, 0.05, 0.1, 1)[1]
+    )
 
 
 @pytest.mark.slow

@@ -21,8 +21,10 @@ def test_only_train_rows_fit_and_the_scorecard_is_that_of_the_result():
     found = tcr.fit("leace", FEATURES, CONCEPT, task=TASK, split=SPLIT, max_leakage=0.2)
     edited = found.eraser(FEATURES)
     assert_allclose(edited, leace_map(FEATURES[TRAIN], CONCEPT[TRAIN])(FEATURES), atol=1e-4)
-    card = tcr.scorecard(FEATURES, edited, CONCEPT, task=TASK, split=SPLIT, limit=0.2)
-    assert str(found).startswith(str(card)) and not found.met and found.plot().axes
+    card = tcr.scorecard(
+        FEATURES, edited, CONCEPT, task=TASK, split=SPLIT, limit=0.2, score_val=True
+    )
+    assert str(found.scorecard) == str(card) and not found.met and found.plot().axes
 
 
 def test_test_rows_choose_nothing():
@@ -38,7 +40,7 @@ def test_test_rows_choose_nothing():
 def test_a_drawn_split_keeps_sequences_whole_and_skips_padding():
     tokens, weights = FEATURES.reshape(50, 4, 4).copy(), np.ones((50, 4))
     tokens[:, 3], weights[:, 3] = np.nan, 0
-    found = tcr.fit(None, tokens, CONCEPT.reshape(50, 4), weights=weights, key=jax.random.key(5))
+    found = tcr.fit("leace", tokens, CONCEPT.reshape(50, 4), weights=weights, key=jax.random.key(5))
     split = found.split.reshape(50, 3)
     assert (split == split[:, :1]).all() and "seed 5" in found.notes[0]
     rows, labels = (a[:, :3][split == 0] for a in (tokens, CONCEPT.reshape(50, 4)))
