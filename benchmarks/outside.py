@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.kernel_approximation import Nystroem
@@ -21,7 +22,7 @@ def attackers(continuous):
         return {"linear": Ridge(), "trees": trees, "network": MLPRegressor(**network)}
     return {
         "linear": LogisticRegression(),
-        "quadratic": QuadraticDiscriminantAnalysis(reg_param=0.05),
+        "quadratic": make_pipeline(PCA(0.99), QuadraticDiscriminantAnalysis(reg_param=0.05)),
         "kernel": make_pipeline(Nystroem(n_components=400, random_state=0), LogisticRegression()),
         "trees": HistGradientBoostingClassifier(max_iter=60, random_state=0),
         "network": MLPClassifier(**network),

@@ -26,7 +26,7 @@ SCARCE = 0.7  # a train row's worth beside that of the mean row, under which a g
 CROWDED = 0.05  # of the rows, that get nearly the noise of another source's row
 NEARLY_ALL = 0.85  # of what LEACE retains, beyond which a milder edit is not worth its risk
 AS_GOOD = 0.25  # of the goal, by which a candidate may be leakier than another
-TASK_COST = 0.03  # the accuracy that a candidate may lose beside LEACE and still keep the task
+TASK_COST = 0.03  # the accuracy that a candidate may lose beside the best, and still keep the task
 
 REDEALT = (
     "The train rows hold few of the scarcest groups, so the train and validation rows were dealt "
@@ -110,6 +110,7 @@ class _Ladder:
         }
         few = rows.at_most(MOST_LEARNT, MOST_SCORED)
         self.judge = judge(few, few.split == VAL)
+        self.unedited = self.judge.heads()
         self.draws = int(np.clip(MOST_SCORED // max(few.counts()["val"], 1), 1, MOST_DRAWS))
         test = judge(data.part(TEST))
         here, there = self.judge.independent_rows(), test.independent_rows()
@@ -124,6 +125,8 @@ class _Ladder:
         self.linear = Step("leace-given" if data.task or data.given else "leace")
         self.family: Channels | SmallCells = Channels(self.white, customised=units is not None)
         if not data.copies and (rows.is_coarse or self._is_crowded(train)):
+            if not self.is_of_use(self.linear):
+                self.white = whitened("auto", train.features, train.concepts, *labels, units, False)
             self.family = SmallCells(self.white, units is not None)
             self.notes.append(COARSE)
 
@@ -195,11 +198,11 @@ class _Ladder:
         return self.excess(step) <= 1 and self.is_allowed(step)
 
     def is_of_use(self, step: Step) -> bool:
-        first, own = self.attempt(self.linear), self.attempt(step)
-        return self.judge.lost(first.heads, own.heads, own.retained) is None
+        own = self.attempt(step)
+        return self.judge.lost(self.unedited, own.heads, own.retained) is None
 
     def keeps_task(self, step: Step) -> bool:
-        cost = self.attempt(self.linear).accuracy - self.attempt(step).accuracy
+        cost = np.max([own.accuracy for own in self.tried.values()]) - self.attempt(step).accuracy
         return self.is_of_use(step) and not cost > TASK_COST
 
     def search(self) -> None:
@@ -212,7 +215,9 @@ class _Ladder:
         place = 0
         while not far_enough(place) and place < HARSHEST and not self._is_spent(place):
             place = min(place + (2 if self.excess(self.graded(place)) > 4 else 1), HARSHEST)
-        most = NEARLY_ALL * self.attempt(self.linear).retained
+        most = NEARLY_ALL * (
+            self.attempt(self.linear).retained if self.is_of_use(self.linear) else 1
+        )
         while (
             place > MILDEST
             and far_enough(place)
@@ -233,7 +238,8 @@ class _Ladder:
         return int(left) <= self.white.task_axes.shape[1]
 
     def best(self) -> Step:
-        if self.meets(self.linear) or self.attempt(self.linear).retained == 0:
+        nothing_left = not self.attempt(self.linear).retained and self.is_allowed(self.linear)
+        if self.meets(self.linear) or nothing_left:
             return self.linear
         self.search()
         task = self.judge.data.task

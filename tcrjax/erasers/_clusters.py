@@ -37,6 +37,7 @@ def clusters(
     given: Any = None,
     units: Any = None,
     strength: float = 1.0,
+    after_leace: bool = True,
 ) -> Eraser:
     """Replace each row by the mean of its cluster. Unlike noise, this hides rows that repeat.
 
@@ -48,6 +49,7 @@ def clusters(
         features, concept, task, weights, given, units: as for `blur`.
         key, validation: not used.
         strength: more gives fewer clusters, and less leakage.
+        after_leace: whether LEACE comes first. With many classes and few columns it leaves little.
 
     >>> eraser = tcr.erasers.clusters(features, concept, task=task, strength=4)
     >>> 1 < len(np.unique(eraser(features), axis=0)) <= 10
@@ -56,7 +58,7 @@ def clusters(
     if is_traced(strength):
         raise ValueError("`clusters` is fitted on the host. Try each `strength` in a loop.")
     strength = float(as_scalar(strength, "strength", 0, np.inf, strict=True))
-    white = whitened("clusters", features, concept, task, given, weights, units)
+    white = whitened("clusters", features, concept, task, given, weights, units, after_leace)
     return SmallCells(white, units is not None).eraser(strength)
 
 
@@ -76,7 +78,8 @@ class SmallCells:
         )
         # However even a cluster is on these rows, on new ones it is off by its sampling error.
         self.chance = shares**2 @ (hidden**2).sum(axis=1)
-        self.settings = {"customised": True} if customised else {}
+        self.settings = {"after_leace": white.linear.method != "identity"}
+        self.settings |= {"customised": True} if customised else {}
         self.settings |= {"unconditional": True} if white.given is None else {}
 
     def eraser(self, strength: float) -> Eraser:

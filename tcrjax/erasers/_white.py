@@ -21,7 +21,7 @@ from tcrjax.core import (
 from tcrjax.editing import Affine, Scale, Transform, common_units
 from tcrjax.numerics import principal_axes
 
-from ._eraser import Eraser, concept_and_task
+from ._eraser import Eraser, concept_and_task, make_eraser
 from ._leace import leace
 
 BETWEEN = 0.01  # of the variance between classes is whitened too, for a task that has no noise
@@ -36,7 +36,7 @@ class White(NamedTuple):
     """The fitting rows of positive weight.
 
     Attributes:
-        linear: LEACE, given the label if there is one.
+        linear: LEACE, given the label if there is one, or the identity if that is left out.
         scale, read, write: its output is `scale`, then `@ read`, to be `rows`, and `write` undoes
             `read`.
         sizes: the size to which each column's rounding is relative, in the units of `scale`.
@@ -78,7 +78,14 @@ class White(NamedTuple):
 
 
 def whitened(
-    caller: str, features: Any, concept: Any, task: Any, given: Any, weights: Any, units: Any
+    caller: str,
+    features: Any,
+    concept: Any,
+    task: Any,
+    given: Any,
+    weights: Any,
+    units: Any,
+    after_leace: bool = True,
 ) -> White:
     """`given` is the task by default. `units` is what counts as 1 in each column."""
     if is_traced(features, concept, task, given, weights):
@@ -96,9 +103,12 @@ def whitened(
     classes = len(label.layout[0].classes or "-") if label else 0
     other = None if given is None or given is task else tasks
     other = copy.copy(label) if sample.features.shape[1] < NARROW * (classes - 1) else other
-    linear = leace(
-        sample.features, sample.concepts, weights=sample.weights, task=other, given=label
-    )
+    if after_leace:
+        how: Any = {"weights": sample.weights, "task": other, "given": label}
+        linear = leace(sample.features, sample.concepts, **how)
+    else:
+        zeros = 0 * widen(sample.features[0])
+        linear = to_jax(hosted(make_eraser)("identity", [Scale(zeros, zeros + 1)]))
     erased = np.asarray(linear(widen(sample.features)), float)
     spread = np.linalg.norm(
         hosted(gram_rows)(sample.features.astype(float), sample.weights), axis=0

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._held_out import MOST_CLASSES
+from ._verdict import rounded_up
 
 Summary = dict[str, Any]
 # From whether there is a task, and whether the concept has classes, to a suggestion.
@@ -126,7 +127,7 @@ def next_step(card: Summary, advice: Advice, held_out_share: float = 1.0) -> str
 
 def _mend(card: Summary, name: str, advice: Advice, held_out_share: float) -> str:
     found = card["findings"][name]
-    more = f"about {round(found['more_rows'] / held_out_share):,} more"
+    more = f"about {rounded_up(found['more_rows'] / held_out_share):,} more"
     more += " held-out rows" if held_out_share == 1 else " rows"
     match found["obstacle"]:
         case "rows" if found["scarcest"]:

@@ -201,6 +201,11 @@ class Judge:
             share = self._retained(draws[0], wild & (wild.sum() <= self._few()))
             return side(), share
 
+    def heads(self) -> dict[str, Head]:
+        """The task's classifiers on the original."""
+        with workers():
+            return self._heads(self.data.features, self._outliers(self.data.features), False)
+
     def lost(self, before: dict[str, Head], after: dict[str, Head], retained: float) -> str | None:
         """As `Scorecard.lost`, for these heads."""
         return uselessness(before, after, *self._majority(), retained)

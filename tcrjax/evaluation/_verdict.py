@@ -115,13 +115,13 @@ def _finding(
     if obstacle == "rows":
         # What is read now is trusted only if it stands out from chance.
         room = min(EASY_MARGIN * limit, max(limit - after.value * readable, limit / 10))
-        more = _rounded(rows * (max(_narrowing(trial, room), power, 1.5) - 1))
+        more = rounded_up(rows * (max(_narrowing(trial, room), power, 1.5) - 1))
     return Finding(verdict, obstacle, before, after, rows, more)
 
 
 def rows_for(limit: float) -> int:
     """The independent rows, in two equal classes, that usually settle a verdict."""
-    return _rounded((NormalDist().inv_cdf(0.95) / (EASY_MARGIN * limit + 1e-12)) ** 2)
+    return rounded_up((NormalDist().inv_cdf(0.95) / (EASY_MARGIN * limit + 1e-12)) ** 2)
 
 
 def _narrowing(trial: Trial, room: float) -> float:
@@ -156,7 +156,7 @@ def _shortfall(trial: Trial, counts: np.ndarray, rank: int, limit: float) -> flo
     return factor
 
 
-def _rounded(count: float) -> int:
-    """Up, to two digits."""
+def rounded_up(count: float) -> int:
+    """To two digits."""
     step = 10 ** max(len(str(math.ceil(count))) - 2, 0)
     return math.ceil(count / step) * step

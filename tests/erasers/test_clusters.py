@@ -36,3 +36,12 @@ def test_no_cell_is_one_rows_own():
     for method in (tcr.erasers.cells, tcr.erasers.clusters):
         last = method(features, concept, task=task).stages[-1]
         assert np.abs(np.asarray(last.centres)).max() < 10
+
+
+def test_without_leace_many_classes_do_not_take_every_column():
+    random = np.random.default_rng(0)
+    table, concept = random.integers(0, 2, (4000, 2)).astype("f4"), random.integers(0, 6, 4000)
+    first, second = (
+        tcr.erasers.clusters(table, concept, after_leace=own)(table) for own in (True, False)
+    )
+    assert np.ptp(np.asarray(first), axis=0).max() < 1e-3 and np.abs(second - table).max() < 1e-3
