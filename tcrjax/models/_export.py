@@ -92,16 +92,10 @@ def export(
     target = Path(path).resolve()
     _check_target(path, to, overwrite, [model, *(own.model for own in (recipe, recorded) if own)])
 
-    with staging(target.parent, str(path)) as folder:
-        staged = folder / target.name
+    with staging(target.parent, str(path), private=holds_secret(eraser)) as folder:
         if to == SENTENCES:
-            trial = write_encoder(eraser, staged, recipe, model, features, texts)
-        else:
-            trial = _program(eraser, program, staged, recipe, to, features)
-        if holds_secret(eraser):  # until here, the staging folder has kept others out
-            for own in (staged, *staged.rglob("*")):
-                own.chmod(0o700 if own.is_dir() else 0o600)
-    return trial
+            return write_encoder(eraser, folder / target.name, recipe, model, features, texts)
+        return _program(eraser, program, folder / target.name, recipe, to, features)
 
 
 def _check_target(path: Any, to: str, overwrite: bool, models: Sequence[Any]) -> None:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def staging(folder: Path, name: str) -> Iterator[Path]:
+def staging(folder: Path, name: str, private: bool = False) -> Iterator[Path]:
     """An empty folder that only its owner can enter. What is written there moves into `folder`.
 
-    After any failure or interrupt, `folder` holds what it held. `name` is for messages.
+    After any failure or interrupt, `folder` holds what it held. `name` is for messages. If
+    `private`, only the owner can read what was written.
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -21,6 +22,10 @@ def staging(folder: Path, name: str) -> Iterator[Path]:
             new.mkdir()
             old.mkdir()
             yield new
+            # safetensors keeps its files to their owner, and a server may run as another user.
+            mode = 0o700 if private else new.stat().st_mode & 0o777
+            for path in new.rglob("*"):
+                path.chmod(mode if path.is_dir() else mode & 0o666)
             _swap(new, folder, old)
     except Exception as error:
         if (number := _error_number(error)) is None:

@@ -282,6 +282,15 @@ def test_a_full_disk_gives_one_message_and_replaces_nothing(run, text_model, era
     assert "Nothing was replaced" in result.err and contents(".") == before
 
 
+@pytest.mark.parametrize("private", [False, True])
+def test_weights_can_be_read_as_any_new_file_unless_private(tmp_path, private):
+    (tmp_path / "usual").touch()
+    with staging(tmp_path, "out", private) as new:
+        safetensors.numpy.save_file({"weight": np.ones(1)}, new / "weights")
+    usual, found = ((tmp_path / name).stat().st_mode & 0o777 for name in ("usual", "weights"))
+    assert found == (0o600 if private else usual)
+
+
 @pytest.mark.parametrize("moves", range(5))
 @pytest.mark.parametrize("after", [False, True])
 def test_an_interrupt_at_any_move_leaves_the_earlier_output(tmp_path, monkeypatch, moves, after):
