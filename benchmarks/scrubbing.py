@@ -1,7 +1,8 @@
 """Scrub concepts from pretrained models: the damage, the guard, the fold, the time and the memory.
 
-    python benchmarks/scrubbing.py --data DIR [memory] [pos] [models] [images] [gender] [templates]
+    python benchmarks/scrubbing.py --data DIR [PART ...]
 
+The parts are memory, speed, pos, models, images, gender and templates.
 DIR holds `ewt.parquet` and `winogender/all_sentences.tsv`. See docs/models.md.
 """
 
@@ -69,13 +70,6 @@ def plain_pass(model, batches):
         model(**inputs, use_cache=False)
 
 
-def products(tokens, width, sites):
-    """The float64 products that the sites' covariances take."""
-    block = np.random.default_rng(0).normal(size=(1024, width))
-    for _ in range(round(sites * tokens / len(block))):
-        block.T @ block
-
-
 @torch.no_grad()
 def rounding(model, inputs):
     """How far the stock model's logits are from its own in float64."""
@@ -104,20 +98,26 @@ def pos(folder):
     train = list(running_text(folder, tokenizer, "train", 300))
     test = running_text(folder, tokenizer, "test", 56)
     print(f"Part of speech in {GPT2}: {count(train):,} tokens fit, {count(test):,} test")
-    scrubber, fitting = timed(lambda: tcr.models.scrub(model, train))
-    _, plain = timed(lambda: plain_pass(model.base_model, train))
-    _, moments = timed(lambda: products(count(train), model.config.n_embd, len(scrubber.sites)))
-    print(
-        f"  fitting {fitting:.0f} s, the moments' products {moments:.0f} s, a pass without the "
-        f"language head {plain:.0f} s: {(fitting - moments) / plain:.2f} passes and the products",
-        flush=True,
-    )
+    scrubber = tcr.models.scrub(model, train)
     print(tcr.models.effects(scrubber, model, test, key=KEY, train=train), flush=True)
     mixed = tcr.models.scrub(model, running_text(folder, tokenizer, "train", 300, shuffled=True))
     found = tcr.models.effects(mixed, model, test, attacked=0)
     (loss, kl, _), base = found.scrubbed, found.unedited.loss
     print(f"  shuffled labels: loss {loss:.3f}, {loss / base - 1:+.1%}, KL {kl:.3f}", flush=True)
     check(model, scrubber, train)
+
+
+def speed(folder):
+    model, tokenizer = load(GPT2)
+    train = list(running_text(folder, tokenizer, "train", 48))
+    tcr.models.scrub(model, train[:1], ["transformer.h.0.ln_1"])  # loads the code and the weights
+    _, plain = timed(lambda: plain_pass(model, train))
+    _, fitting = timed(lambda: tcr.models.scrub(model, train))
+    print(
+        f"Scrubbing {GPT2} on {count(train):,} tokens, with its check, takes {fitting:.1f} s: "
+        f"{fitting / plain:.2f} forward passes",
+        flush=True,
+    )
 
 
 def models(folder):
@@ -220,7 +220,7 @@ def memory(folder):
 
 if __name__ == "__main__":
     # A new process inherits its parent's peak, so `memory` goes first.
-    parts = {own.__name__: own for own in (memory, pos, models, images, gender, templates)}
+    parts = {own.__name__: own for own in (memory, speed, pos, models, images, gender, templates)}
     arguments = parser(__doc__)
     arguments.add_argument("parts", nargs="*", default=list(parts))
     given = arguments.parse_args()

@@ -13,7 +13,10 @@ from ._printing import print_lines, print_table
 Table = Annotated[Path, typer.Argument(metavar="FILE", help="A table of texts and their labels.")]
 Model = Annotated[str, typer.Option(metavar="NAME", help="A Hugging Face model or a folder.")]
 Text = Annotated[
-    str, typer.Option(metavar="NAME", help="The column of texts, or of lists of words.")
+    str, typer.Option(metavar="NAME", help="The column of texts, of lists of words or of chats.")
+]
+Target = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For an encoder-decoder, the column of answers.")
 ]
 Concepts = Annotated[
     list[str],
@@ -70,6 +73,7 @@ def trace(
     model: Model,
     concepts: Concepts,
     text: Text = "text",
+    target: Target = None,
     out: option.Out = Path("tcrjax-trace"),
     source: option.Source = None,
     sites: Sites = None,
@@ -84,7 +88,7 @@ def trace(
 
     columns = text, concepts, source, missing == "skip", option.comma_list(sites) or None
     sizes = max_texts, max_tokens, batch_size, seed
-    given = workflows.Texts(data.read_table(file), model, *columns, *sizes)
+    given = workflows.Texts(data.read_table(file), model, *columns, *sizes, target)
     return workflows.trace(given, out, progress)
 
 
@@ -95,6 +99,7 @@ def scrub(
     model: Model,
     concept: Concepts,
     text: Text = "text",
+    target: Target = None,
     out: option.Out = Path("tcrjax-scrub"),
     split: option.Split = None,
     source: option.Source = None,
@@ -119,7 +124,7 @@ def scrub(
 
     columns = text, concept, source, missing == "skip", option.comma_list(sites) or None
     sizes = max_texts, max_tokens, batch_size, seed
-    given = workflows.Texts(data.read_table(file), model, *columns, *sizes)
+    given = workflows.Texts(data.read_table(file), model, *columns, *sizes, target)
     fixed = option.parse_settings(settings)
     return workflows.scrub(
         given, out, method.value, fixed, split, held_out, layers, limit, progress

@@ -30,14 +30,14 @@ class WholeModel:
         library, config = transformers_library(), pretrained("AutoConfig", name)
         import torch
 
-        if config.is_encoder_decoder:
-            raise ValueError(f"{name} has an encoder and a decoder. Give --model one or the other.")
         saved = (config.architectures or [""])[0]
         options = {"use_safetensors": True, "dtype": torch.float32, "output_loading_info": True}
         network, report = pretrained(
             saved if hasattr(library, saved) else "AutoModel", name, **options
         )
         require_weights(name, report["missing_keys"])
+        if has_modules(name):  # its product is the pooled state, whatever head it was saved with
+            network = network.base_model
         if network.main_input_name != "input_ids":
             raise ValueError(f"{name} does not read text. For images, use `tcr.models` in Python.")
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -48,8 +48,17 @@ class WholeModel:
         masked = type(network).__name__.endswith("ForMaskedLM")
         self.mask_token = self.tokenizer.mask_token_id if masked else None
 
+    def folded(self, scrubber: Scrubber) -> Any:
+        """A copy with the edits in its weights. A sentence encoder keeps its other modules."""
+        return scrubber.fold(self._encoder() if has_modules(self.name) else self.network)
+
+    def _encoder(self) -> Any:
+        encoder = sentence_transformer(self.name)
+        encoder[0].model = self.network
+        return encoder
+
     def save(self, edited: Any, folder: Path, scrubber: Scrubber, inputs: Any) -> tuple[str, Trial]:
-        """Write a folded `network` as this one was published, and try it on a batch of `inputs`.
+        """Write a `folded` model as this one was published, and try it on a batch of `inputs`.
 
         It returns the line that loads it, and how that compares with the scrubber's own edits.
         """
@@ -69,10 +78,8 @@ class WholeModel:
         self, edited: Any, folder: Path, scrubber: Scrubber, inputs: Any
     ) -> tuple[str, Trial]:
         texts = self.tokenizer.batch_decode(inputs["input_ids"], skip_special_tokens=True)
-        encoder = sentence_transformer(self.name)
-        encoder.save(str(folder), create_model_card=False)  # with its own limit on tokens
-        edited.save_pretrained(folder)
-        encoder[0].model = self.network.base_model
+        edited.save(str(folder), create_model_card=False)
+        encoder = self._encoder()
         stock = encoded(encoder, texts, len(texts))
         found = encoded(sentence_transformer(str(folder)), texts, len(texts))
         with scrubber.applied(self.network):
@@ -88,7 +95,8 @@ def _token_rows(network: Any, inputs: Any) -> np.ndarray:
 
     inputs = {name: own.to(network.device) for name, own in inputs.items()}
     with torch.no_grad():
-        output = network(**inputs)[0]
+        output = network(**inputs)
+    output = output["logits" if "logits" in output else 0]
     mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
     rows = output[mask] if output.shape[:2] == mask.shape and output.ndim > 2 else output.flatten(1)
     return rows[:: len(rows) // TRIED_TOKENS + 1].cpu().numpy()

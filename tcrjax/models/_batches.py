@@ -17,11 +17,10 @@ class Batch(NamedTuple):
     inputs: Any
     concept: Mapping[str, Any]
     source: Any = None
+    mask: Any = None  # true for the tokens that are not padding
 
-    @property
-    def mask(self) -> Any:
-        mask = self.inputs.get("attention_mask") if isinstance(self.inputs, dict) else None
-        return None if mask is None else as_array(on_host(mask)) != 0
+
+Seen = tuple[Batch, Any]  # a site's values, and the batch with that site's mask and labels
 
 
 class Rows(NamedTuple):
@@ -41,6 +40,11 @@ def on_host(value: Any) -> Any:
     return as_array(value.cpu()) if hasattr(value, "detach") else value
 
 
+def for_tokens(labels: Any) -> bool:
+    """Whether each token has a label of its own, and not only each sequence."""
+    return len(np.shape(labels)) > 1
+
+
 def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A mapping holds keyword arguments and a tuple positional ones. Anything else is one."""
     if isinstance(inputs, Mapping):
@@ -51,7 +55,9 @@ def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def as_batch(inputs: Any, concept: Any, source: Any = None) -> Batch:
     named = concept if isinstance(concept, Mapping) else {"concept": concept}
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-    return Batch(inputs, {name: on_host(own) for name, own in named.items()}, on_host(source))
+    mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
+    mask = None if mask is None else as_array(on_host(mask)) != 0
+    return Batch(inputs, {name: on_host(own) for name, own in named.items()}, on_host(source), mask)
 
 
 def each_batch(batches: Iterable[Any], name: str = "batches") -> Iterator[Batch]:

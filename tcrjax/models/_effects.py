@@ -104,8 +104,8 @@ def effects(
     """
     if not scrubber.sites:
         raise ValueError("`scrubber` has no sites. Pass one that edits something.")
-    outputs = outputs_of(model, output, call)
-    seed, held_out = seed_of(key, "effects"), list(held_out)
+    outputs = outputs_of(model, held_out, output, call)
+    seed = seed_of(key, "effects")
     key = jax.random.key(seed)
     edits = [scrubber, scrubber.control(key), scrubber.control(key, same_size=True)]
     sites: tuple[str, ...] = ()
@@ -115,12 +115,12 @@ def effects(
         named = None if is_torch(model) else scrubber.sites
         alone = scrub(model, train, named, method, in_turn=False, **options)
         sites, edits = alone.sites, edits + [alone.only([site]) for site in alone.sites]
-    figures, count = compare_outputs(outputs, edits, held_out, mask_token, seed, progress)
+    figures, count = compare_outputs(outputs, edits, mask_token, seed, progress)
     unedited, scrubbed, same_rank, same_size, *each = (Effect(*own) for own in figures.tolist())
     card = None
     if attacked:
         progress("attacking the output", 0, 1)
-        before, after, concepts, sources = last_states(outputs, scrubber, held_out, attacked)
+        before, after, concepts, sources = last_states(outputs, scrubber, attacked)
         # Texts that start alike give equal rows, which as copies would join all their documents.
         card = scorecard(
             before, after, concepts, key=key, limit=limit, source=sources, copies=False
@@ -139,7 +139,7 @@ def effects_summary(found: Effects) -> dict[str, Any]:
 
 GUARD_THE_OUTPUT = (
     "if the output itself must not show it, fit an eraser on the output, since scrubbing only "
-    "keeps each branch from reading it linearly"
+    "keeps it from being read linearly at each site"
 )
 
 

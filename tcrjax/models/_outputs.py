@@ -11,7 +11,7 @@ from tcrjax.core import Labels, encode, spread_over
 from tcrjax.core._labels import PADDING
 from tcrjax.erasers import Progress
 
-from ._batches import Batch, Documents, each_batch, on_host, tokens_at
+from ._batches import Batch, Documents, for_tokens, on_host, tokens_at
 from ._scrubber import Scrubber
 
 MASKED_SHARE = 0.15
@@ -21,7 +21,6 @@ ROWS_AT_ONCE = 64  # each is as wide as the vocabulary
 def compare_outputs(
     outputs: Any,
     edits: Sequence[Scrubber],
-    batches: Sequence[Any],
     mask_token: int | None,
     seed: int,
     progress: Progress,
@@ -30,9 +29,9 @@ def compare_outputs(
     changes = [outputs.prepare(edit) for edit in (edits[0].only([]), *edits)]
     sums, counts = np.zeros((len(changes), 3)), np.zeros(3)
     random = np.random.default_rng(seed)
-    for done, batch in enumerate(each_batch(batches, "held_out")):
-        progress("running the edits", done, len(batches))
-        inputs, targets, used = _task(outputs.causal, batch, mask_token, random)
+    for done, batch in enumerate(outputs.batches):
+        progress("running the edits", done, len(outputs.batches))
+        inputs, targets, used = _task(outputs, batch, mask_token, random)
         for index, own in enumerate(changes):
             values, are_logits = outputs.predictions(own, inputs)
             flat = values.reshape(-1, values.shape[-1])
@@ -50,15 +49,19 @@ def compare_outputs(
 
 
 def _task(
-    causal: bool, batch: Batch, mask_token: int | None, random: np.random.Generator
+    outputs: Any, batch: Batch, mask_token: int | None, random: np.random.Generator
 ) -> tuple[Any, Any, Any]:
     """The inputs, what each output should be if that is known, and which outputs count."""
     if not isinstance(batch.inputs, dict):
         return batch.inputs, None, None
-    inputs, used = _without_labels(batch.inputs), batch.mask
-    targets, causal = batch.inputs.get("labels"), causal and "input_ids" in inputs
+    inputs, used = _without_labels(outputs, batch.inputs), batch.mask
+    targets, causal, tokens = batch.inputs.get("labels"), outputs.causal, "input_ids"
+    if outputs.two_sided:  # the model makes its decoder's inputs from `labels`, one step late
+        causal, tokens, mask_token = causal and targets is None, "decoder_input_ids", None
+        used = outputs.watched.tokens.mask(inputs, decoder=True)
+    causal = causal and tokens in inputs
     if targets is None and (causal or mask_token is not None):
-        targets = np.asarray(on_host(inputs["input_ids"]))
+        targets = np.asarray(on_host(inputs[tokens]))
         if mask_token is not None:
             hidden = random.random(targets.shape) < MASKED_SHARE
             inputs["input_ids"] = np.where(hidden, mask_token, targets)
@@ -74,8 +77,8 @@ def _task(
     return inputs, targets, known & np.asarray(used)
 
 
-def _without_labels(inputs: Any) -> Any:
-    if not isinstance(inputs, dict):
+def _without_labels(outputs: Any, inputs: Any) -> Any:
+    if outputs.two_sided or not isinstance(inputs, dict):
         return inputs
     return {name: own for name, own in inputs.items() if name != "labels"}
 
@@ -115,7 +118,7 @@ def _distances(outputs: Any, base: Any, values: Any, targets: Any, are_logits: b
 
 
 def last_states(
-    outputs: Any, scrubber: Scrubber, batches: Sequence[Any], most: int
+    outputs: Any, scrubber: Scrubber, most: int
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Labels], np.ndarray]:
     """Rows of the attacked site before and after the edit, their labels and their documents.
 
@@ -123,15 +126,13 @@ def last_states(
     """
     changes, documents = list(map(outputs.prepare, (scrubber.only([]), scrubber))), Documents()
     parts: list[Any] = []
-    for batch in each_batch(batches, "held_out"):
-        sides, inputs = [], _without_labels(batch.inputs)
+    for given in outputs.batches:
+        sides, given = [], given._replace(inputs=_without_labels(outputs, given.inputs))
         for own in changes:
-            site, states = outputs.states(own, inputs)
+            site, (batch, states) = outputs.states(own, given)
             states, used = tokens_at(site, states, batch.mask)
             used = np.asarray(used)
-            if states.ndim == 3 and all(
-                np.ndim(getattr(c, "values", c)) == 1 for c in batch.concept.values()
-            ):
+            if states.ndim == 3 and not any(map(for_tokens, batch.concept.values())):
                 states = (states * used[..., None]).sum(1) / used.sum(1, keepdims=True).clip(1)
                 used = used.any(1)
             sides.append(states[used])

@@ -17,18 +17,22 @@ def passes_of(
         if not sites or not all(isinstance(site, str) for site in sites):
             raise ValueError("`sites` must be a list of module paths, such as ['blocks.0.norm'].")
     if _is_jax(model, call):
-        return JaxPasses(model, each_batch(batches), sites, call)
+        passes = JaxPasses(model, each_batch(batches), sites, call)
+        if sites is None and not stream:
+            passes.require_every_branch()
+        return passes
     from ._torch._passes import TorchPasses
 
     return TorchPasses(model, each_batch(batches), sites, stream)
 
 
-def outputs_of(model: Any, output: str | None, call: Any) -> Any:
+def outputs_of(model: Any, held_out: Iterable[Any], output: str | None, call: Any) -> Any:
+    batches = list(each_batch(held_out, "held_out"))
     if _is_jax(model, call):
-        return JaxOutputs(model, output, call)
+        return JaxOutputs(model, batches, output, call)
     from ._torch._outputs import TorchOutputs
 
-    return TorchOutputs(model, output)
+    return TorchOutputs(model, batches, output)
 
 
 def _is_jax(model: Any, call: Any) -> bool:

@@ -6,11 +6,10 @@ from typing import Any
 from tcrjax.core import check_count
 from tcrjax.erasers import Eraser, Progress, quiet
 
-from ._batches import rows_at
+from ._check import SiteTally, check
 from ._passes import count_of, passes_of
 from ._scrubber import Scrubber
 from ._solve import METHODS, ORTHOGONAL, RESTRAINT, Recipe
-from ._tally import Tally
 
 CACHE = 2**30
 
@@ -30,8 +29,8 @@ def scrub(
 ) -> Scrubber:
     """Erase a concept inside a model: at each site in turn, as the earlier edits left it.
 
-    With all edits active, no site then has any covariance with the concept on these tokens.
-    The model is not changed.
+    A last pass with all edits on then measures what each branch reads. It raises if a linear
+    probe gets an R² above 0.001 anywhere on these tokens. The model is not changed.
 
     Args:
         model: a PyTorch, Flax NNX or Equinox model, or a Linen module after `bind(variables)`.
@@ -40,10 +39,11 @@ def scrub(
             for each token or each sequence, or is a mapping of several such concepts.
         sites: module paths, whose outputs are edited. In PyTorch, "path:input" is the module's
             input, and "path:readers" its output as linear layers alone see it. By default, what
-            each branch of each block reads; in JAX, the output of every norm.
+            each branch reads of the residual stream, and the output of a model that has no head.
+            In JAX, the output of every norm.
         method: "leace", or "sal" for an orthogonal projection.
         offset: whether an edit may add a constant, which makes it smaller. By default it does,
-            unless it would then not fold, for want of a bias.
+            unless it would then not fold, for want of a bias, or is of the model's output.
         in_turn: if false, every site is fitted on the unedited model, to be used `only` alone.
         cache: the bytes of memory for a PyTorch model's inputs and stream between blocks. The
             rest waits in a temporary folder.
@@ -67,24 +67,27 @@ def scrub(
     passes = passes_of(model, batches, sites, call, stream=not in_turn)
     erasers: dict[str, Eraser] = {}
 
-    def fit(site: str, tally: Tally) -> None:
-        own = passes.takes_offset(site) if offset is None else offset
-        erasers[site] = Recipe(method, own, options).fit(tally)
+    def fit(tally: SiteTally) -> None:
+        own = passes.takes_offset(tally.site) if offset is None else offset
+        erasers[tally.site] = Recipe(method, own, options).fit(*tally.varying().values())
 
     if in_turn:
-        for index, (site, stream) in enumerate(passes.in_turn(erasers, cache)):
-            tally = Tally()
-            for done, (batch, values) in enumerate(stream):
-                progress(f"fitting {site}", index * total + done, len(passes.sites) * total)
-                tally.add(*rows_at(site, values, batch)[:2])
-            fit(site, tally)
+        with passes.holding(cache):
+            for index, (site, stream) in enumerate(passes.in_turn(erasers)):
+                tally = SiteTally(site, passes.is_output(site))
+                for done, seen in enumerate(stream):
+                    progress(f"fitting {site}", index * total + done, len(passes.sites) * total)
+                    tally.add(seen)
+                fit(tally)
+            check(passes, erasers, total, progress)
     else:
-        tallies = {site: Tally() for site in passes.sites}
-        for done, (batch, found) in enumerate(passes.together()):
+        tallies = [SiteTally(site, pools=False) for site in passes.sites]
+        for done, found in enumerate(passes.together()):
             progress("fitting each site alone", done, total)
-            for site, tally in tallies.items():
-                tally.add(*rows_at(site, found[site], batch)[:2])
-        for site, tally in tallies.items():
-            fit(site, tally)
+            for tally in tallies:
+                tally.add(found[tally.site])
+        for tally in tallies:
+            fit(tally)
+            tally.require_guard(erasers[tally.site])
     notes = (tuple(map(note, erasers)) for note in (passes.readers, passes.obstacle))
     return Scrubber(tuple(erasers.values()), tuple(erasers), *notes)

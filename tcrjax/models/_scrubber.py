@@ -25,7 +25,8 @@ class Scrubber(Shown):
 
     Attributes:
         erasers, sites: in the order in which the model runs them.
-        readers: for each site, the linear layers whose weights can take its edit.
+        readers: for each site, the linear layers that can take its edit, or their weights as
+            "path.name[axis]".
         obstacles: for each site, why they cannot; empty if they can.
 
     >>> model, batches = tiny_model
@@ -52,12 +53,16 @@ class Scrubber(Shown):
 
     @contextlib.contextmanager
     def applied(self, model: Any) -> Iterator[Any]:
-        """Within this context every pass of a PyTorch model is edited, also in `generate`."""
+        """Within this context every pass of a PyTorch model is edited, also in `generate`.
+
+        Compiled code runs uncompiled meanwhile. With gradient checkpointing, call `backward()`
+        inside the context too.
+        """
         if not is_torch(model):
             raise ValueError("A JAX model cannot change in place. Call `scrubber.wrap(model)`.")
-        from ._torch._hooks import hooked
+        from ._torch._applied import applied
 
-        with hooked(model, self._changes()):
+        with applied(model, self._changes()):
             yield model
 
     def _changes(self) -> list[tuple[str, Any]]:
@@ -67,18 +72,16 @@ class Scrubber(Shown):
         return [(place, edit) for site, edit, readers in edits for place in places(site, readers)]
 
     def fold(self, model: Any) -> Any:
-        """A copy of a PyTorch model with the edits in its weights. It raises if that is inexact."""
+        """A copy of a PyTorch model with the edits in its weights. It raises if that is inexact.
+
+        The copy is a plain model: adapters are merged into it, and it is not compiled.
+        """
         if not is_torch(model):
             raise ValueError("Only PyTorch models fold. Call `scrubber.wrap(model)`.")
-        for site, obstacle in zip(self.sites, self.obstacles, strict=True):
-            if obstacle:
-                raise ValueError(
-                    f"The edit at {site!r} cannot be folded exactly, because {obstacle}. Use "
-                    "`scrubber.applied(model)`, or scrub at sites that only linear layers read."
-                )
         from ._torch._fold import folded
 
-        return folded(model, list(zip(self.sites, self.erasers, self.readers, strict=True)))
+        parts = self.sites, self.erasers, self.readers, self.obstacles
+        return folded(model, list(zip(*parts, strict=True)))
 
     def wrap(self, model: Any) -> Any:
         """An NNX, Equinox or bound Linen model with the edits, to be called like the model.

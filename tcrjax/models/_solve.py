@@ -1,6 +1,7 @@
 """From a site's moments to its eraser."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -50,13 +51,15 @@ class Recipe(NamedTuple):
         stages = (dataclasses.replace(eraser.stages[0], rest=None),)  # type: ignore[call-arg]
         return dataclasses.replace(eraser, stages=stages, settings=settings, method=self.method)
 
-    def fit(self, tally: Tally) -> Eraser:
-        """The least edit of all rows, after which no concept covaries with its own."""
-        parts = [require_labels(name, tally.of(name)) for name in tally.names]
+    def fit(self, tally: Tally, *pooled: Tally) -> Eraser:
+        """The least edit of `tally`'s rows, after which no concept covaries with its own rows."""
+        parts = [require_labels(n, own.of(n)) for own in (tally, *pooled) for n in own.names]
         whole: Any = tally.all_rows()
         variance: Any = np.concatenate([part.concept_variance for part in parts])
         mean: Any = np.concatenate([whole.mean, 0 * variance])  # the labels' means are not used
         cross: Any = np.hstack([part.cross for part in parts])
         layout = Layout(part.layout[0] for part in parts)
-        covariance = whole.covariance
-        return self.solve(Moments(whole.count, mean, 0 * mean, covariance, cross, variance, layout))
+        found = Moments(whole.count, mean, 0 * mean, whole.covariance, cross, variance, layout)
+        with warnings.catch_warnings():  # `scrub` goes on to measure what this could only doubt
+            warnings.filterwarnings("ignore", "Precision was lost")
+            return self.solve(found)

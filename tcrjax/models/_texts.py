@@ -1,14 +1,17 @@
 """Texts and their labels, as the batches that `trace`, `scrub` and `effects` take."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from tcrjax.core import Labels, check_aligned, check_count, encode, is_frame
+from tcrjax.core._labels import PADDING
 
-NO_LABEL = float("nan"), -100
+NO_LABEL = float("nan"), PADDING
 
 
 class TextBatches:
@@ -16,11 +19,13 @@ class TextBatches:
 
     Args:
         tokenizer: the model's own.
-        texts: strings, or lists of words, which are joined by spaces.
+        texts: strings; lists of words, which are joined by spaces; or lists of chat messages,
+            which the tokenizer's template renders. A rendered chat gains no special tokens.
         concept: a label for each text, or a list with one for each word, which all its pieces
             take; or a mapping of several such concepts. `None`, NaN and -100 are no label.
         source: each text's document, for held-out scores. By default each text is its own,
             together with its copies.
+        targets: for a model with an encoder and a decoder, the text that each should give.
         batch_size: texts at a time. Those of like length go together.
         max_tokens: longer texts are cut.
 
@@ -38,25 +43,27 @@ class TextBatches:
         concept: Any,
         source: Any = None,
         *,
+        targets: Sequence[str] | None = None,
         batch_size: int = 16,
         max_tokens: int = 128,
     ) -> None:
         if is_frame(concept):
             concept = {name: concept[name] for name in concept.columns}
-        check_aligned(texts=texts, concept=concept, source=source)
+        check_aligned(texts=texts, concept=concept, source=source, targets=targets)
         self.tokenizer, self.texts = tokenizer, list(texts)
         self.batch_size = check_count(batch_size, "batch_size")
         self.max_tokens = check_count(max_tokens, "max_tokens", 2)
         self.rows = np.arange(len(self.texts))
-        for row, text in enumerate(self.texts):
-            words = text if _is_list(text) else [text]
-            if not all(isinstance(word, str) for word in words) or not "".join(words).strip():
-                raise ValueError(f"`texts` has no text in row {row}. Mend or drop that row.")
+        self.targets = None if targets is None else self._for_each(list(targets), "targets")
+        for name, own in {"texts": self.texts, "targets": self.targets or []}.items():
+            for row, text in enumerate(own):
+                if not _has_text(text):
+                    raise ValueError(f"`{name}` has no text in row {row}. Mend or drop that row.")
         if source is None:
             first: dict[str, int] = {}
-            source = [first.setdefault(self._text(row), row) for row in range(len(self.texts))]
+            source = [first.setdefault(_joined(own), row) for row, own in enumerate(self.texts)]
         self.source = self._for_each(np.asarray(source), "source")
-        counts = [len(text) if _is_list(text) else 0 for text in self.texts]
+        counts = [len(text) if _is_list(text) and not is_chat(text) else 0 for text in self.texts]
         self.starts = np.cumsum([0, *counts])
         self.by_word: set[str] = set()
         named = concept if isinstance(concept, Mapping) else {"concept": concept}
@@ -96,31 +103,46 @@ class TextBatches:
         return -(-len(self.rows) // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], dict[str, Labels], np.ndarray]]:
-        order = self.rows[np.argsort([len(self._text(row)) for row in self.rows], kind="stable")]
+        order = self.rows[np.argsort([len(_joined(self.texts[r])) for r in self.rows], stable=True)]
         # In a fixed random order, so that the first batches are a fair sample.
         for index in np.random.default_rng(0).permutation(len(self)):
             yield self._batch(order[index * self.batch_size :][: self.batch_size])
 
     def token_counts(self) -> np.ndarray:
         """How many tokens each text has before it is cut."""
-        each = (self.tokenizer(self._text(row), verbose=False)["input_ids"] for row in self.rows)
-        return np.fromiter(map(len, each), int)
+        each = self._tokenised(self.rows, verbose=False)
+        return np.fromiter((len(own["input_ids"]) for own in each), int)
 
-    def _text(self, row: Any) -> str:
-        return " ".join(text) if _is_list(text := self.texts[row]) else text
+    def _tokenised(self, rows: np.ndarray, **options: Any) -> Iterator[Any]:
+        openings = _openings(self.tokenizer)
+        for text in (self.texts[row] for row in rows):
+            if not is_chat(text):
+                special = not _joined(text).startswith(openings)
+                yield self.tokenizer(_joined(text), add_special_tokens=special, **options)
+                continue
+            if not self.tokenizer.chat_template:
+                raise ValueError(
+                    "The texts are chat messages, but the tokenizer has no chat template. Use a "
+                    "chat model, or give each conversation as one string."
+                )
+            text = self.tokenizer.apply_chat_template(list(text), tokenize=False)
+            yield self.tokenizer(text, add_special_tokens=False, **options)
 
     def _batch(self, rows: np.ndarray) -> tuple[dict[str, Any], dict[str, Labels], np.ndarray]:
         import torch
 
-        options = {"truncation": True, "max_length": self.max_tokens}
-        if self.by_word:
-            options["return_offsets_mapping"] = True
-        encoded = dict(self.tokenizer([self._text(row) for row in rows], **options))
+        cut = {"truncation": True, "max_length": self.max_tokens}
+        offsets = {"return_offsets_mapping": True} if self.by_word else {}
+        each = list(self._tokenised(rows, **cut, **offsets))
+        encoded = {name: [own[name] for own in each] for name in each[0]}
+        if self.targets is not None:
+            targets = [_joined(self.targets[row]) for row in rows]
+            encoded["labels"] = self.tokenizer(text_target=targets, **cut)["input_ids"]
         spans = encoded.pop("offset_mapping", None)
         if self.by_word and spans is None:
             raise ValueError("Labels for words need a fast tokenizer, which gives their offsets.")
         # On the right, whatever the tokenizer prefers, since not every model moves its positions.
-        filler = {"input_ids": self.tokenizer.pad_token_id or 0}
+        filler = {"input_ids": self.tokenizer.pad_token_id or 0, "labels": PADDING}
         inputs = {n: torch.tensor(_padded(own, filler.get(n, 0))) for n, own in encoded.items()}
         words = spans and _padded(list(map(self._words_of, rows, spans)), -1)
         concepts = {
@@ -139,6 +161,31 @@ class TextBatches:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+
+
+def is_chat(text: Any) -> bool:
+    return _is_list(text) and any(isinstance(own, Mapping) for own in text)
+
+
+def _has_text(text: Any) -> bool:
+    if is_chat(text):
+        return all(isinstance(own, Mapping) and "role" in own for own in text)
+    words = text if _is_list(text) else [text]
+    return all(isinstance(word, str) for word in words) and bool("".join(words).strip())
+
+
+def _joined(text: Any) -> str:
+    return " ".join(map(str, text)) if _is_list(text) else text
+
+
+def _openings(tokenizer: Any) -> tuple[str, ...]:
+    """How a text starts if it has its special tokens already, as a rendered chat has."""
+    found = [tokenizer.bos_token, tokenizer.cls_token]
+    for role in ("user", "system") if tokenizer.chat_template else ():
+        with contextlib.suppress(jinja2.TemplateError):  # not every template has both roles
+            chat = tokenizer.apply_chat_template([{"role": role, "content": "§"}], tokenize=False)
+            found.append(chat.partition("§")[0].partition("\n")[0])
+    return tuple(filter(None, found))
 
 
 def _padded(rows: Sequence[Sequence[int]], filler: int) -> np.ndarray:

@@ -106,11 +106,12 @@ def trace(
     total, passes = count_of(batches), passes_of(model, batches, sites, call, stream=True)
     tallies = {site: [Tally() for _ in range(count)] for site in passes.sites}
     documents, tokens = Documents(), 0
-    for done, (batch, found) in enumerate(passes.together()):
+    for done, found in enumerate(passes.together()):
         progress("running the model", done, total)
         fold_of = None
         for site, own in tallies.items():
-            features, concepts, sequences, size = rows_at(site, found[site], batch)
+            batch, values = found[site]
+            features, concepts, sequences, size = rows_at(site, values, batch)
             if fold_of is None:
                 fold_of, tokens = deal(documents.of(batch, size), count), tokens + len(features)
             for fold, tally in enumerate(own):

@@ -73,7 +73,7 @@ def scrub(
 
     progress("folding the edits", 0, 1)
     try:
-        folded = scrubber.fold(network)
+        folded = model.folded(scrubber)
     except ValueError as error:
         if folder.exists():  # which must neither be lost nor pass for this edit
             raise ValueError(
@@ -81,7 +81,7 @@ def scrub(
                 f"--out another folder. {error}"
             ) from error
         folded = None
-        summary["warnings"].append(f"No model was written. {error}")
+        summary["headlines"].append(f"No model was written. {error}")
     summary = plain(summary | {"folded": None if folded is None else str(folder)})
     saved = serialise(scrubber, {"model": given.model})
     with staging(out, str(out)) as staged:

@@ -10,6 +10,7 @@ from tcrjax.core import source_codes
 from tcrjax.data import Table, WholeModel, listed, word_labels, word_lists
 from tcrjax.evaluation import TEST, TRAIN, VAL, draw_split
 from tcrjax.models import TextBatches
+from tcrjax.models._texts import is_chat
 
 from ._columns import _label_note, _split, find_concepts
 from ._output import Progress
@@ -32,6 +33,7 @@ class Texts:
     max_tokens: int | None = None
     batch_size: int = 16
     seed: int = 0
+    target: str | None = None
 
 
 class Corpus(NamedTuple):
@@ -54,6 +56,8 @@ def read_corpus(given: Texts) -> Corpus:
         if (lists := word_lists(table, name)) is None:
             concepts[name] = table.labels(name, count, label.kind, given.skip_missing)
             continue
+        if any(map(is_chat, texts)):
+            raise ValueError(f"{column!r} holds chats, so give {name!r} one label for each.")
         texts = [text.split() if isinstance(text, str) else text for text in texts]
         for row, (words, labels) in enumerate(zip(texts, lists, strict=False)):
             if len(words) != len(labels):
@@ -65,7 +69,13 @@ def read_corpus(given: Texts) -> Corpus:
         concepts[name] = word_labels(table, name, lists, label.kind)
     source = given.source and table.require(given.source, "--source")
     sources = source_codes(table.keys(source, count)[0], (count,)) if source else None
-    batches = TextBatches(None, texts, concepts, sources, batch_size=given.batch_size)
+    targets = None
+    if given.target:
+        parts = table.texts(table.require(given.target, "--target"), CHUNK_ROWS)
+        targets = [text for part, _ in parts for text in part]
+    batches = TextBatches(
+        None, texts, concepts, sources, targets=targets, batch_size=given.batch_size
+    )
     notes = [_label_note(wanted[name], own) for name, own in batches.concepts.items()]
     unit = f"value of {source!r}" if source else "different text"
     return Corpus(batches, [*notes, f"Each {unit} is a document, and is held out whole."])
@@ -100,6 +110,15 @@ def load_model(given: Texts, corpus: Corpus, progress: Progress) -> WholeModel:
         raise ValueError(
             f"{given.model} reads at most {model.most_tokens} tokens. Lower --max-tokens."
         )
+    if model.network.config.is_encoder_decoder != bool(given.target):
+        raise ValueError(
+            f"{given.model} has no decoder with texts of its own. Drop --target."
+            if given.target
+            else f"{given.model} has an encoder and a decoder. Name the column of the texts that "
+            "it should give with --target."
+        )
+    if given.target and corpus.batches.by_word:
+        raise ValueError("The words of --target have no labels. Give each row one label.")
     corpus.batches.tokenizer = model.tokenizer
     corpus.batches.max_tokens = given.max_tokens or min(USUAL_TOKENS, model.most_tokens)
     return model

@@ -134,7 +134,8 @@ def test_a_model_that_cannot_be_saved_as_judged_replaces_nothing(run, language_m
 def test_a_scrubbed_sentence_encoder_keeps_its_pooling(run):
     from sentence_transformers import SentenceTransformer
 
-    sentences().to_csv("rows.csv")
+    rows = sentences().assign(split=["test", "train", "train", "train"] * 24)
+    rows.to_csv("rows.csv")
     found = run(f"scrub rows.csv --model {ENCODER} --concept <i>gender --no-layers --out out")
     assert "of its squared length" in found.out, found.err
     stock, texts = SentenceTransformer(ENCODER), ["She is a pilot.", "Bob"]
@@ -142,9 +143,41 @@ def test_a_scrubbed_sentence_encoder_keeps_its_pooling(run):
         hooked = stock.encode(texts)
     assert_allclose(SentenceTransformer("out/model").encode(texts), hooked, atol=1e-4)
     assert np.abs(stock.encode(texts) - hooked).max() > 0.01
+    train = rows[rows.split == "train"]
+
+    def gap(model):
+        means = (
+            pd.DataFrame(model.encode(list(train.text))).groupby(train["<i>gender"].values).mean()
+        )
+        return np.linalg.norm(means.diff().iloc[1])
+
     assert SentenceTransformer("out/model").max_seq_length == stock.max_seq_length == 256
     card = Path("out/model/README.md").read_text()
     assert "\\<i\\>gender" in card and "<i>" not in card and "misplaces" not in card
+    shipped = SentenceTransformer("out/model")
+    assert gap(shipped) < 0.05 * gap(stock)  # normalising is not linear
+    del shipped[-1], stock[-1]
+    assert gap(shipped) < 1e-4 * gap(stock)
+
+
+@pytest.mark.pytorch
+def test_scrub_reads_chats_and_the_answers_of_an_encoder_decoder(run, language_model):
+    from transformers import AutoTokenizer
+
+    from benchmarks.architectures import build
+
+    tokenizer = AutoTokenizer.from_pretrained(language_model)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained("t5")
+    build("t5", vocab_size=len(tokenizer)).save_pretrained("t5")
+    rows = sentences()
+    rows["chat"] = [[{"role": "user", "content": text}] for text in rows.text]
+    rows.to_json("rows.jsonl", orient="records", lines=True)
+    line = "scrub rows.jsonl --model t5 --text chat --no-layers --out out --concept"
+    assert "with --target" in run(f"{line} <i>gender").err
+    assert "one label for each" in run(f"{line} tags").err
+    found = run(f"{line} <i>gender --target text --json").json()
+    assert len(found["sites"]) == 11 and found["folded"] and found["scrubbed"]["loss"] > 0
 
 
 @pytest.mark.pytorch

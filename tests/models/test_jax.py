@@ -160,6 +160,62 @@ def test_an_nnx_model_trains_through_its_wrapped_copy_and_keeps_its_state():
     assert (edited.layers[2].kernel[...] != kernel).any() and layers[1].rngs.count[...] == 1
 
 
+class NormAfter(EquinoxBlock):
+    def __call__(self, rows):
+        return rows + jax.vmap(self.norm)(jax.vmap(self.linear)(rows))
+
+
+def test_a_branch_that_no_norm_feeds_is_not_passed_over():
+    with pytest.raises(ValueError, match=r"1 of the model's weight matrices .* `sites=`"):
+        tcr.models.scrub(NormAfter(KEY), [(ROWS, LABELS)])
+
+
+class Noisy(linen.Module):
+    @linen.compact
+    def __call__(self, rows):
+        return linen.LayerNorm()(linen.Dropout(0.1, deterministic=False)(rows))
+
+
+class Lifted(linen.Module):
+    inner: type
+
+    @linen.compact
+    def __call__(self, rows):
+        return self.inner(name="inner")(rows)
+
+
+ROWS = np.random.default_rng(0).normal(size=(VOCABULARY, WIDTH)).astype(np.float32)[IDS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lift", ["jit", "remat", "jit at the top"])
+def test_a_lifted_linen_module_is_edited_only_when_wrapped_and_keeps_its_keys(lift):
+    module = linen.jit(Noisy)() if "top" in lift else Lifted(getattr(linen, lift)(Noisy))
+    variables, rngs = module.init(KEY, ROWS), {"dropout": jax.random.key(1)}
+    stock = module.apply(variables, ROWS, rngs=rngs)
+    model = module.bind(variables, rngs=rngs)
+    scrubber = tcr.models.scrub(model, [(ROWS, LABELS)])
+    for own in (scrubber, scrubber.control(KEY), scrubber):
+        assert_allclose(own.wrap(model)(ROWS), own.erasers[0](stock), atol=1e-5)
+        assert_allclose(module.apply(variables, ROWS, rngs=rngs), stock, atol=1e-6)
+    assert correlation(stock, LABELS.values, IDS > 0) > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lift", [nnx.jit, nnx.remat])
+def test_a_lifted_nnx_module_is_edited_only_when_wrapped(lift):
+    class Model(NnxBlock):
+        @lift
+        def __call__(self, rows):
+            return self.norm(rows)
+
+    model = Model(nnx.Rngs(0))
+    stock, scrubber = model(ROWS), tcr.models.scrub(model, [(ROWS, LABELS)])
+    for own in (scrubber, scrubber.control(KEY)):
+        assert_allclose(own.wrap(model)(ROWS), own.erasers[0](stock), atol=1e-5)
+        assert_allclose(model(ROWS), stock, atol=1e-6)
+
+
 def test_controls_have_the_rank_or_the_size_of_the_edit():
     model = eqx.nn.Sequential([eqx.nn.Identity()])
     rows = np.asarray(EquinoxModel().table)[IDS] + 3

@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
@@ -157,6 +156,18 @@ def test_named_sites_of_every_kind_fold_in_running_order():
     assert_allclose(logits(scrubber.fold(model), batches), hooked, atol=1e-4)
 
 
+def test_a_site_as_its_readers_see_it_leaves_the_skip_path():
+    """Scrubbers of BERT that were saved in format 2 have such sites."""
+    model, batches, norm = build("BertForMaskedLM"), batches_for(), "bert.embeddings.LayerNorm"
+    scrubber = tcr.models.scrub(model, batches, [f"{norm}:readers"])
+    (readers,) = scrubber.readers
+    assert [own.rpartition(".")[2] for own in readers] == ["query", "key", "value"]
+    with scrubber.applied(model):
+        assert leak(model, batches, readers[2]) < 1e-5 < 0.1 < leak(model, batches, norm, True)
+        hooked = logits(model, batches)
+    assert_allclose(logits(scrubber.fold(model), batches), hooked, atol=1e-4)
+
+
 def test_generation_is_edited_with_and_without_the_cache(scrubbed):
     model, batches, scrubber = scrubbed
 
@@ -197,13 +208,14 @@ def test_a_scrubber_saves_and_loads(scrubbed, tmp_path):
     assert (logits(loaded.fold(model), batches) == logits(scrubber.fold(model), batches)).all()
 
 
-def test_blocks_run_under_three_times_however_deep_and_the_disk_changes_nothing():
+def test_blocks_run_about_three_times_however_deep_and_the_disk_changes_nothing():
     model, batches = build(num_hidden_layers=8).train(), batches_for(count=10)
     runs = []
     for block in model.transformer.h:
         block.attn.register_forward_hook(lambda *_: runs.append(1))
     scrubber = tcr.models.scrub(model, batches)
-    assert len(runs) < 2.5 * 8 * len(batches) and model.transformer.drop.training
+    # Attention runs twice for the fit, and once for the check.
+    assert len(runs) < 3.2 * 8 * len(batches) and model.transformer.drop.training
     again = tcr.models.scrub(model, iter(batches[::-1]), cache=0)
     assert_allclose(again.erasers[-1].matrix, scrubber.erasers[-1].matrix, atol=1e-4)
 
@@ -242,8 +254,7 @@ class Dense(torch.nn.Module):
 
 def test_a_model_that_cannot_be_resumed_is_still_guarded():
     model, batches = Dense(), batches_for()
-    with pytest.warns(UserWarning, match="cannot be resumed"):
-        scrubber = tcr.models.scrub(model, batches)
+    scrubber = tcr.models.scrub(model, batches)
     with scrubber.applied(model):
         assert leak(model, batches, "blocks.2.1") < 1e-5
 
@@ -308,11 +319,3 @@ def test_mistakes_are_named_and_leave_no_hook(scrubbed, sites, change, message):
     with pytest.raises(ValueError, match=message):
         tcr.models.scrub(model, [change(*own) for own in batches] if change else batches, sites)
     assert (logits(model, batches) == stock).all()
-
-
-def test_padding_on_the_left_is_noticed_where_it_moves_the_positions():
-    batches = [({k: v.flip(1) for k, v in own.items()}, labels) for own, labels in batches_for()]
-    with pytest.warns(UserWarning, match="padded on the left"):
-        tcr.models.trace(build(), batches)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        tcr.models.trace(build("LlamaForCausalLM"), batches)

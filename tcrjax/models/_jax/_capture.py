@@ -32,14 +32,14 @@ def capture(function: Callable[[], Any]) -> Found:
     return _run(jax.make_jaxpr(lambda: jax.tree.leaves(function())[:0])(), [])[1]
 
 
-def _name(step: Any) -> str | None:
+def site_of(step: Any) -> str | None:
     name = step.params["name"] if step.primitive.name == "name" else ""
     return name.removeprefix(PREFIX) if name.startswith(PREFIX) else None
 
 
 def _holds_mark(step: Any) -> bool:
     inner = (own for jaxpr in jaxprs_in_params(step.params) for own in jaxpr.eqns)
-    return _name(step) is not None or any(map(_holds_mark, inner))
+    return site_of(step) is not None or any(map(_holds_mark, inner))
 
 
 def _run(program: Any, arguments: list[Any]) -> tuple[list[Any], Found]:
@@ -54,7 +54,7 @@ def _run(program: Any, arguments: list[Any]) -> tuple[list[Any], Found]:
 
 
 def _step(step: Any, inputs: list[Any]) -> tuple[list[Any], Found]:
-    if (name := _name(step)) is not None:
+    if (name := site_of(step)) is not None:
         return inputs, [(name, inputs[0])]
     if not _holds_mark(step):
         return as_traced(step, inputs), []

@@ -1,6 +1,7 @@
 """How to find and wrap the modules of Flax NNX and Linen models."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from flax import core, linen, nnx
 
 from ._taps import Tap, follow, is_norm
 
-STEP = "tcrjax_step"
+STEP, CALL, CALLS = "tcrjax_step", "tcrjax_call", itertools.count()
 
 
 def family_of(model: Any) -> Any:
@@ -70,13 +71,14 @@ class NnxModels:
 
 
 class Bound(eqx.Module):
-    """A Linen module with its variables and taps. Calling it is `apply`, with the same options."""
+    """A Linen module with its variables, keys and taps. Calling it is `apply`."""
 
     module: Any = eqx.field(static=True)
     variables: Any
+    rngs: dict[str, Any]
     taps: tuple[Tap, ...] = ()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, method: Any = None, rngs: Any = None, **kwargs: Any) -> Any:
         variables, missed = core.unfreeze(self.variables), {tap.path for tap in self.taps}
         # A scan slices only the collections that it was told of, so among the parameters goes
         # a table, of which any row or column starts with its own number.
@@ -95,12 +97,22 @@ class Bound(eqx.Module):
                     output = _this_step(tap, module.get_variable("params", STEP))(output)
             return output
 
+        def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+            # `linen.jit` would share one trace among calls with other edits, or with none. The
+            # scope's flags are part of its cache key.
+            module.scope.flags = module.scope.flags.copy({CALL: next(CALLS)})
+            own = method or "__call__"
+            if isinstance(own, str):
+                return getattr(module, own)(*args, **kwargs)
+            return getattr(own, "__func__", own)(module, *args, **kwargs)
+
+        keys = self.rngs if rngs is None else rngs
         with linen.intercept_methods(intercept):
-            output = self.module.apply(variables, *args, **kwargs)
+            output = self.module.apply(variables, *args, method=run, rngs=keys, **kwargs)
         if missed:
             raise ValueError(
                 f"No module {min(missed)!r} ran. Write a path of `variables['params']` with dots, "
-                "as in 'Block_0.LayerNorm_0', and keep it outside `linen.jit`."
+                "as in 'Block_0.LayerNorm_0'."
             )
         return output
 
@@ -117,7 +129,9 @@ class LinenModels:
             return model
         if model.scope is None:
             raise ValueError("A Linen module needs its variables. Pass `module.bind(variables)`.")
-        return Bound(*model.unbind())
+        module, variables = model.unbind()
+        keys = {name: own.as_jax_rng() for name, own in model.scope.rngs.items()}
+        return Bound(module, variables, keys)
 
     @staticmethod
     def evaluating(model: Bound) -> Bound:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from tcrjax.core import compiled
+from tcrjax.models._batches import Batch, Seen
 
 from ._passes import _call, _family, _path, _values, wrap
 
@@ -15,9 +16,11 @@ class JaxOutputs:
     """What `effects` needs of a JAX model."""
 
     causal = False  # it cannot be told, so `labels` are already those of each output
+    two_sided = False
     exp = staticmethod(np.exp)
 
-    def __init__(self, model: Any, output: str | None, call: Any) -> None:
+    def __init__(self, model: Any, batches: list[Batch], output: str | None, call: Any) -> None:
+        self.batches = batches
         self.model, self.output, self.call = _family(model).as_pytree(model), output, call
 
     def prepare(self, scrubber: Any) -> Any:
@@ -36,14 +39,14 @@ class JaxOutputs:
     def log_softmax(self, logits: np.ndarray) -> np.ndarray:
         return log_softmax(logits, -1)
 
-    def states(self, edit: Any, inputs: Any) -> tuple[str, np.ndarray]:
+    def states(self, edit: Any, batch: Batch) -> tuple[str, Seen]:
         """The site that is attacked, and its values."""
         if (site := self.output) is None:
-            return "the output", self.predictions(edit, inputs)[0]
-        found = _values(self.model, edit, inputs, (_path(site),), self.call)
+            return "the output", (batch, self.predictions(edit, batch.inputs)[0])
+        found = _values(self.model, edit, batch.inputs, (_path(site),), self.call)
         if site not in found:
             raise ValueError(f"`output` is {site!r}, but must be one of {list(found)}.")
-        return site, np.asarray(found[site], np.float32)
+        return site, (batch, np.asarray(found[site], np.float32))
 
 
 @compiled

@@ -1,5 +1,6 @@
 """Put erasers and marks into Equinox, Flax NNX and Linen models, and fit through them."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,11 +17,12 @@ from jaxtyping import Array
 from tcrjax.core import as_sample, compiled
 from tcrjax.editing import Projection
 from tcrjax.erasers import Eraser
-from tcrjax.models._batches import Batch, arguments, tokens_at
+from tcrjax.models._batches import Batch, Seen, arguments, tokens_at
 from tcrjax.models._solve import Recipe
 from tcrjax.numerics import sample_moments
 
 from ._capture import capture
+from ._flow import unmarked_readers
 from ._taps import EquinoxModels, Tap
 
 STEP = re.compile(r"(.*)\[(\d+)/(\d+)\]")  # a layer of a scan, and how many it has
@@ -95,8 +97,8 @@ class JaxPasses:
         self, model: Any, batches: Iterator[Batch], sites: Sequence[str] | None, call: Any
     ) -> None:
         family, first = _family(model), next(batches)
-        self.model, self.call = family.as_pytree(model), call
-        self.batches = itertools.chain([first], batches)
+        self.model, self.call, self.first = family.as_pytree(model), call, first
+        self.batches: Iterable[Batch] = itertools.chain([first], batches)
         probe = functools.partial(_call, inputs=first.inputs, call=call)
         self.paths = tuple(dict.fromkeys(map(_path, sites or family.norms(self.model, probe))))
         if not self.paths:
@@ -119,6 +121,27 @@ class JaxPasses:
                 )
         self.sites = names
 
+    def require_every_branch(self) -> None:
+        """Norms guard only the branches that they feed."""
+
+        def is_data(path: Any, leaf: Any) -> bool:
+            name = jax.tree_util.keystr(path)
+            return eqx.is_array(leaf) and "mask" not in name and "position" not in name
+
+        inputs = self.first.inputs
+        data, rest = eqx.partition(inputs, jax.tree.map_with_path(is_data, inputs))
+
+        def run(data: Any) -> Any:
+            model = wrap(_family(self.model).evaluating(self.model), {}, self.paths)
+            return _call(model, eqx.combine(data, rest), self.call)
+
+        if count := unmarked_readers(run, data):
+            raise ValueError(
+                f"{count} of the model's weight matrices read the residual stream through no norm, "
+                "so edits of the norms would not guard them. Name the module that gives each "
+                "branch its input with `sites=`."
+            )
+
     def readers(self, site: str) -> tuple[str, ...]:
         return ()
 
@@ -128,24 +151,28 @@ class JaxPasses:
     def takes_offset(self, site: str) -> bool:
         return True
 
-    def together(self) -> Iterator[tuple[Batch, dict[str, Any]]]:
+    def is_output(self, site: str) -> bool:
+        return False
+
+    def together(self) -> Iterator[dict[str, Seen]]:
+        return self.edited({}, self.sites)
+
+    @contextlib.contextmanager
+    def holding(self, cache: int) -> Iterator[None]:
+        self.batches = list(self.batches)
+        yield
+
+    def edited(self, erasers: Mapping[str, Eraser], sites: Sequence[str]) -> Iterator[Any]:
         for batch in self.batches:
-            yield batch, _values(self.model, {}, batch.inputs, self.paths, self.call)
+            found = _values(self.model, erasers, batch.inputs, self.paths, self.call)
+            yield {site: (batch, found[site]) for site in sites}
 
-    def in_turn(
-        self, erasers: dict[str, Eraser], cache: int
-    ) -> Iterator[tuple[str, Iterable[tuple[Batch, Any]]]]:
-        batches = list(self.batches)
-
-        def stream(site: str, edits: dict[str, Eraser]) -> Iterator[tuple[Batch, Any]]:
-            for batch in batches:
-                yield batch, _values(self.model, edits, batch.inputs, self.paths, self.call)[site]
-
+    def in_turn(self, erasers: dict[str, Eraser]) -> Iterator[tuple[str, Iterable[Seen]]]:
         for site in self.sites:
             # Idle erasers at the later sites let every pass after the first share one program.
             like = next(iter(erasers.values()), None)
             idle = {own: _idle(like, width) for own, width in self.widths.items()} if like else {}
-            yield site, stream(site, idle | erasers)
+            yield site, (own[site] for own in self.edited(idle | erasers, [site]))
 
 
 def _idle(like: Eraser, width: int) -> Eraser:

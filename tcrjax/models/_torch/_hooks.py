@@ -1,69 +1,153 @@
-"""Read and edit a PyTorch model's stock forward pass, at sites that are named by module path."""
+"""Read and edit a PyTorch model's stock forward pass, at places that are named by module path."""
 
 import contextlib
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten
 
-from tcrjax.core import warn
 from tcrjax.models._batches import arguments
 
 Change = Callable[[torch.Tensor], torch.Tensor]
-INPUT, READERS = ":input", ":readers"
-HOOKED: list[torch.nn.Module] = []  # the models that have our hooks just now
+INPUT, OUTPUT, READERS = ":input", ":output", ":readers"
+PLACE = re.compile(r"(.*?)(?:(:input|:output)(?:\[(\w+)\])?)?(?::readers)?")
+# For each module and side that has our hook just now, its changes in order.
+HOOKED: dict[tuple[torch.nn.Module, str], list[tuple[str, Change]]] = {}
 
 
 class Stop(BaseException):
     """Ends a forward pass that has given all that was wanted."""
 
 
-def module_at(model: torch.nn.Module, site: str) -> torch.nn.Module:
-    path = site.removesuffix(INPUT).removesuffix(READERS)
-    modules = dict(model.named_modules())
-    if path not in modules:
-        close = difflib.get_close_matches(path, modules, 3, 0.3)
-        raise ValueError(
-            f"The model has no module {path!r}. Name one of `model.named_modules()`"
-            + (f", such as {', '.join(map(repr, close))}." if close else ".")
-        )
-    return modules[path]
+class Place(NamedTuple):
+    """A module's input or output. Without a `key`, the first that is a tensor of floats."""
+
+    path: str
+    side: str
+    key: str | None
+
+    @staticmethod
+    def of(name: str) -> "Place":
+        parts: Any = PLACE.fullmatch(name)
+        return Place(parts[1], parts[2] or OUTPUT, parts[3])
+
+    def __str__(self) -> str:
+        if self.key is not None:
+            return f"{self.path}{self.side}[{self.key}]"
+        return self.path if self.path and self.side == OUTPUT else self.path + self.side
 
 
-def hook(model: torch.nn.Module, site: str, change: Change) -> Any:
-    """Pass a module's output, or with ":input" its input, through `change`."""
+def network_of(model: Any) -> Any:
+    """What takes the inputs. A sentence-transformers model adds only pooling to it."""
+    return getattr(model, "transformers_model", None) or model
 
-    def changed(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return change(value)
-        if type(value) in (tuple, list) and value:
-            return type(value)([changed(value[0]), *value[1:]])
-        if isinstance(value, dict) and value:
-            first = next(iter(value))
-            value[first] = changed(value[first])  # in place, to keep a `ModelOutput`
-            return value
-        raise ValueError(f"The site {site!r} holds no tensor of floats. Name another module.")
+
+def unwrapped(model: Any) -> Any:
+    """The model inside the wrappers of `torch.compile`, peft and data parallelism."""
+    model = network_of(model)
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    if "_orig_mod" in model._modules:
+        return unwrapped(model._orig_mod)
+    return unwrapped(model.get_base_model()) if hasattr(model, "get_base_model") else model
+
+
+def modules_of(model: Any) -> dict[str, Any]:
+    """By their paths in the plain model, so that a wrapper changes no site's name."""
+    inner = unwrapped(model).named_modules()
+    return {path.replace("._orig_mod", ""): own for path, own in inner} | {"": network_of(model)}
+
+
+def finder(model: Any) -> Callable[[str], Any]:
+    """Looks up the module of a place."""
+    modules = dict(model.named_modules()) | modules_of(model)
+
+    def find(place: str) -> Any:
+        if (path := Place.of(place).path) not in modules:
+            close = difflib.get_close_matches(path, modules, 3, 0.3)
+            raise ValueError(
+                f"The model has no module {path!r}. Name one of `model.named_modules()`"
+                + (f", such as {', '.join(map(repr, close))}." if close else ".")
+            )
+        return modules[path]
+
+    return find
+
+
+def float_tensors(value: Any) -> dict[str | None, torch.Tensor]:
+    """Those of a module's arguments or outputs, by position or name. The first has `None` too."""
+    if isinstance(value, tuple | list):
+        value = dict(enumerate(value))
+    named = value if isinstance(value, Mapping) else {0: value}
+    found: dict[str | None, torch.Tensor] = {
+        str(key): own
+        for key, own in named.items()
+        if isinstance(own, torch.Tensor) and own.is_floating_point()
+    }
+    return {None: next(iter(found.values()))} | found if found else {}
+
+
+def replaced(value: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
+    """Wherever it stands, since attention may get one tensor as its query, key and value."""
+    if isinstance(value, tuple | list):
+        items = [new if own is old else own for own in value]
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, dict):
+        for key in [key for key, own in value.items() if own is old]:
+            value[key] = new  # in place, to keep a `ModelOutput`
+    return new if value is old else value
+
+
+def hook(module: torch.nn.Module, side: str, change: Callable[[Any], Any], first: bool) -> Any:
+    """Pass a module's output, or a dictionary of all its arguments, through `change`."""
 
     def before(_: Any, args: Any, kwargs: Any) -> Any:
-        return (changed(args), kwargs) if args else (args, changed(kwargs))
+        given = change(dict(enumerate(args)) | kwargs)
+        return tuple(given.pop(index) for index in range(len(args))), given
 
-    module = module_at(model, site)
-    if site.endswith(INPUT):
-        return module.register_forward_pre_hook(before, with_kwargs=True)
-    # First, so that hooks which were there before, as for `output_hidden_states`, see the edit.
-    return module.register_forward_hook(lambda _, __, output: changed(output), prepend=True)
+    if side == INPUT:
+        return module.register_forward_pre_hook(before, with_kwargs=True, prepend=first)
+    return module.register_forward_hook(lambda _, __, output: change(output), prepend=first)
+
+
+@contextlib.contextmanager
+def _changes_at(module: torch.nn.Module, side: str) -> Iterator[None]:
+    changes = HOOKED[module, side] = []
+
+    def apply(value: Any) -> Any:
+        for place, change in changes:
+            if (old := float_tensors(value).get(Place.of(place).key)) is None:
+                raise ValueError(f"The site {place!r} holds no tensor of floats. Name another.")
+            value = replaced(value, old, change(old))
+        return value
+
+    try:
+        # First, so that hooks which were there before, as for `output_hidden_states`, see the edit.
+        with hook(module, side, apply, first=True):
+            yield
+    finally:
+        del HOOKED[module, side]
 
 
 @contextlib.contextmanager
 def hooked(model: torch.nn.Module, changes: Sequence[tuple[str, Change]]) -> Iterator[None]:
+    """Changes at one place run in the order in which they were hooked."""
+    find = finder(model)
     with contextlib.ExitStack() as stack:
-        for site, change in changes:
-            stack.enter_context(hook(model, site, change))
-        HOOKED.append(model)
-        stack.callback(HOOKED.remove, model)
+        # Compiled code and fused attention both run without calling their modules' hooks.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        fused = torch.backends.mha
+        stack.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
+        fused.set_fastpath_enabled(False)
+        for place, change in changes:
+            if (key := (find(place), Place.of(place).side)) not in HOOKED:
+                stack.enter_context(_changes_at(*key))
+            HOOKED[key].append((place, change))
+            stack.callback(HOOKED[key].remove, (place, change))
         yield
 
 
@@ -83,7 +167,7 @@ def editor(site: str, eraser: Any) -> Change:
                 "the model that the scrubber was fitted on."
             )
         with torch.autocast(values.device.type, enabled=False):
-            return module.to(values.device)(values)
+            return module.to(values.device)(values).to(values.dtype)
 
     return edit
 
@@ -103,41 +187,46 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 def moved(tree: Any, device: Any) -> Any:
     """A copy, which the model may overwrite."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), tree)
+    leaves, structure = tree_flatten(tree)
+    copies = [own.detach().to(device, copy=True) if torch.is_tensor(own) else own for own in leaves]
+    leaves.clear()  # a cycle holds this list, and would hold a batch's stream until it is collected
+    return structure.unflatten(copies)
 
 
-def forward(model: torch.nn.Module, inputs: Any) -> Any:
+def parameters_of(model: Any) -> Mapping[str, Any]:
+    """Those of its `forward`."""
+    return inspect.signature(unwrapped(model).forward).parameters
+
+
+def on_device(model: Any, inputs: Any) -> Any:
+    return moved(inputs, next(model.parameters()).device)
+
+
+def call(model: torch.nn.Module, inputs: Any) -> Any:
     """The model's output, or `None` if a hook ends the pass."""
-    args, kwargs = arguments(moved(inputs, next(model.parameters()).device))
-    takes, mask = inspect.signature(model.forward).parameters, kwargs.get("attention_mask")
-    if "use_cache" in takes:
+    args, kwargs = arguments(inputs)
+    if "use_cache" in parameters_of(model):
         kwargs.setdefault("use_cache", False)
-    relative = getattr(getattr(model, "config", None), "rope_parameters", None)
-    counts_padding = "position_ids" in takes and "position_ids" not in kwargs and not relative
-    if counts_padding and mask is not None and mask.ndim == 2 and not mask[:, 0].all():
-        warn(
-            "A batch is padded on the left, which may shift this model's positions and so change "
-            "every figure. Pad on the right, or add `position_ids` to the inputs."
-        )
     with contextlib.suppress(Stop):
-        return model(*args, **kwargs)
+        return network_of(model)(*args, **kwargs)
 
 
-def read(model: torch.nn.Module, inputs: Any, where: Mapping[str, str]) -> dict[str, torch.Tensor]:
-    """The values at some sites, each hooked at `where[site]`, from a pass that ends at the last."""
+def read(model: torch.nn.Module, inputs: Any, where: Sequence[str]) -> dict[str, torch.Tensor]:
+    """The values at some places, from a pass that ends at the last."""
     found: dict[str, torch.Tensor] = {}
+    wanted = dict.fromkeys(where)
 
-    def keep(site: str) -> Change:
+    def keep(place: str) -> Change:
         def change(values: torch.Tensor) -> torch.Tensor:
-            found[site] = moved(values, "cpu")
-            if len(found) == len(where):
+            found[place] = moved(values, "cpu")
+            if len(found) == len(wanted):
                 raise Stop
             return values
 
         return change
 
-    with hooked(model, [(place, keep(site)) for site, place in where.items()]):
-        forward(model, inputs)
-    if missed := [site for site in where if site not in found]:
+    with hooked(model, [(place, keep(place)) for place in wanted]):
+        call(model, on_device(model, inputs))
+    if missed := [place for place in wanted if place not in found]:
         raise ValueError(f"The site {missed[0]!r} does not run on every batch. Name another.")
     return found

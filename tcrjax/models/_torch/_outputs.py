@@ -6,24 +6,36 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ._flow import stream_sites
-from ._hooks import evaluating, forward, hooked, read
+from tcrjax.models._batches import Batch, Seen
+
+from ._hooks import OUTPUT, call, evaluating, hooked, on_device, read, unwrapped
+from ._watched import Watched
 
 
 class TorchOutputs:
     """What `effects` needs of a PyTorch model. Logits stay on its device."""
 
-    def __init__(self, model: Any, output: str | None) -> None:
-        self.model, self.output = model, output
-        self.causal = getattr(model, "can_generate", bool)()
+    def __init__(self, model: Any, batches: list[Batch], output: str | None) -> None:
+        self.model, self.watched = model, Watched(model, batches[0])
+        self.output, self.two_sided = output, self.watched.tokens.two_sided
+        self.causal = getattr(unwrapped(model), "can_generate", bool)()
+        known = output is not None or self.watched.survey.flow.streams.sums
+        names = [output or self.watched.last_state()] if known else []
+        self.batches = list(self.watched.each(batches, self.watched.sites(names, stream=False)))
 
     def prepare(self, scrubber: Any) -> Any:
         return scrubber._changes()
 
     def predictions(self, edit: Any, inputs: Any) -> tuple[torch.Tensor, bool]:
-        """Logits if the model has them, and whether it has. A bare tensor is taken to be such."""
+        """Logits if the model has them, and whether it has."""
+        inputs = tree_map_only(np.ndarray, torch.as_tensor, inputs)
         with evaluating(self.model), hooked(self.model, edit):
-            output = forward(self.model, tree_map_only(np.ndarray, torch.as_tensor, inputs))
+            output = call(self.model, on_device(self.model, inputs))
+        if isinstance(output, torch.Tensor):
+            survey = self.watched.survey
+            _, output = self.watched.seen(OUTPUT, output, Batch(inputs, {}))
+            if survey.marks[OUTPUT].lineage.carried & survey.skip_path:  # it has no head
+                return output.float(), False
         logits = output if isinstance(output, torch.Tensor) else getattr(output, "logits", None)
         if logits is not None:
             # One column is a score, which a softmax would hide.
@@ -37,15 +49,10 @@ class TorchOutputs:
 
     exp = staticmethod(torch.exp)
 
-    def states(self, edit: Any, inputs: Any) -> tuple[str, np.ndarray]:
+    def states(self, edit: Any, batch: Batch) -> tuple[str, Seen]:
         """The site that is attacked, and its values."""
-        site = self.output or _last_hidden_site(self.model)
+        (site,) = self.watched.sites([self.output or self.watched.last_state()], stream=False)
         with evaluating(self.model), hooked(self.model, edit):
-            return site, read(self.model, inputs, {site: site})[site].float().numpy()
-
-
-def _last_hidden_site(model: Any) -> str:
-    body = getattr(model, "base_model", model)
-    if body is model and not hasattr(model, "config"):
-        return stream_sites(model)[-1]
-    return next(path for path, own in model.named_modules() if own is body)
+            values = read(self.model, batch.inputs, [site.place])[site.place]
+        batch, values = self.watched.seen(site.place, values, batch)
+        return site.name, (batch, values.float().numpy())

@@ -4,40 +4,18 @@ import contextlib
 import itertools
 import pickle
 import tempfile
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tcrjax.models._batches import Batch
+from tcrjax.models._batches import Batch, Seen
 
-from ._flow import Site, blocks_of, stream_sites, survey
-from ._hooks import Change, editor, evaluating, hooked, module_at, moved, places, read
-
-
-class Cache:
-    """Values by number. Those that do not fit in `room` bytes wait in a temporary folder."""
-
-    def __init__(self, room: int, folder: Path) -> None:
-        self.room, self.folder = room, folder
-        self.kept: dict[int, bytes | None] = {}
-
-    def __len__(self) -> int:
-        return len(self.kept)
-
-    def __setitem__(self, index: int, value: Any) -> None:
-        self.room += len(self.kept.get(index) or b"")
-        packed = pickle.dumps(value)
-        if len(packed) <= self.room:
-            self.kept[index], self.room = packed, self.room - len(packed)
-        else:
-            self.kept[index] = None
-            (self.folder / str(index)).write_bytes(packed)
-
-    def __getitem__(self, index: int) -> Any:
-        return pickle.loads(self.kept[index] or (self.folder / str(index)).read_bytes())
+from ._cache import Cache
+from ._hooks import Change, Place, editor, evaluating, hooked, moved, places, read
+from ._sites import STATES, Site
+from ._watched import Watched
 
 
 class TorchPasses:
@@ -46,108 +24,122 @@ class TorchPasses:
     def __init__(
         self, model: Any, batches: Iterator[Batch], sites: Sequence[str] | None, stream: bool
     ) -> None:
-        self.model, self.first = model, next(batches)
-        self.batches = itertools.chain([self.first], batches)
-        self.blocks = [module_at(model, path) for path in blocks_of(model)]
-        if sites is None and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            raise ValueError(
-                "An encoder and a decoder have different tokens. Pass `model.get_encoder()`, or "
-                "name the encoder's modules with `sites=`."
-            )
-        with evaluating(model):
-            names = stream_sites(model) if sites is None and stream else sites
-            self.found = {site.name: site for site in survey(model, self.first.inputs, names)}
-        self.sites = list(self.found)
+        self.model, first = model, next(batches)
+        self.watched = Watched(model, first)
+        self.found = {site.name: site for site in self.watched.sites(sites, stream)}
+        self.sites, self.modules = list(self.found), self.watched.survey.flow.modules
+        self.batches = self.watched.each(itertools.chain([first], batches), self.found.values())
+        self.lists = self.watched.survey.blocks()
+        self.blocks = [block for own in self.lists for block in own]
 
     def readers(self, site: str) -> tuple[str, ...]:
-        return tuple(self.found[site].readers)
+        return self.found[site].readers
 
     def obstacle(self, site: str) -> str:
         return self.found[site].obstacle
 
-    def takes_offset(self, site: str) -> bool:
-        """False only if that is all that would keep the edit from folding."""
-        readers = (module_at(self.model, path) for path in self.readers(site))
-        return bool(self.obstacle(site)) or all(own.bias is not None for own in readers)
+    def is_output(self, site: str) -> bool:
+        return self.obstacle(site) == STATES
 
-    def together(self) -> Iterator[tuple[Batch, dict[str, Any]]]:
-        """Each batch with its values at all sites of the unedited model."""
-        where = {site: _place(found) for site, found in self.found.items()}
+    def takes_offset(self, site: str) -> bool:
+        """False if that is all that would keep the edit from folding, and at an output."""
+        if self.is_output(site):  # where normalising would turn an offset into each row's length
+            return False
+        biases = (getattr(self.modules.get(path), "bias", None) for path in self.readers(site))
+        return bool(self.obstacle(site)) or all(own is not None for own in biases)
+
+    def together(self) -> Iterator[dict[str, Seen]]:
+        """Each batch's values at all sites of the unedited model."""
+        where = {name: site.place for name, site in self.found.items()}
         for batch in self.batches:
             with evaluating(self.model):
-                values = read(self.model, batch.inputs, where)
-            yield batch, values
+                values = read(self.model, batch.inputs, list(where.values()))
+            yield {name: self.watched.seen(at, values[at], batch) for name, at in where.items()}
 
-    def in_turn(
-        self, erasers: dict[str, Any], cache: int
-    ) -> Iterator[tuple[str, Iterable[tuple[Batch, Any]]]]:
-        """Each site, with each batch's values there. The caller then adds to `erasers`."""
+    @contextlib.contextmanager
+    def holding(self, cache: int) -> Iterator[None]:
+        """Keeps the batches for several passes. They are read once, so may come in any order."""
         with tempfile.TemporaryDirectory(prefix="tcrjax-") as folder, evaluating(self.model):
-            kept = Cache(cache, Path(folder))
-            for index, batch in enumerate(self.batches):  # once, so they may come in any order
-                kept[index] = batch._replace(inputs=moved(batch.inputs, "cpu")), None
-            resumes, done = self._can_resume(), 0
-            edits: dict[str, Change] = {}
-            for name, site in self.found.items():
-                # What was edited inside the skipped blocks is in the stream that they left.
-                active = [own for own in edits if self.found[own].blocks_before[-1] >= done]
-                changes = [(at, edits[s]) for s in active for at in places(s, self.readers(s))]
-                reached = site.blocks_before[0] if resumes else 0
-                yield name, self._advance(kept, site, changes, done, reached)
-                edits[name], done = editor(name, erasers[name]), reached
+            self.kept = Cache(cache, Path(folder))
+            for index, batch in enumerate(self.batches):
+                self.kept[index] = batch._replace(inputs=moved(batch.inputs, "cpu")), {}
+            self.edits: list[tuple[str, Change]] = []
+            yield
 
-    def _advance(
-        self, kept: Cache, site: Site, changes: Any, done: int, reached: int
-    ) -> Iterator[tuple[Batch, Any]]:
-        for index in range(len(kept)):
-            batch, stream = kept[index]
-            values, stream = self._resume(batch, stream, site, changes, done, reached)
+    def in_turn(self, erasers: Mapping[str, Any]) -> Iterator[tuple[str, Iterable[Seen]]]:
+        """Each site, with each batch's values there. The caller then adds to `erasers`."""
+        resumes, done = self._can_resume(), 0
+        for name, site in self.found.items():
+            reached = self._blocks_before(site) if resumes else 0
+            yield name, self._advance(site, done, reached)
+            edit, done = editor(name, erasers[name]), reached
+            self.edits += [(place, edit) for place in places(name, site.readers)]
+
+    def edited(self, _: Any, sites: Sequence[str]) -> Iterator[dict[str, Seen]]:
+        """What the readers of these sites get, in a whole pass with all edits on."""
+        where = {name: self.found[name].inputs for name in sites}
+        for index in range(len(self.kept)):
+            batch, _ = self.kept[index]
+            with hooked(self.model, self.edits):
+                values = read(self.model, batch.inputs, [*itertools.chain(*where.values())])
+            found = {}
+            for name, inputs in where.items():
+                found[name], *others = (self.watched.seen(at, values[at], batch) for at in inputs)
+                for place, (_, own) in zip(inputs[1:], others, strict=True):
+                    if not own.flatten().equal(found[name][1].flatten()):
+                        found[place] = self.watched.seen(place, values[place], batch)
+            yield found
+
+    def _blocks_before(self, site: Site) -> int:
+        order = self.watched.survey.order
+        return sum(order[block] < order[site.place] for block in self.blocks)
+
+    def _advance(self, site: Site, done: int, reached: int) -> Iterator[Seen]:
+        for index in range(len(self.kept)):
+            batch, streams = self.kept[index]
+            values, streams = self._resume(batch, streams, site, done, reached)
             if reached > done:
-                kept[index] = batch, stream
-            yield batch, values
+                self.kept[index] = batch, streams
+            yield self.watched.seen(site.place, values, batch)
 
     def _resume(
-        self, batch: Batch, stream: Any, site: Site, changes: Any, done: int, reached: int
-    ) -> tuple[Any, Any]:
-        """A site's values and what left `reached` blocks, from `stream`, which left `done`."""
-        left = [stream]
-
-        def keep(_: Any, __: Any, output: Any) -> None:
-            left.append(moved(output, "cpu"))
-
+        self, batch: Batch, streams: dict[int, Any], site: Site, done: int, reached: int
+    ) -> tuple[Any, dict[int, Any]]:
+        """A site's values, and the streams after `reached` blocks, from those after `done`."""
+        left, skipped = dict(streams), set(self.blocks[:done])
         with contextlib.ExitStack() as stack:
-            if done:
-                ahead = next(self.blocks[done - 1].parameters(), next(self.model.parameters()))
-                stream = moved(stream, ahead.device)
-            for block in self.blocks[:done]:
-                stack.enter_context(_returning(block, stream))
-            stack.enter_context(hooked(self.model, changes))
-            if reached > done:
-                stack.enter_context(self.blocks[reached - 1].register_forward_hook(keep))
-            values = read(self.model, batch.inputs, {site.name: _place(site)})
-        return values[site.name], left[-1]
+            for index, paths in enumerate(self.lists):
+                if behind := [self.modules[path] for path in paths if path in skipped]:
+                    stream = moved(streams[index], next(behind[-1].parameters()).device)
+                    for block in behind:
+                        stack.enter_context(_returning(block, stream))
+                for path in [own for own in paths if own in self.blocks[done:reached]][-1:]:
+
+                    def keep(_: Any, __: Any, output: Any, index: int = index) -> None:
+                        left[index] = moved(output, "cpu")
+
+                    stack.enter_context(self.modules[path].register_forward_hook(keep))
+            # What was edited in the skipped blocks is in the stream that they left.
+            inside = tuple(f"{path}." for path in skipped)
+            active = [
+                own for own in self.edits if not f"{Place.of(own[0]).path}.".startswith(inside)
+            ]
+            stack.enter_context(hooked(self.model, active))
+            return read(self.model, batch.inputs, [site.place])[site.place], left
 
     def _can_resume(self) -> bool:
         """Whether blocks pass nothing on but their output, as tried on the first batch."""
-        last = self.found[self.sites[-1]]
-        if len(self.sites) == 1 or not (count := last.blocks_before[0]):
+        last, batch = self.found[self.sites[-1]], self.watched.first
+        if len(self.sites) == 1 or not (count := self._blocks_before(last)):
             return False
         try:
-            plain, stream = self._resume(self.first, None, last, [], 0, count)
-            resumed, _ = self._resume(self.first, stream, last, [], count, count)
+            plain, streams = self._resume(batch, {}, last, 0, count)
+            resumed, _ = self._resume(batch, streams, last, count, count)
+            pickle.dumps(streams)
             torch.testing.assert_close(resumed, plain, equal_nan=True)
-        except (AssertionError, RuntimeError, LookupError, TypeError, ValueError):
-            warnings.warn(
-                "This model cannot be resumed after a block, so the pass to each site starts from "
-                "the inputs. The result is the same, but slower.",
-                stacklevel=4,
-            )
+        except (AssertionError, AttributeError, RuntimeError, LookupError, TypeError, ValueError):
             return False
         return True
-
-
-def _place(site: Site) -> str:
-    return places(site.name, site.readers)[0]
 
 
 @contextlib.contextmanager
