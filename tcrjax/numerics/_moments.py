@@ -45,10 +45,11 @@ from ._psd import (
     variances,
     whitener,
 )
-from ._regression import Regression, doubt_of
+from ._regression import SLIGHT_DOUBT, Regression, doubt_of
 
 ROWS_AT_ONCE = 2048
 PICKED_ROWS, FEW_PICKED_ROWS = 512, 16  # in float32, and in float64
+NEARLY_DEPENDENT = 1e4  # a column's variance inflation factor
 
 
 class Moments(eqx.Module):
@@ -146,12 +147,15 @@ class Moments(eqx.Module):
         least = self.noise()
         root = whitener(self.covariance, least)
         doubted = doubted_variance(self.covariance, root, self.cross, least)
+        # Float32's sums can leave a constant mix of columns just enough variance to pass for real.
+        inflation = ((root**2).sum(axis=1) * xp.diag(self.covariance)).max(initial=0)
+        suspect = xp.where(inflation > NEARLY_DEPENDENT, 2 * SLIGHT_DOUBT, 0).astype(root.dtype)
         return Regression(
             self.cross,
             solve_psd(self.covariance, self.cross, root=root),
             xp.diag(self.covariance),
             self.concept_variance,
-            doubt_of(doubted, self.concept_variance),
+            xp.maximum(doubt_of(doubted, self.concept_variance), suspect),
             rank_of(root, xp.diag(self.covariance)),
         )
 

@@ -54,6 +54,15 @@ def test_the_constant_sum_of_one_hot_columns_holds_no_trace(method, standardised
     assert standardised or max(rounded) > 0.03
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_nor_does_a_constant_sum_that_float32_does_not_show_as_one(seed):
+    random = np.random.default_rng(seed)
+    rows = np.float32(random.normal(size=(4000, 16)) + np.outer(CONCEPT, random.normal(size=16)))
+    rows[:, :3] = np.eye(3)[random.integers(0, 2, 4000) + CONCEPT]
+    eraser = tcr.erasers.leace(rows, CONCEPT)
+    assert eraser.stages[0].rest is not None and read(eraser(rows)) < 0.015
+
+
 @pytest.mark.parametrize("method", [tcr.erasers.leace, tcr.erasers.sal])
 def test_the_matrix_leaves_no_trace_in_float32_rows(method):
     eraser = method(DENSE, CONCEPT)
