@@ -50,6 +50,12 @@ def room_for_compiled_code():
 
 
 @pytest.fixture(autouse=True)
+def seeded_secrets(monkeypatch):
+    """Each new secret still differs, but a verdict near its limit does not vary between runs."""
+    monkeypatch.setattr("secrets.token_bytes", np.random.default_rng(0).bytes)
+
+
+@pytest.fixture(autouse=True)
 def example_names(request, doctest_namespace):
     if isinstance(getattr(request.node, "dtest", None), doctest.DocTest):
         doctest_namespace.update(correlated()._asdict(), jax=jax, jnp=jnp, np=np, tcr=tcr)
