@@ -148,6 +148,7 @@ def time_command(name, data, folder):
         ratio = f"{audited / made:.2f} times that `erase`"
         print_row("`tcrjax audit` of that guard", f"{audited:.1f}", "", ratio)
     else:
+        print_row("`tcrjax erase`", f"{run('auto', name, file, *COLUMNS, *out)[1]:.1f}", "", "")
         words = name, file, *COLUMNS, "--method", "leace", *out
         (first, cold), (again, warm) = run(name, *words), run(name, *words)
         ratio = f"{cold / warm:.2f} times warm"

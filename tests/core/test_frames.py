@@ -204,7 +204,7 @@ def test_the_columns_that_carry_a_concept_are_named_and_no_others():
 def test_a_named_series_is_printed_by_its_name_and_keeps_its_key():
     found = tcr.fit("leace", FRAME, pd.Series(CONCEPT, name="gender"), task=TASK, split=SPLIT)
     card = found.scorecard
-    assert str(card).startswith("gender: ") and "Columns that carried gender" in str(card)
+    assert str(card).startswith("gender is ") and "Columns that carried gender" in str(card)
     assert card.verdicts == {"concept": card.verdicts["gender"]}
     assert found.eraser.encoding.inputs == list("abcd")
 

@@ -128,13 +128,6 @@ def test_skipping_masks_a_concept_and_leaves_out_rows_that_are_of_no_use():
     assert "3 of 'concept', 2 of 'other', 1 of 'task', 1 of 'split'" in " ".join(found.notes)
 
 
-def test_rows_in_both_train_and_test_are_counted():
-    features = ROWS.features.copy()
-    features[-7:] = features[:7]
-    assert load(CLEAN | {"features": features}).notes[-1].startswith("7 of 50 test rows have")
-    assert "same features" not in " ".join(load(CLEAN).notes)
-
-
 def test_pickles_are_never_loaded_and_stand_in_no_ones_way(tmp_path):
     np.savez(tmp_path / "rows.npz", features=ROWS.features, names=np.array([{}] * 200))
     table = read_table(tmp_path / "rows.npz")

@@ -26,7 +26,7 @@ def test_the_bound_covers_the_true_leakage_and_counts_each_source_once():
     # The cut is halfway, so one class errs with probability Φ(-0.75) and the other with Φ(-3).
     assert 0.225 < found.bounds["concept"] < 0.29
     assert found.scorecard.leakage["concept"] < found.bounds["concept"]
-    assert str(found).startswith("Proved, with probability 95%")
+    assert f"no attacker of any kind reads more than {found.bounds['concept']:.1%}" in str(found)
     grouped = tcr.fit(
         "cells", features, concept, task=task, split=split, source=np.arange(len(task)) % 200
     )

@@ -68,7 +68,7 @@ def test_labels_are_read_as_in_the_fit_or_refused(fit):
 def test_nothing_scores_them_as_if_they_took_no_label():
     split = correlated().split
     found = tcr.fit("oracle-leace", FEATURES, CONCEPT, split=split)
-    assert str(found).startswith("This eraser was given each row's true concept")
+    assert "given each row's true concept" in str(found).splitlines()[0]
     with pytest.raises(ValueError, match="cannot be ranked"):
         tcr.compare(["leace", "qleace"], FEATURES, CONCEPT, split=split)
     with pytest.raises(ValueError, match="needs each row's concept"):

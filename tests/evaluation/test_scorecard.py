@@ -243,6 +243,16 @@ def test_held_out_rows_that_the_eraser_saw_are_left_out_or_noticed():
         assert any("fitted on those too" in text for text in warnings) == noticed
 
 
+def test_test_rows_that_copy_a_train_row_are_counted_and_not_scored():
+    features, concept, _ = draw(400)
+    split = np.repeat([0, 2], 200)
+    assert tcr.scorecard(features, features, concept, split=split).findings["concept"].rows == 200
+    features[-8:], concept[-8:] = features[:8], concept[:8]
+    card = tcr.scorecard(features, features, concept, split=split)
+    assert card.findings["concept"].rows == 192
+    assert "4% of the held-out rows share a source or a copy" in " ".join(card.warnings)
+
+
 def test_the_cells_of_a_coarse_table_are_not_copies():
     random = np.random.default_rng(0)
     table = random.integers(0, 2, (2000, 3))
