@@ -48,7 +48,10 @@ def numpy_view(transform: Any) -> Any:
 def apply_on_host(transform: Any, rows: np.ndarray) -> np.ndarray:
     """The edit of a matrix of rows, in their type."""
     if transform.portable:
-        size, view = max(ENTRIES_AT_ONCE // rows.shape[1], FEWEST_ROWS), numpy_view(transform)
+        view = numpy_view(transform)
+        # On its way a row may be wider than it came, as with a column for each of many classes.
+        widest = max(rows.shape[1], 1, *(n for own in jax.tree.leaves(view) for n in np.shape(own)))
+        size = max(ENTRIES_AT_ONCE // widest, FEWEST_ROWS)
 
         def edit(run: Any) -> Any:
             with using_numpy():

@@ -241,6 +241,7 @@ def _judgement(card: Scorecard, within: str | None, auto: bool) -> Judgement:
         min(own.attacker_rows for own in found),
         card.met,
         auto,
+        plain(card.retained),
     )
 
 

@@ -15,6 +15,7 @@ class Judgement:
         test_rows, attacker_rows: the labelled rows that scored the attackers, and that taught them.
         met: whether every verdict is "removed" and the result is of use.
         budgeted: whether the method was "auto", which undertakes to meet the limit.
+        retained: the share of the variance that the edit keeps, if it could be measured.
 
     >>> tcr.fit("leace", features, concept, split=split).eraser.judgement.met
     False
@@ -29,6 +30,7 @@ class Judgement:
     attacker_rows: int
     met: bool
     budgeted: bool
+    retained: float | None = None
 
     @property
     def miss(self) -> str | None:

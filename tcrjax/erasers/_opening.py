@@ -43,7 +43,7 @@ def _done(found: Any, columns: str) -> str:
         line = f"The budget of {100 * found.scorecard.limit:g}% leakage is {outcome} by {method}"
         line += columns
     if found.eraser.has_secret:
-        line += ", which adds noise that only the eraser can undo, so keep it secret"
+        line += ", which adds noise (keep the eraser secret, since it can take that noise off)"
     if found.eraser.needs_label:
         line += ", which is given each row's true concept, also on test rows"
     if found.drew_split:

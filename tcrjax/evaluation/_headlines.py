@@ -47,7 +47,8 @@ def _gone(card: Summary, name: str, within: str | None) -> str:
         f"{name} is {'only ' if found['verdict'] == 'reduced' else ''}{found['verdict'].upper()}:"
     )
     if after["value"] is None:
-        line += f" it does not vary{f' within any class of {within}' if within else ''}"
+        line += " on the held-out rows it does not vary"
+        line += f" within any class of {within}" if within else ""
     else:
         line += f" beyond {within}," if within else ""
         line += (
@@ -57,7 +58,7 @@ def _gone(card: Summary, name: str, within: str | None) -> str:
             f"{_hotspots(after)}"
         )
     if within and found["task_reveals"] is not None:
-        line += f", and {within} itself reveals {found['task_reveals']:.0%}"
+        line += f"; {within} itself reveals {found['task_reveals']:.0%}, and that much stays"
     return line
 
 
@@ -75,17 +76,18 @@ def _hotspots(leakage: Summary) -> str:
 def _sure(found: Summary, of: str) -> str:
     after = found["after"]
     if after["value"] is None:
-        return f"no leakage {of}could be measured on the {found['rows']:,} labelled held-out rows"
-    best = f"the best was {ATTACKERS[after['attacker']]}" if after["low"] else "none beat chance"
+        return f"no leakage {of}could be measured (labelled held-out rows: {found['rows']:,})"
+    best = f"the best was {ATTACKERS[after['attacker']]}"
+    best = best if after["low"] else "no attacker clearly beat chance"
     line = (
         f"with 95% confidence the leakage {of}is at most {after['high']:.1%}, for attackers who "
-        f"had {found['attacker_rows']:,} labelled rows and were scored on {found['rows']:,} "
-        f"held-out ones ({best})"
+        f"had {found['attacker_rows']:,} labelled rows, of which {found['rows']:,} were held out "
+        f"to score them ({best})"
     )
     if found["obstacle"] == "rows":
-        line += ", which are too few to tell"
+        line += "; these rows are too few to settle the limit"
         if found["confirmed"]:
-            line += f" but do confirm a limit of {found['confirmed']:.0%}"
+            line += f", but they do confirm a limit of {found['confirmed']:.0%}"
     return line
 
 
@@ -102,7 +104,12 @@ def _cost(card: Summary) -> str:
             f"class gets {card['majority']:.0%}"
         )
         if None not in worst:
-            parts.append(f"its worst group goes from {worst[0]:.0%} to {worst[1]:.0%}")
+            small = card["after"]["balanced"]["small_groups"]
+            parts.append(
+                "with the classes weighted equally, its worst group goes from "
+                f"{worst[0]:.0%} to {worst[1]:.0%}"
+                + (f" (groups that are too small to count: {small})" if small else "")
+            )
     if not parts:
         return "The rows are too few to measure what the edit costs."
     line = "; ".join(parts)

@@ -50,6 +50,7 @@ class Head(NamedTuple):
             If there are not two such groups, the least over all.
         fairness: for each concept that has classes.
         balanced_accuracy: the mean over the task's classes.
+        small_groups: how many combinations `wga` leaves out.
 
     >>> head = tcr.scorecard(features, features, concept, task=task, split=split).after["balanced"]
     >>> head.wga.value <= head.accuracy.value
@@ -60,6 +61,7 @@ class Head(NamedTuple):
     wga: Estimate
     fairness: dict[str, Fairness]
     balanced_accuracy: Estimate
+    small_groups: int
 
 
 def equalised(groups: Codes, weights: Weights) -> Weights:
@@ -132,7 +134,9 @@ def judge_head(
         return Estimate(*np.ravel(_rates(right, 0 * task, 1, weights, sources, Z)).tolist())
 
     right = predicted == task
-    by_group = rates(right, _without_small(combined(task, *(own for own, _ in concepts.values()))))
+    groups = combined(task, *(own for own, _ in concepts.values()))
+    counted = _without_small(groups)
+    by_group, small = rates(right, counted), len(np.unique(groups[counted != groups]))
     fairness = {}
     for name, (codes, count) in concepts.items():
         codes = np.where(_without_small(combined(task, codes)) < 0, -1, codes)
@@ -155,7 +159,8 @@ def judge_head(
             _over(odds, lambda ranges: ranges.max(axis=0)),
         )
     worst = _over(np.transpose(by_group), lambda rates: rates.min(axis=0))
-    return Head(overall(weights * (task >= 0)), worst, fairness, overall(equalised(task, weights)))
+    accuracy, balanced = overall(weights * (task >= 0)), overall(equalised(task, weights))
+    return Head(accuracy, worst, fairness, balanced, small)
 
 
 def _without_small(groups: Codes) -> Codes:

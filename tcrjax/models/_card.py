@@ -29,7 +29,9 @@ def card_path(exported: Path) -> Path:
     return exported.with_name(f"{exported.name}.md")
 
 
-def eraser_card(eraser: Transform, usage: str, trial: Trial, recipe: Recipe | None) -> str:
+def eraser_card(
+    title: str, eraser: Transform, usage: str, trial: Trial, recipe: Recipe | None
+) -> str:
     """`recipe` is that of the encoder which the export includes, or else which must precede it."""
     method = f" by the method {_text(eraser.method)}" if isinstance(eraser, Eraser) else ""
     about = [f"It was fitted{method} with tcrjax, on rows of {eraser.widths[-1]} columns."]
@@ -39,23 +41,22 @@ def eraser_card(eraser: Transform, usage: str, trial: Trial, recipe: Recipe | No
         about.append(f"In order, they are {', '.join(map(_text, eraser.encoding.outputs))}.")
     limits = [
         LIKE_THE_TEST,
-        "It holds for the outputs as they are. Scaling them to length 1, or putting other "
-        "features beside them, was not judged.",
+        "It holds for the outputs as they are. Scaling them to length 1, as cosine similarity "
+        "does, or putting other features beside them, was not judged.",
         KEEP_PRECISION,
     ]
     opening = [SECRET] if holds_secret(eraser) else []
-    return _card(
-        "A concept eraser", [*opening, " ".join(about)], _verdicts(eraser), usage, trial, limits
-    )
+    return _card(title, [*opening, " ".join(about)], _verdicts(eraser), usage, trial, limits)
 
 
 def scrubbed_card(summary: Mapping[str, Any], rows: Sequence[str], usage: str, trial: Trial) -> str:
     """`summary` is that of `tcrjax scrub`, and `rows` say which texts fitted and tested it."""
     concepts = ", ".join(map(_text, summary["concepts"]))
     about = (
-        f"This is {_model(summary['model'])}, from which tcrjax scrubbed {concepts} by the method "
-        f"{_text(summary['method'])}, at {len(summary['sites'])} sites. The edits are in its "
-        "weights."
+        f"This is {_model(summary['model'])}, edited by tcrjax's method {_text(summary['method'])} "
+        f"so that on the fitting texts no linear reader finds {concepts} at "
+        f"{len(summary['sites'])} places inside it. The edits are in its weights. The verdict "
+        "below is on its output."
     )
     limits = [
         "Each edit stops a linear reader on texts like those that fitted it. Later layers can "
@@ -102,10 +103,12 @@ def _verdicts(eraser: Any) -> list[str]:
         lines.append(f"- {_text(name)}: **{verdict}**.{read}")
     beyond = f", beyond what {_text(found.task)} reveals" if found.task else ""
     rows = (
-        f"Attackers learned from {found.attacker_rows:,} labelled rows, and were scored on "
+        f"Attackers had {found.attacker_rows:,} labelled rows, and were scored on "
         f"{found.test_rows:,} that were held out. Leakage is 0% for a guess and 100% for a perfect "
         f'reading{beyond}. "Removed" means that it was shown to be below {percent(found.limit)}.'
     )
+    if found.retained is not None:
+        rows += f" The edit keeps {percent(found.retained)} of the variance."
     return [*miss, "\n".join(lines), rows]
 
 

@@ -133,7 +133,11 @@ def effects_summary(found: Effects) -> dict[str, Any]:
     summary = plain({name: getattr(found, name) for name in (*TITLES, "layers", "predictions")})
     card = found.scorecard and scorecard_summary(found.scorecard)
     lines = headlines(card, None, lambda *_: GUARD_THE_OUTPUT) if card else []
-    lines = [_headline(summary), *(f"At the output, {line}" for line in lines)]
+    lines = [
+        _headline(summary),
+        *([f"At the model's output, {lines[0]}"] if card else []),
+        *lines[1:],
+    ]
     return summary | {"scorecard": card, "headlines": lines}
 
 
@@ -155,8 +159,8 @@ def _headline(summary: dict[str, Any]) -> str:
         own, rank, size = (f"{edit['change']:.1%}" for edit in edits)
         what = f"the held-out output by {own} of its squared length"
     return (
-        f"Scrubbing changes {what}. Random edits give {rank} at the same rank, and {size} at the "
-        "same size."
+        f"Scrubbing changes {what}. Removing as many random directions gives {rank}, and moving "
+        f"each token as far in a random direction gives {size}."
     )
 
 

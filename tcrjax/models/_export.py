@@ -141,7 +141,8 @@ def _program(
     judged = apply_on_host(eraser, rows)
     trial = passed(library, inputs, np.asarray(found), judged, tolerance(eraser))
     usage = f"{USAGE[to]}  # float32, of shape (n, {eraser.widths[-1]})"
-    card_path(path).write_text(eraser_card(eraser, usage, trial, recipe), "utf-8")
+    card = eraser_card("A concept eraser", eraser, usage, trial, recipe)
+    card_path(path).write_text(card, "utf-8")
     return trial
 
 

@@ -108,7 +108,8 @@ def write_encoder(
     usage = f"edited = SentenceTransformer(folder{trust}).encode({recipe.modality}s)"
     if built.prefix:
         usage += "  # which adds the prefix"
-    card = eraser_card(eraser, usage, trial, dataclasses.replace(built, max_tokens=limit))
+    built = dataclasses.replace(built, max_tokens=limit)
+    card = eraser_card("An encoder with a concept eraser", eraser, usage, trial, built)
     (folder / FOLDER_CARD).write_text(card, "utf-8")
     return trial
 

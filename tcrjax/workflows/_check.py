@@ -74,28 +74,33 @@ def check(
 
 def _judge_the_whole_file(summary: dict[str, Any]) -> None:
     """What is passed on is the file, so its unjudged columns overrule its features' verdict."""
-    others, overruled = summary["unjudged"], []
-    held = set(map(folded, others))
+    others, overruled, mends = summary["unjudged"], [], {}
+    held, file = set(map(folded, others)), summary["edited"]
+    clean = set(summary["verdicts"].values()) == {"removed"}
     for name, own in summary["verdicts"].items():
         if shown := [part for part in name.split(" & ") if folded(part) in held]:
-            verdict = "not removed"
-            why, mend = f"holds {listed(shown)} itself", "write the file without that"
+            verdict, why = "not removed", f"holds {listed(shown)} itself"
+            mend = f"write the file without {listed(shown)}"
         elif others and own == "removed":
             verdict = "not measurable"
             why = f"also holds {listed(others)}, which no attacker was given"
             mend = (
-                "write the file without them, name a key with --on and a task with --task, or have "
-                "them attacked too with --edited-features '*'"
+                "write the file without those columns, name a key with --on and a task with "
+                "--task, or have them attacked too with --edited-features '*'"
             )
         else:
             continue
         summary["verdicts"][name] = summary["scorecard"]["findings"][name]["verdict"] = verdict
         overruled.append(
-            f'{name} is {verdict.upper()}: the verdict on the edited features alone is "{own}", '
-            f"but {summary['edited']} {why}"
+            f"{name} is {verdict.upper()}: {file} {why}, and the verdict on its features alone is "
+            f'"{own}"'
         )
+        mends[mend] = None
+    if overruled:
+        # Features that leak by themselves still need their own mend.
+        rest = "." if clean else f"; then {summary['headlines'][-1].removeprefix('Next, ')}"
         summary["headlines"][0] = "; ".join(overruled) + "."
-        summary["headlines"][-1] = f"Next, {mend}."
+        summary["headlines"][-1] = f"Next, {'; '.join(mends)}{rest}"
 
 
 def _edited_features(

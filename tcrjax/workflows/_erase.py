@@ -8,7 +8,7 @@ from typing import Any
 
 from tcrjax import erasers, report
 from tcrjax.core import plain
-from tcrjax.data import ERASER_FILE, Features, Table, serialise, stored_recipe
+from tcrjax.data import ERASER_FILE, Features, Table, listed, serialise, stored_recipe
 from tcrjax.evaluation import Dataset, group_warnings, panel_figures, verdict_fields
 
 from ._dataset import about
@@ -82,4 +82,4 @@ def _columns_used(data: Dataset, table: Table | None) -> str:
     known = {*names.columns, *data.concepts, names.task, names.given, names.split, names.source}
     if table is None or len(names.columns) == 1 or set(table.columns) <= {*known, table.key}:
         return ""
-    return f" on {len(names.columns)} of the {len(table.columns)} columns"
+    return f" on {len(names.columns)} of the {len(table.columns)} columns ({listed(names.columns)})"

@@ -6,7 +6,7 @@ from typing import Any
 
 from tcrjax import models
 from tcrjax.data import Encoding, Table, listed, load, read_notes, stored_recipe
-from tcrjax.erasers import Recipe, check_leakage
+from tcrjax.erasers import Recipe, check_leakage, holds_secret
 from tcrjax.models._card import FOLDER_CARD, card_path
 from tcrjax.models._sentences import SENTENCES
 
@@ -62,6 +62,8 @@ def export(
     )
 
     notes, named = [*leaks, str(trial)], eraser.encoding
+    if holds_secret(eraser):
+        notes.append("It holds the secret of the eraser's noise, so pass on only its outputs.")
     if to != SENTENCES:
         notes.append(f"It takes rows of width {eraser.widths[-1]}.")
         if named and named.has_text:

@@ -220,13 +220,19 @@ def test_rounding_brings_the_concept_back_in_no_format(run, text_model, erased, 
 
     text_model("BertModel", TEXT)
     erased()
-    random = np.random.default_rng(1)
-    concept, direction = random.integers(0, 2, 4000), random.normal(size=16)
-    shift = np.outer(concept - 0.5, 18 * direction / np.linalg.norm(direction))
-    rows = np.float32(random.normal(size=(4000, 16)) + shift)
-    if one_hot:  # whose constant sum shows the least trace of the concept
-        rows[:, :3] = np.eye(3)[random.integers(0, 2, 4000) + concept]
-    eraser = dataclasses.replace(tcr.erasers.leace(rows, concept), recipe=tcr.load("e").recipe)
+    # What one float32 matrix leaks is a matter of luck, so take rows on which it does leak.
+    for seed in range(1, 20):
+        random = np.random.default_rng(seed)
+        concept, direction = random.integers(0, 2, 4000), random.normal(size=16)
+        shift = np.outer(concept - 0.5, 18 * direction / np.linalg.norm(direction))
+        rows = np.float32(random.normal(size=(4000, 16)) + shift)
+        if one_hot:  # whose constant sum shows the least trace of the concept
+            rows[:, :3] = np.eye(3)[random.integers(0, 2, 4000) + concept]
+        eraser = tcr.erasers.leace(rows, concept)
+        merged = rows @ np.float32(eraser.matrix) + np.float32(eraser.bias)
+        if whitened_reading(merged, concept) > 0.05:
+            break
+    eraser = dataclasses.replace(eraser, recipe=tcr.load("e").recipe)
     for to in ("onnx", "torch", "sentence-transformers"):
         tcr.models.export(eraser, to, to)
     tensor, layers = torch.tensor(rows), list(served("sentence-transformers"))[2:]
@@ -239,7 +245,6 @@ def test_rounding_brings_the_concept_back_in_no_format(run, text_model, erased, 
         torch.nn.Sequential(*layers)({"sentence_embedding": tensor})["sentence_embedding"],
     ]:
         assert whitened_reading(np.asarray(found), concept) < 0.01
-    merged = rows @ np.float32(eraser.matrix) + np.float32(eraser.bias)
     assert whitened_reading(merged, concept) > 0.05
 
 
@@ -248,14 +253,16 @@ def test_rounding_brings_the_concept_back_in_no_format(run, text_model, erased, 
 def test_a_program_is_tried_and_gets_a_card(run, monkeypatch, to):
     rows = np.load("rows.npz")
     eraser = tcr.erasers.leace(rows["features"], rows["concept"])
-    judgement = Judgement(("<b>sex",), ("reduced",), (0.25,), "job", 0.1, 40, 160, False, True)
+    judgement = Judgement(
+        ("<b>sex",), ("reduced",), (0.25,), "job", 0.1, 40, 160, False, True, 0.05
+    )
     tcr.save("e/eraser.safetensors", dataclasses.replace(eraser, judgement=judgement))
     line = f"e --to {to} --out x --accept-leakage"
     assert "200 of the user's rows" in run(f"export {line} --sample rows.npz").out
     card = Path("x.md").read_text()
     for fact in ("\\<b\\>sex': **reduced**", "25.0%", "160 labelled", "on 40 that", "missed its"):
         assert fact in card
-    assert "key" not in card
+    assert "key" not in card and "keeps 5.0% of the variance" in card
     Path("x").unlink()
     assert "x.md already exists" in refusal(run, line)
 

@@ -158,6 +158,9 @@ def test_check_says_removed_only_of_a_file_that_holds_nothing_unjudged(run):
         metrics = json.loads(Path("tcrjax-check/metrics.json").read_bytes())
         assert metrics["verdicts"]["concept"] == verdict
         assert metrics["scorecard"]["findings"]["concept"]["verdict"] == verdict
+    # Dropping the concept's column is not enough if the features leak too.
+    last = run(f"{line.replace('x.npz', 'rows.npz')} --overwrite").out.splitlines()[4]
+    assert last.startswith("Next, write the file without concept; then ")
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ PUBLIC_NOISE = Path(__file__).parent.parent / "data/format-2/blur.safetensors"
 def judged(verdict, budgeted, eraser=None):
     eraser = eraser or tcr.erasers.leace(TABLE[NAMES], ROWS.concept)
     record = ("sex",), (verdict,), (0.2,), None, 0.1, 50, 150, verdict == "removed", budgeted
-    return dataclasses.replace(eraser, judgement=tcr.erasers.Judgement(*record))
+    return dataclasses.replace(eraser, judgement=tcr.erasers.Judgement(*record, 0.5))
 
 
 def noisy():

@@ -18,6 +18,7 @@ SETTINGS = {
     "grid": 2,
     "bank": 40,
     "tcr_beta": 4,
+    "topkd_beta": 1e5,  # a RipsNet of one epoch hardly tells two batches apart
     "rips_clouds": 1,
     "rips_epochs": 1,
 }

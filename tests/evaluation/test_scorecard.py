@@ -253,6 +253,16 @@ def test_test_rows_that_copy_a_train_row_are_counted_and_not_scored():
     assert "4% of the held-out rows share a source or a copy" in " ".join(card.warnings)
 
 
+def test_the_first_screen_says_when_small_groups_are_left_out():
+    features, concept, task = draw(400, tasks=2)
+    split = np.repeat([0, 2], 200)
+    card = tcr.scorecard(features, features, concept, task=task, split=split)
+    assert "too small to count" not in str(card)
+    concept = np.where(np.arange(400) % 10, task, 1 - task)
+    card = tcr.scorecard(features, features, concept, task=task, split=split)
+    assert card.after["balanced"].small_groups == 2 and "too small to count: 2" in str(card)
+
+
 def test_the_cells_of_a_coarse_table_are_not_copies():
     random = np.random.default_rng(0)
     table = random.integers(0, 2, (2000, 3))
