@@ -74,7 +74,7 @@ def check(
 
 def _judge_the_whole_file(summary: dict[str, Any]) -> None:
     """What is passed on is the file, so its unjudged columns overrule its features' verdict."""
-    others, overruled, mends = summary["unjudged"], [], {}
+    others, overruled, mends = summary["unjudged"], [], []
     held, file = set(map(folded, others)), summary["edited"]
     clean = set(summary["verdicts"].values()) == {"removed"}
     for name, own in summary["verdicts"].items():
@@ -95,12 +95,12 @@ def _judge_the_whole_file(summary: dict[str, Any]) -> None:
             f"{name} is {verdict.upper()}: {file} {why}, and the verdict on its features alone is "
             f'"{own}"'
         )
-        mends[mend] = None
+        mends.append(mend)
     if overruled:
         # Features that leak by themselves still need their own mend.
         rest = "." if clean else f"; then {summary['headlines'][-1].removeprefix('Next, ')}"
         summary["headlines"][0] = "; ".join(overruled) + "."
-        summary["headlines"][-1] = f"Next, {'; '.join(mends)}{rest}"
+        summary["headlines"][-1] = f"Next, {'; '.join(dict.fromkeys(mends))}{rest}"
 
 
 def _edited_features(
