@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import tcrjax as tcr
+from tcrjax.attackers import _attackers
 from tcrjax.cli._cache import compile_quickly
 from tcrjax.core._compile import OLDER_GENERATOR, _eagerly_with, make_room
-from tcrjax.evaluation import _attackers
 from tests.rows import correlated, tiny_model
 
 

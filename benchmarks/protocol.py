@@ -6,9 +6,11 @@ import sys
 import numpy as np
 
 from tcrjax.core import plain
-from tcrjax.erasers import CATALOGUE, plan_for, quiet
-from tcrjax.erasers._search import Search, edited_rows
-from tcrjax.evaluation import as_dataset, evaluate_rows, leakage_utility_curve, paper_figures
+from tcrjax.datasets import as_dataset
+from tcrjax.erasers import CATALOGUE
+from tcrjax.evaluation import evaluate_rows, leakage_utility_curve, paper_figures
+from tcrjax.search import plan_for, quiet
+from tcrjax.search._search import Search, edited_rows
 
 LIMIT = 0.1
 BASELINES = ["inlp", "leace", "rlace", "splince", "leopard", "kram", "obliviator"]

@@ -23,7 +23,6 @@ from .concepts import RateDistortion as RateDistortion
 from .concepts import Score as Score
 from .concepts import bootstrap as bootstrap
 from .concepts import describe as describe
-from .core import Encoding as Encoding
 from .core import Labels as Labels
 from .core import Status as Status
 from .core import labels as labels
@@ -43,11 +42,12 @@ from .editing import match as match
 from .editing import mlp as mlp
 from .editing import preserve as preserve
 from .editing import set_score as set_score
-from .erasers import compare as compare
-from .erasers import fit as fit
-from .evaluation import Scorecard as Scorecard
-from .evaluation import scorecard as scorecard
+from .frames import Encoding as Encoding
+from .judging import Scorecard as Scorecard
+from .judging import scorecard as scorecard
 from .numerics import Moments as Moments
 from .numerics import moments as moments
+from .search import compare as compare
+from .search import fit as fit
 
 __version__: str

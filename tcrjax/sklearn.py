@@ -11,8 +11,9 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from tcrjax import erasers
-from tcrjax.core import Encoding, check_aligned, from_frame, is_frame
-from tcrjax.evaluation import titled_summary
+from tcrjax.core import check_aligned
+from tcrjax.frames import Encoding, from_frame, is_frame
+from tcrjax.wording import titled_summary
 
 __all__ = ["ConceptEraser"]
 
@@ -155,6 +156,8 @@ def _within_budget(features: Any, concept: Any, **arguments: Any) -> erasers.Era
     if not found.met:
         card = found.scorecard
         keep = "fit it with `tcr.fit`"
-        lines = erasers.opening(found, titled_summary(card), card.within_text, lambda missed: keep)
+        lines = erasers.first_screen(
+            found, titled_summary(card), card.within_text, lambda missed: keep
+        )
         raise ValueError(" ".join(lines))
     return found.eraser

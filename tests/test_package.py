@@ -18,11 +18,16 @@ from tests.rows import correlated
 
 LAYERS = [
     {"core"},
+    {"frames", "wording"},
     {"numerics", "topology"},
-    {"concepts"},
-    {"editing", "evaluation"},
+    {"concepts", "datasets"},
+    {"editing", "attackers"},
+    {"judging", "translation"},
+    {"evaluation"},
     {"erasers", "transfer"},
-    {"audit", "distill", "models"},
+    {"audit", "distill", "pretrained", "search"},
+    {"exporting"},
+    {"models"},
     {"data", "report"},
     {"workflows", "sklearn"},
     {"cli"},
@@ -89,6 +94,23 @@ def test_packages_import_only_from_earlier_layers():
 )
 def test_an_import_up_or_sideways_is_noticed(source):
     assert imports_out_of_order("evaluation", source)
+
+
+def private_imports(package, source):
+    """The private files of other packages that this source imports."""
+    nodes = [own for own in ast.walk(ast.parse(source)) if isinstance(own, ast.ImportFrom)]
+    paths = [f"{own.module}.{alias.name}".split(".") for own in nodes for alias in own.names]
+    ours = [path for path in paths if path[0] == "tcrjax" and path[1] != package]
+    return [path for path in ours if any(part[0] == "_" and part[1] != "_" for part in path)]
+
+
+def test_no_package_imports_a_private_file_of_another():
+    for source in ("from tcrjax.core._labels import encode", "from tcrjax.core import _labels"):
+        assert private_imports("data", source) and not private_imports("core", source)
+    root = Path(tcr.__file__).parent
+    for path in root.rglob("*.py"):
+        package = path.relative_to(root).parts[0]
+        assert not private_imports(package, path.read_text("utf-8")), path
 
 
 def undefined_names(source):

@@ -3,12 +3,19 @@
 from ._count import Count, erasure_count, population_erasure
 from ._dimensions import Dimensions, dimensions
 from ._envelope import Envelope, expected_residual_auroc, residual_envelope
-from ._equivariance import Equivariance, equivariance
+from ._equivariance import (
+    Equivariance,
+    changes_table,
+    coordinates_verdict,
+    equivariance,
+    equivariance_summary,
+)
 from ._examine import Examination, examine
-from ._fresh_attacker import Attack, fresh_attacker
+from ._fresh_attacker import Attack, attack_rows, attack_summary, attack_table, fresh_attacker
 from ._maps import random_map, shear
+from ._problem import _judge
 from ._procedure import Procedure
-from ._sweep import ShearSweep, shear_sweep
+from ._sweep import AXES, ShearSweep, shear_sweep, sweep_table
 
 __all__ = [
     "Attack",

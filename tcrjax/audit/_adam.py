@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from tcrjax.attackers import Labelled
 from tcrjax.core import safe_divide
 from tcrjax.editing import linear
-from tcrjax.evaluation import Labelled
 
 from ._procedure import Procedure
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tcrjax.attackers import Labelled
 from tcrjax.core import compiled, lightly_compiled, status_of
-from tcrjax.evaluation import Labelled, linear_scores
+from tcrjax.evaluation import linear_scores
 
 from ._roles import Roles, Rows
 

@@ -8,16 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.core import (
-    Grid,
-    Sample,
-    as_setting,
-    check_count,
-    compiled,
-    require_key,
-    takes_frames,
-    worst,
-)
+from tcrjax.core import Grid, Sample, as_setting, check_count, compiled, require_key, worst
+from tcrjax.frames import takes_frames
 
 from ._float64 import in_float64
 from ._maps import as_exact, as_maps

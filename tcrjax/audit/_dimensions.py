@@ -20,8 +20,8 @@ from tcrjax.core import (
     renamed,
     require_key,
     status_of,
-    takes_frames,
 )
+from tcrjax.frames import takes_frames
 
 from ._float64 import in_float64
 from ._problem import as_labelled, sourced_sample

@@ -12,8 +12,8 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float
 
+from tcrjax.attackers import Z
 from tcrjax.core import Grid, Shown, as_setting, compiled
-from tcrjax.evaluation import Z
 
 from ._attacker import PAPER_C
 

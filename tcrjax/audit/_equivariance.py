@@ -21,9 +21,9 @@ from tcrjax.core import (
     renamed,
     require_key,
     row_identities,
-    takes_frames,
     worst,
 )
+from tcrjax.frames import takes_frames
 
 from ._attacker import PAPER_C, Audit, interval
 from ._float64 import NEGLIGIBLE

@@ -10,18 +10,10 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from tcrjax.core import Grid, Shown, as_features, seed_of, threads
-from tcrjax.erasers import Eraser, Progress, check_options, plan_for, quiet
-from tcrjax.evaluation import (
-    TEST,
-    TRAIN,
-    VAL,
-    Dataset,
-    Scorecard,
-    as_dataset,
-    check_keywords,
-    scorecard,
-    split_codes,
-)
+from tcrjax.datasets import TEST, TRAIN, VAL, Dataset, as_dataset, check_keywords, split_codes
+from tcrjax.erasers import Eraser, check_options
+from tcrjax.judging import Scorecard, scorecard
+from tcrjax.search import Progress, plan_for, quiet
 
 from ._count import Count, erasure_count
 from ._dimensions import Dimensions, dimensions
@@ -121,10 +113,12 @@ def examine(
     task = data.given if conditional and data.given else data.task
     if plan:
         check_options(options or {}, plan)
-        train = data.noting(task=task).part(TRAIN)
+        train = data.with_notes(task=task).part(TRAIN)
         method = functools.partial(plan.function(options or {}), weights=train.weights, key=key)
         eraser = method(train.features, train.concepts, task=train.task)
-        data = data.noting(f"No fitted eraser was given, so {plan.name} was fitted on train rows.")
+        data = data.with_notes(
+            f"No fitted eraser was given, so {plan.name} was fitted on train rows."
+        )
     elif hasattr(eraser, "for_centred"):
         eraser = eraser.for_centred(data.origin)
     elif data.origin is not None:
@@ -132,7 +126,7 @@ def examine(
     edited = eraser(data.features)  # refuses features of another width before any work is done
     name, refit = getattr(eraser, "method", "a saved transform"), _refit(eraser, data)
     if refit is None:
-        data = data.noting(
+        data = data.with_notes(
             f"Equivariance was not tested: {name} cannot be refitted from these rows."
         )
 
@@ -145,7 +139,7 @@ def examine(
         # Compiling and refitting keep one core busy, so the counts and the panel run meanwhile.
         counted = beside.submit(erasure_count, *rows, counting, **shared)
         ranks = beside.submit(dimensions, *rows, **shared)
-        panel = beside.submit(scorecard, data.noting(split=seen), edited, None, **how)
+        panel = beside.submit(scorecard, data.with_notes(split=seen), edited, None, **how)
         progress("attacking with fresh rows", 1, 4)
         attack = fresh_attacker(eraser, *rows, roles=roles, fitted_on=fitted_on, **shared)
         progress("refitting in other coordinates", 2, 4)
@@ -156,7 +150,7 @@ def examine(
         if refit and (mapped is None or mapped.equivariant):
             mapped = equivariance(refit, *rows, maps=maps, **shared)
         elif refit:
-            data = data.noting(
+            data = data.with_notes(
                 f"Each map trains {name} again, so the test ended at the first that changed the "
                 f"edit. With over {USUAL_MAPS} maps, every condition number is tried."
             )
@@ -194,6 +188,6 @@ def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]
             f"on at least {FEWEST_FRESH_ROWS} such rows."
         )
     if not len(attacker):
-        half = data.take(evaluation).noting(task=None).draw(seed, (0.5, 0.5))
+        half = data.take(evaluation).with_notes(task=None).draw(seed, (0.5, 0.5))
         attacker, evaluation = evaluation[half == 0], evaluation[half == 1]
     return {"eraser": seen, "attacker": attacker, "evaluation": evaluation}

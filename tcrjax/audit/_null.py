@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from tcrjax.attackers import Z
 from tcrjax.core import hosted
 from tcrjax.erasers import leace
-from tcrjax.evaluation import Z
 
 from ._attacker import Audit
 from ._envelope import Envelope

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from tcrjax.attackers import Labelled
 from tcrjax.core import (
     Sample,
     as_features,
@@ -21,7 +22,6 @@ from tcrjax.core import (
     shares,
     source_codes,
 )
-from tcrjax.evaluation import Labelled
 from tcrjax.numerics import fit_logistic, whitener
 
 from ._adam import Trainer, adam_trainer

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from tcrjax.attackers import Labelled
 from tcrjax.core import gram_rows, safe_sqrt, shares, standardise
-from tcrjax.evaluation import Labelled
 from tcrjax.numerics import whitener
 
 from ._float64 import NEGLIGIBLE

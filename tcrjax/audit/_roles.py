@@ -20,7 +20,7 @@ from tcrjax.core import (
     source_codes,
     spread_over,
 )
-from tcrjax.evaluation import draw_split, split_codes, split_units
+from tcrjax.datasets import draw_split, split_codes, split_units
 
 ROLES = ("eraser", "attacker", "evaluation")
 SHARES = (0.4, 0.3, 0.3)

@@ -8,18 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.core import (
-    Grid,
-    Sample,
-    as_setting,
-    check_count,
-    percent,
-    plain,
-    source_codes,
-    sweep,
-    takes_frames,
-)
-from tcrjax.evaluation import Labelled
+from tcrjax.attackers import Labelled
+from tcrjax.core import Grid, Sample, as_setting, check_count, percent, plain, source_codes, sweep
+from tcrjax.frames import takes_frames
 
 from ._adam import schedule_size
 from ._float64 import in_float64

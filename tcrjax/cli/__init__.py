@@ -14,7 +14,7 @@ import tcrjax
 from ._advice import explained, without_flags
 from ._apply import apply
 from ._audit import audit
-from ._cache import compile_quickly, healed, keep_compiled
+from ._cache import compile_quickly, keep_compiled, repaired
 from ._check import check
 from ._compare import compare
 from ._demo import demo
@@ -91,7 +91,7 @@ def _explaining_failure(context: Any) -> Iterator[None]:
         print(f"{kind}: {without_flags(str(message), absent)}", file=sys.stderr)
 
     def warn(message: object, *_: Any, **__: Any) -> None:
-        if not healed(message):
+        if not repaired(message):
             say("Warning", message)
 
     try:

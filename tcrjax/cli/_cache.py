@@ -44,7 +44,7 @@ def _last_used(entry: tuple[os.stat_result, Path]) -> float:
     return max(entry[0].st_atime, entry[0].st_mtime)
 
 
-def healed(warning: object) -> bool:
+def repaired(warning: object) -> bool:
     """If JAX warns of a damaged entry in our folder, delete it: JAX would never replace it."""
     found = UNREADABLE.match(str(warning))
     if not found or os.environ.get("JAX_COMPILATION_CACHE_DIR") != str(_folder()):

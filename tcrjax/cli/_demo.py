@@ -23,6 +23,8 @@ def demo(
     digits = data.striped_digits(copies=COPIES, shifted=SHIFTED)
     columns = workflows.Columns(["stripes"], task="parity", source="image")
     rows = workflows.load_dataset(data.Table(str(out / "digits.npz"), digits), columns, seed)
-    summary = workflows.erase(rows.noting(ABOUT), "auto", workflows.Options(seed), out, progress)
+    summary = workflows.erase(
+        rows.with_notes(ABOUT), "auto", workflows.Options(seed), out, progress
+    )
     data.write_files({out / "digits.npz": data.as_npz(digits)})
     return summary

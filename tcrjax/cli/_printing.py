@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from tcrjax.report import Grid
+    from tcrjax.core import Grid
 
 UNWRAPPED = 10_000
 

@@ -18,9 +18,9 @@ from tcrjax.core import (
     compiled,
     require_key,
     status_of,
-    takes_frames,
     worst,
 )
+from tcrjax.frames import takes_frames
 from tcrjax.numerics import warn_if_imprecise
 from tcrjax.topology import bottleneck
 

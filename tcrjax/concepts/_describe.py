@@ -19,11 +19,11 @@ from tcrjax.core import (
     source_codes,
     status_of,
     stop_gradient,
-    takes_frames,
     xp,
 )
+from tcrjax.frames import takes_frames
 from tcrjax.numerics import (
-    GRAVE_DOUBT,
+    LARGE_ROUNDING_ERROR,
     Moments,
     check_alone,
     from_rows,
@@ -89,7 +89,9 @@ def describe(
         sample = as_sample(features, concepts, weights)
         folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)
         # The least penalty hides about as much as a grave doubt does.
-        return _describe_folds(*padded((resolved(sample, GRAVE_DOUBT), folds)), score, interaction)
+        return _describe_folds(
+            *padded((resolved(sample, LARGE_ROUNDING_ERROR), folds)), score, interaction
+        )
     from_moments = (
         isinstance(score, MSE)
         and isinstance(interaction, Overlap | Interference)
@@ -124,7 +126,7 @@ def resolved_for(score: JointScore, sample: Sample) -> Sample:
 @lightly_compiled
 def _describe_folds(sample: Sample, folds: Any, score: Any, interaction: Interaction) -> TCR:
     measured = measure_held_out(sample.clean(), folds, score.normalize)
-    return _assemble(*measured, sample.layout, score, interaction)
+    return assemble(*measured, sample.layout, score, interaction)
 
 
 def describe_sample(
@@ -143,7 +145,7 @@ def describe_sample(
         (scores, pairs), layout = measure(score, sample, state), sample.layout
     else:
         scores, pairs, layout = measure_given(measure, sample, score, state)
-    return _assemble(scores, pairs, layout, score, interaction), (scores.state, pairs.state)
+    return assemble(scores, pairs, layout, score, interaction), (scores.state, pairs.state)
 
 
 def describe_rows(sample: Sample, score: JointScore, interaction: Interaction) -> TCR:
@@ -164,10 +166,10 @@ def _describe_moments(score: Any, interaction: Interaction, summary: Moments) ->
     scores = score.measure_moments(summary)
     assert scores.explained is not None
     pairs = Measurement(overlap(scores.explained, summary.layout))
-    return _assemble(scores, pairs, summary.layout, score, interaction), scores.doubt
+    return assemble(scores, pairs, summary.layout, score, interaction), scores.doubt
 
 
-def _assemble(
+def assemble(
     measured: Measurement,
     pairs: Measurement,
     layout: Layout,
@@ -186,7 +188,7 @@ def _assemble(
         status_of(
             (scores, interactions),
             measured.converged & pairs.converged,
-            measured.doubt <= GRAVE_DOUBT,
+            measured.doubt <= LARGE_ROUNDING_ERROR,
         ),
         layout.names,
         eqx.filter(score, eqx.is_array, inverse=True),

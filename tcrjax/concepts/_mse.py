@@ -7,7 +7,7 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from tcrjax.core import Layout, Sample, check_weights_count, safe_divide, stop_gradient, xp
-from tcrjax.numerics import Moments, above_rounding, doubt_of, explained_covariance
+from tcrjax.numerics import Moments, above_rounding, explained_covariance, rounding_error_of
 
 from ._score import JointScore, Measurement
 
@@ -43,8 +43,8 @@ class MSE(JointScore):
             sample.layout.ungroup([getattr(group, name)[:, 0] for group in groups])
             for name in ("scores", "variance", "chance")
         )
-        doubt = xp.hstack([group.doubt for group in groups]).max()
-        return Measurement(scores, doubt=doubt, variance=variance, chance=chance)
+        error = xp.hstack([group.doubt for group in groups]).max()
+        return Measurement(scores, doubt=error, variance=variance, chance=chance)
 
     def measure_moments(self, moments: Moments) -> Measurement:
         fit = moments.regression()
@@ -53,7 +53,7 @@ class MSE(JointScore):
         return self._score(
             half + half.T,
             moments.concept_variance,
-            fit.doubt,
+            fit.rounding_error,
             moments.layout,
             moments.count,
             fit.rank,
@@ -61,12 +61,12 @@ class MSE(JointScore):
 
     def _measure_rows(self, sample: Sample) -> Measurement:
         features, columns = sample.gram_pair()
-        explained, (doubted, rank) = explained_covariance(features, columns)
+        explained, (uncertain, rank) = explained_covariance(features, columns)
         variance = (columns**2).sum(axis=0)
         return self._score(
             explained,
             variance,
-            doubt_of(doubted, variance),
+            rounding_error_of(uncertain, variance),
             sample.layout,
             sample.weights.sum(),
             rank,
@@ -76,7 +76,7 @@ class MSE(JointScore):
         self,
         explained: Float[Array, "m m"],
         variance: Float[Array, "m"],
-        doubt: Float[Array, ""] | float,
+        error: Float[Array, ""] | float,
         layout: Layout,
         count: Float[Array, ""],
         rank: Any,
@@ -85,7 +85,7 @@ class MSE(JointScore):
         gained = xp.where(gained > total, total, gained)
         chance = xp.minimum(rank / xp.maximum(count - 1, 1), 1) * xp.ones_like(total)
         plain = Measurement(
-            gained, explained=explained, doubt=doubt, variance=total, chance=stop_gradient(chance)
+            gained, explained=explained, doubt=error, variance=total, chance=stop_gradient(chance)
         )
         return self.rescaled(plain)
 

@@ -3,8 +3,8 @@
 Only the names that `tcrjax` exports at its top level are public.
 """
 
+from ._atomic import Private, replacing, write_files
 from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
-from ._column import Column, holds_text, no_feature
 from ._compile import (
     Status,
     closed_form,
@@ -18,9 +18,7 @@ from ._compile import (
     status_of,
     worst,
 )
-from ._concepts import Concept, Concepts, Layout, as_concepts, indicated, join
-from ._encoding import Encoding, few, from_frame, is_frame, learn_encoding
-from ._frames import check_aligned, takes_frames
+from ._concepts import Concept, Concepts, Layout, as_concepts, indicated
 from ._groups import in_groups
 from ._host import (
     epsilon,
@@ -35,6 +33,7 @@ from ._host import (
     using_numpy,
     xp,
 )
+from ._indexes import check_aligned
 from ._inputs import (
     as_array,
     as_features,
@@ -55,16 +54,28 @@ from ._inputs import (
     spread_over,
     widen,
 )
-from ._labels import AmbiguousLabelError, Labels, MissingLabelError, encode, labels
-from ._limits import MOST_CLASSES, check_width
+from ._labels import PADDING, AmbiguousLabelError, Kind, Labels, encode, labels
+from ._limits import MOST_ATTACKED_CLASSES, MOST_CLASSES, check_width
 from ._origin import FARTHEST, Origin, is_wide, jitter, less, origin_of
 from ._renamed import alias, renamed
 from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_rows, as_sample, checked_concepts, closely_padded, padded
-from ._shown import Shown, result_text
+from ._shown import Shown
 from ._sources import equal_rows, row_identities, source_codes, with_copies
+from ._staging import staging
 from ._sweep import sweep
-from ._text import Grid, fields, percent, plain, settings_text
+from ._text import Grid, fields, percent, plain, rounded_up, settings_text
 from ._threads import threads
 from ._warn import warn
-from ._words import CellError, class_key, folded, is_gap, is_number, shown, unfloated
+from ._words import (
+    ANSWERS,
+    MISSING_TEXT,
+    NUMBER,
+    CellError,
+    class_key,
+    folded,
+    is_gap,
+    is_number,
+    shown,
+    unfloated,
+)

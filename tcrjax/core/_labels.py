@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
 from ._compile import is_traced
-from ._frames import index_of
+from ._indexes import index_of
 from ._inputs import as_array, as_numbers, check_count, first_row
 from ._limits import check_classes
 from ._origin import origin_of

@@ -1,6 +1,7 @@
 """Sizes past which a call would run for hours or exhaust memory, and so is refused at once."""
 
 MOST_COLUMNS = 16_384
+MOST_ATTACKED_CLASSES = 200  # of one concept, since each takes a column for every row
 MOST_CLASSES = 10_000
 
 

@@ -47,3 +47,9 @@ def plain(value: Any) -> Any:
 
 def fields(result: Any, *names: str) -> dict[str, Any]:
     return plain({name: getattr(result, name) for name in names})
+
+
+def rounded_up(count: float) -> int:
+    """A count of rows as it is printed, with two digits."""
+    step = 10 ** max(len(str(math.ceil(count))) - 2, 0)
+    return math.ceil(count / step) * step

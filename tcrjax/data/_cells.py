@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tcrjax.core import CellError, as_array, as_numbers, shown
-from tcrjax.core._words import NUMBER
+from tcrjax.core import NUMBER, CellError, as_array, as_numbers, shown
 
 Cells = Any  # a NumPy or an Arrow array
 TRUTHS = "false", "true"

@@ -7,16 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcrjax.core import (
-    CellError,
-    Column,
-    Encoding,
-    folded,
-    holds_text,
-    is_number,
-    learn_encoding,
-    no_feature,
-)
+from tcrjax.core import CellError, folded, is_number
+from tcrjax.frames import Column, Encoding, holds_text, learn_encoding, no_feature
 
 from ._cells import Cells, as_matrix, holds_vectors
 from ._names import listed, matching, unnumbered

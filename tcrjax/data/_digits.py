@@ -3,7 +3,7 @@
 import numpy as np
 
 from tcrjax.core import check_count
-from tcrjax.evaluation import SPLITS
+from tcrjax.datasets import SPLITS
 
 SHARES = (0.6, 0.15, 0.25)
 

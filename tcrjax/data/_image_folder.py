@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tcrjax.evaluation import split_codes
+from tcrjax.datasets import split_codes
 
 from ._table import Table
 

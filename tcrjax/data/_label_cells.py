@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from tcrjax.core import (
+    ANSWERS,
+    MISSING_TEXT,
     MOST_CLASSES,
+    PADDING,
     AmbiguousLabelError,
     CellError,
+    Kind,
     Labels,
     encode,
     folded,
@@ -16,8 +20,6 @@ from tcrjax.core import (
     is_number,
     shown,
 )
-from tcrjax.core._labels import PADDING, Kind
-from tcrjax.core._words import ANSWERS, MISSING_TEXT
 
 from ._cells import as_matrix
 

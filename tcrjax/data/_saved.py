@@ -17,7 +17,7 @@ import safetensors
 import safetensors.numpy
 
 import tcrjax
-from tcrjax.core import Column, Encoding
+from tcrjax.core import Private, write_files
 from tcrjax.editing import (
     MLP,
     Affine,
@@ -32,10 +32,9 @@ from tcrjax.editing import (
     Transform,
 )
 from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle, Recipe, holds_secret
+from tcrjax.frames import Column, Encoding
 from tcrjax.models import Scrubber
 from tcrjax.transfer import Dictionary
-
-from ._atomic import Private, write_files
 
 FORMAT = 3
 HEADER = "tcrjax"

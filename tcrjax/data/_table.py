@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import CellError, Encoding, Labels, as_numbers, folded, origin_of
-from tcrjax.core._labels import Kind
+from tcrjax.core import CellError, Kind, Labels, as_numbers, folded, origin_of
+from tcrjax.frames import Encoding
 
 from ._cells import as_matrix, as_numpy, as_texts, as_values, holds_vectors
 from ._label_cells import as_labels, check_gaps, tidy

@@ -13,11 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from tcrjax.core import Encoding
-from tcrjax.core._words import NUMBER
+from tcrjax.core import NUMBER, replacing
 from tcrjax.erasers import Recipe
+from tcrjax.frames import Encoding
 
-from ._atomic import replacing
 from ._cells import is_text, plain_arrow
 from ._recipes import METADATA_KEY, checksum, recipe_file, recipe_text
 from ._stored import Batch

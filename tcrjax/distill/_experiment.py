@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from tcrjax.concepts import MSE, TCR, describe
-from tcrjax.evaluation import draw_split
+from tcrjax.datasets import draw_split
 from tcrjax.transfer import Dictionary, discover, recoverability
 
 from ._images import augmented_batches, crops

@@ -3,7 +3,6 @@
 from ._apply import apply_on_host, numpy_view
 from ._edit import Fit, check_optimizer, edit
 from ._lossy import Cells, Noise, NoisyLinear
-from ._noise import noise_source
 from ._scaling import common_units, input_scale
 from ._targets import Target, disentangle, entangle, erase, loss, match, preserve, set_score
 from ._transforms import (

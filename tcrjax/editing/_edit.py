@@ -25,7 +25,6 @@ from tcrjax.concepts import (
     scored_sample,
 )
 from tcrjax.core import (
-    Encoding,
     Grid,
     Origin,
     Sample,
@@ -38,9 +37,9 @@ from tcrjax.core import (
     lightly_compiled,
     require_key,
     status_of,
-    takes_frames,
     worst,
 )
+from tcrjax.frames import Encoding, takes_frames
 from tcrjax.numerics import batch_drawer, warn_if_imprecise
 
 from ._noise import noise_source

@@ -14,13 +14,11 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tcrjax.core import (
-    Encoding,
     Origin,
     as_numbers,
     as_rows,
     check_count,
     check_finite,
-    from_frame,
     is_traced,
     is_wide,
     less,
@@ -28,6 +26,7 @@ from tcrjax.core import (
     require_key,
     xp,
 )
+from tcrjax.frames import Encoding, from_frame
 from tcrjax.numerics import random_layer, random_layers, relu_network
 
 from ._apply import apply_compiled, apply_on_host, runs_on_host, serve

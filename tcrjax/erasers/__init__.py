@@ -1,10 +1,13 @@
 """Erasers behind one signature, their catalogue, and `fit`. An eraser enters it by its import."""
 
+from ._blur import Channels
 from ._blur import blur as blur
 from ._catalogue import (
     AUTO,
     CATALOGUE,
     Method,
+    Options,
+    Plan,
     catalogue_table,
     catalogued,
     check_options,
@@ -12,11 +15,13 @@ from ._catalogue import (
     plan_of,
 )
 from ._cells import cells as cells
+from ._cells import quantiser
+from ._clusters import SmallCells
 from ._clusters import clusters as clusters
-from ._compare import compare
 from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
-from ._fit import Erasure, fit
+from ._erasure import Erasure, first_screen, provisos
+from ._inlp import _held_out
 from ._inlp import inlp as inlp
 from ._judgement import Judgement
 from ._kernel_stage import KernelStage
@@ -24,21 +29,22 @@ from ._kram import kram as kram
 from ._labelled import Oracle
 from ._leace import leace as leace
 from ._leopard import leopard as leopard
+from ._network import USUAL_BATCH
 from ._obliviator import obliviator as obliviator
-from ._opening import opening, provisos
 from ._oracle import oracle_leace as oracle_leace
 from ._oracle import qleace as qleace
 from ._pca import pca
 from ._recipe import Recipe
-from ._release import check_leakage, check_secret, holds_secret
+from ._release import check_leakage, check_secret, holds_secret, parts
 from ._rlace import rlace as rlace
 from ._rounds import first_rounds
 from ._sal import sal as sal
-from ._search import Progress, plan_for, quiet
+from ._secret_noise import Secret, as_secret, neighbour_distances
 from ._splince import splince as splince
 from ._tcr_dis import tcr_dis as tcr_dis
 from ._tcr_era import tcr_era as tcr_era
 from ._tcr_guard import tcr_guard as tcr_guard
+from ._white import whitened
 
 __all__ = [
     "CATALOGUE",

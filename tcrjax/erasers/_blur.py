@@ -12,7 +12,7 @@ from tcrjax.editing import Affine, NoisyLinear
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
 from ._secret_noise import Secret, as_secret, column_frequencies, noise_weights
-from ._white import Matrix, White, class_numbers, leading, whitened
+from ._white import Matrix, Whitened, class_numbers, leading, whitened
 
 RATE_WEIGHT = 0.003  # of the information let through, beside the classes' differences
 BORROWED = 200  # rows that a concept class lends from all task classes to each
@@ -79,7 +79,7 @@ def blur(
 class Channels:
     """What the erasers of all strengths share, for one set of rows."""
 
-    def __init__(self, white: White, max_keep: int = MAX_KEEP, customised: bool = False) -> None:
+    def __init__(self, white: Whitened, max_keep: int = MAX_KEEP, customised: bool = False) -> None:
         self.white = white
         self.settings = {"max_keep": max_keep}
         self.settings |= {"customised": True} if customised else {}
@@ -149,7 +149,7 @@ def best_channel(
     return passed.astype(float), np.array(history)
 
 
-def _contrasts(white: White, axes: Matrix) -> Iterator[Matrix]:
+def _contrasts(white: Whitened, axes: Matrix) -> Iterator[Matrix]:
     """How each concept class's covariance departs from the others', in each task class."""
     rows, weights, concepts = (
         white.sample.features @ axes,
@@ -177,7 +177,7 @@ def _contrasts(white: White, axes: Matrix) -> Iterator[Matrix]:
             yield from 2 * np.sqrt(share) * (present - present.mean(axis=0))
 
 
-def _shifts(white: White, axes: Matrix) -> Matrix:
+def _shifts(white: Whitened, axes: Matrix) -> Matrix:
     """The scatter of the means of each continuous concept's quarters, which LEACE does not join."""
     sample, scatter = white.sample, np.zeros((axes.shape[1],) * 2)
     for index in (index for index, own in enumerate(sample.layout) if own.classes is None):

@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tcrjax.core import renamed, takes_frames
-from tcrjax.evaluation import AUTO_ADVICE
+from tcrjax.core import renamed
+from tcrjax.frames import takes_frames
+from tcrjax.wording import AUTO_ADVICE
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = dict[str, Any]

@@ -10,7 +10,7 @@ from tcrjax.editing import Cells
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
-from ._white import Matrix, White, class_means, class_numbers, whitened
+from ._white import Matrix, Whitened, class_means, class_numbers, whitened
 
 FEWEST_ROWS = 5  # in a cell, whose centre would otherwise give a row away
 
@@ -57,7 +57,7 @@ def cells(
     return quantiser(whitened("cells", features, concept, task, given, weights, None), levels)
 
 
-def quantiser(white: White, levels: int) -> Eraser:
+def quantiser(white: Whitened, levels: int) -> Eraser:
     if len(white.task.layout) > 1 or white.task.layout[0].classes is None:
         raise ValueError(
             "`cells` needs `task` to be one label with classes. Bin continuous values, or combine "

@@ -11,7 +11,7 @@ from tcrjax.editing import Cells
 from ._catalogue import catalogued
 from ._cells import nearest_cells
 from ._eraser import Eraser, make_eraser
-from ._white import Matrix, White, class_means, class_numbers, leading, whitened
+from ._white import Matrix, Whitened, class_means, class_numbers, leading, whitened
 
 MOST_CELLS, ROWS_PER_CELL = 256, 20  # before any are merged
 MOST_TASK_CLASSES, MOST_CONCEPT_CLASSES = 9, 17
@@ -65,7 +65,7 @@ def clusters(
 class SmallCells:
     """What the erasers of all strengths share, for one set of rows."""
 
-    def __init__(self, white: White, customised: bool = False) -> None:
+    def __init__(self, white: Whitened, customised: bool = False) -> None:
         worth, axes = leading(white.worth)
         metric = axes * np.sqrt(np.maximum(worth, 0))
         rows, shares = white.rows @ metric, white.sample.weights / white.sample.weights.sum()
@@ -136,7 +136,7 @@ def _bisected(rows: Matrix, shares: Float[np.ndarray, "n"]) -> Int[np.ndarray, "
     return codes
 
 
-def _concept_beyond_task(white: White) -> Matrix:
+def _concept_beyond_task(white: Whitened) -> Matrix:
     """A column for each task class and concept class: its indicator, less its share there."""
     weights, concepts = white.sample.weights, white.sample.concepts
     by_class = white.given is not None and white.given.layout[0].classes

@@ -20,7 +20,6 @@ from tcrjax.core import (
     as_features,
     as_sample,
     check_aligned,
-    few,
     hosted,
     is_traced,
     precise,
@@ -43,14 +42,15 @@ from tcrjax.editing import (
     joined,
     numpy_view,
 )
-from tcrjax.numerics import GRAVE_DOUBT, labels_only, lazy_features, on_disk
+from tcrjax.frames import few
+from tcrjax.numerics import LARGE_ROUNDING_ERROR, labels_only, lazy_features, on_disk
+from tcrjax.translation import to_torch, usable_with_tensors
 
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
 from ._judgement import Judgement
 from ._labelled import Oracle, apply_labelled
 from ._recipe import Recipe
-from ._torch import to_torch, usable_with_tensors
 
 
 class Eraser(Shown, Transform):
@@ -283,13 +283,17 @@ def make_eraser(
     stages: Sequence[Transform],
     history: Array | None = None,
     *,
-    doubt: Any = 0.0,
+    rounding_error: Any = 0.0,
     **settings: Any,
 ) -> Eraser:
-    """An eraser whose status says whether its parameters are finite, and free of `doubt_of`."""
+    """An eraser whose status says whether its parameters are finite and precise."""
     values = {name: xp.asarray(value) for name, value in settings.items()}
     return Eraser(
-        tuple(stages), values, history, status_of(stages, resolved=doubt <= GRAVE_DOUBT), method
+        tuple(stages),
+        values,
+        history,
+        status_of(stages, resolved=rounding_error <= LARGE_ROUNDING_ERROR),
+        method,
     )
 
 

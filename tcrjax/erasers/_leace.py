@@ -212,7 +212,9 @@ def _from_moments(
     dependent = moments.has_dependent_columns(fit.rank)
     exact = on_host() and bool(dependent)
     eraser = _fitted(moments.mean, fit, pooling, blocks, removal, exact, **restraint)
-    return eraser, xp.where(dependent, 1, fit.doubt)  # their edit needs float64's digits too
+    return eraser, xp.where(
+        dependent, 1, fit.rounding_error
+    )  # their edit needs float64's digits too
 
 
 def _fitted(
@@ -225,10 +227,10 @@ def _fitted(
     **restraint: Any,
 ) -> Eraser:
     settings: Any = {} if pooling is None else {"given": True, "pooled": pooling}
-    doubt = fit.doubt
+    rounding_error = fit.rounding_error
     if blocks is not None:
         fit, settings["pooled"] = supported(fit, blocks, pooling == "as supported")
     read, write, survives = removal(fit, **restraint)
     stage = Projection(mean, read, write, survives.astype(mean.dtype))
     stage = stage.keeping_digits() if exact else stage
-    return make_eraser("leace", [stage], doubt=doubt, **settings, **restraint)
+    return make_eraser("leace", [stage], rounding_error=rounding_error, **settings, **restraint)

@@ -28,7 +28,7 @@ from tcrjax.core import (
     standardise,
 )
 from tcrjax.editing import Affine, Scale, linear
-from tcrjax.evaluation import Judge
+from tcrjax.judging import Judge
 from tcrjax.numerics import descend, fourier_features, row_drawer
 
 from ._catalogue import catalogued

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from tcrjax.core import check_count, closed_form, stop_gradient, takes_frames, xp
+from tcrjax.core import check_count, closed_form, stop_gradient, xp
 from tcrjax.editing import Affine, Scale
+from tcrjax.frames import takes_frames
 from tcrjax.numerics import Moments, check_alone, moments, principal_axes
 
 from ._eraser import Eraser, make_eraser

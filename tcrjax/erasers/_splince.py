@@ -142,7 +142,7 @@ def _fit(
     return make_eraser(
         "splince",
         [stage.keeping_digits() if exact else stage],
-        doubt=xp.maximum(fit.doubt, task_fit.doubt),
+        rounding_error=xp.maximum(fit.rounding_error, task_fit.rounding_error),
     ), sine
 
 

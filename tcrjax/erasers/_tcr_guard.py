@@ -178,8 +178,10 @@ def _fit(
     settings |= {"batch_size": batch_size} if batch_size != BATCH_SIZE else {}
     settings |= {"max_keep": max_keep} if max_keep != MAX_KEEP else {}
     settings |= {"unconditional": True} if tasks is None else {}
-    doubt = linear.status == Status.IMPRECISE.value
-    return make_eraser("tcr-guard", stages, history, doubt=doubt, steps=steps, **settings)
+    rounding_error = linear.status == Status.IMPRECISE.value
+    return make_eraser(
+        "tcr-guard", stages, history, rounding_error=rounding_error, steps=steps, **settings
+    )
 
 
 def _orthonormal(columns: Float[Array, "d k"], kept: Array) -> Float[Array, "d k"]:

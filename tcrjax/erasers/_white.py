@@ -32,7 +32,7 @@ TASK_WEIGHT = 0.5  # of its best direction, where all the variance counts 1
 Matrix = Float[np.ndarray, "a b"]
 
 
-class White(NamedTuple):
+class Whitened(NamedTuple):
     """The fitting rows of positive weight.
 
     Attributes:
@@ -86,7 +86,7 @@ def whitened(
     weights: Any,
     units: Any,
     after_leace: bool = True,
-) -> White:
+) -> Whitened:
     """`given` is the task by default. `units` is what counts as 1 in each column."""
     if is_traced(features, concept, task, given, weights):
         raise ValueError(f"`{caller}` is fitted on the host. Call it outside `jit` and `vmap`.")
@@ -117,7 +117,7 @@ def whitened(
     sizes = np.hypot(spread, np.average(sample.features, 0, sample.weights))
     # LEACE carries each column's rounding into the others.
     sizes = np.maximum(sizes, np.sqrt(sizes**2 @ np.asarray(linear.matrix, float) ** 2))
-    return White(linear, sizes * scale.factor, scale, *rest)
+    return Whitened(linear, sizes * scale.factor, scale, *rest)
 
 
 @hosted

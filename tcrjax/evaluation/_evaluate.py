@@ -11,6 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from tcrjax.attackers import (
+    Tally,
+    labelled,
+    labelled_splits,
+    least_squares_probe,
+    logistic_probe,
+    standardised,
+    tally,
+)
 from tcrjax.core import (
     Grid,
     Layout,
@@ -23,17 +32,15 @@ from tcrjax.core import (
     plain,
     require_key,
     status_of,
-    takes_frames,
     xp,
 )
+from tcrjax.datasets import Splits, as_splits
+from tcrjax.frames import takes_frames
+from tcrjax.judging import retained
 from tcrjax.numerics import resolved_alike
+from tcrjax.wording import negative_note
 
-from ._counts import Tally, tally
 from ._fresh import FreshLeakage, attack
-from ._probes import labelled, labelled_splits, least_squares_probe, logistic_probe, standardised
-from ._similarity import retained
-from ._splits import Splits, as_splits
-from ._text import negative_note
 
 MOST_GROUPS = 100_000
 

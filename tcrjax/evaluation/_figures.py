@@ -6,17 +6,14 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from tcrjax.attackers import RARE
 from tcrjax.core import plain
+from tcrjax.datasets import SPLITS, TEST, TRAIN, Dataset, class_codes
+from tcrjax.judging import Scorecard, equalised, linear_cka
+from tcrjax.wording import scorecard_summary
 
-from ._dataset import TEST, TRAIN, Dataset, class_codes
 from ._evaluate import Evaluation, Metrics, evaluate
-from ._scorecard import Scorecard
-from ._similarity import linear_cka
-from ._splits import SPLITS
 from ._stronger import conditional_leakage, mlp_leakage
-from ._text import scorecard_summary
-from ._trial import RARE
-from ._utility import equalised
 
 TINY_GROUP = 30
 MOST_LISTED = 4

@@ -6,6 +6,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from tcrjax.attackers import (
+    SCHEDULE,
+    Labelled,
+    Tally,
+    Z,
+    labelled,
+    network_scores,
+    new_network,
+    some_rows,
+    tally,
+)
 from tcrjax.core import (
     Sample,
     as_features,
@@ -16,14 +27,10 @@ from tcrjax.core import (
     require_key,
     safe_divide,
     standardise,
-    takes_frames,
 )
+from tcrjax.datasets import labelled_sample
+from tcrjax.frames import takes_frames
 from tcrjax.numerics import fit_logistic, logits, ridge_regression, row_drawer
-
-from ._counts import Tally, Z, tally
-from ._network import SCHEDULE, network_scores, new_network
-from ._probes import Labelled, labelled, some_rows
-from ._splits import labelled_sample
 
 
 class FreshLeakage(NamedTuple):

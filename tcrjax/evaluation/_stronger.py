@@ -8,28 +8,23 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import (
-    as_setting,
-    check_count,
-    lightly_compiled,
-    promptly_compiled,
-    require_key,
-    takes_frames,
-)
-
-from ._counts import Tally
-from ._network import Network, new_network, train_network
-from ._probes import (
+from tcrjax.attackers import (
     Labelled,
+    Network,
+    Tally,
     class_balanced,
     explained_share,
     labelled_splits,
     logistic_probe,
+    new_network,
     some_rows,
     standardised,
     standardised_targets,
+    train_network,
 )
-from ._splits import Splits, as_splits
+from tcrjax.core import as_setting, check_count, lightly_compiled, promptly_compiled, require_key
+from tcrjax.datasets import Splits, as_splits
+from tcrjax.frames import takes_frames
 
 BATCH = 256
 

@@ -3,12 +3,12 @@
 PyTorch and Flax are imported only when a model of theirs is passed.
 """
 
-from ._effects import Effect, Effects, effects, effects_summary, effects_table, layers_table
-from ._export import FORMATS, export
+from ._effects import TITLES, Effect, Effects, effects, effects_summary, effects_table, layers_table
 from ._scrub import scrub
 from ._scrubber import Scrubber
-from ._texts import TextBatches
+from ._texts import TextBatches, is_chat
 from ._trace import Trace, trace, trace_summary, trace_table
+from ._whole_model import WholeModel
 
 __all__ = [
     "Effect",

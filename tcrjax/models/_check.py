@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tcrjax.erasers import Eraser, Progress
+from tcrjax.erasers import Eraser
+from tcrjax.search import Progress
 
 from ._batches import Rows, Seen, for_tokens, rows_at
 from ._tally import Tally, take

@@ -7,8 +7,9 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from tcrjax.core import Grid, Shown, plain, seed_of
-from tcrjax.erasers import Progress, quiet
-from tcrjax.evaluation import Scorecard, headlines, scorecard, scorecard_summary
+from tcrjax.judging import Scorecard, scorecard
+from tcrjax.search import Progress, quiet
+from tcrjax.wording import headlines, scorecard_summary
 
 from ._batches import is_torch
 from ._outputs import compare_outputs, last_states

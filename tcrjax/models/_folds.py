@@ -8,10 +8,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float, Int
 
-from tcrjax.concepts import MSE, TCR, Measurement, Overlap
-from tcrjax.concepts._describe import _assemble
-from tcrjax.concepts._held_out import PENALTIES
-from tcrjax.concepts._interactions import overlap
+from tcrjax.concepts import MSE, PENALTIES, TCR, Measurement, Overlap, assemble, overlap
 from tcrjax.core import Layout, closed_form
 from tcrjax.numerics import Moments
 
@@ -46,7 +43,7 @@ def describe_folds(tallies: Sequence[Tally]) -> TCR:
 @closed_form
 def _record(scores: Any, explained: Any, layout: Layout) -> TCR:
     pairs = Measurement(overlap(explained, layout))
-    return _assemble(Measurement(scores), pairs, layout, MSE(), Overlap())
+    return assemble(Measurement(scores), pairs, layout, MSE(), Overlap())
 
 
 def _probe(name: str, folds: Sequence[Moments | None]) -> tuple[float, list[np.ndarray], Any]:

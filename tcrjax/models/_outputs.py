@@ -7,9 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from tcrjax.core import Labels, encode, spread_over
-from tcrjax.core._labels import PADDING
-from tcrjax.erasers import Progress
+from tcrjax.core import PADDING, Labels, encode, spread_over
+from tcrjax.search import Progress
 
 from ._batches import Batch, Documents, for_tokens, on_host, tokens_at
 from ._scrubber import Scrubber

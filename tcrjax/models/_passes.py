@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ._batches import each_batch, is_torch
-from ._jax import JaxOutputs, JaxPasses
+from ._jax._outputs import JaxOutputs
+from ._jax._passes import JaxPasses
 
 
 def passes_of(

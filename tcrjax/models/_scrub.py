@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tcrjax.core import check_count
-from tcrjax.erasers import Eraser, Progress, quiet
+from tcrjax.erasers import Eraser
+from tcrjax.search import Progress, quiet
 
 from ._check import SiteTally, check
 from ._passes import count_of, passes_of

@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tcrjax.core import Labels, check_aligned, check_count, encode, is_frame
-from tcrjax.core._labels import PADDING
+from tcrjax.core import PADDING, Labels, check_aligned, check_count, encode
+from tcrjax.frames import is_frame
 
 NO_LABEL = float("nan"), PADDING
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from tcrjax.concepts import TCR
 from tcrjax.core import Grid, Shown, check_count, plain
-from tcrjax.erasers import Progress, quiet
+from tcrjax.search import Progress, quiet
 
 from ._batches import Documents, rows_at
 from ._folds import deal, describe_folds

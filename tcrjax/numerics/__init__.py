@@ -22,22 +22,22 @@ from ._logistic import (
     refit_logistic,
 )
 from ._moments import Moments, check_alone, sample_moments
-from ._psd import gram, inverse_root, principal_axes, rank_of, solve_psd, whitener
+from ._psd import gram, inverse_root, principal_axes, solve_psd, whitener
 from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, rate_needs_pairs
 from ._regression import (
-    GRAVE_DOUBT,
+    LARGE_ROUNDING_ERROR,
     Regression,
     Removal,
     above_rounding,
-    doubt_of,
     explained_covariance,
     leace_removal,
     least_squares,
     regress,
     ridge_regression,
+    rounding_error_of,
     surviving_columns,
 )
 from ._resolve import from_rows, resolved, resolved_alike, warn_if_imprecise
 from ._restraint import restrained_removal, shrinkage_share, shrunk
-from ._streaming import labels_only, lazy_features, moments, on_disk, read_chunks, summarise
+from ._streaming import labels_only, lazy_features, moments, on_disk, summarise
 from ._supported import Blocks, supported, with_members

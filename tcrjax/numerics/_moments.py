@@ -14,7 +14,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from tcrjax.core import (
     FARTHEST,
     Concept,
-    Encoding,
     Layout,
     Origin,
     Sample,
@@ -34,18 +33,19 @@ from tcrjax.core import (
     widen,
     xp,
 )
+from tcrjax.frames import Encoding
 
 from ._psd import (
     cross_product,
-    doubted_variance,
     gram,
     rank_of,
+    rounding_variance,
     solve_psd,
     value_noise,
     variances,
     whitener,
 )
-from ._regression import SLIGHT_DOUBT, Regression, doubt_of
+from ._regression import SMALL_ROUNDING_ERROR, Regression, rounding_error_of
 
 ROWS_AT_ONCE = 2048
 PICKED_ROWS, FEW_PICKED_ROWS = 512, 16  # in float32, and in float64
@@ -146,16 +146,18 @@ class Moments(eqx.Module):
     def regression(self) -> Regression:
         least = self.noise()
         root = whitener(self.covariance, least)
-        doubted = doubted_variance(self.covariance, root, self.cross, least)
+        uncertain = rounding_variance(self.covariance, root, self.cross, least)
         # Float32's sums can leave a constant mix of columns just enough variance to pass for real.
         inflation = ((root**2).sum(axis=1) * xp.diag(self.covariance)).max(initial=0)
-        suspect = xp.where(inflation > NEARLY_DEPENDENT, 2 * SLIGHT_DOUBT, 0).astype(root.dtype)
+        suspect = xp.where(inflation > NEARLY_DEPENDENT, 2 * SMALL_ROUNDING_ERROR, 0).astype(
+            root.dtype
+        )
         return Regression(
             self.cross,
             solve_psd(self.covariance, self.cross, root=root),
             xp.diag(self.covariance),
             self.concept_variance,
-            xp.maximum(doubt_of(doubted, self.concept_variance), suspect),
+            xp.maximum(rounding_error_of(uncertain, self.concept_variance), suspect),
             rank_of(root, xp.diag(self.covariance)),
         )
 

@@ -220,7 +220,7 @@ def solve_psd(
     return jax.lax.custom_linear_solve(apply, right, precise(solve), symmetric=True)
 
 
-def doubted_variance(
+def rounding_variance(
     covariance: Float[Array, "d d"],
     root: Float[Array, "d d"],
     cross: Float[Array, "d m"],

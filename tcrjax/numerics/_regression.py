@@ -8,13 +8,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from tcrjax.core import epsilon, on_host, precise, safe_divide, safe_sqrt, stop_gradient, xp
 
-from ._psd import cross_product, doubted_variance, gram, predictions, rank_of, solve_psd, whitener
+from ._psd import cross_product, gram, predictions, rank_of, rounding_variance, solve_psd, whitener
 
 # Shares of a concept's variance that rounding may have cost. Above the first, rows that are at hand
 # are summed again in float64. Above the second, a result's status is `IMPRECISE`.
-SLIGHT_DOUBT, GRAVE_DOUBT = 1e-4, 1e-2
+SMALL_ROUNDING_ERROR, LARGE_ROUNDING_ERROR = 1e-4, 1e-2
 
-# The `doubted_variance` of each target, and the rank of the features.
+# The `rounding_variance` of each target, and the rank of the features.
 Diagnosis = tuple[Float[Array, "m"], Float[Array, ""]]
 
 
@@ -35,7 +35,7 @@ def _solved(
         covariance, cross, lambda block: cross_product(features, predictions(features, block)), root
     )
     return coefficients, lambda: (
-        doubted_variance(covariance, root, cross),
+        rounding_variance(covariance, root, cross),
         rank_of(root, xp.diag(covariance)),
     )
 
@@ -81,9 +81,11 @@ def above_rounding(explained: Float[Array, "m"], variance: Float[Array, "m"]) ->
     return ~(explained <= (100 * epsilon(explained.dtype)) ** 2 * variance)
 
 
-def doubt_of(doubted: Float[Array, "m"], variance: Float[Array, "m"]) -> Float[Array, ""]:
+def rounding_error_of(
+    uncertain: Float[Array, "m"], variance: Float[Array, "m"]
+) -> Float[Array, ""]:
     """The largest share of a concept column's variance that rounding may have cost."""
-    return stop_gradient(safe_divide(doubted, variance)).max(initial=0)
+    return stop_gradient(safe_divide(uncertain, variance)).max(initial=0)
 
 
 class Regression(NamedTuple):
@@ -93,7 +95,7 @@ class Regression(NamedTuple):
     coefficients: Float[Array, "d m"]
     feature_variance: Float[Array, "d"]
     concept_variance: Float[Array, "m"]
-    doubt: Float[Array, ""] | float = 0.0  # see `doubt_of`
+    rounding_error: Float[Array, ""] | float = 0.0  # see `rounding_error_of`
     rank: Float[Array, ""] | None = None  # of the features, if it is known
 
     def select(self, columns: Array) -> "Regression":
@@ -102,7 +104,7 @@ class Regression(NamedTuple):
             self.coefficients[:, columns],
             self.feature_variance,
             self.concept_variance[columns],
-            self.doubt,
+            self.rounding_error,
         )
 
 
@@ -110,8 +112,11 @@ def regress(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Regr
     """The regression of `gram_rows`."""
     coefficients, diagnose = _solved(features, targets)
     variance = (targets**2).sum(axis=0)
-    cross, doubt = cross_product(features, targets), doubt_of(diagnose()[0], variance)
-    return Regression(cross, coefficients, (features**2).sum(axis=0), variance, doubt)
+    cross, rounding_error = (
+        cross_product(features, targets),
+        rounding_error_of(diagnose()[0], variance),
+    )
+    return Regression(cross, coefficients, (features**2).sum(axis=0), variance, rounding_error)
 
 
 def surviving_columns(

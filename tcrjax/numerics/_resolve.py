@@ -11,7 +11,7 @@ from tcrjax.core import Sample, Status, closed_form, fits_host, hosted, is_trace
 
 from ._moments import Moments, sample_moments
 from ._psd import whitener
-from ._regression import GRAVE_DOUBT, SLIGHT_DOUBT
+from ._regression import LARGE_ROUNDING_ERROR, SMALL_ROUNDING_ERROR
 from ._streaming import on_disk, summarise
 
 T = TypeVar("T")
@@ -21,30 +21,40 @@ NOTABLE, CHANCE = 0.05, 25  # a squared correlation, and what is added to it for
 
 
 def from_rows(solve: Callable[[Moments], tuple[T, ArrayLike]], features: Any, labels: Sample) -> T:
-    """What `solve` makes of the moments of checked rows. It also gives its `doubt_of`.
+    """What `solve` makes of the moments of checked rows. It also gives its rounding error.
 
-    Sums in float32 take half the time, and are repeated in float64 only if they leave a doubt.
+    Sums in float32 take half the time, and are repeated in float64 only if that is large.
     """
-    result, doubt = solve(summary := summarise(features, labels, on_disk(features), checked=True))
-    if is_traced(doubt) or on_disk(features) or not getattr(features, "is_fully_addressable", True):
+    result, rounding_error = solve(
+        summary := summarise(features, labels, on_disk(features), checked=True)
+    )
+    if (
+        is_traced(rounding_error)
+        or on_disk(features)
+        or not getattr(features, "is_fully_addressable", True)
+    ):
         return result
-    if np.asarray(doubt) > SLIGHT_DOUBT or _overlooks(summary, features):
+    if np.asarray(rounding_error) > SMALL_ROUNDING_ERROR or _overlooks(summary, features):
         again = hosted(lambda rows, own: solve(summarise(rows, own, checked=True))[0])
         result = to_jax(again(features, labels))
     return result
 
 
-def resolved(sample: Sample, doubt: float = SLIGHT_DOUBT) -> Sample:
-    """The sample, whitened in float64 if float32 would leave this much doubt of its regression."""
-    return resolved_alike([sample], doubt)[0]
+def resolved(sample: Sample, rounding_error: float = SMALL_ROUNDING_ERROR) -> Sample:
+    """The sample, whitened in float64 if float32 would give its regression this large an error."""
+    return resolved_alike([sample], rounding_error)[0]
 
 
-def resolved_alike(samples: Sequence[Sample], doubt: float = GRAVE_DOUBT) -> Sequence[Sample]:
+def resolved_alike(
+    samples: Sequence[Sample], rounding_error: float = LARGE_ROUNDING_ERROR
+) -> Sequence[Sample]:
     """The first sample `resolved`, and the others in its coordinates. If all is well, `samples`."""
     if not fits_host(samples):
         return samples
     rough = sample_moments(samples[0])
-    if not (float(_doubt(rough)) > doubt or _overlooks(rough, samples[0].features)):
+    if not (
+        float(_rounding_error(rough)) > rounding_error or _overlooks(rough, samples[0].features)
+    ):
         return samples
     summary = sample_moments(samples[0], exact=True)
     return [_whitened(sample, summary) for sample in samples]
@@ -64,8 +74,8 @@ def _overlooks(summary: Moments, features: Any) -> bool:
 
 
 @closed_form
-def _doubt(summary: Moments) -> Any:
-    return summary.regression().doubt
+def _rounding_error(summary: Moments) -> Any:
+    return summary.regression().rounding_error
 
 
 @hosted

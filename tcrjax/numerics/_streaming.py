@@ -24,8 +24,8 @@ from tcrjax.core import (
     is_traced,
     is_wide,
     padded,
-    takes_frames,
 )
+from tcrjax.frames import takes_frames
 
 from ._moments import Moments, sample_moments
 

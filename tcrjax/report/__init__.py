@@ -1,11 +1,9 @@
 """Plots and self-contained HTML reports, drawn from the plain results of a workflow."""
 
-from tcrjax.audit._equivariance import equivariance_summary
-from tcrjax.audit._fresh_attacker import attack_summary, attack_table
-from tcrjax.audit._sweep import sweep_table
-from tcrjax.core import Grid, fields, percent, plain, result_text, settings_text
+from tcrjax.audit import attack_summary, attack_table, equivariance_summary, sweep_table
+from tcrjax.core import fields, plain
 from tcrjax.erasers import comparison_table, verdicts_table
-from tcrjax.evaluation import leakage_table, scorecard_summary, utility_table
+from tcrjax.wording import leakage_table, utility_table
 
 from ._audit import audit_page, sweep_page
 from ._comparison import comparison_page

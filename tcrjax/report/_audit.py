@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tcrjax.audit._equivariance import changes_table
-from tcrjax.audit._fresh_attacker import attack_rows, attack_table
-from tcrjax.audit._sweep import AXES, sweep_table
+from tcrjax.audit import AXES, attack_rows, attack_table, changes_table, sweep_table
 from tcrjax.core import Grid
 
 from ._page import AFTER, BEFORE, INK, drawing, new_figure, render

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tcrjax.concepts import TCR
+from tcrjax.core import Grid, percent
 
 from ._page import as_png, drawing, new_figure, render
-from ._tables import Grid, percent
 from ._topology import merge_tree_figure
 
 TITLES = {

@@ -8,8 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tcrjax.core import Grid
-from tcrjax.models import Trace, effects_table, layers_table, trace_table
-from tcrjax.models._effects import TITLES
+from tcrjax.models import TITLES, Trace, effects_table, layers_table, trace_table
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 from ._scorecard import scorecard_parts

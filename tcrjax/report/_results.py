@@ -7,15 +7,25 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tcrjax.audit import Attack, Count, Dimensions, Envelope, Equivariance, ShearSweep
-from tcrjax.audit._equivariance import equivariance_summary
-from tcrjax.audit._fresh_attacker import attack_rows, attack_summary
+from tcrjax.audit import (
+    Attack,
+    Count,
+    Dimensions,
+    Envelope,
+    Equivariance,
+    ShearSweep,
+    attack_rows,
+    attack_summary,
+    equivariance_summary,
+)
 from tcrjax.concepts import TCR, Bands
 from tcrjax.core import Shown, Status
 from tcrjax.editing import Fit
 from tcrjax.erasers import Comparison, Eraser, Erasure
-from tcrjax.evaluation import Evaluation, Scorecard, titled_summary
+from tcrjax.evaluation import Evaluation
+from tcrjax.judging import Scorecard
 from tcrjax.models import Effects, Trace, effects_summary, trace_summary
+from tcrjax.wording import titled_summary
 
 from ._audit import auroc_figure, coordinates_figure, sweep_figure
 from ._comparison import frontier_figure

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tcrjax.core import Grid, percent
-from tcrjax.evaluation import leakage_table, ranged, utility_table
+from tcrjax.wording import leakage_table, ranged, utility_table
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 

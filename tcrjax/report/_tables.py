@@ -3,7 +3,7 @@
 from typing import Any
 
 from tcrjax.core import Grid, percent, settings_text
-from tcrjax.evaluation import ranged
+from tcrjax.wording import ranged
 
 
 def _with_interval(metrics: dict[str, Any], name: str) -> str:

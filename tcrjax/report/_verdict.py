@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.audit._equivariance import coordinates_verdict
-from tcrjax.audit._sweep import AXES
-from tcrjax.evaluation import remarks
+from tcrjax.audit import AXES, coordinates_verdict
+from tcrjax.wording import remarks
 
 NOT_FAIRNESS = (
     "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "

@@ -20,17 +20,16 @@ from tcrjax.core import (
     check_finite,
     closely_padded,
     compiled,
-    from_frame,
     precise,
     require_key,
     safe_divide,
     safe_sqrt,
     shares,
     status_of,
-    takes_frames,
     widen,
 )
 from tcrjax.editing import Transform
+from tcrjax.frames import from_frame, takes_frames
 from tcrjax.numerics import unit_rows
 
 RELATIVE_ALPHA = 0.1

@@ -13,10 +13,10 @@ from tcrjax.core import (
     centred,
     check_aligned,
     closed_form,
-    from_frame,
     less,
     safe_divide,
 )
+from tcrjax.frames import from_frame
 from tcrjax.numerics import least_squares, resolved_alike
 
 

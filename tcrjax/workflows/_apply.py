@@ -18,10 +18,11 @@ from tcrjax.data import (
     write_rows,
 )
 from tcrjax.erasers import Oracle, check_leakage
+from tcrjax.search import Progress, quiet
 
 from ._columns import features_note
 from ._fitted import erased_concepts, fitted_features
-from ._output import Progress, carried_notes, quiet
+from ._output import carried_notes
 
 
 def apply(

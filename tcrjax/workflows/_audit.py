@@ -10,14 +10,15 @@ import numpy as np
 
 from tcrjax import report
 from tcrjax.audit import examine
-from tcrjax.core import plain
-from tcrjax.data import USUAL, Table, folded, listed, load_eraser, read_notes
-from tcrjax.evaluation import TEST, TRAIN, VAL, Dataset
+from tcrjax.core import folded, plain
+from tcrjax.data import USUAL, Table, listed, load_eraser, read_notes
+from tcrjax.datasets import TEST, TRAIN, VAL, Dataset
+from tcrjax.search import Progress, quiet
 
 from ._columns import Columns, find_concepts
 from ._dataset import about, load_dataset, verdicts
 from ._fitted import erased_concepts, fitted_features
-from ._output import Options, Progress, prepare_folder, quiet, write_outputs
+from ._output import Options, prepare_folder, write_outputs
 from ._provenance import are_its_rows, require_held_out, split_of, with_split
 
 

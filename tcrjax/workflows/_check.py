@@ -9,23 +9,24 @@ import jax
 import numpy as np
 
 from tcrjax import report
-from tcrjax.core import plain, row_identities
+from tcrjax.core import folded, plain, row_identities
 from tcrjax.data import (
     USUAL,
     Features,
     Table,
     check_order,
     choose_features,
-    folded,
     listed,
     matched,
     matching,
 )
-from tcrjax.evaluation import TEST, Dataset, scorecard
+from tcrjax.datasets import TEST, Dataset
+from tcrjax.judging import scorecard
+from tcrjax.search import Progress, quiet
 
 from ._columns import Columns, features_note, require_room
 from ._dataset import about, load_dataset, verdicts
-from ._output import Options, Progress, prepare_folder, quiet, where_the_rest_is, write_outputs
+from ._output import Options, prepare_folder, where_the_rest_is, write_outputs
 from ._provenance import require_held_out
 
 UNSEEN = "Every row is scored, since --unseen says that the eraser saw none."
@@ -50,7 +51,7 @@ def check(
         require_held_out(table, columns.split, "the split.csv that `tcrjax erase` wrote")
     data = load_dataset(table, columns, None if unseen else options.seed)
     if unseen:
-        data = data.noting(UNSEEN, split=np.full(len(data.features), TEST))
+        data = data.with_notes(UNSEEN, split=np.full(len(data.features), TEST))
     rows, note, others = _edited_features(table, data, edited, edited_name, columns.features)
     own, theirs = row_identities(data.features), row_identities(rows[data.places])
     if np.array_equal(np.sort(own), np.sort(theirs)) and (own != theirs).any():
@@ -62,7 +63,7 @@ def check(
     progress("attacking the features", 0, 1)
     key = jax.random.key(options.seed)
     card = scorecard(data, rows, None, key=key, limit=options.limit, score_val=not test_only)
-    summary = about(data.noting(note), options) | verdicts(card, data, "")
+    summary = about(data.with_notes(note), options) | verdicts(card, data, "")
     summary = plain(summary | {"edited": edited.origin, "warnings": card.warnings})
     summary["unjudged"] = others
     _judge_the_whole_file(summary)

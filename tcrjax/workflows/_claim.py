@@ -10,7 +10,7 @@ from typing import NamedTuple
 import filelock
 
 from tcrjax.data import ERASER_FILE, SCRUBBER_FILE, recipe_file
-from tcrjax.models._card import card_path
+from tcrjax.exporting import card_path
 
 from ._output import REPORT_FILE, SPLIT_FILE, prepare_folder, read_finished, write_finished
 

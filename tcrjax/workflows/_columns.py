@@ -16,7 +16,7 @@ from tcrjax.data import (
     listed,
     require_memory,
 )
-from tcrjax.evaluation import SPELLINGS, Dataset, Names, known_rows, split_codes
+from tcrjax.datasets import SPELLINGS, Dataset, Names, known_rows, split_codes
 
 KINDS = "classes", "continuous"
 # The least that a job holds at once, in copies of the features, their covariance and the classes.

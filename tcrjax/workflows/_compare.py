@@ -9,18 +9,11 @@ from typing import Any
 
 import tcrjax
 from tcrjax import erasers, report
-from tcrjax.evaluation import Dataset
+from tcrjax.datasets import Dataset
+from tcrjax.search import Progress, quiet
 
 from ._dataset import about, fingerprint
-from ._output import (
-    Options,
-    Progress,
-    prepare_folder,
-    quiet,
-    read_finished,
-    write_finished,
-    write_outputs,
-)
+from ._output import Options, prepare_folder, read_finished, write_finished, write_outputs
 
 RUN_FORMAT = 3  # a kept run of another is done again
 

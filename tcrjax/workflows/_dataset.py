@@ -8,15 +8,11 @@ import jax
 import numpy as np
 
 from tcrjax.data import Features, Table
+from tcrjax.datasets import Dataset, is_constant
 from tcrjax.erasers import next_method
-from tcrjax.evaluation import (
-    Dataset,
-    Scorecard,
-    headlines,
-    intersect,
-    is_constant,
-    verdict_fields,
-)
+from tcrjax.evaluation import intersect, verdict_fields
+from tcrjax.judging import Scorecard
+from tcrjax.wording import headlines
 
 from ._columns import Columns, read_features, select
 from ._output import Options
@@ -64,11 +60,11 @@ def load_dataset(
     data = select(table, columns, splits=seed is not None, fitted=fitted)
     _check_labels(data)
     for name in (name for name, labels in data.concepts.items() if labels.classes is None):
-        data = data.noting(f"The leakage of {name!r} is R², and it forms no groups.")
+        data = data.with_notes(f"The leakage of {name!r} is R², and it forms no groups.")
     if columns.intersect:
-        data = data.noting(concepts={" & ".join(data.concepts): intersect(data.concepts)})
+        data = data.with_notes(concepts={" & ".join(data.concepts): intersect(data.concepts)})
     notes = [f"The split is read from {data.names.split!r}."] * (data.split is not None)
-    data = data.with_features(read_features(table, data)).noting(*notes)
+    data = data.with_features(read_features(table, data)).with_notes(*notes)
     if seed is not None:
         data = data.for_fitting(seed)
     return data.with_carriers()

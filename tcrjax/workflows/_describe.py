@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from tcrjax import concepts, report
+from tcrjax.core import plain
 from tcrjax.data import Table
-from tcrjax.evaluation import Dataset
+from tcrjax.datasets import Dataset
 from tcrjax.numerics import Moments, moments
-from tcrjax.report import plain
 
 from ._columns import Columns, read_features, select
 from ._output import prepare_folder, write_outputs

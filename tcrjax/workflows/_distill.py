@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from tcrjax import report
-from tcrjax.data import Images, load, read_notes, save, write_files
-from tcrjax.distill import Network, OtherNetworkError, Store, load_torch, network, run
+from tcrjax.core import write_files
+from tcrjax.data import load, read_notes, save
+from tcrjax.distill import Images, Network, OtherNetworkError, Store, load_torch, network, run
+from tcrjax.search import Progress, quiet
 
 from ._dataset import digest
-from ._output import Progress, as_json, prepare_folder, quiet
+from ._output import as_json, prepare_folder
 
 FORMAT = 1
 

@@ -7,20 +7,18 @@ from typing import Any
 import numpy as np
 
 from tcrjax.data import (
-    Encoder,
-    Encoding,
     Table,
     carried_columns,
     image_table,
-    load_encoder,
     open_picture,
     read_table,
     recipe_file,
-    unit_rows,
     write_rows,
 )
+from tcrjax.pretrained import Encoder, Encoding, load_encoder, unit_rows
+from tcrjax.search import Progress, quiet
 
-from ._output import Progress, carried_notes, quiet
+from ._output import carried_notes
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "facebook/dinov2-small"

@@ -9,18 +9,12 @@ from typing import Any
 from tcrjax import erasers, report
 from tcrjax.core import plain
 from tcrjax.data import ERASER_FILE, Features, Table, listed, serialise, stored_recipe
-from tcrjax.evaluation import Dataset, group_warnings, panel_figures, verdict_fields
+from tcrjax.datasets import Dataset
+from tcrjax.evaluation import group_warnings, panel_figures, verdict_fields
+from tcrjax.search import Progress, quiet
 
 from ._dataset import about
-from ._output import (
-    SPLIT_FILE,
-    Options,
-    Progress,
-    prepare_folder,
-    quiet,
-    where_the_rest_is,
-    write_outputs,
-)
+from ._output import SPLIT_FILE, Options, prepare_folder, where_the_rest_is, write_outputs
 from ._provenance import fitting_notes, order_digest, split_file
 
 
@@ -39,7 +33,7 @@ def erase(
     prepare_folder(out)
     split = split_file(data, table)
     found = erasers.fit(method, data, **options.arguments(), details=True, progress=progress)
-    data, card, eraser = data.noting(split=found.split), found.scorecard, found.eraser
+    data, card, eraser = data.with_notes(split=found.split), found.scorecard, found.eraser
     if not (data.encoding and data.encoding.has_text):
         recipe = stored_recipe(Path(data.names.origin), data.names.columns)
         eraser = dataclasses.replace(eraser, recipe=recipe)
@@ -61,7 +55,7 @@ def erase(
         summary["order_digest"] = order_digest(table, features)
     within = data.within_name and repr(data.within_name)
     how = _how_to_use(data, where_the_rest_is(out, card.warnings), out), _columns_used(data, table)
-    summary["headlines"] = erasers.opening(found, summary["scorecard"], within, *how)
+    summary["headlines"] = erasers.first_screen(found, summary["scorecard"], within, *how)
     summary["verdict"] = report.erasure_verdict(summary) + erasers.provisos(found, within)
     page = report.erasure_page(summary, found.described, eraser.history)
     notes = fitting_notes(data, fitted_on_val=found.fitted_on_val)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from tcrjax import models
-from tcrjax.data import Encoding, Table, listed, load, read_notes, stored_recipe
+from tcrjax.data import Table, listed, load, read_notes, stored_recipe
 from tcrjax.erasers import Recipe, check_leakage, holds_secret
-from tcrjax.models._card import FOLDER_CARD, card_path
-from tcrjax.models._sentences import SENTENCES
+from tcrjax.exporting import FOLDER_CARD, SENTENCES, card_path
+from tcrjax.pretrained import Encoding
 
 from ._fitted import fitted_features
 

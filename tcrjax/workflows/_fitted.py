@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from tcrjax.core import Column, Encoding, few, folded
+from tcrjax.core import folded
 from tcrjax.data import USUAL, Features, Table, named_columns, unnumbered
+from tcrjax.frames import Column, Encoding, few
 
 
 def fitted_features(

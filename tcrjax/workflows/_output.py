@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from tcrjax.core import plain
-from tcrjax.data import listed, write_files
-from tcrjax.erasers import Progress as Progress
-from tcrjax.erasers import quiet as quiet
-from tcrjax.evaluation import as_limit
+from tcrjax.core import plain, write_files
+from tcrjax.data import listed
+from tcrjax.datasets import as_limit
+from tcrjax.search import Progress as Progress
+from tcrjax.search import quiet as quiet
 
 REPORT_FILE, SPLIT_FILE = "report.html", "split.csv"
 

@@ -18,7 +18,7 @@ from tcrjax.data import (
     read_notes,
     read_table,
 )
-from tcrjax.evaluation import TRAIN, VAL, Dataset
+from tcrjax.datasets import TRAIN, VAL, Dataset
 
 from ._fitted import fitted_features
 from ._output import SPLIT_FILE

@@ -11,20 +11,13 @@ import jax
 import tcrjax
 from tcrjax import report
 from tcrjax.audit import Procedure, shear_sweep
+from tcrjax.core import plain
 from tcrjax.data import Table
-from tcrjax.report import plain
+from tcrjax.search import Progress, quiet
 
 from ._columns import Columns, read_features, select
 from ._dataset import fingerprint
-from ._output import (
-    Options,
-    Progress,
-    prepare_folder,
-    quiet,
-    read_finished,
-    write_finished,
-    write_outputs,
-)
+from ._output import Options, prepare_folder, read_finished, write_finished, write_outputs
 
 PAPER_SHEARS = (0, 0.25, 0.5, 0.75, 1, 1.25, 2)
 USUAL_CONDITIONS = (1, 3, 10, 100, 1000)

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tcrjax.core import source_codes
-from tcrjax.data import Table, WholeModel, listed, word_labels, word_lists
-from tcrjax.evaluation import TEST, TRAIN, VAL, draw_split
-from tcrjax.models import TextBatches
-from tcrjax.models._texts import is_chat
+from tcrjax.data import Table, listed, word_labels, word_lists
+from tcrjax.datasets import TEST, TRAIN, VAL, draw_split
+from tcrjax.models import TextBatches, WholeModel, is_chat
+from tcrjax.search import Progress
 
 from ._columns import _label_note, _split, find_concepts
-from ._output import Progress
 
 USUAL_TOKENS, CHUNK_ROWS = 256, 2048
 

@@ -5,10 +5,10 @@ from sklearn import covariance
 from sklearn.metrics import roc_auc_score
 
 import tcrjax as tcr
+from tcrjax.attackers import Labelled
 from tcrjax.audit import Procedure, erasure_count
 from tcrjax.audit._metrics import ledoit_wolf, oas
 from tcrjax.audit._problem import sample_problem
-from tcrjax.evaluation import Labelled
 from tests.oracles import logistic
 from tests.rows import correlated
 

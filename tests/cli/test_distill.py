@@ -8,7 +8,7 @@ import pytest
 
 import tcrjax as tcr
 from tcrjax import report, workflows
-from tcrjax.data import Images
+from tcrjax.distill import Images
 from tcrjax.distill._networks import ARCHITECTURES
 from tests.distill.tiny import DATA, SETTINGS, TINY
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from sklearn.neural_network import MLPClassifier
 
 import tcrjax as tcr
-from tcrjax.erasers import _search
+from tcrjax.search import _search
 from tests.oracles import r_squared
 from tests.rows import C, X, correlated, court_records, spread_apart
 

@@ -12,10 +12,10 @@ import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
+from tcrjax.core._staging import staging
 from tcrjax.data import stored_recipe
 from tcrjax.editing import Noise
 from tcrjax.erasers import Judgement, make_eraser
-from tcrjax.models._staging import staging
 from tests.cli.test_encoders import BOTH, T5, TEXT, VISION, pictures, sentence_model
 from tests.disk import contents, files_up_to
 
@@ -268,7 +268,7 @@ def test_a_program_is_tried_and_gets_a_card(run, monkeypatch, to):
 
     # A runtime that gets the eraser wrong.
     other = tcr.erasers.sal(rows["features"], rows["concept"]).to_torch()
-    monkeypatch.setattr("tcrjax.models._export.to_torch", lambda _: other)
+    monkeypatch.setattr("tcrjax.exporting._export.to_torch", lambda _: other)
     assert "512 random rows, it is not what was judged" in refusal(run, f"{line} --overwrite")
 
 

@@ -105,7 +105,7 @@ def test_scrub_writes_a_model_that_transformers_loads(run, language_model):
 
 @pytest.mark.pytorch
 def test_a_model_that_cannot_be_saved_as_judged_replaces_nothing(run, language_model, monkeypatch):
-    from tcrjax.data import WholeModel
+    from tcrjax.models import WholeModel
 
     sentences().to_json("rows.jsonl", orient="records", lines=True)
     line = f"scrub rows.jsonl --model {language_model} --text words --concept tags --no-layers"

@@ -143,7 +143,7 @@ def test_the_demo_replaces_only_what_it_wrote(run, refused, monkeypatch):
         return {"auto": True, "met": options.seed == 0}
 
     monkeypatch.setattr(workflows, "erase", erase)
-    monkeypatch.setattr(workflows, "load_dataset", lambda *_: type("", (), {"noting": str}))
+    monkeypatch.setattr(workflows, "load_dataset", lambda *_: type("", (), {"with_notes": str}))
     assert [run(f"demo --json --seed {seed}").status for seed in (0, 1, 0)] == [0, 1, 0]
     Path("tcrjax-demo/eraser.safetensors").write_text("another eraser")
     refused("demo", "already exists")

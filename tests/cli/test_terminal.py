@@ -9,7 +9,7 @@ import pytest
 from tcrjax.cli import _cache
 from tcrjax.cli._cache import keep_compiled
 from tcrjax.cli._printing import print_table
-from tcrjax.report import Grid
+from tcrjax.core import Grid
 from tests.rows import correlated
 
 

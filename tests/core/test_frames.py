@@ -11,8 +11,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
-from tcrjax.core import Column, Encoding
-from tcrjax.evaluation import as_dataset
+from tcrjax.datasets import as_dataset
+from tcrjax.frames import Column, Encoding
 from tests.oracles import leace_map, r_squared
 from tests.rows import census, correlated
 

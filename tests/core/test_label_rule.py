@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tcrjax as tcr
 from tcrjax.data import read_table
-from tcrjax.evaluation import as_dataset
+from tcrjax.datasets import as_dataset
 from tests.oracles import r_squared
 from tests.rows import correlated
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tcrjax.data import Table, read_table, striped_digits
-from tcrjax.evaluation import draw_split
+from tcrjax.datasets import draw_split
 from tcrjax.workflows import Columns, load_dataset
 from tests.rows import correlated
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tcrjax.data import Images
+from tcrjax.distill import Images
 from tcrjax.distill._networks import Architecture, ResidualBlock
 
 # Two stages and no shortcut layers: as little to compile as all six methods can run on.

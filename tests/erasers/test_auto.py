@@ -9,8 +9,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.neighbors import KNeighborsClassifier
 
 import tcrjax as tcr
-from tcrjax.erasers._forecast import Reading, forecasts, linear_residual
-from tcrjax.evaluation._reading import UNREAD
+from tcrjax.attackers._reading import UNREAD
+from tcrjax.search._forecast import Reading, forecasts, linear_residual
 from tcrjax.sklearn import ConceptEraser
 from tests.erasers.methods import CONCEPT, FEATURES, TASK
 from tests.rows import correlated, spread_apart

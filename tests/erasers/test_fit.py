@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tcrjax as tcr
-from tcrjax.erasers._compare import _usual
-from tcrjax.evaluation import as_dataset
+from tcrjax.datasets import as_dataset
+from tcrjax.search._compare import _usual
 from tests.oracles import leace_map
 from tests.rows import correlated
 

@@ -9,7 +9,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import tcrjax as tcr
-from tcrjax.evaluation import conditional_leakage, evaluate, linear_cka, mlp_leakage, split_codes
+from tcrjax.datasets import split_codes
+from tcrjax.evaluation import conditional_leakage, evaluate, linear_cka, mlp_leakage
 from tests.oracles import logistic
 from tests.rows import correlated, three_classes
 

@@ -11,8 +11,10 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import cross_val_predict
 
 import tcrjax as tcr
-from tcrjax.evaluation import Judge, _judge, _trial
-from tcrjax.evaluation._verdict import decide
+from tcrjax.attackers import _trial
+from tcrjax.audit import _judge
+from tcrjax.judging import Judge
+from tcrjax.judging._verdict import decide
 from tests.rows import correlated
 
 

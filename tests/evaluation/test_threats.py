@@ -7,7 +7,7 @@ from scipy.stats import norm
 from sklearn.dummy import DummyClassifier
 
 import tcrjax as tcr
-from tcrjax.evaluation import _held_out
+from tcrjax.erasers import _held_out
 from tests.evaluation.test_scorecard import draw, finding, panel, shifted
 
 SPLIT = np.repeat(["train", "val", "test"], [1000, 200, 800])

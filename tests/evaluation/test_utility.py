@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import tcrjax as tcr
-from tcrjax.evaluation._utility import judge_head
+from tcrjax.judging._utility import judge_head
 from tests.rows import correlated, three_classes
 
 FEATURES, CONCEPT, TASK, SPLIT = correlated()

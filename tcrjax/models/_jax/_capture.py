@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array
 
-from tcrjax.core._replay import as_traced, called, replay
+from tcrjax.translation import as_traced, called, replay
 
 PREFIX = "tcrjax:"
 Found = list[tuple[str, Array]]

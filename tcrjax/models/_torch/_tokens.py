@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tcrjax.core import Labels
-from tcrjax.core._labels import PADDING
+from tcrjax.core import PADDING, Labels
 from tcrjax.models._batches import Batch, arguments, for_tokens, on_host
 
 from ._hooks import parameters_of, read, unwrapped

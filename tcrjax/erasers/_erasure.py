@@ -1,0 +1,134 @@
+"""The result of `fit`, and the five sentences that sum it up."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Int
+
+from tcrjax.concepts import TCR
+from tcrjax.core import Shown, settings_text
+from tcrjax.datasets import TEST
+from tcrjax.judging import Scorecard
+from tcrjax.wording import findings_text, next_step, titled_summary
+
+from ._catalogue import AUTO, Options, next_method
+from ._eraser import Eraser
+
+LABELS_GIVEN = (
+    "This eraser was given each row's true concept when it was applied, held-out rows included. "
+    "These figures hold only where that label is known, and the edit may itself carry it."
+)
+
+
+class Erasure(Shown):
+    """The result of `fit`.
+
+    Attributes:
+        eraser: the chosen one, with any reduction before it.
+        scorecard: its verdicts and costs, on rows that neither fitted nor chose it.
+        method, settings: its name, and the options that were chosen or fixed. After "auto",
+            they are those of the choice.
+        candidates: wherever there was a choice, each one's settings and validation figures.
+        feasible: whether its linear leakage was within the limit on train and validation rows;
+            `None` for a conditional method. After "auto", whether validation rows led it to
+            expect success.
+        split: 0, 1 or 2 for each row of positive weight, as it served to train, choose or test.
+        paper, described: with `details`, the TCR paper's figures "before" and "after", and the TCR
+            of the train rows at each stage.
+        notes: what was decided on the caller's behalf.
+        auto, drew_split: whether the method was "auto", and whether the split was drawn.
+        fitted_on_val: whether some validation rows fitted it, as the train rows were too few.
+        bounds: for an eraser that ends in cells, by concept, a leakage beyond the task that no
+            attacker exceeds, with probability 95%. See `tcr.evaluation.certify`.
+
+    >>> found = tcr.fit("leace-given", features, concept, task=task, split=split)
+    >>> found.eraser.conditional, found.met, found.candidates
+    (True, False, ())
+    """
+
+    eraser: Eraser
+    scorecard: Scorecard
+    method: str
+    settings: Options
+    candidates: tuple[dict[str, Any], ...]
+    feasible: bool | None
+    chosen_on_val: bool
+    split: Int[np.ndarray, "n"]
+    paper: dict[str, Any]
+    described: dict[str, TCR]
+    notes: tuple[str, ...]
+    auto: bool = False
+    drew_split: bool = False
+    fitted_on_val: bool = False
+    bounds: dict[str, float] = eqx.field(default_factory=dict)
+    _unstacked = "split", 1
+
+    @property
+    def met(self) -> bool:
+        """Whether the scorecard says "removed" of every concept, and the result is of use."""
+        return self.scorecard.met
+
+    def _text(self) -> list[Any]:
+        within = self.scorecard.within_text
+        lines = first_screen(self, titled_summary(self.scorecard), within)
+        return [*lines, *provisos(self, within), "", "`.scorecard` and `.notes` have the rest."]
+
+    def _drawn(self) -> Scorecard:
+        return self.scorecard
+
+
+def first_screen(
+    found: Any,
+    card: dict[str, Any],
+    within: str | None,
+    use: Callable[[bool], str] = lambda missed: "call `.eraser` on your rows",
+    columns: str = "",
+) -> list[str]:
+    """What an `Erasure` did, whether the concept is gone, how surely, the cost, and what next.
+
+    `card` is its scorecard's summary. `use` says how to apply an eraser that missed its budget or
+    did not, and `columns` what it was fitted on.
+    """
+    advice = functools.partial(next_method, AUTO if found.auto else found.method)
+    mend = next_step(card, advice, (found.split == TEST).mean() if found.drew_split else 1.0)
+    step = use(False)
+    if mend is not None:
+        step = f"{mend}; or to use the eraser as it is, {use(found.auto)}"
+    return [_done(found, columns), *findings_text(card, within), f"Next, {step}."]
+
+
+def _done(found: Any, columns: str) -> str:
+    method = found.method + (f" ({settings_text(found.settings)})" if found.settings else "")
+    line = f"Fitted {method}{columns}"
+    if found.auto:
+        outcome = "MET" if found.met else "NOT MET"
+        line = f"The budget of {100 * found.scorecard.limit:g}% leakage is {outcome} by {method}"
+        line += columns
+    if found.eraser.has_secret:
+        line += ", which adds noise (keep the eraser secret, since it can take that noise off)"
+    if found.eraser.needs_label:
+        line += ", which is given each row's true concept, also on test rows"
+    if found.drew_split:
+        line += (
+            f"; a split was drawn, with {(found.split == TEST).mean():.0%} of the rows to test it"
+        )
+    return f"{line}."
+
+
+def provisos(found: Any, within: str | None) -> list[str]:
+    """What else a reader of an `Erasure` should know: that labels were given, and any bound."""
+    lines = [LABELS_GIVEN] if found.eraser.needs_label else []
+    for name, bound in found.bounds.items():
+        line = (
+            f"With probability 95%, no attacker of any kind reads more than {bound:.1%} of "
+            f"{found.scorecard.title or name}{f' beyond {within}' if within else ''} from one "
+            "output, on rows drawn like the held-out ones."
+        )
+        reveals = found.scorecard.findings[name].task_reveals
+        if within and reveals is not None:
+            line += f" The output still tells {within}, which by itself reveals {reveals:.0%}."
+        lines.append(line)
+    return lines

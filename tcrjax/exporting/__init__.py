@@ -1,0 +1,4 @@
+"""Write an eraser for another runtime, and try the result before it gets its name."""
+
+from ._card import FOLDER_CARD, card_path, scrubbed_card
+from ._sentences import SENTENCES

@@ -1,0 +1,189 @@
+"""Write a sentence-transformers model that ends in an eraser."""
+
+import dataclasses
+import json
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tcrjax.editing import Noise, Transform, apply_on_host
+from tcrjax.erasers import Recipe, parts
+from tcrjax.pretrained import (
+    ExportCheck,
+    Rows,
+    encoded,
+    modality_of,
+    passed,
+    probe_inputs,
+    rebuilt,
+    require_rows,
+    tolerance,
+    transformers_library,
+)
+from tcrjax.translation import to_torch
+
+from ._card import FOLDER_CARD, eraser_card
+from ._dense import dense_layers
+
+SENTENCES = "sentence-transformers"
+TRIED_TEXTS = 32
+
+SOURCE = '''"""The concept eraser that this model ends in. Its arrays are in the folder {folder}."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from sentence_transformers.base.modules import Module
+
+
+class Eraser(Module):
+    @classmethod
+    def load(cls, model_name_or_path, subfolder="", **options):
+        wanted = "token", "cache_folder", "revision", "local_files_only"
+        hub = {{name: options[name] for name in wanted if name in options}}
+        path = cls.load_file_path(model_name_or_path, "model.safetensors", subfolder, **hub)
+        module = cls()
+        module.arrays = load_file(path)  # not buffers, which a cast of the model would round
+        return module
+
+    def save(self, output_path, *_, **__):
+        save_file(self.arrays, Path(output_path, "model.safetensors"))
+        shutil.copyfile(__file__, Path(output_path).parent / "eraser.py")
+
+    def get_embedding_dimension(self):
+        return {width}
+
+    def forward(self, features, **_):
+        rows = features["sentence_embedding"].float()
+        for name, array in self.arrays.items():
+            setattr(self, name, getattr(self, name, array).to(rows.device))
+        features["sentence_embedding"] = self.erase(rows)
+        return features
+
+{erase}
+'''
+
+
+def write_encoder(
+    eraser: Transform,
+    folder: Path,
+    recipe: Recipe | None,
+    model: Any,
+    features: Rows | None,
+    texts: Sequence[Any] | None,
+) -> ExportCheck:
+    """Write the encoder, the eraser and a card in `folder`, and try them."""
+    texts = [] if texts is None else list(texts)
+    _check_sources(eraser, recipe, model, features, texts)
+    transformers_library()
+    from sentence_transformers import SentenceTransformer
+
+    recipe = recipe or Recipe("the given encoder", modality=modality_of(texts[0]))
+    encoder, built = rebuilt(recipe, model)
+    # The shortest, the longest and an even choice between them.
+    order = np.argsort([len(str(text)) for text in texts], kind="stable")
+    chosen = order[np.linspace(0, len(texts) - 1, min(len(texts), TRIED_TEXTS)).astype(int)]
+    probes = probe_inputs(recipe.modality)
+    items = [*probes, *(texts[index] for index in chosen)]
+    rows = encoded(encoder, items, 1)  # so that none is padded
+    if features is not None:
+        require_rows(rows[len(probes) :], features[chosen])
+    judged, limit = apply_on_host(eraser, rows), encoder.max_seq_length
+
+    as_code = _save(encoder, eraser, folder)
+    del encoder
+    loaded = SentenceTransformer(str(folder), device="cpu", trust_remote_code=as_code)
+    if loaded.max_seq_length != limit:
+        raise ValueError(
+            f"Nothing was written: loaded again, it cuts texts at {loaded.max_seq_length} tokens, "
+            f"and not at {limit}. Embed the texts again with that as --max-tokens."
+        )
+    # Some models take another route for queries, so each way of encoding is tried.
+    others = [encoded(loaded, probes, 1, name) for name in ("encode_query", "encode_document")]
+    found = np.concatenate([encoded(loaded, items, 8), *others])
+    judged = np.concatenate([judged, *[judged[: len(probes)]] * len(others)])
+    own = f" and {len(chosen)} of the user's" if texts else ""
+    inputs = f"{len(probes)} fixed inputs{own}"
+    trial = passed(SENTENCES, inputs, found, judged, tolerance(eraser))
+
+    trust = ", trust_remote_code=True" if as_code else ""
+    usage = f"edited = SentenceTransformer(folder{trust}).encode({recipe.modality}s)"
+    if built.prefix:
+        usage += "  # which adds the prefix"
+    built = dataclasses.replace(built, max_tokens=limit)
+    card = eraser_card("An encoder with a concept eraser", eraser, usage, trial, built)
+    (folder / FOLDER_CARD).write_text(card, "utf-8")
+    return trial
+
+
+def _check_sources(
+    eraser: Transform, recipe: Recipe | None, model: Any, features: Rows | None, texts: list[Any]
+) -> None:
+    if parts(eraser, Noise):
+        raise ValueError(
+            "This eraser's noise changes with the last bit of a row, so an encoder would give a "
+            "text new noise in each batch. Fit the eraser again, which makes noise that is smooth."
+        )
+    known = recipe is not None and recipe.weights is not None
+    if not known and (features is None or not texts or (recipe is None and model is None)):
+        raise ValueError(
+            "This eraser was not fitted on rows just as `tcrjax embed` wrote them, so it does not "
+            "know their encoder. Name that with --model, and give --sample a file with some of "
+            "those rows and their texts, to check it against. In Python, these are `model=`, "
+            "`features=` and `texts=`."
+        )
+    if features is not None and len(features) != len(texts):
+        raise ValueError(
+            f"There are {len(texts)} texts for {len(features)} rows. Give each its own."
+        )
+
+
+def _save(encoder: Any, eraser: Transform, folder: Path) -> bool:
+    """Append the eraser and save both. It returns whether loading them must trust their code."""
+    import torch
+    from sentence_transformers.sentence_transformer.modules import Dense as Layer
+
+    layers = dense_layers(eraser)
+    for matrix, bias, rectified in layers or ():
+        weight, shift = (torch.tensor(own, dtype=torch.float32) for own in (matrix.T.copy(), bias))
+        activation = torch.nn.ReLU() if rectified else torch.nn.Identity()  # the default is Tanh
+        encoder.append(Layer(len(matrix), len(bias), True, activation, weight, shift))
+    own_code = any(
+        type(own).__module__.startswith("transformers_modules") for own in encoder.modules()
+    )
+    encoder.save(str(folder), create_model_card=False)
+    if not own_code:
+        _forget_remote_code(folder)
+    if layers is None:
+        _append_code(eraser, folder)
+    return own_code or layers is None
+
+
+def _forget_remote_code(folder: Path) -> None:
+    """Trusting our code would also run any that the model names, which is not what was judged."""
+    for path in folder.rglob("*config.json"):
+        settings = json.loads(path.read_bytes())
+        if settings.pop("auto_map", None):
+            path.write_text(json.dumps(settings, indent=2))
+
+
+def _append_code(eraser: Transform, folder: Path) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    program = to_torch(eraser)
+    width = program(torch.zeros(1, eraser.widths[-1])).shape[-1]
+    modules = json.loads((listing := folder / "modules.json").read_text())
+    index, own = len(modules), f"{len(modules)}_Eraser"
+    modules.append({"idx": index, "name": str(index), "path": own, "type": "eraser.Eraser"})
+    listing.write_text(json.dumps(modules, indent=2))
+    (folder / own).mkdir()
+    arrays = {name: array.contiguous() for name, array in program.state_dict().items()}
+    save_file(arrays, folder / own / "model.safetensors")
+    erase = textwrap.indent(program.code.strip().replace("forward", "erase", 1), "    ")
+    (folder / "eraser.py").write_text(SOURCE.format(folder=own, width=width, erase=erase))

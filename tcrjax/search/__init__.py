@@ -1,0 +1,5 @@
+"""Try candidates on validation rows, choose one, and judge it: `fit` and `compare`."""
+
+from ._compare import compare
+from ._fit import fit
+from ._search import Progress, plan_for, quiet
