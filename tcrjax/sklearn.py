@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from tcrjax import erasers
+from tcrjax import erasers, search
 from tcrjax.core import check_aligned
 from tcrjax.frames import Encoding, from_frame, is_frame
 from tcrjax.wording import titled_summary
@@ -152,7 +152,7 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
 
 def _within_budget(features: Any, concept: Any, **arguments: Any) -> erasers.Eraser:
-    found = erasers.fit(erasers.AUTO, features, concept, **arguments)
+    found = search.fit(erasers.AUTO, features, concept, **arguments)
     if not found.met:
         card = found.scorecard
         keep = "fit it with `tcr.fit`"

@@ -1,4 +1,5 @@
 """Write an eraser for another runtime, and try the result before it gets its name."""
 
 from ._card import FOLDER_CARD, card_path, scrubbed_card
+from ._export import export
 from ._sentences import SENTENCES

@@ -3,6 +3,8 @@
 PyTorch and Flax are imported only when a model of theirs is passed.
 """
 
+from tcrjax.exporting import export
+
 from ._effects import TITLES, Effect, Effects, effects, effects_summary, effects_table, layers_table
 from ._scrub import scrub
 from ._scrubber import Scrubber

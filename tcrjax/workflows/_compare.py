@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tcrjax
-from tcrjax import erasers, report
+from tcrjax import report, search
 from tcrjax.datasets import Dataset
 from tcrjax.search import Progress, quiet
 
@@ -45,7 +45,7 @@ def compare(
         return run
 
     how = options.arguments()
-    found = erasers.compare(methods, data, seeds=seeds, progress=progress, remember=remember, **how)
+    found = search.compare(methods, data, seeds=seeds, progress=progress, remember=remember, **how)
     summary = about(data, options) | vars(found)
     summary["notes"] += [f"Reused {len(reused)} finished runs."] * bool(reused)
     text = io.StringIO()

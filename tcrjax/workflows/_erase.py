@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tcrjax import erasers, report
+from tcrjax import erasers, report, search
 from tcrjax.core import plain
 from tcrjax.data import ERASER_FILE, Features, Table, listed, serialise, stored_recipe
 from tcrjax.datasets import Dataset
@@ -32,7 +32,7 @@ def erase(
     """
     prepare_folder(out)
     split = split_file(data, table)
-    found = erasers.fit(method, data, **options.arguments(), details=True, progress=progress)
+    found = search.fit(method, data, **options.arguments(), details=True, progress=progress)
     data, card, eraser = data.with_notes(split=found.split), found.scorecard, found.eraser
     if not (data.encoding and data.encoding.has_text):
         recipe = stored_recipe(Path(data.names.origin), data.names.columns)
