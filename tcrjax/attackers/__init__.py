@@ -1,7 +1,7 @@
 """The attackers that try to read a concept from features, and the leakage that they achieve."""
 
 from ._counts import Estimate, Tally, Z, tally, wilson
-from ._network import SCHEDULE, Network, network_scores, new_network, train_network
+from ._network import Network, new_network, train_network
 from ._panel import look_up, start_attack, workers
 from ._probes import (
     PENALTY_GRID,
@@ -28,4 +28,4 @@ from ._reading import (
     with_quarters,
 )
 from ._trial import FOLDS, MOST_ROWS, RARE, Trial, at_most, make_trial
-from ._views import clipped, sum_by, wild_rows
+from ._views import clipped, outlier_rows, sum_by

@@ -142,7 +142,7 @@ def linear(views: Views, trial: Trial, seed: int) -> Scores:
     members /= np.sqrt(members.sum(axis=0))
 
     def scores(fold: Fold) -> list[Table]:
-        found = [_probe(views.white, trial, fold), _probe(views.plain, trial, fold, 1e-3)]
+        found = [_probe(views.whitened, trial, fold), _probe(views.plain, trial, fold, 1e-3)]
         return found + _products(members, views.scaled, fold)
 
     return _cross_fitted(trial, scores)
@@ -179,7 +179,7 @@ def quadratic(views: Views, trial: Trial, seed: int) -> Scores:
 def _moments(views: Views, trial: Trial, seed: int) -> Scores:
     """Quadratic discriminants, and products of pairs of columns."""
     width = min(int(np.sqrt(QUADRATIC_WORK / trial.targets.shape[1])), 384)
-    white = np.ascontiguousarray(views.white[:, :width])
+    white = np.ascontiguousarray(views.whitened[:, :width])
     columns = views.scaled if views.scaled.shape[1] <= width else white
 
     def scores(fold: Fold) -> list[Table]:
@@ -219,7 +219,7 @@ def kernel(views: Views, trial: Trial, seed: int) -> Scores:
 
 
 def _white_kernel(views: Views, trial: Trial, seed: int) -> Scores:
-    return _kernel_ridge(_gaussian, _of_length(views.white, 1.0), trial, seed)
+    return _kernel_ridge(_gaussian, _of_length(views.whitened, 1.0), trial, seed)
 
 
 def _of_length(rows: Table, typical: float) -> Table:
@@ -300,7 +300,7 @@ def _times_symmetric(vectors: Table, matrix: Table) -> Table:
 def trees(views: Views, trial: Trial, seed: int, effort: int = 1, each: Any = map) -> Scores:
     """Gradient-boosted trees on the columns as they came, and on the task class."""
     # Among many classes, a threshold that moves with the class's mean is found only when centred.
-    centred = [views.scaled] * (len(np.unique(trial.task)) > 2)
+    centred = [views.scaled] if len(np.unique(trial.task)) > 2 else []
     features = _binned(np.column_stack([views.raw, *centred, trial.task]), TREE_BINS * effort)
     rounds = max(min(TREE_ROUNDS, MOST_TREES // outputs_of(trial).shape[1]), 2)
     settings = {

@@ -16,16 +16,15 @@ from ._probes import Labelled
 T = TypeVar("T")
 
 WIDTH = 128
-SCHEDULE = ROUNDS, STEPS, BATCH = 6, 100, 128  # the steps are those of a round, on few rows
+ROUNDS, STEPS, BATCH = 6, 100, 128  # the steps are those of a round, on few rows
 LEARNING_RATE, WEIGHT_DECAY = 4e-3, 1.0
 
 # From features, and the task class of each row if the network has heads, to its outputs.
 Network = Callable[[Float[Array, "n d"], Int[Array, "n"] | None], Float[Array, "n m"]]
 
 
-def new_network(rows: Labelled, key: PRNGKeyArray, depth: int = 1, heads: int = 0) -> list[Layer]:
-    """Each of `heads` task classes adds an output layer of its own to the one that all share."""
-    widths = rows.features.shape[1], *[WIDTH] * depth, rows.columns.shape[1] * (1 + heads)
+def new_network(rows: Labelled, key: PRNGKeyArray, depth: int) -> list[Layer]:
+    widths = rows.features.shape[1], *[WIDTH] * depth, rows.columns.shape[1]
     return cast_like(random_layers(widths, key), rows.features)
 
 
@@ -73,13 +72,13 @@ def network_scores(
     continuous: bool,
     task: Int[Array, "n"],
     batches: Int[Array, "rounds steps size"],
-    scored: int | None = None,
+    scored: int,
 ) -> Float[Array, "rounds scored m"]:
     """The first rows' outputs after each round. The batches were drawn by the rows' weights."""
     rate = optax.cosine_decay_schedule(LEARNING_RATE, batches.shape[0] * batches.shape[1])
     return train_network(
         start,
-        rows._replace(weights=jnp.ones_like(rows.weights)),
+        rows,
         continuous,
         optax.adamw(rate, weight_decay=WEIGHT_DECAY),
         batches,

@@ -17,12 +17,12 @@ from tcrjax.core import threads
 from ._blend import Guesses, as_scores, blend
 from ._reading import clustering, v_information
 from ._trial import FITTED, Trial
-from ._views import sum_by, views_of, wild_rows, with_unedited
+from ._views import outlier_rows, sum_by, views_of, with_unedited
 
 # A task class has attackers of its own if it has this many rows, and its second class this many.
 LARGE_CLASS, LARGE_CELL = 200, 15
 MOST_APART = 8
-MANY_WILD = 50
+MANY_OUTLIERS = 50
 MOST_THREADS = 8
 MORE_EFFORT = 4
 WORTH_POOLING = 1.1  # the labels' variance when summed by owner, over that of independent rows
@@ -49,7 +49,7 @@ def workers() -> Iterator[Executor]:
 
 def start_attack(
     features: Float[np.ndarray, "n d"],
-    wild: Bool[np.ndarray, "n"],
+    outliers: Bool[np.ndarray, "n"],
     trial: Trial,
     seed: int,
     pool: Executor,
@@ -61,26 +61,26 @@ def start_attack(
     scored, held_out = trial.scored, trial.held_out
 
     # A large task class that lies far from the rest is no sentinel, and must not be cut back.
-    sizes, far = np.bincount(trial.task), np.bincount(trial.task, wild)
-    wild = wild & ~((sizes >= LARGE_CLASS) & (2 * far > sizes))[trial.task]
-    shared = views_of(features, trial.task, wild)
+    sizes, far = np.bincount(trial.task), np.bincount(trial.task, outliers)
+    outliers = outliers & ~((sizes >= LARGE_CLASS) & (2 * far > sizes))[trial.task]
+    shared = views_of(features, trial.task, outliers)
     if unedited is not None:
         shared = with_unedited(shared, features, unedited, trial.task)
     by_class = [
-        (own, part, views_of(features[own], 0 * part.task, wild[own]))
+        (own, part, views_of(features[own], 0 * part.task, outliers[own]))
         for own, part in _large_classes(trial)
     ]
-    # Cutting wild rows back hides how they differ from each other, so they are also seen alone.
+    # Cutting outliers back hides how they differ from each other, so they are also seen alone.
     far_apart = [
-        (wild, part, views_of(features[wild], part.task, wild_rows(features[wild])))
-        for part in [trial.take(wild)]
-        if len(part.rows) >= MANY_WILD
+        (outliers, part, views_of(features[outliers], part.task, outlier_rows(features[outliers])))
+        for part in [trial.take(outliers)]
+        if len(part.rows) >= MANY_OUTLIERS
     ]
 
     # An eraser hides more of its own rows than of new ones, so those can mislead an attacker.
     new, new_rows = trial.folds != FITTED, []
     if not new.all():
-        new_rows = [(new, trial.take(new), views_of(features[new], trial.task[new], wild[new]))]
+        new_rows = [(new, trial.take(new), views_of(features[new], trial.task[new], outliers[new]))]
 
     def attack(name: str) -> tuple[Scores, Guesses]:
         scores = ATTACKERS[name](shared, trial, seed)
@@ -104,7 +104,9 @@ def start_attack(
 
     def attack_means() -> Scores:
         means = by_owner(shared.plain, trial.owners)
-        return second_order(views_of(means, trial.task, wild_rows(means)), trial, seed)[:, scored]
+        return second_order(views_of(means, trial.task, outlier_rows(means)), trial, seed)[
+            :, scored
+        ]
 
     labels = held_out.beyond_task(held_out.targets, np.ones(len(held_out.rows)))
     pooling = clustering(held_out.owners, labels) > WORTH_POOLING and pool.submit(attack_means)
@@ -119,7 +121,7 @@ def start_attack(
         if pooling:
             votes = [by_owner(as_scores(own, trial), held_out.owners) for own in guesses.values()]
             guesses["pooled"] = blend(np.r_[pooling.result(), votes], held_out)
-        return guesses, shared.white.shape[1]
+        return guesses, shared.whitened.shape[1]
 
     return finish
 

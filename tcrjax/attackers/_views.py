@@ -8,8 +8,8 @@ from jaxtyping import Bool, Float, Int
 
 from tcrjax.core import check_width
 
-WILD = 10.0  # times the median row's distance from the centre
-FARTHEST = 8.0  # standard deviations, beyond which a whitened or wild value is cut
+OUTLYING = 10.0  # times the median row's distance from the centre
+FARTHEST = 8.0  # standard deviations, beyond which a whitened or outlying value is cut
 ROUNDING = 1e-4  # a direction with less spread, among standardised columns, holds only rounding
 FAINTEST = 1e-3  # of the widest such direction
 
@@ -17,13 +17,13 @@ Table = Float[np.ndarray, "n d"]
 
 
 class Views(NamedTuple):
-    """Rows with entries of order 1. All but `raw` are centred in task classes, and wild ones cut.
+    """Rows with entries of order 1. All but `raw` are centred in task classes, and outliers cut.
 
     Attributes:
         raw: as they came.
         plain: with the columns' relative sizes kept.
         scaled: with each column at variance 1.
-        white: the principal components of those at variance 1, the widest first.
+        whitened: the principal components of those at variance 1, the widest first.
         residue: the directions that an edit emptied, with their rounding errors at variance 1.
         unedited: the same columns before the edit, as `scaled` has them, if the edit kept them.
     """
@@ -31,7 +31,7 @@ class Views(NamedTuple):
     raw: Table
     plain: Table
     scaled: Table
-    white: Table
+    whitened: Table
     residue: Table
     unedited: Table | None = None
 
@@ -45,63 +45,65 @@ def _robust_units(rows: Table) -> tuple[Table, Float[np.ndarray, "d"]]:
     return rows - centre, sizes[middle, np.arange(rows.shape[1])]
 
 
-def wild_rows(rows: Table, gap: float = 1.0) -> Bool[np.ndarray, "n"]:
+def outlier_rows(rows: Table, gap: float = 1.0) -> Bool[np.ndarray, "n"]:
     """Rows that lie far from the others, whether or not the columns' units are taken out.
 
     They must also be `gap` times as far as the last of those, which tells a sentinel from a tail.
     """
     centred, spread = _robust_units(np.asarray(rows, np.float64))
-    wild = np.zeros(len(rows), bool)
+    outliers = np.zeros(len(rows), bool)
     # Of a column that is nearly always one value, only the raw size can tell a sentinel.
     for units in (_inverse(spread), 1.0):
         distances = np.linalg.norm(centred * units, axis=1)
         if distances.any():
             ordered = np.sort(distances[distances > 0])
-            far = (ordered[1:] > WILD * np.median(ordered)) & (ordered[1:] >= gap * ordered[:-1])
-            wild |= distances >= ordered[1:][far].min(initial=np.inf)
-    return wild if wild.mean() < 0.5 else np.zeros_like(wild)
+            far = (ordered[1:] > OUTLYING * np.median(ordered)) & (
+                ordered[1:] >= gap * ordered[:-1]
+            )
+            outliers |= distances >= ordered[1:][far].min(initial=np.inf)
+    return outliers if outliers.mean() < 0.5 else np.zeros_like(outliers)
 
 
 def clipped(labels: Table) -> Table:
-    """Continuous labels in float64, with wild ones cut back to the range of the others."""
-    labels, calm = np.array(labels, np.float64), labels[~wild_rows(labels)]
-    varies = np.ptp(calm, axis=0) > 0
-    return np.where(varies, np.clip(labels, calm.min(axis=0), calm.max(axis=0)), labels)
+    """Continuous labels in float64, with outliers cut back to the range of the others."""
+    labels, inliers = np.array(labels, np.float64), labels[~outlier_rows(labels)]
+    varies = np.ptp(inliers, axis=0) > 0
+    return np.where(varies, np.clip(labels, inliers.min(axis=0), inliers.max(axis=0)), labels)
 
 
-def _cut(rows: Table, wild: Bool[np.ndarray, "n"]) -> Table:
-    if wild.any():
-        others = rows[~wild]
+def _cut(rows: Table, outliers: Bool[np.ndarray, "n"]) -> Table:
+    if outliers.any():
+        others = rows[~outliers]
         mean, reach = others.mean(axis=0), FARTHEST * others.std(axis=0)
-        # A column that only wild rows vary still tells them apart.
+        # A column that only outliers vary still tells them apart.
         reach = np.where(np.ptp(others, axis=0) > 0, reach, np.inf)
-        rows[wild] = np.clip(rows[wild], mean - reach, mean + reach)
+        rows[outliers] = np.clip(rows[outliers], mean - reach, mean + reach)
     return rows
 
 
-def views_of(features: Table, task: Int[np.ndarray, "n"], wild: Bool[np.ndarray, "n"]) -> Views:
+def views_of(features: Table, task: Int[np.ndarray, "n"], outliers: Bool[np.ndarray, "n"]) -> Views:
     check_width(features.shape[1])
     raw = np.asarray(features, np.float64)
     raw = raw[:, np.ptp(raw, axis=0) > 0]
-    rows = _cut(raw.copy(), wild)
+    rows = _cut(raw.copy(), outliers)
     if not rows.size:
         zeros = np.zeros((len(task), 1), np.float32)
         return Views(zeros, zeros, zeros, zeros, rows)
-    calm = ~wild if (~wild).sum() > 1 else np.ones_like(wild)
-    rows -= rows[calm].mean(axis=0)
-    centred = rows - _class_means(rows, task, calm)[task]
+    inliers = ~outliers if (~outliers).sum() > 1 else np.ones_like(outliers)
+    rows -= rows[inliers].mean(axis=0)
+    centred = rows - _class_means(rows, task, inliers)[task]
     spread = centred.std(axis=0)
     scaled = centred * _inverse(np.where(spread > 1e-9 * rows.std(axis=0), spread, 0))
     plain = centred * _inverse(np.sqrt((centred**2).mean()))
 
-    values, vectors = _axes(scaled[calm])
+    values, vectors = _axes(scaled[inliers])
     real = values > ROUNDING**2
     real[0] = True
     white = scaled @ (vectors[:, real] * _inverse(np.sqrt(values[real])))
     residue = scaled @ vectors[:, ~real]
-    if residue.size and calm.sum() > rows.shape[1]:
+    if residue.size and inliers.sum() > rows.shape[1]:
         # One decomposition cannot tell the directions of rounding apart, so they get their own.
-        values, vectors = _axes(residue[calm])
+        values, vectors = _axes(residue[inliers])
         # Below float32's rounding, all that varies is this function's own.
         kept = values > max(FAINTEST**2 * values[0], 1e-22)
         residue = residue @ (vectors[:, kept] / np.sqrt(values[kept]))

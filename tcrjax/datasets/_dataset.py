@@ -30,7 +30,7 @@ from tcrjax.core import (
 from tcrjax.frames import Encoding, few, from_frame, is_frame
 
 from ._draw import SHARES, draw_split, split_units
-from ._proxies import MOST_ROWS, carriers
+from ._proxies import MOST_ROWS, proxy_shares
 from ._splits import SPLITS, labelled_sample, split_codes
 
 TRAIN, VAL, TEST = range(3)
@@ -156,8 +156,9 @@ class Dataset:
         data, origin = self, self.names.origin
         if self.split is None:
             note = f"No split was given: drew a stratified 60/20/20 one with seed {seed}"
-            together = ", keeping each source together" * (self.source is not None)
-            data = self.with_notes(f"{note}{together}.", split=self.draw(seed), drew_split=True)
+            if self.source is not None:
+                note += ", keeping each source together"
+            data = self.with_notes(f"{note}.", split=self.draw(seed), drew_split=True)
         for part in (SPLITS[code] for code in (TRAIN, TEST) if code not in data.split):
             raise ValueError(
                 f"{origin} has no {part} rows. Mark some as {part!r} in the split, or add rows."
@@ -192,7 +193,7 @@ class Dataset:
             values = np.asarray(labels.values)[rows].reshape(len(rows), -1)
             values = values == np.arange(len(labels.classes)) if labels.classes else values
             own = self.features[rows].astype(float), values.astype(float)
-            found[name] = carriers(self.encoding, *own, within[rows], weights[rows])
+            found[name] = proxy_shares(self.encoding, *own, within[rows], weights[rows])
         return self.with_notes(carriers=found)
 
     @property

@@ -10,7 +10,7 @@ BINS, MOST_ROWS = 10, 20_000
 LEAST_SHARE, FALSE_ALARMS = 0.01, 0.01  # the latter is the chance of naming any column by luck
 
 
-def carriers(
+def proxy_shares(
     encoding: Encoding,
     features: Float[np.ndarray, "n d"],
     concept: Float[np.ndarray, "n m"],

@@ -22,7 +22,7 @@ from ._figures import (
     seeing_rare_classes,
     verdict_fields,
 )
-from ._fresh import FreshLeakage, fresh_leakage, linear_scores
+from ._fresh import linear_scores
 from ._groups import intersect, resample
 from ._selection import Selection, leakage_utility_curve, select
 from ._stronger import conditional_leakage, mlp_leakage
@@ -32,7 +32,6 @@ __all__ = [
     "Evaluation",
     "Fairness",
     "Finding",
-    "FreshLeakage",
     "Head",
     "Leakage",
     "Metrics",
@@ -41,7 +40,6 @@ __all__ = [
     "certify",
     "conditional_leakage",
     "evaluate",
-    "fresh_leakage",
     "intersect",
     "leakage_utility_curve",
     "linear_cka",

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from tcrjax.attackers import (
     Tally,
@@ -25,12 +25,10 @@ from tcrjax.core import (
     Layout,
     Sample,
     Shown,
-    as_features,
     closed_form,
     lightly_compiled,
     percent,
     plain,
-    require_key,
     status_of,
     xp,
 )
@@ -39,8 +37,6 @@ from tcrjax.frames import takes_frames
 from tcrjax.judging import retained
 from tcrjax.numerics import resolved_alike
 from tcrjax.wording import negative_note
-
-from ._fresh import FreshLeakage, attack
 
 MOST_GROUPS = 100_000
 
@@ -100,7 +96,6 @@ class Evaluation(Shown):
         concepts: the name of each entry of `leakages`.
         task_classes: the name of each row of the group tables.
         concept_groups: the name of each column: one class of every concept that has classes.
-        fresh: the `fresh_leakage` of the test rows, if `evaluate` had a `key`.
         retained: the share of `original` that the features still hold, if it was passed.
 
     >>> result = tcr.evaluation.evaluate(features, concept, task=task, split=split)
@@ -115,7 +110,6 @@ class Evaluation(Shown):
     concepts: tuple[str, ...] = eqx.field(static=True)
     task_classes: tuple[Any, ...] = eqx.field(static=True)
     concept_groups: tuple[tuple[Any, ...], ...] = eqx.field(static=True)
-    fresh: FreshLeakage | None = None
     retained: Float[Array, ""] | None = None
 
     @property
@@ -139,11 +133,9 @@ class Evaluation(Shown):
         titles = {"accuracy": "Accuracy", "wga": "Worst-group accuracy", "tpr_gap": "TPR gap"}
         figures = {title: [getattr(own, name) for own in splits] for name, title in titles.items()}
         for index, name in enumerate(self.concepts):
-            title = "Linear leakage" + f" of {name}" * (len(self.concepts) > 1)
+            title = f"Linear leakage of {name}" if self.concepts[1:] else "Linear leakage"
             figures[title] = [own.leakages[index] for own in splits]
-        fresh = "Fresh linear leakage", "Fresh nonlinear leakage", "What guessing can reach"
-        on_test = [("Retained", self.retained), *zip(fresh, self.fresh or (), strict=False)]
-        figures = plain(figures | {title: [None, None, value] for title, value in on_test})
+        figures = plain(figures | {"Retained": [None, None, self.retained]})
         rows = [[title, *map(percent, own)] for title, own in figures.items() if set(own) != {None}]
         header = ["", "Train", "Validation", "Test"]
         leakages = Grid(header, [row for row in rows if "leakage" in row[0]])
@@ -158,7 +150,6 @@ def evaluate(
     task: Any = None,
     split: Any,
     weights: Any = None,
-    key: PRNGKeyArray | None = None,
     original: Any = None,
 ) -> Evaluation:
     """Fit fresh probes for the task and the concept, and measure them on every split.
@@ -174,7 +165,6 @@ def evaluate(
         task: class labels. Without them only leakage is measured.
         split: "train", "val" or "test" for each row, or 0, 1 or 2, which may be traced.
         weights: one per row.
-        key: also run `fresh_leakage` on the test rows.
         original: the unedited features, to measure how much of them is `retained`.
 
     >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
@@ -188,18 +178,12 @@ def evaluate(
             f"The task and concepts make {count} groups, over the limit of {MOST_GROUPS}. "
             "Evaluate fewer concepts at a time."
         )
-    has_task, shape = task is not None, as_features(features).shape
-    # A split that parts a sequence's tokens leaves no sequences to keep together.
-    tokens = math.prod(shape[1:-1]) if np.ndim(split) == 1 else 1
-    return dataclasses.replace(
-        _resolving_values(_evaluate(splits.padded(), has_task), splits, has_task),
-        fresh=None
-        if key is None
-        else attack(splits.test, has_task, tokens, require_key(key, "evaluate")),
-        retained=None
-        if original is None
-        else retained(features, original, split=split, weights=weights),
-    )
+    has_task = task is not None
+    found = _resolving_values(_evaluate(splits.padded(), has_task), splits, has_task)
+    if original is None:
+        return found
+    share = retained(features, original, split=split, weights=weights)
+    return dataclasses.replace(found, retained=share)
 
 
 def _resolving_values(found: Evaluation, splits: Splits, has_task: bool) -> Evaluation:

@@ -12,7 +12,7 @@ from tcrjax.frames import few
 from ._held_out import HeldOut
 from ._utility import NEXT_TO_NOTHING
 
-FEW_WILD = 0.1  # of the rows. More are a part of the data, and count for every figure
+FEW_OUTLIERS = 0.1  # of the rows. More are a part of the data, and count for every figure
 MOST_NAMED = 5
 ROWS_PER_COLUMN = 4
 HEAVY = 1000  # times the median column's variance
@@ -48,11 +48,12 @@ def trace_on_new_rows(
 def understated(retained: float, rows: int, edited: Float[np.ndarray, "n d"]) -> tuple[str, ...]:
     """Least squares on n rows and d columns overstates what is lost by n / (n - d)."""
     width = np.count_nonzero(np.ptp(edited[:1000], axis=0))
-    line = (
+    if rows >= ROWS_PER_COLUMN * width or not retained < 0.9:
+        return ()
+    return (
         f"The variance retained may be understated, since only {rows:,} train rows fit its map "
-        f"from {width:,} columns. Add train rows, or narrow the features."
+        f"from {width:,} columns. Add train rows, or narrow the features.",
     )
-    return (line,) * bool(rows < ROWS_PER_COLUMN * width and retained < 0.9)
 
 
 def dominant_columns(data: Dataset, rows: Int[np.ndarray, "n"]) -> tuple[str, ...]:
@@ -76,7 +77,7 @@ def dominant_columns(data: Dataset, rows: Int[np.ndarray, "n"]) -> tuple[str, ..
 
 
 def cautions(
-    rows: HeldOut, wild: Int[np.ndarray, "..."], retained: float, fitted_here: Sequence[str]
+    rows: HeldOut, outliers: Int[np.ndarray, "..."], retained: float, fitted_here: Sequence[str]
 ) -> tuple[str, ...]:
     found, held_out = [], rows.rows
     if (copied := rows.copied[held_out].mean()) > 0:
@@ -100,17 +101,17 @@ def cautions(
             f"with {', '.join(map(repr, fitted_here))}, so the eraser was fitted on those too. "
             "Expect more leakage on new rows. Fit it on the train rows alone."
         )
-    if len(wild):
-        places = wild[:MOST_NAMED].tolist()
+    if len(outliers):
+        places = outliers[:MOST_NAMED].tolist()
         if len(rows.data.shape) > 1:
             places = list(
                 map(tuple, np.transpose(np.unravel_index(places, rows.data.shape)).tolist())
             )
         names = ", ".join(map(str, places))
-        more = f" and {len(wild) - MOST_NAMED} more" * (len(wild) > MOST_NAMED)
+        more = f" and {len(outliers) - MOST_NAMED} more" * (len(outliers) > MOST_NAMED)
         found.append(
             f"Outliers, far from all others as a sentinel value would be: {names}{more}, counting "
-            "from 0. They are scored, but fit no head and do not count toward the share retained."
+            "from 0. They are scored, but train no classifier and do not count as variance."
         )
     for name, concept in rows.data.concepts.items():
         values = np.asarray(concept.values)[held_out & known_rows(concept)][:MOST_ROWS]

@@ -18,10 +18,10 @@ from tcrjax.attackers import (
     independent_rows,
     look_up,
     margin,
+    outlier_rows,
     read,
     start_attack,
     stronger,
-    wild_rows,
     with_quarters,
     workers,
 )
@@ -29,7 +29,7 @@ from tcrjax.core import check_aligned, row_identities, seed_of
 from tcrjax.datasets import TEST, as_dataset, as_limit, class_codes, known_rows
 
 from ._cautions import (
-    FEW_WILD,
+    FEW_OUTLIERS,
     ROWS_PER_COLUMN,
     cautions,
     dominant_columns,
@@ -105,7 +105,7 @@ class Side(NamedTuple):
 
     leakage: dict[str, Leakage]
     heads: dict[str, Head]
-    wild: Bool[np.ndarray, "n"]
+    outliers: Bool[np.ndarray, "n"]
 
 
 class Judge:
@@ -147,7 +147,7 @@ class Judge:
         # A rare category lies far from the other rows too, and is no fault of the table.
         self.sentinels = np.zeros(len(data.features), bool) if data.has_text else None
         if self.sentinels is not None:
-            self.sentinels[self.used] = wild_rows(
+            self.sentinels[self.used] = outlier_rows(
                 data.evenly(self.used, numbers_only=True), OUTLIER_GAP
             )
 
@@ -157,12 +157,16 @@ class Judge:
             np.array_equal(edited[part], data.features[part]) for part in (self.used[:9], self.used)
         )
         with workers() as pool:
-            wild = self._outliers(data.features) if self.before is None else self.before.wild
-            first = None if self.before else self._start([data.features], wild, pool, unedited=True)
-            own_wild = wild if same else self._outliers(edited)
-            few = [own for own in (wild, own_wild) if own.sum() <= self._few()]
-            named = np.any([np.zeros_like(wild), *few], axis=0)
-            second = None if same else self._start([edited], own_wild, pool)
+            outliers = (
+                self._outliers(data.features) if self.before is None else self.before.outliers
+            )
+            first = (
+                None if self.before else self._start([data.features], outliers, pool, unedited=True)
+            )
+            own_outliers = outliers if same else self._outliers(edited)
+            few = [own for own in (outliers, own_outliers) if own.sum() <= self._few()]
+            named = np.any([np.zeros_like(outliers), *few], axis=0)
+            second = None if same else self._start([edited], own_outliers, pool)
             share = self._retained(edited, named)
             before = self.before = first() if first else self.before
             assert before is not None
@@ -207,9 +211,9 @@ class Judge:
     def estimate(self, draws: Sequence[Table]) -> tuple[Side, float]:
         """An edit's figures and the share retained. More draws of its noise make them steadier."""
         with workers() as pool:
-            wild = self._outliers(draws[0])
-            side = self._start(draws, wild, pool)
-            share = self._retained(draws[0], wild & (wild.sum() <= self._few()))
+            outliers = self._outliers(draws[0])
+            side = self._start(draws, outliers, pool)
+            share = self._retained(draws[0], outliers & (outliers.sum() <= self._few()))
             return side(), share
 
     def heads(self) -> dict[str, Head]:
@@ -270,25 +274,25 @@ class Judge:
         return np.average(classes == commonest, weights=weights[tested]), len(np.unique(classes))
 
     def _few(self) -> float:
-        return max(FEW_WILD * len(self.used), 1)
+        return max(FEW_OUTLIERS * len(self.used), 1)
 
     def _outliers(self, features: Table) -> Bool[np.ndarray, "n"]:
         if self.sentinels is not None:
             return self.sentinels
-        wild = np.zeros(len(features), bool)
-        wild[self.used] = wild_rows(features[self.used], OUTLIER_GAP)
-        return wild
+        outliers = np.zeros(len(features), bool)
+        outliers[self.used] = outlier_rows(features[self.used], OUTLIER_GAP)
+        return outliers
 
     def _start(
         self,
         draws: Sequence[Table],
-        wild: Bool[np.ndarray, "n"],
+        outliers: Bool[np.ndarray, "n"],
         pool: Executor,
         unedited: bool = False,
     ) -> Callable[[], Side]:
-        heads = pool.submit(self._heads, draws[0], wild, unedited)
+        heads = pool.submit(self._heads, draws[0], outliers, unedited)
         leakage = self._attack(draws, pool, informed=not unedited, quarters=not unedited)
-        return lambda: Side(leakage(), heads.result(), wild)
+        return lambda: Side(leakage(), heads.result(), outliers)
 
     def _attack(
         self, draws: Sequence[Table], pool: Executor, informed: bool, quarters: bool = True
@@ -302,9 +306,9 @@ class Judge:
                 return lambda: UNREAD
             again = once.rows[once.scored]
             features = np.concatenate([draws[0][once.rows], *(own[again] for own in draws[1:])])
-            trial, wild = once.with_draws(len(draws)), wild_rows(features)
+            trial, outliers = once.with_draws(len(draws)), outlier_rows(features)
             unedited = self.data.features[trial.rows] if informed else None
-            finish = start_attack(features, wild, trial, self.seed, pool, unedited)
+            finish = start_attack(features, outliers, trial, self.seed, pool, unedited)
 
             def ended() -> Leakage:
                 found = read(trial.held_out, *finish(), tasks, classes)
@@ -315,7 +319,7 @@ class Judge:
                 if not (quarters and number) or found.low > self.limit:
                     return found
                 binned = trial.in_quarters()
-                answers = start_attack(features, wild, binned, self.seed, pool)()
+                answers = start_attack(features, outliers, binned, self.seed, pool)()
                 return with_quarters(found, read(binned.held_out, *answers, tasks, QUARTERS))
 
             return ended
@@ -326,12 +330,12 @@ class Judge:
         return lambda: {first: started()} | {name: start(name)() for name in others}
 
     def _heads(
-        self, features: Table, wild: Bool[np.ndarray, "n"], unedited: bool
+        self, features: Table, outliers: Bool[np.ndarray, "n"], unedited: bool
     ) -> dict[str, Head]:
         task, (test, test_weights) = self.data.task, self.parts[TEST]
         if task is None or not task.classes or not (len(self.parts[0][0]) and len(test)):
             return {}
-        learnable = (self.task >= 0) & (~wild | (wild.sum() > self._few()))
+        learnable = (self.task >= 0) & (~outliers | (outliers.sum() > self._few()))
         recipes = {
             "plain": (0 * self.task, PENALTY_GRID),
             "balanced": (self.task, [BALANCED_C]),
@@ -350,10 +354,10 @@ class Judge:
                 heads[name] = judge_head(*found, concepts, test_weights, self.rows.sources[test])
         return heads
 
-    def _retained(self, edited: Table, wild: Bool[np.ndarray, "n"]) -> float:
+    def _retained(self, edited: Table, outliers: Bool[np.ndarray, "n"]) -> float:
         (train, train_weights), _, (test, test_weights) = self.parts
         own = np.concatenate([train, test])
-        weights = np.concatenate([train_weights, test_weights]) * ~wild[own]
+        weights = np.concatenate([train_weights, test_weights]) * ~outliers[own]
         if not weights[: len(train)].any() or np.count_nonzero(weights[len(train) :]) < 2:
             return np.nan
         if np.array_equal(edited[own], self.data.features[own]):

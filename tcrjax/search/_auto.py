@@ -1,4 +1,4 @@
-"""Climb from the mildest edit to the harshest, until the scorecard's attackers meet a budget."""
+"""Try edits from the mildest to the harshest, until the scorecard's attackers meet a budget."""
 
 from typing import Any, NamedTuple
 
@@ -78,17 +78,19 @@ class Tried(NamedTuple):
         return self.heads["balanced"].accuracy.value if self.heads else np.nan
 
 
-def climb(data: Dataset, limit: float, seed: int, secret: Secret, progress: Progress) -> Choice:
+def meet_budget(
+    data: Dataset, limit: float, seed: int, secret: Secret, progress: Progress
+) -> Choice:
     """Fit on the train rows, and choose on the validation rows. Test rows are only counted."""
-    ladder = _Ladder(data, limit, seed, secret, progress)
-    chosen = ladder.best()
-    tried = tuple(ladder.described(step, chosen) for step in ladder.in_order())
-    feasible = ladder.meets(chosen) and ladder.is_of_use(chosen)
-    eraser = ladder.tried[chosen].eraser
-    return Choice(eraser, chosen.method, chosen.settings, tried, feasible, tuple(ladder.notes))
+    search = _BudgetSearch(data, limit, seed, secret, progress)
+    chosen = search.best()
+    tried = tuple(search.described(step, chosen) for step in search.in_order())
+    feasible = search.meets(chosen) and search.is_of_use(chosen)
+    eraser = search.tried[chosen].eraser
+    return Choice(eraser, chosen.method, chosen.settings, tried, feasible, tuple(search.notes))
 
 
-class _Ladder:
+class _BudgetSearch:
     """The candidates tried so far."""
 
     def __init__(
@@ -126,19 +128,21 @@ class _Ladder:
         self.goals = {name: goal(limit, margin) for name, margin in test.margins().items()}
 
         labels, units = (train.task, train.other_given, train.weights), train.units
-        self.white = whitened("auto", train.features, train.concepts, *labels, units)
+        self.whitened = whitened("auto", train.features, train.concepts, *labels, units)
         self.linear = Step("leace-given" if data.task or data.given else "leace")
-        self.family: Channels | SmallCells = Channels(self.white, customised=units is not None)
+        self.family: Channels | SmallCells = Channels(self.whitened, customised=units is not None)
         if not data.copies and (rows.is_coarse or self._is_crowded(train)):
             if not self.is_of_use(self.linear):
-                self.white = whitened("auto", train.features, train.concepts, *labels, units, False)
-            self.family = SmallCells(self.white, units is not None)
+                self.whitened = whitened(
+                    "auto", train.features, train.concepts, *labels, units, False
+                )
+            self.family = SmallCells(self.whitened, units is not None)
             self.notes.append(COARSE)
 
     def _is_crowded(self, train: Dataset) -> bool:
         """Whether rows lie so close that a noise which ignores rounding cannot tell them apart."""
         assert isinstance(self.family, Channels)
-        rows = self.white.centred * self.family.frequencies
+        rows = self.whitened.centred * self.family.frequencies
         if train.source is not None:
             rows = rows[np.unique(train.source, return_index=True)[1]]
         return bool((neighbour_distances(rows) < 1).mean() > CROWDED)
@@ -162,7 +166,7 @@ class _Ladder:
         Several draws steady the reading, and the choice then says nothing of the real secret.
         """
         if step.log_strength is None:
-            return [quantiser(self.white, 1) if step.method == "cells" else self.white.linear]
+            return [quantiser(self.whitened, 1) if step.method == "cells" else self.whitened.linear]
         if isinstance(self.family, SmallCells):
             return [self.family.eraser(float(step.settings["strength"]))]
         others = self.random.integers(2**32, size=(self.draws, 4), dtype=np.uint32)
@@ -210,43 +214,38 @@ class _Ladder:
         cost = np.max([own.accuracy for own in self.tried.values()]) - self.attempt(step).accuracy
         return self.is_of_use(step) and not cost > TASK_COST
 
-    def search(self) -> None:
+    def try_strengths(self) -> None:
         """Try strengths until the mildest that meets the goal is among them, if any does."""
 
-        def far_enough(log_strength: int) -> bool:
-            step = self.graded(log_strength)
-            return self.meets(step) or not self.is_of_use(step)
+        def far_enough(level: int) -> bool:
+            return self.meets(self.graded(level)) or not self.is_of_use(self.graded(level))
 
-        place = 0
-        while not far_enough(place) and place < HARSHEST and not self._is_spent(place):
-            place = min(place + (2 if self.excess(self.graded(place)) > 4 else 1), HARSHEST)
-        most = NEARLY_ALL * (
-            self.attempt(self.linear).retained if self.is_of_use(self.linear) else 1
-        )
-        while (
-            place > MILDEST
-            and far_enough(place)
-            and self.attempt(self.graded(place)).retained < most
-        ):
-            place = max(place - (2 if self.excess(self.graded(place)) < 0.5 else 1), MILDEST)
+        level = 0
+        while not far_enough(level) and level < HARSHEST and not self._only_task_is_left(level):
+            level = min(level + (2 if self.excess(self.graded(level)) > 4 else 1), HARSHEST)
+        most = self.attempt(self.linear).retained if self.is_of_use(self.linear) else 1
+        while level > MILDEST and far_enough(level):
+            if not self.attempt(self.graded(level)).retained < NEARLY_ALL * most:
+                break
+            level = max(level - (2 if self.excess(self.graded(level)) < 0.5 else 1), MILDEST)
         # A long stride may have passed over the answer.
-        if not far_enough(place) and any(own > self.graded(place) for own in self._graded()):
-            far_enough(place + 1)
+        if not far_enough(level) and any(own > self.graded(level) for own in self._graded()):
+            far_enough(level + 1)
 
     def _graded(self) -> list[Step]:
         return [step for step in self.in_order() if step.log_strength is not None]
 
-    def _is_spent(self, log_strength: int) -> bool:
+    def _only_task_is_left(self, log_strength: int) -> bool:
         """Whether the task's own directions are all that is left, so that more would not help."""
         settings = self.attempt(self.graded(log_strength)).eraser.settings
         left = settings.get("rank", settings.get("clusters", 1) - 1)
-        return int(left) <= self.white.task_axes.shape[1]
+        return int(left) <= self.whitened.task_axes.shape[1]
 
     def best(self) -> Step:
         nothing_left = not self.attempt(self.linear).retained and self.is_allowed(self.linear)
         if self.meets(self.linear) or nothing_left:
             return self.linear
-        self.search()
+        self.try_strengths()
         task = self.judge.data.task
         if task and task.classes and not any(map(self.keeps_task, filter(self.meets, self.tried))):
             self.attempt(Step("cells"))

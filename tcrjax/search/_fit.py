@@ -16,7 +16,7 @@ from tcrjax.erasers import AUTO, Eraser, Erasure, Judgement, Plan, as_secret, ch
 from tcrjax.evaluation import evaluate_rows, paper_figures
 from tcrjax.judging import Judge, Scorecard
 
-from ._auto import REDEALT, Choice, climb
+from ._auto import REDEALT, Choice, meet_budget
 from ._search import (
     MOST_JUDGED,
     Outcome,
@@ -113,7 +113,7 @@ def fit(
             stages["Before"] = beside.submit(_described, data, len(plan) > 1, None)
         evaluation, first = None, None
         if auto:
-            choice = climb(fitting, limit, seed, secret, progress)
+            choice = meet_budget(fitting, limit, seed, secret, progress)
         else:
             outcome = Search(fitting, seed, limit, options, progress, True, secret).run(plan)
             choice = _choice(plan, outcome)

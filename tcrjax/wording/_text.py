@@ -48,11 +48,12 @@ def remarks(card: dict[str, Any]) -> list[str]:
 def negative_note(*tables: Grid) -> list[str]:
     """A line to go with tables of leakage, if a figure in them is below 0."""
     cells = (cell for table in tables for row in table.rows for cell in row[1:])
-    line = (
+    if not any(re.search(r"(^|\()-\d", cell) for cell in cells):
+        return []
+    return [
         "Leakage below 0 means that an attacker did worse than guessing on rows new to it, as "
         "happens by chance when it finds nothing. Read it as 0."
-    )
-    return [line] * any(re.search(r"(^|\()-\d", cell) for cell in cells)
+    ]
 
 
 def ranged(estimate: dict[str, Any] | None, sign: str = "", digits: int = 1) -> str:
@@ -65,7 +66,10 @@ def ranged(estimate: dict[str, Any] | None, sign: str = "", digits: int = 1) -> 
 def leakage_table(card: dict[str, Any]) -> Grid:
     rows = []
     for name, found in card["findings"].items():
-        sides, of = [found["before"], found["after"]], f" of {name}" * (len(card["findings"]) > 1)
+        sides, of = (
+            [found["before"], found["after"]],
+            f" of {name}" if len(card["findings"]) > 1 else "",
+        )
         rows.append([f"Leakage{of}, strongest attacker", *map(ranged, sides)])
         for attacker in sides[0]["attackers"] | sides[1]["attackers"]:
             rows.append([f"  {attacker}", *(percent(s["attackers"].get(attacker)) for s in sides)])
@@ -100,5 +104,5 @@ def utility_table(card: dict[str, Any]) -> Grid:
     for concept in concepts:
         for name, title in FAIRNESS.items():
             cells = (ranged(head["fairness"][concept][name]) for head in heads.values())
-            rows.append([title + f", by {concept}" * (len(concepts) > 1), *cells])
+            rows.append([f"{title}, by {concept}" if concepts[1:] else title, *cells])
     return Grid(["The task, on test rows", *heads], rows if heads else [])

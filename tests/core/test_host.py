@@ -90,7 +90,6 @@ ITERATIVE = {
     "dis": lambda x, c, t, s: tcr.erasers.tcr_dis(x, c, task=t, key=KEY, steps=3)(x),
     "era": lambda x, c, t, s: tcr.erasers.tcr_era(x, c, task=t, key=KEY, steps=3).history,
     "bootstrap": lambda x, c, t, s: bands_of(tcr.bootstrap(x, c, key=KEY, resamples=9)),
-    "fresh": lambda x, c, t, s: tuple(tcr.evaluation.fresh_leakage(x, c, task=t, key=KEY)),
     "discover": lambda x, c, t, s: tcr.transfer.discover(x, 2, key=KEY).atoms,
     "transfer": lambda x, c, t, s: taught(x, c),
 }

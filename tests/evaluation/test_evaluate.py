@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import binomtest
 from sklearn.linear_model import LinearRegression
-from sklearn.metrics import balanced_accuracy_score, recall_score
+from sklearn.metrics import balanced_accuracy_score, r2_score, recall_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -136,3 +136,14 @@ def test_cka_equals_its_kernel_definition():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         evaluate(FEATURES, CONCEPT, **{"task": TASK, "split": SPLIT} | arguments)
+
+
+def test_retained_is_the_held_out_variance_explained():
+    features, concept, task, split = correlated()
+    edited = np.tanh(features) * np.float32([1, 1, 0, 1])
+    train, test = split == "train", split == "test"
+    guess = LinearRegression().fit(edited[train], features[train]).predict(edited[test])
+    found = tcr.evaluation.evaluate(edited, concept, task=task, split=split, original=features)
+    expected = r2_score(features[test], guess, multioutput="variance_weighted")
+    assert_allclose(found.retained, expected, 1e-4)
+    assert expected < 0.9

@@ -44,7 +44,7 @@ def distances(x):
 def judged(x):
     how, judge = {"task": TASK, "split": SPLIT}, tcr.evaluation
     return (
-        judge.evaluate(x, CONCEPT, key=KEY, original=x**2, **how),
+        judge.evaluate(x, CONCEPT, original=x**2, **how),
         judge.conditional_leakage(x, CONCEPT, **how),
         judge.mlp_leakage(x, CONCEPT, split=SPLIT, key=KEY),
         judge.linear_cka(x, x**2),
