@@ -4,12 +4,12 @@ from ._arguments import check_method, check_score, padded_for, scored_sample
 from ._bce import BCE
 from ._bootstrap import Bands, bootstrap
 from ._covariance import Covariance
-from ._describe import assemble, describe, describe_rows, describe_sample
-from ._held_out import PENALTIES
+from ._describe import describe, describe_rows, describe_sample
+from ._held_out import PENALTIES, describe_folds
 from ._hsic import HSIC
 from ._interactions import Interaction, Interference, Overlap, overlap
 from ._mmd import MMD
 from ._mse import MSE
 from ._rate_distortion import RateDistortion
-from ._record import TCR
+from ._record import TCR, assemble
 from ._score import JointScore, Measurement, Score

@@ -21,7 +21,7 @@ from tcrjax.core import (
     worst,
 )
 from tcrjax.frames import takes_frames
-from tcrjax.numerics import warn_if_imprecise
+from tcrjax.numerics import random_order, warn_if_imprecise
 from tcrjax.topology import bottleneck
 
 from ._arguments import check_method, check_score, padded_for, scored_sample
@@ -167,5 +167,5 @@ def _resampled(used: Bool[Array, "u"], key: PRNGKeyArray) -> Int[Array, "u"]:
 
 def _shuffled(used: Bool[Array, "u"], key: PRNGKeyArray) -> Int[Array, "u"]:
     """A permutation that mixes the unmasked units among themselves."""
-    order = jnp.argsort(jnp.where(used, jax.random.uniform(key, used.shape), 2))
+    order = random_order(used, key)
     return order.at[jnp.argsort(~used)].set(order)

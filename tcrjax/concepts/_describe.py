@@ -3,10 +3,7 @@
 import functools
 from typing import Any
 
-import equinox as eqx
-
 from tcrjax.core import (
-    Layout,
     Sample,
     as_features,
     as_sample,
@@ -17,8 +14,6 @@ from tcrjax.core import (
     lightly_compiled,
     padded,
     source_codes,
-    status_of,
-    stop_gradient,
     xp,
 )
 from tcrjax.frames import takes_frames
@@ -36,10 +31,10 @@ from tcrjax.numerics import (
 from ._arguments import check_method, check_score, padded_for, scored_sample
 from ._bce import BCE
 from ._conditional import measure_given
-from ._held_out import measure_held_out, source_folds
+from ._held_out import describe_held_out, source_folds
 from ._interactions import Interaction, Interference, Overlap, overlap
 from ._mse import MSE
-from ._record import TCR
+from ._record import TCR, assemble
 from ._score import JointScore, Measurement, PairwiseScore
 
 
@@ -88,10 +83,8 @@ def describe(
         features = as_features(features)
         sample = as_sample(features, concepts, weights)
         folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)
-        # The least penalty hides about as much as a grave doubt does.
-        return _describe_folds(
-            *padded((resolved(sample, LARGE_ROUNDING_ERROR), folds)), score, interaction
-        )
+        # The least penalty hides about as much as a large rounding error does.
+        return describe_held_out(resolved(sample, LARGE_ROUNDING_ERROR), folds, score)
     from_moments = (
         isinstance(score, MSE)
         and isinstance(interaction, Overlap | Interference)
@@ -121,12 +114,6 @@ def resolved_for(score: JointScore, sample: Sample) -> Sample:
     """The sample `resolved`, if no affine map changes the score."""
     invariant = isinstance(score, MSE) or (isinstance(score, BCE) and score.whiten)
     return resolved(sample) if invariant else sample
-
-
-@lightly_compiled
-def _describe_folds(sample: Sample, folds: Any, score: Any, interaction: Interaction) -> TCR:
-    measured = measure_held_out(sample.clean(), folds, score.normalize)
-    return assemble(*measured, sample.layout, score, interaction)
 
 
 def describe_sample(
@@ -167,31 +154,3 @@ def _describe_moments(score: Any, interaction: Interaction, summary: Moments) ->
     assert scores.explained is not None
     pairs = Measurement(overlap(scores.explained, summary.layout))
     return assemble(scores, pairs, summary.layout, score, interaction), scores.doubt
-
-
-def assemble(
-    measured: Measurement,
-    pairs: Measurement,
-    layout: Layout,
-    score: JointScore,
-    interaction: Interaction,
-) -> TCR:
-    scores = measured.scores
-    directed = xp.where(xp.eye(len(scores), dtype=bool), 1, xp.clip(pairs.scores, 0, 1))
-    lower = stop_gradient(xp.minimum(scores[:, None], scores[None]))
-    interactions = xp.where(lower <= 0, 0, (directed + directed.T) / 2 + 0 * lower)
-    return TCR(
-        scores,
-        interactions,
-        lower * interactions,
-        measured.signatures,
-        status_of(
-            (scores, interactions),
-            measured.converged & pairs.converged,
-            measured.doubt <= LARGE_ROUNDING_ERROR,
-        ),
-        layout.names,
-        eqx.filter(score, eqx.is_array, inverse=True),
-        eqx.filter(interaction, eqx.is_array, inverse=True),
-        measured.chance,
-    )

@@ -7,16 +7,16 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tcrjax.core import Grid, Shown, is_traced
+from tcrjax.core import Grid, Layout, Shown, is_traced, status_of, stop_gradient, to_numpy, xp
+from tcrjax.numerics import LARGE_ROUNDING_ERROR
 from tcrjax.topology import Persistence, unchecked_persistence
 
 from ._interactions import Interaction
 from ._mse import MSE
-from ._score import JointScore
+from ._score import JointScore, Measurement
 
 
 class TCR(Shown):
@@ -67,10 +67,11 @@ class TCR(Shown):
         """The R² beyond `chance`: near 0 for noise, and NaN if the rows are too few to tell."""
         if self.chance is None or not (isinstance(self.score, MSE) and self.score.normalize):
             return None
-        xp: Any = jnp if is_traced(self) else np
-        scores, chance = xp.asarray(self.scores), xp.asarray(self.chance)
-        room = xp.where(chance < 1, 1 - chance, xp.nan)
-        return scores + 0 * room if self.score.adjusted else xp.maximum(scores - chance, 0) / room
+        scores, chance = self.scores, self.chance
+        if not is_traced(self):  # so as to compile nothing
+            scores, chance = to_numpy((scores, chance))
+        room = scores.__array_namespace__().where(chance < 1, 1 - chance, np.nan)
+        return scores + 0 * room if self.score.adjusted else (scores - chance).clip(0) / room
 
     def index(self, concept: int | str) -> int:
         """The position of a concept given by name or by index."""
@@ -126,3 +127,32 @@ def _same_settings(first: Any, second: Any) -> bool:
         jax.tree.flatten(x, is_leaf=lambda leaf: leaf is None) for x in (first, second)
     )
     return a_tree == b_tree and all(None in (x, y) or x == y for x, y in zip(a, b, strict=True))  # type: ignore[operator]
+
+
+def assemble(
+    measured: Measurement,
+    pairs: Measurement,
+    layout: Layout,
+    score: JointScore,
+    interaction: Interaction,
+) -> TCR:
+    """The TCR of measured scores and of their directed interactions."""
+    scores = measured.scores
+    directed = xp.where(xp.eye(len(scores), dtype=bool), 1, xp.clip(pairs.scores, 0, 1))
+    lower = stop_gradient(xp.minimum(scores[:, None], scores[None]))
+    interactions = xp.where(lower <= 0, 0, (directed + directed.T) / 2 + 0 * lower)
+    return TCR(
+        scores,
+        interactions,
+        lower * interactions,
+        measured.signatures,
+        status_of(
+            (scores, interactions),
+            measured.converged & pairs.converged,
+            measured.doubt <= LARGE_ROUNDING_ERROR,
+        ),
+        layout.names,
+        eqx.filter(score, eqx.is_array, inverse=True),
+        eqx.filter(interaction, eqx.is_array, inverse=True),
+        measured.chance,
+    )

@@ -40,7 +40,7 @@ from tcrjax.core import (
     worst,
 )
 from tcrjax.frames import Encoding, takes_frames
-from tcrjax.numerics import batch_drawer, warn_if_imprecise
+from tcrjax.numerics import batch_drawer, descend, warn_if_imprecise
 
 from ._noise import noise_source
 from ._scaling import input_scale
@@ -238,16 +238,15 @@ def _train(
     )
     schedule = optax.cosine_decay_schedule(plan.learning_rate, plan.steps)
     chosen = plan.optimizer or "adam"
-    optimizer = optax.with_extra_args_support(
-        OPTIMIZERS[chosen](schedule) if isinstance(chosen, str) else chosen
-    )
+    optimizer = OPTIMIZERS[chosen](schedule) if isinstance(chosen, str) else chosen
     shape = plan.batch_size or len(sample.features), sample.features.shape[1]
     add_noise = noise_source(shape, sample.features.dtype, plan.noise, noise_key)
     draw_batch = None if plan.batch_size is None else batch_drawer(sample, plan.batch_size)
 
-    def objective(parameters: Any, probes: Any, index: Array) -> tuple[Array, Any]:
-        inputs_key, layers_key = jax.random.split(jax.random.fold_in(steps_key, index))
-        (own, unedited), batch, kept = probes, sample, reference
+    def objective(parameters: Any, key: PRNGKeyArray, state: Any) -> tuple[Array, Any]:
+        """The state is the step's number, and the probes of the edited and the unedited rows."""
+        inputs_key, layers_key = jax.random.split(key)
+        (index, own, unedited), batch, kept = state, sample, reference
         if draw_batch is not None:
             batch = draw_batch(jax.random.fold_in(inputs_key, 1))
             # Only the scores' state is carried, so that unused interactions are compiled away.
@@ -262,30 +261,14 @@ def _train(
         value = loss(described, plan.target, kept, plan.q)
         if plan.clean_target is not None:
             value = jnp.where(noisy, value, loss(described, plan.clean_target, kept, plan.q))
-        return value, (own, unedited)
+        return value, (index + 1, own, unedited)
 
-    def step(state: tuple[Any, ...], index: Array) -> tuple[tuple[Any, ...], Array]:
-        parameters, moments, probes = state
-        (value, probes), gradient = jax.value_and_grad(objective, has_aux=True)(
-            parameters, probes, index
-        )
-        updates, moments = optimizer.update(
-            gradient,
-            moments,
-            parameters,
-            value=value,
-            grad=gradient,
-            value_fn=lambda trial: objective(trial, probes, index)[0],
-        )
-        return (optax.apply_updates(parameters, updates), moments, probes), value
+    def train() -> tuple[Any, Array]:
+        _, shapes = jax.eval_shape(objective, parameters, key, (jnp.array(0), (None, None), None))
+        state = jax.tree.map(jnp.zeros_like, shapes)
+        return descend(objective, parameters, optimizer, plan.steps, steps_key, state=state)
 
-    def descend() -> tuple[Any, Array]:
-        _, shapes = jax.eval_shape(objective, parameters, ((None, None), None), jnp.array(0))
-        start = parameters, optimizer.init(parameters), jax.tree.map(jnp.zeros_like, shapes)
-        (last, *_), history = jax.lax.scan(step, start, jnp.arange(plan.steps))
-        return last, history
-
-    trained, history = in_groups(descend, ROWS_IN_CACHE // shape[0])
+    trained, history = in_groups(train, ROWS_IN_CACHE // shape[0])
     return _combine(trained, frozen), history
 
 

@@ -29,6 +29,7 @@ from tcrjax.numerics import (
     above_rounding,
     check_alone,
     on_disk,
+    pca_whitening,
     regress,
     summarise,
     surviving_columns,
@@ -157,7 +158,7 @@ def _orthonormal(
     explained = xp.diag(predicted)
     encoded = above_rounding(explained, fit.concept_variance)
     unit = safe_divide(1, safe_sqrt(xp.where(encoded, explained, 0)))
-    values, vectors = in_turn(xp.linalg.eigh)(predicted * unit[None] * unit[:, None])
-    unused = values <= 30 * epsilon(values.dtype) * values[-1]
-    mixing = unit[:, None] * vectors * safe_divide(1, safe_sqrt(xp.where(unused, 0, values)))[None]
-    return fit.cross @ mixing, fit.coefficients @ mixing, unused
+    correlation = predicted * unit[None] * unit[:, None]
+    white = pca_whitening(correlation, least_share=30 * epsilon(unit.dtype))
+    mixing = unit[:, None] * white.read
+    return fit.cross @ mixing, fit.coefficients @ mixing, white.variances == 0

@@ -27,7 +27,7 @@ from tcrjax.numerics import (
     descend,
     inverse_root,
     pair_bandwidths,
-    principal_axes,
+    pca_whitening,
     row_drawer,
     summed_mmd,
     warn_if_imprecise,
@@ -136,9 +136,7 @@ def _fit(
     scale = input_scale(sample)
     erased = sample.with_features(scale.apply(linear.apply(sample.features)))
     centred = gram_rows(erased.features, erased.weights)
-    variances, axes = principal_axes(centred.T @ centred)
-    variances = jnp.where(variances > NEGLIGIBLE * variances[0], variances, 0)
-    whiten = axes * safe_divide(1, safe_sqrt(variances))[None]
+    variances, _, whiten, unwhiten = pca_whitening(centred.T @ centred, least_share=NEGLIGIBLE)
     *concepts, task = each_concept(erased.with_features(erased.features @ whiten))
 
     strength = settings["strength"].astype(variances.dtype)
@@ -166,7 +164,7 @@ def _fit(
     schedule = optax.cosine_decay_schedule(settings["learning_rate"].astype(share.dtype), steps)
     parameters, history = descend(loss, start, optax.adam(schedule), steps, key)
     directions = nan_unless_finite(basis(parameters), sample)
-    read, write = whiten @ directions, ((axes * safe_sqrt(variances)[None]) @ directions).T
+    read, write = whiten @ directions, directions.T @ unwhiten
     stages = (
         *linear.stages,
         scale,

@@ -19,7 +19,7 @@ from tcrjax.core import (
     widen,
 )
 from tcrjax.editing import Affine, Scale, Transform, common_units
-from tcrjax.numerics import principal_axes
+from tcrjax.numerics import pca_whitening, principal_axes
 
 from ._eraser import Eraser, concept_and_task, make_eraser
 from ._leace import leace
@@ -133,10 +133,10 @@ def _coordinates(sample: Any, spread: Any, given: Any, task: Any, units: Any) ->
     left = rows - _explained(rows, given, shares)
     within, whole = ((own.T * shares) @ own for own in (left, rows))
     inverse = safe_divide(1, spread)
-    values, axes = leading((within + BETWEEN * (whole - within)) * np.outer(inverse, inverse))
-    kept = values > NEGLIGIBLE * max(float(values[0]), 1)
-    read = inverse[:, None] * axes[:, kept] / np.sqrt(values[kept])
-    write = (spread[:, None] * axes[:, kept] * np.sqrt(values[kept])).T
+    covariance = (within + BETWEEN * (whole - within)) * np.outer(inverse, inverse)
+    white: Any = pca_whitening(covariance, NEGLIGIBLE, NEGLIGIBLE)
+    kept = white.variances > 0
+    read, write = inverse[:, None] * white.read[:, kept], white.write[kept] * spread
     rows = rows @ read
 
     between = _explained(rows, task, shares)
@@ -161,9 +161,7 @@ def _explained(rows: Matrix, label: Concepts | None, shares: np.ndarray) -> Matr
 
 
 def leading(matrix: Matrix, most: int | None = None) -> tuple[Any, Any]:
-    """The largest eigenvalues and their vectors, also of an empty matrix."""
-    if not len(matrix):
-        return np.zeros(0), matrix
+    """The largest eigenvalues and their vectors."""
     values, vectors = hosted(principal_axes)(matrix)  # type: ignore[arg-type]
     return values[:most], vectors[:, :most]
 

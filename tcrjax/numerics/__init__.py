@@ -1,6 +1,6 @@
 """Arrays in, arrays out: moments, solves, probes and kernels."""
 
-from ._batches import batch_drawer, descend, row_drawer
+from ._batches import batch_drawer, descend, random_order, row_drawer, source_places
 from ._given import GIVEN, MANY_CLASSES, beyond, partialled, pools_by_default, separate, with_given
 from ._kernels import (
     fourier_features,
@@ -22,7 +22,7 @@ from ._logistic import (
     refit_logistic,
 )
 from ._moments import Moments, check_alone, sample_moments
-from ._psd import gram, inverse_root, principal_axes, solve_psd, whitener
+from ._psd import gram, inverse_root, pca_whitening, principal_axes, solve_psd, whitener
 from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, rate_needs_pairs
 from ._regression import (
     LARGE_ROUNDING_ERROR,

@@ -1,4 +1,4 @@
-"""Random minibatches of weighted rows, and descent on them."""
+"""Random splits and minibatches of weighted rows, and the training loop."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -6,13 +6,29 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.core import Sample, replace_if, shares
 
 T = TypeVar("T")
 
 CHECK_EVERY = 50
+
+
+def random_order(used: Bool[Array, "n"], key: PRNGKeyArray) -> Int[Array, "n"]:
+    """The row numbers in a random order, with the unused rows last."""
+    return jnp.argsort(jnp.where(used, jax.random.uniform(key, used.shape), 2))
+
+
+def source_places(
+    sources: Int[Array, "n"], weights: Float[Array, "n"], key: PRNGKeyArray
+) -> tuple[Int[Array, "n"], Int[Array, ""]]:
+    """The place of each row's source in a random order, and the number of unmasked sources.
+
+    Masked sources come last. So `places % k` gives k folds, and `places < count // 2` a half.
+    """
+    present = jnp.zeros(len(sources), bool).at[sources].max(weights != 0)
+    return jnp.argsort(random_order(present, key))[sources], present.sum()
 
 
 def row_drawer(weights: Float[Array, "n"], size: int) -> Callable[[PRNGKeyArray], Array]:
@@ -45,36 +61,49 @@ def batch_drawer(sample: Sample, size: int) -> Callable[[PRNGKeyArray], Sample]:
 
 
 def descend(
-    loss: Callable[[T, PRNGKeyArray], Float[Array, ""]],
+    loss: Callable[..., Any],
     parameters: T,
     optimizer: optax.GradientTransformation,
     steps: int,
     key: PRNGKeyArray,
     done: Callable[[T], Bool[Array, ""]] | None = None,
+    *,
+    state: Any = None,
 ) -> tuple[T, Float[Array, "steps"]]:
-    """The parameters after `steps` updates on a random loss, and that loss at each step.
+    """The parameters after `steps` updates on `loss(parameters, key)`, and each step's loss.
 
     `done` is asked every `CHECK_EVERY` steps. Once it holds, updates end and the last loss repeats.
+    With a first `state`, `loss(parameters, key, state)` returns the loss and the next state.
     """
+    objective = (lambda own, key, _: (loss(own, key), None)) if state is None else loss
+    update = optax.with_extra_args_support(optimizer).update  # a line search needs the loss
 
-    def step(state: tuple[Any, Any], key: PRNGKeyArray) -> tuple[tuple[Any, Any], Array]:
-        value, gradient = jax.value_and_grad(loss)(state[0], key)
-        updates, moments = optimizer.update(gradient, state[1], state[0])
-        return (optax.apply_updates(state[0], updates), moments), value
+    def step(carry: tuple[Any, ...], key: PRNGKeyArray) -> tuple[tuple[Any, ...], Array]:
+        own, moments, state = carry
+        (value, following), gradient = jax.value_and_grad(objective, has_aux=True)(own, key, state)
+        updates, moments = update(
+            gradient,
+            moments,
+            own,
+            value=value,
+            grad=gradient,
+            value_fn=lambda trial: objective(trial, key, state)[0],
+        )
+        return (optax.apply_updates(own, updates), moments, following), value
 
-    start = parameters, optimizer.init(parameters)  # type: ignore[arg-type]
+    start = parameters, optimizer.init(parameters), state  # type: ignore[arg-type]
     keys = jax.random.split(key, steps)
     if done is None:
-        (parameters, _), history = jax.lax.scan(step, start, keys)
+        (parameters, *_), history = jax.lax.scan(step, start, keys)
         return parameters, history
 
     def step_until_done(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, Array]:
         (last, stopped), (key, due) = carry, inputs
-        state, value = last = replace_if(~stopped, lambda: step(last[0], key), last)
-        stopped = replace_if(due & ~stopped, lambda: done(state[0]), stopped)
+        reached, value = last = replace_if(~stopped, lambda: step(last[0], key), last)
+        stopped = replace_if(due & ~stopped, lambda: done(reached[0]), stopped)
         return (last, stopped), value
 
-    first = start, jnp.zeros((), jax.eval_shape(loss, parameters, key).dtype)
+    first = start, jnp.zeros((), jax.eval_shape(objective, parameters, key, state)[0].dtype)
     due = jnp.arange(1, steps + 1) % CHECK_EVERY == 0
     (last, _), history = jax.lax.scan(step_until_done, (first, jnp.array(False)), (keys, due))
     return last[0][0], history

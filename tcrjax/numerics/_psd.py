@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -244,9 +244,37 @@ def rounding_variance(
 
 def principal_axes(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d"], Float[Array, "d d"]]:
     """Eigenvalues from the largest down, and eigenvectors with the same signs on any device."""
-    values, vectors = (part[..., ::-1] for part in xp.linalg.eigh(matrix))
+    if not len(matrix):
+        return xp.diag(matrix), matrix
+    values, vectors = (part[..., ::-1] for part in in_turn(xp.linalg.eigh)(matrix))
     largest = xp.take_along_axis(vectors, xp.abs(vectors).argmax(axis=0)[None], axis=0)
     return values, vectors * xp.sign(largest)
+
+
+class Whitening(NamedTuple):
+    """Principal components, the widest first. The variance of one that is dropped is 0.
+
+    `rows @ read` is white, with zeros for dropped components, and `@ write` takes it back.
+    """
+
+    variances: Float[Array, "d"]
+    axes: Float[Array, "d d"]
+    read: Float[Array, "d d"]
+    write: Float[Array, "d d"]
+
+
+def pca_whitening(
+    covariance: Float[Array, "d d"], least: float = 0.0, least_share: float = 0.0
+) -> Whitening:
+    """Drop components whose variance is at most `least`, or `least_share` of the largest.
+
+    Use the faster `whitener` where the order of the directions does not matter. No gradient.
+    """
+    values, axes = principal_axes(stop_gradient(covariance))
+    floor = xp.maximum(least, least_share * values.max(initial=0))
+    values = xp.where(values <= floor, 0, values)
+    spread = safe_sqrt(values)[None]
+    return Whitening(values, axes, safe_divide(axes, spread), (axes * spread).T)
 
 
 def rank_of(root: Float[Array, "d d"], variance: Float[Array, "d"]) -> Float[Array, ""]:

@@ -12,14 +12,13 @@ from tcrjax.core import (
     Sample,
     epsilon,
     gram_rows,
-    in_turn,
     safe_divide,
     shares,
     stop_gradient,
     xp,
 )
 
-from ._psd import solve_psd, whitener
+from ._psd import principal_axes, solve_psd, whitener
 from ._regression import Regression
 
 # Noise exceeds `√d + √m` by this much in under 1 draw of 20 (Davidson and Szarek, 2001).
@@ -95,7 +94,7 @@ def supported(fit: Regression, blocks: Blocks, cheap_too: bool = True) -> Suppor
 def _leading(matrix: Float[Array, "m m"], edge: Float[Array, ""]) -> tuple[Array, Array]:
     """Eigenvalues from the largest down, and vectors whose span above `edge` has its derivative."""
     fixed = stop_gradient(matrix)
-    values, vectors = (part[..., ::-1] for part in in_turn(xp.linalg.eigh)(fixed))
+    values, vectors = principal_axes(fixed)
     across = (values[:, None] <= edge) & (values[None] > edge)
     rates = safe_divide(1, xp.where(across, values[None] - values[:, None], 0))
     return values, vectors + vectors @ (rates * (vectors.T @ (matrix - fixed) @ vectors))
