@@ -1,20 +1,16 @@
 """Show progress and results. Names from a user's file are printed as text, never as markup."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import rich.box
 import rich.progress
-from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
     from tcrjax.core import Grid
-
-UNWRAPPED = 10_000
 
 
 @contextlib.contextmanager
@@ -68,23 +64,6 @@ def print_rows_written(summary: dict[str, Any]) -> None:
 
 
 def print_table(grid: "Grid") -> None:
-    """What is too wide for the terminal is printed in parts, each with the first column."""
-    console = Console(width=None if Console().is_terminal else UNWRAPPED)
-    names, *columns = zip(grid.header, *grid.rows, strict=True)
-    room = console.width - min(_width(names), console.width // 2)
-    parts: list[list[tuple[str, ...]]] = [[]]
-    for column in columns:
-        if parts[-1] and sum(map(_width, [*parts[-1], column])) > room:
-            parts.append([])
-        parts[-1].append(column)
-    for part in parts:
-        table = Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for index, column in enumerate([names, *part]):
-            table.add_column(Text(column[0]), justify="right" if index else "left", overflow="fold")
-        for row in list(zip(names, *part, strict=True))[1:]:
-            table.add_row(*map(Text, row))
-        console.print(table)
-
-
-def _width(column: Iterable[str]) -> int:
-    return max(map(cell_len, column)) + 2  # with its padding and rule
+    console = Console()
+    for line in ["", *grid.lines(console.width if console.is_terminal else math.inf), ""]:
+        console.print(Text(line), soft_wrap=True)

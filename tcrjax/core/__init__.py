@@ -3,7 +3,6 @@
 Only the names that `tcrjax` exports at its top level are public.
 """
 
-from ._atomic import Private, replacing, write_files
 from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
 from ._compile import (
     Status,
@@ -62,7 +61,7 @@ from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_rows, as_sample, checked_concepts, closely_padded, padded
 from ._shown import Shown
 from ._sources import equal_rows, row_identities, source_codes, with_copies
-from ._staging import staging
+from ._staging import Private, staging, write_files
 from ._sweep import sweep
 from ._text import Grid, fields, percent, plain, rounded_up, settings_text
 from ._threads import threads

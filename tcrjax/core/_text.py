@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from rich.cells import cell_len
+
 MOST_PRINTED = 30
 
 
@@ -13,14 +15,29 @@ class Grid(NamedTuple):
     rows: list[list[str]]
 
     def __str__(self) -> str:
-        rows = [self.header, *self.rows[:MOST_PRINTED]]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
-            for first, *rest in rows
-        ]
-        hidden = len(self.rows) - MOST_PRINTED
-        return "\n".join(lines + [f"and {hidden} more"] * (hidden > 0))
+        lines = Grid(self.header, self.rows[:MOST_PRINTED]).lines()
+        if (hidden := len(self.rows) - MOST_PRINTED) > 0:
+            lines.append(f"and {hidden} more")
+        return "\n".join(lines)
+
+    def lines(self, width: float = math.inf) -> list[str]:
+        """All rows, aligned. A table over `width` is cut into parts, each with the first column."""
+        names, *columns = zip(self.header, *self.rows, strict=True)
+        first = [name + padding for name, padding in zip(names, _paddings(names), strict=True)]
+        parts = [first]
+        for column in columns:
+            cells = [f"  {pad}{cell}" for cell, pad in zip(column, _paddings(column), strict=True)]
+            if parts[-1] is not first and cell_len(parts[-1][0] + cells[0]) > width:
+                parts.append(first)
+            parts[-1] = [line + cell for line, cell in zip(parts[-1], cells, strict=True)]
+        return [line for part in parts for line in ("", *part)][1:]
+
+
+def _paddings(cells: tuple[str, ...]) -> list[str]:
+    """The spaces that make the cells equally wide in a terminal."""
+    widths = list(map(cell_len, cells))
+    widest = max(widths)
+    return [" " * (widest - width) for width in widths]
 
 
 def percent(fraction: float | None, sign: str = "%") -> str:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from tcrjax.core import NUMBER, replacing
+from tcrjax.core import NUMBER, staging
 from tcrjax.erasers import Recipe
 from tcrjax.frames import Encoding
 
@@ -30,6 +30,8 @@ def carried_columns(table: Table, replaced: Sequence[str], out: Path) -> list[st
     """The columns that go into `out` beside new features. It refuses an `out` that cannot be."""
     if out.suffix.lower() not in WRITTEN:
         raise ValueError(f"--out must end in one of {', '.join(WRITTEN)}, but is {out}.")
+    if out.is_dir():
+        raise ValueError(f"{out} is a folder. Name a file to write.")
     if out.suffix.lower() == ".npy":
         return []
     taken = set(replaced)
@@ -67,8 +69,7 @@ def write_rows(
         return {METADATA_KEY: recipe_text(recipe, crc)} if recipe else {}
 
     suffix = out.suffix.lower()
-    beside = [recipe_file(out)] if recipe and suffix != ".parquet" else []
-    with replacing(out, *beside) as (file, *sidecar):
+    with staging(out.parent, str(out)) as staged, (staged / out.name).open("wb") as file:
         if suffix == ".npy":
             _write_npy(file, (features for features, _ in counted()))
         else:
@@ -77,8 +78,8 @@ def write_rows(
                 pairs = zip(encoding.columns, names, strict=True)
                 sources = {title: name for column, name in pairs for title in column.outputs}
             _write_table(file, suffix, counted(), table, sources, metadata)
-        if sidecar:
-            sidecar[0].write(metadata()[METADATA_KEY].encode())
+        if recipe and suffix != ".parquet":
+            recipe_file(staged / out.name).write_text(recipe_text(recipe, crc), "utf-8")
     return shape[0], shape[1]
 
 

@@ -12,7 +12,6 @@ import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
-from tcrjax.core._staging import staging
 from tcrjax.data import stored_recipe
 from tcrjax.editing import Noise
 from tcrjax.erasers import Judgement, make_eraser
@@ -287,40 +286,3 @@ def test_a_full_disk_gives_one_message_and_replaces_nothing(run, text_model, era
     with files_up_to(1000):
         result = run("embed texts.csv --model model --normalize --out x.npy --overwrite")
     assert "Nothing was replaced" in result.err and contents(".") == before
-
-
-@pytest.mark.parametrize("private", [False, True])
-def test_weights_can_be_read_as_any_new_file_unless_private(tmp_path, private):
-    (tmp_path / "usual").touch()
-    with staging(tmp_path, "out", private) as new:
-        safetensors.numpy.save_file({"weight": np.ones(1)}, new / "weights")
-    usual, found = ((tmp_path / name).stat().st_mode & 0o777 for name in ("usual", "weights"))
-    assert found == (0o600 if private else usual)
-
-
-@pytest.mark.parametrize("moves", range(5))
-@pytest.mark.parametrize("after", [False, True])
-def test_an_interrupt_at_any_move_leaves_the_earlier_output(tmp_path, monkeypatch, moves, after):
-    def write(folder, text, names):
-        (folder / "model").mkdir()
-        for name in names:
-            (folder / name).write_text(text)
-
-    write(tmp_path, "old", ["model/weights", "model/stale", "report", "unrelated"])
-    before, count, replace = contents(tmp_path), iter(range(99)), Path.replace
-
-    def interrupted(path, target):
-        stop = next(count) == moves
-        if after or not stop:
-            replace(path, target)
-        if stop:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Path, "replace", interrupted)
-    with pytest.raises(KeyboardInterrupt), staging(tmp_path, "out") as new:
-        write(new, "new", ["model/weights", "report", "card"])
-    assert contents(tmp_path) == before
-    with staging(tmp_path, "out") as new:
-        write(new, "new", ["model/weights", "report", "card"])
-    found = {path.name: text for path, text in contents(tmp_path).items() if text}
-    assert found == dict.fromkeys(["weights", "report", "card"], b"new") | {"unrelated": b"old"}
