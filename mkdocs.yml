@@ -11,37 +11,29 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Quickstart: index.md
-  - The ideas in pictures: ideas.md
-  - How to:
-      - Choose an eraser: choosing.md
-      - Use the command line: command-line.md
-      - Work with tables: tables.md
-      - Embed texts and images: embed.md
-      - Export an eraser: export.md
-      - Erase inside a model: models.md
-      - Describe: describing.md
-      - Edit: editing.md
+  - Start: index.md
+  - Hide a concept in features:
+      - Erase a concept: erasing.md
       - Check that it is gone: scorecard.md
-      - Follow the paper's protocol: evaluation.md
-      - Audit: audit.md
-      - Transfer: transfer.md
-      - Train with Flax: flax.md
-      - Distil a classifier: distill.md
-      - Use scikit-learn: sklearn.md
-      - Handle real activations: precision.md
-      - Scale up: scale.md
+      - Embed and export: export.md
+  - Make sources comparable: sources.md
+  - Keep a concept out while training: training.md
+  - Remove a concept inside a model: models.md
+  - The papers:
+      - Describe and edit concepts: tcr.md
+      - Transfer concepts: transfer.md
+      - Audit an erasure: audit.md
+      - Reproducing the papers: papers.md
   - Reference:
       - API: api.md
-      - Scores: scores.md
+      - Command line: command-line.md
+      - Inputs: inputs.md
       - Erasers: erasers.md
-      - Input files: input-files.md
       - Saved files: files.md
-      - Limits: limits.md
-  - Measured:
+      - Scale and precision: scale.md
       - Results: results.md
-      - The papers: papers.md
       - Speed: speed.md
+      - Limits: limits.md
   - Project:
       - Internals: internals.md
       - Contributing: contributing.md

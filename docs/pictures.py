@@ -1,4 +1,4 @@
-"""Draw the pictures of ideas.md."""
+"""Draw the pictures of tcr.md, erasing.md and audit.md."""
 
 from pathlib import Path
 
