@@ -1,6 +1,7 @@
 """The command line. Each command imports its workflow when it runs, so `--help` needs no JAX."""
 
 import contextlib
+import re
 import sys
 import threading
 import warnings
@@ -11,7 +12,6 @@ import typer
 
 import tcrjax
 
-from ._advice import explained, without_flags
 from ._apply import apply
 from ._audit import audit
 from ._cache import compile_quickly, keep_compiled, repaired
@@ -29,6 +29,8 @@ from ._models import scrub, trace
 from ._sweep import sweep
 
 OWN_PROCESS = "own process"
+OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|can't allocate memory")
+SAVING_MEMORY = "--pca", "--batch-size", "--chunk"
 MOSTLY_COMPILING = ("audit", "demo", "erase")
 
 app = typer.Typer(
@@ -81,28 +83,36 @@ def _overview(
 @contextlib.contextmanager
 def _explaining_failure(context: Any) -> Iterator[None]:
     """A user's mistake ends in one message and exit status 2."""
-    flags = {
-        name: {flag for parameter in command.params for flag in parameter.opts}
-        for name, command in context.command.commands.items()
-    }
-    absent = set().union(*flags.values()) - flags[context.invoked_subcommand]
-
-    def say(kind: str, message: object) -> None:
-        print(f"{kind}: {without_flags(str(message), absent)}", file=sys.stderr)
 
     def warn(message: object, *_: Any, **__: Any) -> None:
         if not repaired(message):
-            say("Warning", message)
+            print(f"Warning: {message}", file=sys.stderr)
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = warn
             yield
     except Exception as error:
-        if (message := explained(error)) is None:
+        command = context.command.commands[context.invoked_subcommand]
+        if (message := _message(error, command)) is None:
             raise
-        say("Error", message)
+        print(f"Error: {message}", file=sys.stderr)
         sys.exit(2)
+
+
+def _message(error: Exception, command: Any) -> str | None:
+    """The message for a user's mistake or a full machine. `None` for a fault of ours."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, ValueError | OSError) and "RESOURCE_EXHAUSTED" not in str(error):
+        return str(error)
+    # JAX and PyTorch have no type of their own for this.
+    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+        cause = f"out of memory. {error}".splitlines()[0].rstrip(". ")
+        flags = [flag for own in command.params for flag in own.opts if flag in SAVING_MEMORY]
+        lower = "".join(f", or a low {flag}" for flag in flags)
+        return f"{cause}. Use fewer rows, columns or classes{lower}."
+    return None
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,9 +10,7 @@ from ._printing import print_rows_written
 @job(print_rows_written)
 def apply(
     progress: option.Progress,
-    eraser: Annotated[
-        Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")
-    ],
+    eraser: option.Eraser,
     file: option.File,
     out: option.OutFile,
     keep: Annotated[
@@ -35,5 +32,5 @@ def apply(
     from tcrjax import data, workflows
 
     workflows.check_arguments(eraser, file)
-    table = data.read_table(file, labels, on)
+    table = data.read_table(file, labels or (), on)
     return workflows.apply(eraser, table, out, features, progress, keep or (), accept_leakage)

@@ -4,20 +4,28 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._job import Rows, Summary, job
-from ._printing import print_scorecard, print_table
+from ._job import Inputs, Summary, job
+from ._printing import print_lines, print_table
 
 
 def _show(summary: Summary) -> None:
+    """The headlines, and below them the rest."""
     from tcrjax import report
 
-    print_scorecard(summary)
+    print_lines(summary["headlines"])
+    print_lines(summary["warnings"], "Warning: ")
+    if card := summary["scorecard"]:
+        for table in (report.leakage_table(card), report.utility_table(card)):
+            if table.rows:
+                print_table(table)
+    print_lines([line for line in summary["verdict"] if line not in summary["headlines"]], "- ")
+    print_lines(["", *summary["notes"]])
     print_table(report.attack_table(summary))
 
 
 @job(_show)
 def audit(
-    rows: Rows,
+    inputs: Inputs,
     progress: option.Progress,
     eraser: Annotated[
         Path | None, typer.Option(metavar="SAVED", help="A saved eraser, or its folder.")
@@ -43,4 +51,4 @@ def audit(
     """Check an erasure with fresh rows and other coordinates."""
     from tcrjax import workflows
 
-    return workflows.audit(*rows, eraser, method, procedure, maps, out, progress, unseen)
+    return workflows.audit(*inputs, eraser, method, procedure, maps, out, progress, unseen)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._job import Rows, Summary, job
+from ._job import Inputs, Summary, job
 from ._printing import print_headlines
 
 
@@ -14,7 +14,7 @@ def _missed(summary: Summary) -> bool:
 
 @job(print_headlines, missed=_missed)
 def check(
-    rows: Rows,
+    inputs: Inputs,
     progress: option.Progress,
     edited: Annotated[
         Path,
@@ -25,18 +25,18 @@ def check(
         str | None,
         typer.Option(metavar="NAME", help="The edited column or pattern, if not as in FILE."),
     ] = None,
-    test_only: Annotated[
+    score_val: Annotated[
         bool,
         typer.Option(
-            "--test-only/--score-val",
-            help="Score the validation rows too only if they neither fitted nor chose the eraser.",
+            "--score-val",
+            help="Score the validation rows too. They must not have fitted or chosen the eraser.",
         ),
-    ] = True,
+    ] = False,
     unseen: option.Unseen = False,
 ) -> Summary:
     """Say whether an edit from any library removed a concept."""
     from tcrjax import data, workflows
 
     return workflows.check(
-        *rows, data.read_table(edited), out, edited_features, test_only, progress, unseen
+        *inputs, data.read_table(edited), out, edited_features, score_val, progress, unseen
     )

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._job import Rows, Summary, job
+from ._job import Inputs, Summary, job
 from ._printing import print_lines, print_table
 
 
@@ -25,13 +25,11 @@ def _failure(summary: Summary) -> str | None:
 
 @job(_show, _failure)
 def compare(
-    rows: Rows,
+    inputs: Inputs,
     progress: option.Progress,
     methods: Annotated[
         list[str] | None,
         typer.Option(
-            "--methods",
-            "--method",
             metavar="A,B,...",
             help="Methods as for erase. By default the usual few that suit the columns.",
         ),
@@ -45,5 +43,5 @@ def compare(
     from tcrjax import workflows
 
     return workflows.compare(
-        rows.load(), option.comma_list(methods), seeds, rows.options, out, progress
+        inputs.load(), option.comma_list(methods), seeds, inputs.options, out, progress
     )

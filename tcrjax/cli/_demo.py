@@ -18,7 +18,9 @@ def demo(
     progress: option.Progress, out: option.Out = Path("tcrjax-demo"), seed: option.Seed = 0
 ) -> Summary:
     """Erase a planted background from handwritten digits. Needs no download."""
-    from tcrjax import data, workflows
+    import numpy as np
+
+    from tcrjax import core, data, workflows
 
     digits = data.striped_digits(copies=COPIES, shifted=SHIFTED)
     columns = workflows.Columns(["stripes"], task="parity", source="image")
@@ -26,5 +28,6 @@ def demo(
     summary = workflows.erase(
         rows.with_notes(ABOUT), "auto", workflows.Options(seed), out, progress
     )
-    data.write_files({out / "digits.npz": data.as_npz(digits)})
+    with core.staging(out, str(out)) as staged:
+        np.savez(staged / "digits.npz", allow_pickle=False, **digits)
     return summary

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import _options as option
-from ._job import Summary, job
+from ._job import JUDGING_FLAGS, Inputs, Summary, job
 from ._printing import print_lines, print_table
 
 
@@ -22,24 +21,17 @@ def _show(summary: Summary) -> None:
     print_table(report.description_table(summary))
 
 
-@job(_show)
+@job(_show, without=(*JUDGING_FLAGS, "seed"))
 def describe(
-    file: option.File,
-    concepts: Annotated[
+    inputs: Inputs,
+    concept: Annotated[
         list[str],
         typer.Option(
             "--concepts",
-            "--concept",
             metavar="A,B,...",
             help="The concepts' columns. NAME:classes or NAME:continuous says how to read one.",
         ),
     ],
-    given: option.Given = None,
-    features: option.Features = "features",
-    drop: option.Drop = None,
-    labels: option.Labels = None,
-    on: option.On = None,
-    missing: option.Missing = option.Gaps.error,
     source: Annotated[
         str | None,
         typer.Option(
@@ -59,10 +51,6 @@ def describe(
     ] = None,
 ) -> Summary:
     """Score concepts, and show which are entangled."""
-    from tcrjax import data, workflows
+    from tcrjax import workflows
 
-    skip = missing == "skip"
-    columns = workflows.Columns(
-        concepts, features, source=source, given=given, skip_missing=skip, drop=drop or ()
-    )
-    return workflows.describe(data.read_table(file, labels, on, skip), columns, score, out)
+    return workflows.describe(inputs.table, inputs.columns, score, out)

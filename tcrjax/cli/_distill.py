@@ -45,8 +45,6 @@ def distill(
     methods: Annotated[
         list[str] | None,
         typer.Option(
-            "--methods",
-            "--method",
             metavar="A,B,...",
             help="Of student, kd, fitnet, spkd, topkd and tcr. By default all.",
         ),

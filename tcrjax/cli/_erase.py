@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._job import Rows, Summary, job
+from ._job import Inputs, Summary, job
 from ._printing import print_headlines
 
 
@@ -14,7 +14,7 @@ def missed_budget(summary: Summary) -> bool:
 
 @job(print_headlines, missed=missed_budget)
 def erase(
-    rows: Rows,
+    inputs: Inputs,
     progress: option.Progress,
     out: option.Out,
     method: Annotated[
@@ -22,7 +22,7 @@ def erase(
         typer.Option(
             metavar="NAME",
             help="auto finds the eraser that keeps most within --max-leakage. Or name one of "
-            "`tcrjax methods`, alone or after 'tcr-dis+', which undertakes no budget.",
+            "`tcrjax methods`, alone or after 'tcr-dis+', which then promises no budget.",
         ),
     ] = "auto",
     pca: option.Pca = None,
@@ -31,4 +31,4 @@ def erase(
     """Erase a concept, and report what was and was not removed."""
     from tcrjax import workflows
 
-    return workflows.erase(rows.load(), method, rows.options, out, progress, rows.table)
+    return workflows.erase(inputs.load(), method, inputs.options, out, progress, inputs.table)

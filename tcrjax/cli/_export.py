@@ -18,9 +18,7 @@ class Format(enum.StrEnum):
 
 @job(lambda summary: print_lines([*summary["notes"], f"Wrote {summary['out']}"]))
 def export(
-    eraser: Annotated[
-        Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")
-    ],
+    eraser: option.Eraser,
     to: Annotated[Format, typer.Option(case_sensitive=False, help="What is to run it.")],
     out: Annotated[
         Path, typer.Option(metavar="PATH", help="The .onnx or .pt2 file, or the model's folder.")

@@ -28,8 +28,9 @@ def interruptible(command: str | None, owns_process: bool) -> Iterator[None]:
 
     def finish() -> None:
         with first:
-            resume = " Finished runs are kept: run the same command again to resume."
-            message = "Interrupted. Earlier output is whole." + resume * (command in RESUMING)
+            message = "Interrupted. Earlier output is whole."
+            if command in RESUMING:
+                message += " Finished runs are kept: run the same command again to resume."
             try:
                 Console(stderr=True).show_cursor()  # which a progress bar hides
                 print(message, file=sys.stderr, flush=True)

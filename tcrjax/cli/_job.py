@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +18,10 @@ from ._printing import print_headlines, print_lines, progress_bar
 
 Summary = dict[str, Any]
 NAMES_OR_PATHS = "model", "split"
+JUDGING_FLAGS = "task", "split", "intersect", "copies", "limit"
 
 
-class Rows(NamedTuple):
+class Inputs(NamedTuple):
     """A file and its columns, and the options of a job on them."""
 
     table: Any
@@ -50,34 +51,38 @@ def _read(
     limit: option.Limit = 0.1,
     seed: option.Seed = 0,
     **own: Any,
-) -> Rows:
+) -> Inputs:
     from tcrjax import data, workflows
 
     skip = missing == "skip"
-    table, split = workflows.with_split(data.read_table(file, labels, on, skip), split, skip)
+    table = None
+    if file is not None:  # `sweep` can do without
+        table = data.read_table(file, labels or (), on, skip)
+        table, split = workflows.with_split(table, split, skip)
     names = concept, features, task, split, source, intersect, given
-    options = workflows.Options(
-        seed, limit, own.get("pca"), option.parse_settings(own.get("settings"))
-    )
     columns = workflows.Columns(*names, skip, drop or (), copies)
-    return Rows(table, columns, options)
+    settings = option.parse_settings(own.get("settings"))
+    return Inputs(table, columns, workflows.Options(seed, limit, own.get("pca"), settings))
 
 
 def job(
     show: Callable[[Summary], None],
     failure: Callable[[Summary], str | None] = lambda summary: None,
     missed: Callable[[Summary], bool] = lambda summary: False,
+    without: Collection[str] = (),
 ) -> Callable[[Callable[..., Summary]], Callable[..., None]]:
     """Make a command of a function that returns its summary, which is shown or printed as JSON.
 
-    The function is passed `progress`. If it takes `rows`, the command has the flags of `_read`.
-    Its `--out` is claimed while it runs. `failure` may turn a summary into an error, and if it
-    `missed`, the work was done and the answer is no: the exit status is 1.
+    The function is passed `progress`. If it takes `inputs`, the command also has the flags of
+    `_read`, but for those that it declares itself or does `without`. Its `--out` is claimed while
+    it runs. `failure` may turn a summary into an error. If the summary `missed`, the work was done
+    and the answer is no: the exit status is 1.
     """
 
     def decorate(run: Callable[..., Summary]) -> Callable[..., None]:
         own, name = inspect.signature(run).parameters, run.__name__
-        shared = list(inspect.signature(_read).parameters.values())[:-1] if "rows" in own else []
+        offered = inspect.signature(_read).parameters if "inputs" in own else {}
+        shared = [one for flag, one in offered.items() if flag not in (*own, *without, "own")]
 
         @functools.wraps(run)
         def command(**flags: Any) -> None:
@@ -86,9 +91,9 @@ def job(
                 from tcrjax import workflows
 
                 if out:
-                    asked = _inputs(flags), overwrite, _work(name, flags)
+                    asked = _paths(flags), overwrite, _work(name, flags)
                     held.enter_context(workflows.claim(out, name, *asked))
-                flags |= {"progress": progress} | ({"rows": _read(**flags)} if shared else {})
+                flags |= {"progress": progress} | ({"inputs": _read(**flags)} if shared else {})
                 summary = run(**{flag: flags[flag] for flag in own})
             if as_json:
                 print(json.dumps(summary, indent=2, allow_nan=False))
@@ -106,7 +111,7 @@ def job(
         keyword = inspect.Parameter.KEYWORD_ONLY
         flags = [
             *shared[:3],
-            *(p for n, p in own.items() if n not in ("rows", "progress")),
+            *(p for n, p in own.items() if n not in ("inputs", "progress")),
             *shared[3:],
             inspect.Parameter("overwrite", keyword, default=False, annotation=option.Overwrite),
             inspect.Parameter("json", keyword, default=False, annotation=option.Json),
@@ -118,7 +123,7 @@ def job(
     return decorate
 
 
-def _inputs(flags: dict[str, Any]) -> list[Path]:
+def _paths(flags: dict[str, Any]) -> list[Path]:
     """Every path that a command was given to read."""
     found = [Path(flags[name]) for name in NAMES_OR_PATHS if flags.get(name)]
     for value in (value for name, value in flags.items() if name != "out"):

@@ -21,8 +21,6 @@ Target = Annotated[
 Concepts = Annotated[
     list[str],
     typer.Option(
-        "--concept",
-        "--concepts",
         metavar="NAME",
         help="A column with a label for each text, or a list of one for each word. Several take "
         "commas.",
@@ -30,7 +28,7 @@ Concepts = Annotated[
 ]
 Sites = Annotated[
     list[str] | None,
-    typer.Option("--sites", metavar="PATH", help="Module paths, with commas, if not the default."),
+    typer.Option(metavar="PATH", help="Module paths, with commas, if not the default."),
 ]
 MaxTexts = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Fit on a seeded sample of the texts.")

@@ -23,10 +23,10 @@ File = Annotated[
         help="Rows as .npz, .npy, .safetensors, .parquet, .arrow, .csv, .tsv or .jsonl.",
     ),
 ]
+Eraser = Annotated[Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")]
 Labels = Annotated[
     list[Path] | None,
     typer.Option(
-        "--labels",
         metavar="FILE",
         help="A file of more columns for the same rows, in order or by --on. May be repeated.",
     ),
@@ -43,7 +43,6 @@ Given = Annotated[
 Concept = Annotated[
     list[str],
     typer.Option(
-        "--concept",
         metavar="NAME",
         help="The concept's column, or several with commas. NAME:classes or NAME:continuous says "
         "how to read it.",
@@ -94,10 +93,9 @@ Seed = Annotated[int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="The 
 Limit = Annotated[
     float,
     typer.Option(
-        "--limit",
         "--max-leakage",
         metavar="X",
-        help="The leakage that can be borne, as a fraction.",
+        help="The most leakage to accept, as a fraction.",
     ),
 ]
 Pca = Annotated[

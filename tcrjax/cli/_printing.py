@@ -44,20 +44,6 @@ def print_headlines(summary: dict[str, Any]) -> None:
     print_lines(summary["headlines"])
 
 
-def print_scorecard(summary: dict[str, Any]) -> None:
-    """The headlines, and below them the rest."""
-    from tcrjax import report
-
-    print_lines(summary["headlines"])
-    print_lines(summary["warnings"], "Warning: ")
-    if card := summary["scorecard"]:
-        for table in (report.leakage_table(card), report.utility_table(card)):
-            if table.rows:
-                print_table(table)
-    print_lines([line for line in summary["verdict"] if line not in summary["headlines"]], "- ")
-    print_lines(["", *summary["notes"]])
-
-
 def print_rows_written(summary: dict[str, Any]) -> None:
     rows, width = summary["shape"]
     print_lines([*summary["notes"], f"Wrote {rows} rows of width {width} to {summary['out']}"])

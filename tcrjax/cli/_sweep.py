@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from . import _options as option
-from ._job import Summary, job
+from ._job import JUDGING_FLAGS, Inputs, Summary, job
 from ._printing import print_lines, print_table
 
 
@@ -17,8 +17,9 @@ def _show(summary: Summary) -> None:
     print_lines(summary["verdict"], "- ")
 
 
-@job(_show)
+@job(_show, without=(*JUDGING_FLAGS, "given"))
 def sweep(
+    inputs: Inputs,
     progress: option.Progress,
     file: Annotated[
         Path | None,
@@ -60,37 +61,13 @@ def sweep(
         ),
     ] = None,
     out: option.Out = Path("tcrjax-sweep"),
-    features: option.Features = "features",
-    drop: option.Drop = None,
-    labels: option.Labels = None,
-    on: option.On = None,
-    missing: option.Missing = option.Gaps.error,
-    source: option.Source = None,
-    seed: option.Seed = 0,
 ) -> Summary:
     """Show how an erasure count changes when features are sheared. Run it again to resume."""
     try:
         strengths = [float(text) for text in option.comma_list(shears)]
     except ValueError as error:
         raise ValueError(f"--shears must be numbers, such as 0,0.5,1, but {error}.") from error
-    from tcrjax import data, workflows
+    from tcrjax import workflows
 
-    skip = missing == "skip"
-    table = None if file is None else data.read_table(file, labels, on, skip)
-    columns = workflows.Columns(
-        concept, features, source=source, skip_missing=skip, drop=drop or ()
-    )
-    options = workflows.Options(seed, settings=option.parse_settings(settings))
-    return workflows.sweep(
-        table,
-        columns,
-        strengths,
-        random_maps,
-        seeds,
-        count,
-        procedure,
-        options,
-        out,
-        progress,
-        chunk,
-    )
+    runs = strengths, random_maps, seeds, count, procedure
+    return workflows.sweep(*inputs, *runs, out, progress, chunk)

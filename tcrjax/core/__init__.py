@@ -63,7 +63,7 @@ from ._shown import Shown
 from ._sources import equal_rows, row_identities, source_codes, with_copies
 from ._staging import Private, staging, write_files
 from ._sweep import sweep
-from ._text import Grid, fields, percent, plain, rounded_up, settings_text
+from ._text import Grid, fields, parse_cells, percent, plain, rounded_up, settings_text
 from ._threads import threads
 from ._warn import warn
 from ._words import (

@@ -1,20 +1,17 @@
 """Files of rows, saved objects and built-in data."""
 
-from tcrjax.core import write_files
-
-from ._choose import USUAL, Features, choose_features, left_out, named_columns
+from ._choose import DEFAULT_FEATURES, Features, choose_features, left_out, named_columns
 from ._digits import striped_digits
-from ._image_folder import image_table
+from ._image_files import image_table, open_picture
 from ._images import read_images
 from ._match import check_order, matched
 from ._memory import require_memory
 from ._names import listed, matching, unnumbered
-from ._pictures import open_picture
 from ._read import read_table
 from ._recipes import recipe_file, stored_recipe
 from ._saved import ERASER_FILE, SCRUBBER_FILE, load, load_eraser, read_notes, save, serialise
 from ._table import Table
 from ._word_lists import word_labels, word_lists
-from ._write import as_csv, as_npz, carried_columns, write_rows
+from ._write import as_csv, carried_columns, write_rows
 
 __all__ = ["load", "save", "striped_digits"]

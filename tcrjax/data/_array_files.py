@@ -4,7 +4,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,19 @@ import scipy
 from ._memory import require_memory
 from ._stored import Batch, Stored
 
-NUMPY_FAULTS = ValueError, EOFError, SyntaxError, TypeError, tokenize.TokenError
-ZIP_FAULTS = zipfile.BadZipFile, zlib.error, RuntimeError, OSError, KeyError
-NUMPY_MEND = (
-    "If it is cut short or damaged, save it again with NumPy. Pickled objects are never loaded: "
-    "save text with `.astype(str)`."
-)
+
+class NumpyFile(Stored):
+    faults = (
+        *(ValueError, EOFError, SyntaxError, TypeError, OverflowError, tokenize.TokenError),
+        *(zipfile.BadZipFile, zlib.error, RuntimeError, OSError, KeyError),
+    )
+    mend = (
+        "If it is cut short or damaged, save it again with NumPy. Pickled objects are never "
+        "loaded: save text with `.astype(str)`."
+    )
 
 
-class Npy(Stored):
+class Npy(NumpyFile):
     """One memory-mapped array, called `name`, or the fields of a structured one."""
 
     def __init__(self, path: Path, name: str) -> None:
@@ -33,50 +37,35 @@ class Npy(Stored):
         super().__init__(path, fields or [name])
 
     def _mapped(self) -> np.ndarray:
-        with self.reading(*NUMPY_FAULTS, OverflowError, mend=NUMPY_MEND):
+        with self.reading():
             return np.atleast_1d(np.lib.format.open_memmap(self.origin, "r"))
 
     def cells(self, name: str) -> np.ndarray:
-        array = self._mapped()
-        return array[name] if array.dtype.names else array
+        return self._mapped() if self.nameless else self._mapped()[name]
 
-    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
+    def row_reader(self, name: str) -> Callable[[slice], np.ndarray]:
         # A new mapping for each batch lets go of the pages that have been read.
-        for start in range(0, self.count(names[0]), size):
-            yield {name: np.asarray(self.cells(name)[start : start + size]) for name in names}
+        return lambda rows: np.asarray(self.cells(name)[rows])
 
 
-class Npz(Stored):
+class Npz(NumpyFile):
     def __init__(self, path: Path) -> None:
         self.origin = path
-        with self.reading(*ZIP_FAULTS, ValueError, mend=NUMPY_MEND):
+        with self.reading():
             self.archive = zipfile.ZipFile(path)  # stays open: it may list thousands of arrays
-        self.sizes = {
-            member.filename.removesuffix(".npy"): member.file_size
-            for member in self.archive.infolist()
-            if member.filename.endswith(".npy")
-        }
-        super().__init__(path, list(self.sizes))
-
-    def _read(self, name: str, read: Any) -> Any:
-        with (
-            self.reading(*NUMPY_FAULTS, *ZIP_FAULTS, mend=f"Column {name!r}: {NUMPY_MEND}"),
-            self.archive.open(f"{name}.npy") as member,
-        ):
-            return read(member)
+        members = [own for own in self.archive.namelist() if own.endswith(".npy")]
+        super().__init__(path, [own.removesuffix(".npy") for own in members])
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        def from_header(member: Any) -> tuple[int, ...]:
-            short = np.lib.format.read_magic(member) == (1, 0)
-            formats = np.lib.format
-            read = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
-            return read(member)[0] or (1,)
-
-        return self._read(name, from_header)
+        with self.reading(name), self.archive.open(f"{name}.npy") as member:
+            if np.lib.format.read_magic(member) == (1, 0):
+                return np.lib.format.read_array_header_1_0(member)[0] or (1,)
+            return np.lib.format.read_array_header_2_0(member)[0] or (1,)
 
     def cells(self, name: str) -> np.ndarray:
-        require_memory(self.sizes[name], f"{self.origin}: column {name!r}")
-        return self._read(name, lambda member: np.lib.format.read_array(member, allow_pickle=False))
+        require_memory(self.archive.getinfo(f"{name}.npy").file_size, self.subject(name))
+        with self.reading(name), self.archive.open(f"{name}.npy") as member:
+            return np.atleast_1d(np.lib.format.read_array(member, allow_pickle=False))
 
     def count(self, name: str) -> int:
         return self._shape(name)[0]
@@ -86,14 +75,14 @@ class Npz(Stored):
         return {name: np.zeros((1, *self._shape(name)[1:]), np.float32) for name in names}
 
 
-class Sparse(Stored):
+class Sparse(NumpyFile):
     """The one matrix that `scipy.sparse.save_npz` wrote. It is made dense a batch at a time."""
 
     nameless = True
 
     def __init__(self, path: Path, name: str) -> None:
         super().__init__(path, [name])
-        with self.reading(*NUMPY_FAULTS, *ZIP_FAULTS, NotImplementedError, mend=NUMPY_MEND):
+        with self.reading():
             self.matrix = scipy.sparse.csr_array(scipy.sparse.load_npz(path))
             self.matrix.check_format(full_check=True)
 
@@ -104,12 +93,13 @@ class Sparse(Stored):
     def count(self, name: str) -> int:
         return self.matrix.shape[0]
 
-    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
-        for start in range(0, self.matrix.shape[0], size):
-            yield {names[0]: self.matrix[start : start + size].toarray()}
+    def row_reader(self, name: str) -> Callable[[slice], np.ndarray]:
+        return lambda rows: self.matrix[rows].toarray()
 
 
 class Safetensors(Stored):
+    faults = safetensors.SafetensorError, TypeError, AttributeError
+
     def __init__(self, path: Path) -> None:
         self.origin = path
         self.shapes = self._read(
@@ -117,22 +107,15 @@ class Safetensors(Stored):
         )
         super().__init__(path, list(self.shapes))
 
-    def _read(self, read: Any) -> Any:
-        faults = safetensors.SafetensorError, TypeError, AttributeError
-        with (
-            self.reading(*faults, mend="It is cut short or damaged. Save it again."),
-            safetensors.safe_open(self.origin, "numpy") as file,
-        ):
+    def _read(self, read: Callable[[Any], Any]) -> Any:
+        with self.reading(), safetensors.safe_open(self.origin, "numpy") as file:
             return read(file)
 
     def cells(self, name: str) -> np.ndarray:
-        return self._read(lambda file: file.get_tensor(name))
+        return np.atleast_1d(self._read(lambda file: file.get_tensor(name)))
 
     def count(self, name: str) -> int:
         return (self.shapes[name] or [1])[0]
 
-    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
-        count = self.count(names[0])
-        for start in range(0, count, size):
-            rows = slice(start, min(start + size, count))
-            yield self._read(lambda file, at=rows: {n: file.get_slice(n)[at] for n in names})
+    def row_reader(self, name: str) -> Callable[[slice], np.ndarray]:
+        return lambda rows: self._read(lambda file: file.get_slice(name)[rows])

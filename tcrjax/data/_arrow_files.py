@@ -23,8 +23,8 @@ from ._memory import require_memory
 from ._names import in_number_order
 from ._stored import Batch, Stored
 
-ARROW_FAULTS = pa.ArrowException, OSError, UnicodeError
 FETCHED_ROWS = 4096
+NOT_SPACE = re.compile(r"\S")
 PLAIN_INTEGER = r"0|-?[1-9]\d{0,17}"  # unlike 007, it is written again as it was read
 
 
@@ -32,47 +32,48 @@ class Tabular(Stored):
     """A table that is read from its first row on, in pieces of any length."""
 
     ragged = False
-    mend = "It is cut short, damaged or of another format than its name says. Save it again."
+    faults: tuple[type[Exception], ...] = (
+        pa.ArrowException,
+        OSError,
+        UnicodeError,
+        json.JSONDecodeError,
+        KeyError,
+    )
 
     def __init__(self, origin: Path, schema: pa.Schema, rows: int | None) -> None:
-        self.fields = _unique(schema.names)
+        self.fields = _unique(schema.names)  # a name for each of the file's columns, in its order
         super().__init__(origin, self.fields)
         self.rows, self.class_names = rows, _class_names(schema)
         self.fetched: Batch = {}
-        for index in (schema.pandas_metadata or {}).get("index_columns", []):
-            if isinstance(index, dict):
-                self.row_numbers = range(index["start"], index["stop"], index["step"])
-        self.aliases: dict[str, str] = {}  # from a name to the field that it is read from
         if self.fields != schema.names:
-            self._merge_twins(schema.names)
+            self._merge_duplicates(schema.names)
 
-    def _merge_twins(self, names: Sequence[str]) -> None:
+    def _merge_duplicates(self, names: Sequence[str]) -> None:
         """Columns of one name are one column if their cells are equal, and else stay numbered."""
         groups = collections.defaultdict(list)
         for name, field in zip(names, self.fields, strict=True):
             if field != name:
                 groups[name].append(field)
         differing = set()
-        for batch in self.batches(
-            [own for group in groups.values() for own in group], FETCHED_ROWS
-        ):
+        numbered = [field for group in groups.values() for field in group]
+        for batch in self.batches(numbered, FETCHED_ROWS):
             for name, (first, *others) in groups.items():
                 if not all(_equal(batch[first], batch[other]) for other in others):
                     differing.add(name)
-        self.twins = {folded(name): groups[name] for name in differing}
-        self.aliases = {name: group[0] for name, group in groups.items() if name not in differing}
+        self.duplicates = {folded(name): groups[name] for name in differing}
         pairs = zip(names, self.fields, strict=True)
         self.names = dict.fromkeys(field if name in differing else name for name, field in pairs)
+        for name in groups.keys() - differing:
+            self.fields[names.index(name)] = name
 
     @abc.abstractmethod
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
-        """These of the `fields`, in order. `size` is a hint."""
+        """These columns, from the first row on. `size` is a hint of the rows in a piece."""
 
     def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
         held = None
-        with self.reading(*ARROW_FAULTS, mend=self.mend):
-            for own in self.pieces([self.aliases.get(name, name) for name in names], size):
-                piece = own.rename_columns(list(names))
+        with self.reading():
+            for piece in self.pieces(names, size):
                 held = piece if held is None or not len(held) else pa.concat_tables([held, piece])
                 while len(held) >= size:
                     yield _columns(held.slice(0, size), self.class_names)
@@ -136,7 +137,7 @@ def _class_names(schema: pa.Schema) -> dict[str, pa.Array]:
 class Parquet(Tabular):
     def __init__(self, path: Path) -> None:
         self.origin = path
-        with self.reading(*ARROW_FAULTS, mend=self.mend), self._open() as file:
+        with self.reading(), self._open() as file:
             super().__init__(path, file.schema_arrow, file.metadata.num_rows)
 
     def _open(self) -> Any:
@@ -146,7 +147,7 @@ class Parquet(Tabular):
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
         with self._open() as file:
             # Columns of one name can only be told apart by their place among all.
-            by_name = set(names) <= set(file.schema_arrow.names)
+            by_name = self.fields == file.schema_arrow.names
             for piece in file.iter_batches(size, None, names if by_name else None, False):
                 rows = pa.table(piece)
                 yield (rows if by_name else rows.rename_columns(self.fields)).select(names)
@@ -154,6 +155,8 @@ class Parquet(Tabular):
 
 class ParquetFolder(Tabular):
     """Parts in the order of their names. A folder `NAME=VALUE` gives its rows that column."""
+
+    mend = "Keep the parts of one table alone in the folder."
 
     @staticmethod
     def files(folder: Path) -> list[Path]:
@@ -169,7 +172,7 @@ class ParquetFolder(Tabular):
         from pyarrow import dataset  # which is slow to load
 
         self.origin, paths = path, [file.as_posix() for file in files]
-        with self.reading(*ARROW_FAULTS, mend="Keep the parts of one table alone in the folder."):
+        with self.reading():
             schemas = list(map(pa.parquet.read_schema, paths))
             schema = pa.unify_schemas(schemas, promote_options="permissive")
             keys = _partitions([file.relative_to(path) for file in files], schema)
@@ -201,23 +204,23 @@ def _partitions(files: Sequence[Path], saved: pa.Schema) -> pa.Schema:
     return pa.schema(fields)
 
 
-class Whole(Tabular):
+class Loaded(Tabular):
     """A table that is already in memory, or mapped into it."""
 
     def __init__(self, origin: Path, table: pa.Table) -> None:
-        self.table = table.rename_columns(_unique(table.column_names))
+        self.table = table
         super().__init__(origin, table.schema, len(table))
 
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
-        yield self.table.select(names)
+        yield self.table.rename_columns(self.fields).select(names)
 
 
-class Arrow(Whole):
+class Arrow(Loaded):
     """An Arrow file or stream, or a folder from `save_to_disk` of Hugging Face's datasets."""
 
     def __init__(self, path: Path) -> None:
         self.origin = path
-        with self.reading(*ARROW_FAULTS, ValueError, KeyError, mend=self.mend):
+        with self.reading():
             if (path / "dataset_dict.json").is_file():
                 self.parts = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
                 # Their columns may differ in order, in presence and in the numbers of classes.
@@ -245,38 +248,54 @@ def _arrow_table(path: Path) -> pa.Table:
     return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source).read_all()
 
 
-class JsonLines(Whole):
+class JsonLines(Loaded):
+    """Arrow's parser is the faster. Python's changes no value, and says which line is wrong."""
+
+    mend = "Save it as UTF-8, with one JSON object a line and one type a column."
+
     def __init__(self, path: Path) -> None:
         self.origin, size = path, path.stat().st_size
         require_memory(3 * size, f"Reading {path}")
-        # In one block, the row that Arrow names in a complaint is the file's.
-        options = pa.json.ReadOptions(block_size=min(size + 1, 2**30))
-        mend = "Save it as UTF-8, with one JSON object a line, one type a column, and null for NaN."
-        with self.reading(*ARROW_FAULTS, mend=mend):
-            try:
-                table = pa.json.read_json(path, options)
+        with self.reading():
+            try:  # in one block, so that a column's type is judged from all its rows
+                table = pa.json.read_json(
+                    path, pa.json.ReadOptions(block_size=min(size + 1, 2**30))
+                )
                 table.validate(full=True)
-                changed = [name for name in table.column_names if _may_differ(table[name])]
-                columns = dict(zip(table.column_names, table.columns, strict=True))
-                columns |= _as_written(path, changed) if changed else {}
-            except pa.ArrowInvalid as error:
-                if "BIGINT" not in str(error):
-                    raise pa.ArrowInvalid(_with_line(path, str(error))) from error
-                columns = _as_written(path)
-            super().__init__(path, pa.table(columns))
+            except pa.ArrowInvalid:
+                table = pa.table(_as_written(path))
+            else:
+                if changed := [name for name in table.column_names if _may_differ(table[name])]:
+                    table = pa.table(_columns(table, {}) | _as_written(path, changed))
+            super().__init__(path, table)
 
 
 def _as_written(path: Path, names: Sequence[str] = ()) -> Batch:
-    """These columns, or else all, by Python's parser. It is slower, and changes no value."""
+    """These columns, or else all, by Python's parser."""
     text, decoder, rows, end = path.read_text("utf-8-sig"), json.JSONDecoder(), [], 0
-    while (start := text.find("{", end)) >= 0:  # an object may span several lines
+    types: dict[str, type] = {}
+    while start := NOT_SPACE.search(text, end):  # an object may span several lines
         try:
-            row, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise pa.ArrowInvalid(f"line {error.lineno} is not valid JSON: {error.msg}") from error
+            row, end = decoder.raw_decode(text, start.start())
+            _check_types(row, types)
+        except ValueError as error:
+            line = text.count("\n", 0, start.start()) + 1
+            raise pa.ArrowInvalid(f"line {line}: {getattr(error, 'msg', error)}") from error
         rows.append({name: row.get(name) for name in names} if names else row)
+    if not rows:
+        raise pa.ArrowInvalid("it is empty")
     found = dict.fromkeys(name for row in rows for name in row)
     return {name: _exactly([row.get(name) for row in rows]) for name in found}
+
+
+def _check_types(row: Any, types: dict[str, type]) -> None:
+    """`types` collects each column's type from the first row that has a value."""
+    if not isinstance(row, dict):
+        raise ValueError("it is not a JSON object")
+    for name, value in row.items():
+        own = float if type(value) is int else type(value)
+        if value is not None and types.setdefault(name, own) is not own:
+            raise ValueError(f"{name!r} has another type than in the lines above")
 
 
 def _may_differ(cells: Cells) -> bool:
@@ -297,24 +316,3 @@ def _exactly(values: list[Any]) -> pa.Array:
         with contextlib.suppress(pa.ArrowException, OverflowError):
             return pa.array(values, kind)
     return pa.array([None if value is None else json.dumps(value) for value in values])
-
-
-def _with_line(path: Path, complaint: str) -> str:
-    """Arrow counts rows from 0, if at all, and passes over blank lines."""
-    named = re.search(r" in row (\d+)", complaint)
-    with path.open("rb") as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        for row, (number, line) in enumerate(lines):
-            try:
-                if not isinstance(json.loads(line, parse_constant=_refuse_constant), dict):
-                    return f"line {number} is not a JSON object"
-            except ValueError as error:
-                return f"line {number} is not valid JSON: {getattr(error, 'msg', 'not UTF-8')}"
-            if named and row == int(named[1]):
-                return f"line {number}: {complaint.replace(named[0], '')}"
-    return complaint
-
-
-def _refuse_constant(word: str) -> None:
-    """Python writes and reads NaN and Infinity, which JSON lacks."""
-    raise json.JSONDecodeError(f"it has {word}", word, 0)

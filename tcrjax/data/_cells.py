@@ -1,5 +1,6 @@
-"""Turn the cells of one column, NumPy's or Arrow's, into an array or into numbers."""
+"""Turn the cells of one column, NumPy's or Arrow's, into an array, features or labels."""
 
+import dataclasses
 import re
 from typing import Any
 
@@ -7,10 +8,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tcrjax.core import NUMBER, CellError, as_array, as_numbers, shown
+from tcrjax.core import (
+    ANSWERS,
+    MISSING_TEXT,
+    MOST_CLASSES,
+    NUMBER,
+    PADDING,
+    AmbiguousLabelError,
+    CellError,
+    Kind,
+    Labels,
+    as_array,
+    as_numbers,
+    encode,
+    folded,
+    is_gap,
+    parse_cells,
+    shown,
+)
 
 Cells = Any  # a NumPy or an Arrow array
-TRUTHS = "false", "true"
+TRUTHS = {"false", "true"}
 
 
 def is_text(cells: Cells) -> bool:
@@ -113,10 +131,10 @@ def _numbers(cells: Cells) -> np.ndarray:
             raise CellError(open_ended, "no whole list of numbers")
         return _numbers(pc.split_pattern_regex(pc.utf8_trim(text, "[] \r\n"), r"\s*,\s*|\s+"))
     if len(text) and text[0].as_py().lower() in TRUTHS:
-        truths = pc.index_in(pc.utf8_lower(text), pa.array(TRUTHS))
-        if not truths.null_count:
-            return truths.to_numpy()
-    try:
+        distinct = pc.utf8_lower(text).dictionary_encode()
+        if set(words := distinct.dictionary.to_pylist()) <= TRUTHS:
+            return parse_cells(words, answers=True)[0][distinct.indices.to_numpy()]
+    try:  # Arrow parses plain numbers much faster than `parse_cells` does
         return text.cast(pa.float64()).to_numpy()
     except pa.ArrowInvalid as error:
         row = pc.index(pc.match_substring_regex(text, f"^{NUMBER}$"), False).as_py()
@@ -139,3 +157,87 @@ def _stacked(lists: pa.Array, convert: Any) -> np.ndarray:
         error.row //= max(usual, 1)
         raise
     return values.reshape(len(lists), usual, *values.shape[1:])
+
+
+def label_values(values: np.ndarray, name: str, kind: Kind | None) -> tuple[np.ndarray, np.ndarray]:
+    """A label column with its numbers read from text, and the rows whose label is missing."""
+    if values.dtype.kind == "U" and values.ndim == 1:
+        if kind == "classes" or not len(values) or not values[0].startswith("["):
+            return _from_text(values, name, kind)
+        values = as_matrix(values)
+    if values.dtype.kind in "Ubiu":
+        return values, np.zeros(len(values), bool)
+    if values.dtype.kind in "cmM" or values.dtype.names:
+        raise CellError(0, f"a {values.dtype}", "Give numbers or text.")
+    values = values.astype(float)
+    return values, ~np.isfinite(values).reshape(len(values), -1).all(axis=1)
+
+
+def _from_text(values: np.ndarray, name: str, kind: Kind | None) -> tuple[np.ndarray, np.ndarray]:
+    found, rows = np.unique(values, return_inverse=True)
+    words = [word.strip() for word in found.tolist()]
+    answers = kind == "continuous" and all(folded(own) in ANSWERS or is_gap(own) for own in words)
+    numbers, text = parse_cells(words, answers)
+    number = ~np.isnan(numbers)
+    gap = ~number & ~text
+    if number.any() and not text.any():
+        codes = set(np.array(words)[number].tolist())
+        if kind == "continuous" or not all(code.lstrip("+-").isdigit() for code in codes):
+            return np.where(gap, 0, numbers)[rows], gap[rows]
+        # Codes stay text if as numbers they would be rounded, or merged as 007 and 7 are.
+        if max(map(len, codes)) < 19 and len(set(map(int, codes))) == len(codes):
+            return np.where(gap, "0", words).astype(np.int64)[rows], gap[rows]
+    if text.any() and (kind == "continuous" or (kind is None and number.any())):
+        stray = text if kind or text[rows].sum() <= number[rows].sum() else number
+        row = stray[rows].argmax()
+        found_there = f"{shown(values[row])} among {'numbers' if stray is text else 'text'}"
+        raise CellError(row, found_there, f"Correct it, or if it is a class, write {name}:classes.")
+    missing = np.isin(list(map(folded, words)), MISSING_TEXT) if kind == "classes" else gap
+    return np.array(words, str)[rows], missing[rows]
+
+
+def check_gaps(raw: np.ndarray, missing: np.ndarray, name: str, skip: Any) -> None:
+    """`skip` is whether a label may be missing, in all rows or in each. `None` offers no choice."""
+    if skip is not None and not missing.all():
+        missing = missing & ~np.asarray(skip)
+    if not missing.any():
+        return
+    row = missing.argmax()
+    cell = str(raw[row]).strip() if raw.ndim == 1 else ""
+    if missing.all():
+        mend = "No row has one: name another column."
+    elif skip is None:
+        mend = "Fill it in, or drop that row."
+    else:
+        mend = f"Fill it in, or leave out such rows ({missing.sum()} here) with --missing skip."
+    if raw.dtype.kind == "U" and folded(cell) not in MISSING_TEXT:
+        mend += f" If it is a class, write {name}:classes."
+    raise CellError(row, f"a missing label ({cell})" if cell else "a missing label", mend)
+
+
+def as_labels(raw: np.ndarray, name: str, kind: Kind | None, skip: Any) -> Labels:
+    """A column's labels, with each refusal worded for a file."""
+    values, missing = label_values(raw, name, kind)
+    floats = values.dtype.kind == "f"
+    if values.ndim > 1 and (values.ndim > 2 or kind == "classes" or not (floats or kind)):
+        mend = f"Give one class per row, or for several components write {name}:continuous."
+        raise CellError(0, f"shape {values.shape[1:]}", mend)
+    if kind != "continuous" and (values.dtype.kind == "i" or (floats and kind)):
+        missing = missing | (values == PADDING)
+    check_gaps(raw, missing, name, skip)
+    known: Any = ~missing if values.ndim == 1 else np.broadcast_to(~missing[:, None], values.shape)
+    try:
+        labels = encode(values, name, kind, used=known)
+    except AmbiguousLabelError as error:
+        mend = error.advice(f"{name}:classes", f"{name}:continuous")
+        raise CellError(-1, error.found, mend) from error
+    except ValueError as error:
+        mend = f"If it is a quantity, write {name}:continuous."
+        count = len(np.unique(values))
+        why = f"over the limit of {MOST_CLASSES}" if count > MOST_CLASSES else "like an identifier"
+        raise CellError(
+            -1,
+            f"{count} classes in {len(values)} rows, {why}",
+            "Name another column." if values.dtype.kind == "U" else mend,
+        ) from error
+    return dataclasses.replace(labels, known=known) if missing.any() else labels

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcrjax.core import CellError, folded, is_number
+from tcrjax.core import CellError, folded, parse_cells
 from tcrjax.frames import Column, Encoding, holds_text, learn_encoding, no_feature
 
 from ._cells import Cells, as_matrix, holds_vectors
 from ._names import listed, matching, unnumbered
 from ._table import BATCH_ROWS, Table
 
-USUAL = "features"
+DEFAULT_FEATURES = "features"
 SAMPLED_ROWS, FEWEST_FOR_IDENTIFIER = 1000, 20
 SERIAL = 10**6  # whole numbers above it that never repeat may well be serial numbers
 EMBEDDING = 100  # numbered columns
-ROW_NUMBERS, UNCLEAR = "row numbers", "whole numbers that never repeat, like identifiers"
+ROW_NUMBERS, LIKE_IDENTIFIERS = "row numbers", "whole numbers that never repeat, like identifiers"
 
 
 class Features(NamedTuple):
@@ -29,15 +29,19 @@ class Features(NamedTuple):
 
 
 def choose_features(
-    table: Table, wanted: str, labels: Collection[str] = (), drop: Sequence[str] = ()
+    table: Table,
+    wanted: str,
+    labels: Collection[str] = (),
+    drop: Sequence[str] = (),
+    option: str = "--features",
 ) -> Features:
     """The columns that `wanted` names: by default, an array or else all but the labels.
 
-    All that cannot be features are refused in one message.
+    All that cannot be features are refused in one message, whose advice names `option`.
     """
-    names, classes, exact = _candidates(table, wanted, labels, drop)
+    names, classes, exact = _candidates(table, wanted, labels, drop, option)
     if _takes_all(table, wanted) and not drop:
-        _require_one_kind(table, names)
+        _require_one_kind(table, names, option)
     sample = next(table.batches(names, SAMPLED_ROWS))
     numbers = {name: _as_numbers(cells) for name, cells in sample.items()}
     unnamed = {name: own for name, own in numbers.items() if name not in exact | classes}
@@ -54,28 +58,32 @@ def choose_features(
         faults |= more
     else:
         sizes = {name: 1 if own is None else own.shape[1] for name, own in numbers.items()}
-        one_array = len(names) == 1 and (sizes[names[0]] > 1 or names[0] == USUAL)
+        one_array = len(names) == 1 and (sizes[names[0]] > 1 or names[0] == DEFAULT_FEATURES)
         encoding = None if one_array else Encoding(tuple(Column(n, size=sizes[n]) for n in names))
     if faults:
-        raise ValueError(_refusal(table, wanted, {n: faults[n] for n in names if n in faults}))
+        raise ValueError(
+            _refusal(table, wanted, {n: faults[n] for n in names if n in faults}, option)
+        )
     return Features(names, encoding)
 
 
 def left_out(
     table: Table, wanted: str, labels: Collection[str] = (), drop: Sequence[str] = ()
 ) -> dict[str, str]:
-    """The columns that nobody named and that can be no features, each with what it holds."""
-    names, classes, exact = _candidates(table, wanted, labels, drop)
+    """The columns that nobody named and that cannot be features, each with what it holds."""
+    names, classes, exact = _candidates(table, wanted, labels, drop, "--features")
     unnamed = [name for name in names if name not in exact | classes]
     if not unnamed:
         return {}
     sample = next(table.batches(unnamed, SAMPLED_ROWS))
     numbers = {name: _as_numbers(cells) for name, cells in sample.items()}
-    found = {name: own for name, own in _identifiers(table, numbers).items() if own != UNCLEAR}
+    found = {
+        name: own for name, own in _identifiers(table, numbers).items() if own != LIKE_IDENTIFIERS
+    }
     others = [name for name in unnamed if numbers[name] is None and not holds_vectors(sample[name])]
     table.fetch(others)
     for name in others:
-        cells = table.values({name: table.homes[name].cells(name)})[name]
+        cells = table.values({name: table.file_of[name].cells(name)})[name]
         if holds := no_feature(cells, asked_for=False):
             found[name] = holds
     # If nothing would be left, `choose_features` says why.
@@ -83,51 +91,57 @@ def left_out(
 
 
 def _candidates(
-    table: Table, wanted: str, labels: Collection[str], drop: Sequence[str]
+    table: Table, wanted: str, labels: Collection[str], drop: Sequence[str], option: str
 ) -> tuple[list[str], set[str], set[str]]:
     dropped = {
         name
         for text in drop
-        for part in _parts(table, text)
+        for part in table.split_list(text)
         for name in _find(table, part, "--drop")
     }
     if _takes_all(table, wanted):
         if set(matching(table.columns, "*")) <= set(labels):
-            table.require(USUAL, "--features", [])
+            table.require(DEFAULT_FEATURES, option, [])
         wanted = "*"
-    names, classes, exact = named_columns(table, wanted, labels, dropped)
-    if not table.homes[names[0]].rough_count(names[0]):
+    names, classes, exact = named_columns(table, wanted, labels, dropped, option)
+    if not table.file_of[names[0]].rough_count(names[0]):
         raise ValueError(f"{table.origin} has no rows.")
     return names, classes, exact
 
 
 def _takes_all(table: Table, wanted: str) -> bool:
-    return wanted == USUAL and not _matches(table, USUAL)
+    return wanted == DEFAULT_FEATURES and not _matches(table, DEFAULT_FEATURES)
 
 
-def _refusal(table: Table, wanted: str, faults: dict[str, CellError]) -> str:
+def _refusal(table: Table, wanted: str, faults: dict[str, CellError], option: str) -> str:
     """Each fault, and options that mend them all."""
-    complaints = [table.complaint(*pair) for pair in faults.items()]
-    later = [re.sub(f"^{re.escape(table.origin)}: c", "C", own) for own in complaints[1:]]
-    groups = list(faults) if any("," in name for name in faults) else [",".join(faults)]
-    drops = " ".join(f"--drop {quote(group)}" for group in groups)
-    lines = [complaints[0], *later, f"Leave {'them' if later else 'it'} out with {drops}."]
+    first, *later = faults
+    lines = [table.complaint(first, faults[first])]
+    lines += [table.complaint(name, faults[name], subject=f"Column {name!r}") for name in later]
+    if option == "--features":  # --drop goes with no other
+        groups = list(faults) if any("," in name for name in faults) else [",".join(faults)]
+        drops = " ".join(f"--drop {quote(group)}" for group in groups)
+        lines.append(f"Leave {'them' if later else 'it'} out with {drops}.")
     kept = {
-        name: name if error.found in (ROW_NUMBERS, UNCLEAR) else f"{name}:classes"
+        name: name if error.found in (ROW_NUMBERS, LIKE_IDENTIFIERS) else f"{name}:classes"
         for name, error in faults.items()
-        if error.row >= 0 or error.found in (ROW_NUMBERS, UNCLEAR)
+        if error.row >= 0 or error.found in (ROW_NUMBERS, LIKE_IDENTIFIERS)
     }
     if kept:
         parts = ["*" if _takes_all(table, wanted) else wanted, *kept.values()]
         as_what = ", with text as categories" if [*kept] != [*kept.values()] else ""
-        lines.append(f"To keep {listed(kept)}{as_what}, use --features {quote(','.join(parts))}.")
+        lines.append(f"To keep {listed(kept)}{as_what}, use {option} {quote(','.join(parts))}.")
     if any("free text" in error.found for error in faults.values()):
         lines.append("Free text needs `tcrjax embed` first.")
     return " ".join(lines)
 
 
 def named_columns(
-    table: Table, wanted: str, labels: Collection[str] = (), dropped: Collection[str] = ()
+    table: Table,
+    wanted: str,
+    labels: Collection[str] = (),
+    dropped: Collection[str] = (),
+    option: str = "--features",
 ) -> tuple[list[str], set[str], set[str]]:
     """The columns of a list of names and patterns, those declared classes, and those spelled out.
 
@@ -136,14 +150,14 @@ def named_columns(
     names: list[str] = []
     classes: set[str] = set()
     exact: set[str] = set()
-    for text in _parts(table, wanted):
+    for text in table.split_list(wanted):
         part = text if table.find(text) else re.sub(r"(?i):\s*classes$", "", text)
-        found = [name for name in _find(table, part, "--features") if name not in dropped]
+        found = [name for name in _find(table, part, option) if name not in dropped]
         if found and table.find(part):
             if found[0] in labels:
                 raise ValueError(
                     f"{table.origin}: column {found[0]!r} is both a label and a feature. Leave it "
-                    "out of --features."
+                    f"out of {option}."
                 )
             exact.add(found[0])
         found = [name for name in found if name not in labels]
@@ -152,14 +166,9 @@ def named_columns(
     if not names:
         raise ValueError(
             f"{table.origin} has no features left: all that {wanted!r} matches is a label or is "
-            "dropped. Name other columns with --features."
+            f"dropped. Name other columns with {option}."
         )
     return list(dict.fromkeys(names)), classes, exact
-
-
-def _parts(table: Table, text: str) -> list[str]:
-    """A column's own name may hold a comma."""
-    return [text] if table.find(text) else [own.strip() for own in text.split(",") if own.strip()]
 
 
 def _matches(table: Table, part: str) -> list[str]:
@@ -167,19 +176,19 @@ def _matches(table: Table, part: str) -> list[str]:
         return [exact]
     # A list column that was written to CSV has become NAME_0, NAME_1 and so on.
     found = matching(table.columns, part) or matching(table.columns, f"{part}_[0-9]*")
-    return found or table.stored.twins.get(folded(part), [])
+    return found or table.stored.duplicates.get(folded(part), [])
 
 
 def _find(table: Table, part: str, option: str) -> list[str]:
     return _matches(table, part) or [table.require(part, option)]
 
 
-def _require_one_kind(table: Table, names: list[str]) -> None:
+def _require_one_kind(table: Table, names: list[str], option: str) -> None:
     """Beside an embedding, the other columns are more likely to be labels than features."""
     pattern = table.family(names)
     numbered = len(matching(names, pattern)) if pattern else 0
     if EMBEDDING <= numbered < len(names) or (len(names) > 1 and table.vectors(names)):
-        table.require(USUAL, "--features", names)
+        table.require(DEFAULT_FEATURES, option, names)
 
 
 def _as_numbers(cells: Cells) -> np.ndarray | None:
@@ -195,24 +204,26 @@ def _all_numbers(table: Table, names: list[str]) -> bool:
 
 
 def _is_embedding(numbers: dict[str, np.ndarray | None], others: dict[str, np.ndarray]) -> bool:
-    """Whether a gap is a fault: the columns are vectors, or are numbered and count nothing."""
-    if USUAL in numbers or any(own is not None and own.shape[1] > 1 for own in numbers.values()):
+    """Whether the columns are vectors, or numbered columns of fractions. A gap is then an error."""
+    if DEFAULT_FEATURES in numbers or any(
+        own is not None and own.shape[1] > 1 for own in numbers.values()
+    ):
         return True
-    counted = [*map(_is_counted, numbers.values()), *map(_is_counted_text, others.values())]
-    return not (any(counted) or unnumbered(list(numbers)))
+    integer = [*map(_is_integer, numbers.values()), *map(_is_integer_text, others.values())]
+    return not (any(integer) or unnumbered(list(numbers)))
 
 
-def _is_counted(values: np.ndarray | None) -> bool:
+def _is_integer(values: np.ndarray | None) -> bool:
     """Whether it is one column of whole numbers that vary."""
     if values is None or values.shape[1] > 1:
         return False
     return bool(np.ptp(values) and not (values % 1).any())
 
 
-def _is_counted_text(cells: np.ndarray) -> bool:
-    """The same of the numbers among a column's gaps."""
-    numbers = [float(own) for own in map(str, cells.tolist()) if is_number(own)]
-    return bool(numbers) and _is_counted(np.array(numbers)[:, None])
+def _is_integer_text(cells: np.ndarray) -> bool:
+    """`_is_integer` of the numbers in a column that also has gaps or text."""
+    numbers = parse_cells(list(set(map(str, cells.tolist()))))[0]
+    return not np.isnan(numbers).all() and _is_integer(numbers[~np.isnan(numbers), None])
 
 
 def _identifiers(table: Table, sample: dict[str, np.ndarray | None]) -> dict[str, str]:
@@ -221,18 +232,18 @@ def _identifiers(table: Table, sample: dict[str, np.ndarray | None]) -> dict[str
     table.fetch(names)
     found = {}
     for name in names:
-        values = _as_numbers(table.homes[name].cells(name))
+        values = _as_numbers(table.file_of[name].cells(name))
         if values is None or not _never_repeats(values):
             continue
         numbers = values[:, 0].astype(float)
         if np.ptp(numbers) < 2 * len(numbers):
             found[name] = ROW_NUMBERS
         elif (np.diff(numbers) > 0).all() or numbers.min() >= SERIAL:
-            found[name] = UNCLEAR
+            found[name] = LIKE_IDENTIFIERS
     return found
 
 
 def _never_repeats(values: np.ndarray | None) -> bool:
-    if values is None or not _is_counted(values):
+    if values is None or not _is_integer(values):
         return False
     return len(np.unique(values)) == len(values) >= FEWEST_FOR_IDENTIFIER

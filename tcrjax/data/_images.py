@@ -1,13 +1,14 @@
 """Labelled images, from an `.npz` or from CIFAR-100's binary archive."""
 
 import tarfile
-import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 
 from tcrjax.distill import Images, checked_images
+
+from ._array_files import Npz
 
 CIFAR_FILES = "train.bin", "test.bin"
 CIFAR_RECORD = 2 + 3 * 32 * 32  # a coarse label, a fine label, and the three colour planes
@@ -17,24 +18,12 @@ CIFAR_CLASSES = 100
 def read_images(path: Path) -> Images:
     """An `.npz` of train and test images and labels, or `cifar-100-binary`, packed or not."""
     if path.suffix.lower() == ".npz":
-        return checked_images(str(path), *(_array(path, name) for name in Images._fields[1:]))
+        arrays, names = Npz(path), Images._fields[1:]
+        if lacking := [name for name in names if name not in arrays]:
+            raise ValueError(f"{path} has no array {lacking[0]!r}. Save {', '.join(names)} in it.")
+        return checked_images(str(path), *map(arrays.cells, names))
     train, test = _cifar_files(path)
     return checked_images(str(path), *_records(train, path), *_records(test, path))
-
-
-def _array(path: Path, name: str) -> np.ndarray:
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except KeyError as error:
-        raise ValueError(
-            f"{path} has no array {name!r}. Save train_images, train_labels, test_images and "
-            "test_labels in it."
-        ) from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(
-            f"{path}: {name} cannot be read ({error}). Save plain arrays with `numpy.savez`."
-        ) from error
 
 
 def _cifar_files(path: Path) -> list[bytes]:

@@ -1,10 +1,9 @@
 """Pair the rows of two files: by a key, or by position if nothing in them speaks against it."""
 
-import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from shlex import quote
 from typing import Any
 
@@ -13,16 +12,12 @@ import pyarrow as pa
 
 from tcrjax.core import CellError, folded, is_gap, shown, unfloated
 
-from ._cells import Cells, as_numpy, holds_vectors, plain_arrow
-from ._label_cells import tidy
+from ._cells import Cells, label_values, plain_arrow
 from ._names import ROW_INDEX
-from ._stored import Batch, Stored
+from ._stored import Stored
 from ._table import Table
 
-# The search for keys that nobody named stays small beside the job.
-SAMPLED_ROWS, MOST_COLUMNS, LONGEST_KEY = 200, 20, 200
-FEWEST_KEYS = 20
-GUARD = re.compile(r"^'(?=[=+\-@])")  # what we write before text that a spreadsheet would run
+FORMULA_GUARD = re.compile(r"^'(?=[=+\-@])")  # written before text that a spreadsheet would run
 
 
 class Reordered(Stored):
@@ -44,12 +39,6 @@ class Reordered(Stored):
         count = self.source.count(name)
         return len(self.rows) if count == self.length else count
 
-    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
-        self.fetch(names)
-        columns = {name: self.cells(name) for name in names}
-        for start in range(0, len(self.rows), size):
-            yield {name: cells[start : start + size] for name, cells in columns.items()}
-
     def fetch(self, names: Sequence[str]) -> None:
         self.source.fetch(names)
 
@@ -60,22 +49,22 @@ class Reordered(Stored):
         return self.source.place(int(self.rows[row]))
 
 
-def joined(table: Table, on: str, skip: bool = False) -> Table:
+def joined(table: Table, on: str, skip: bool | None = None) -> Table:
     """The table with its label files matched to it by a key.
 
     The key is the first file's that has it, so an array may be followed by a file of its keys.
     """
-    files = [dataclasses.replace(table, beside=()), *table.beside]
+    files = [dataclasses.replace(table, label_files=()), *table.label_files]
     first = next((at for at, own in enumerate(files) if own.find(on)), 0)
     # Else the one file with the key would be paired by position, and seem to have been matched.
     keyed = files[first if first < len(files) - 1 else 0]
     key = keyed.require(on, "--on")
     keyed = dataclasses.replace(keyed, key=key)
     later = (matched(keyed, other, skip) for other in files[first + 1 :])
-    return Table(table.origin, table.columns, (*files[1 : first + 1], *later), key)
+    return dataclasses.replace(table, label_files=(*files[1 : first + 1], *later), key=key)
 
 
-def matched(table: Table, other: Table, skip: bool = False) -> Table:
+def matched(table: Table, other: Table, skip: bool | None = None) -> Table:
     """`other`, with a row for each of `table`'s by its key. With `skip` some may be empty."""
     assert table.key is not None
     name = other.require(table.key, "--on")
@@ -87,11 +76,12 @@ def matched(table: Table, other: Table, skip: bool = False) -> Table:
                 raise CellError(row, f"{shown(key)} again", "A key must name one row.")
     rows = np.array([places.get(key, -1) for key in wanted], int)
     if (lacking := rows < 0).all() or (lacking.any() and not skip):
+        mend = "Add them."
+        if skip is not None and not lacking.all():
+            mend += " If they are only labels, leave those rows out with --missing skip."
         raise ValueError(
             f"{other.origin} has no row whose {name!r} is {shown(wanted[lacking.argmax()])}, and "
-            f"lacks {lacking.sum()} of the {len(rows)} keys of {table.origin}. Add them."
-            + " If they are only labels, leave those rows out with --missing skip."
-            * (not lacking.all())
+            f"lacks {lacking.sum()} of the {len(rows)} keys of {table.origin}. {mend}"
         )
     return Table(other.origin, Reordered(other.stored, rows, len(found)))
 
@@ -101,67 +91,34 @@ def _keys(table: Table, name: str) -> list[str]:
     with table.locating(name):
         if values.ndim > 1:
             raise CellError(0, f"shape {values.shape[1:]}", "Give one key per row.")
-        keys = [unfloated(GUARD.sub("", str(key).strip())) for key in values.tolist()]
+        keys = [unfloated(FORMULA_GUARD.sub("", str(key).strip())) for key in values.tolist()]
         if blank := [row for row, key in enumerate(keys) if key in ("", "nan")]:
             raise CellError(blank[0], "no key")
     return keys
 
 
 def check_order(table: Table, features: Collection[str]) -> None:
-    """Refuse two files whose rows, by a column that both have, are other rows."""
-    for one, other in itertools.combinations([table, *table.beside], 2):
+    """Refuse two files that disagree in a column that both have, since their rows do not match."""
+    for one, other in itertools.combinations([table, *table.label_files], 2):
         own = {_identity(name): name for name in one.columns if name not in features}
-        if not table.key and own.keys().isdisjoint(map(_identity, other.columns)):
-            _check_unshared_keys(one, other, features)
-        for twin in other.columns:
-            name = own.get(_identity(twin))
+        for other_name in other.columns:
+            name = own.get(_identity(other_name))
             # Rows that were matched by a key have kept their old numbers.
-            if name is None or twin in features or (table.key and not _identity(name)):
+            if name is None or other_name in features or (table.key and not _identity(name)):
                 continue
             here = one.column(name)
-            table.check_count(twin, len(here), other.stored)
-            there = other.column(twin)
+            table.check_count(other_name, len(here), other.stored)
+            there = other.column(other_name)
             if here.ndim == there.ndim == 1 and (differs := _differs(here, there)).any():
                 row = int(differs.argmax())
-                unique = not table.key and len(np.unique(there)) == len(there) and name == twin
+                mend = "" if table.key else "Rows are matched by position: sort both files alike. "
+                if mend and len(np.unique(there)) == len(there) and name == other_name:
+                    mend += f"To match them by that column, add --on {quote(name)}. "
                 raise ValueError(
-                    f"{other.origin}: column {twin!r} has {shown(there[row])} in "
+                    f"{other.origin}: column {other_name!r} has {shown(there[row])} in "
                     f"{other.stored.place(row)}, where {one.origin} has {shown(here[row])}. "
-                    + "Rows are matched by position: sort both files in the same way. "
-                    * (not table.key)
-                    + f"To match them by that column, add --on {quote(name)}. " * unique
-                    + "If the columns only share a name, rename one."
+                    f"{mend}If the columns only share a name, rename one."
                 )
-
-
-def _check_unshared_keys(one: Table, other: Table, features: Collection[str]) -> None:
-    """Keys that have another name in each file show by holding the same values."""
-    theirs = _possible_keys(other, features)
-    ours = _possible_keys(one, features) if theirs else {}
-    for (name, here), (twin, there) in itertools.product(ours.items(), theirs.items()):
-        if here != there and len(here) == len(there) and set(here) == set(there):
-            raise ValueError(
-                f"Rows are matched by position, but {name} in {one.origin} and {twin} in "
-                f"{other.origin} hold the same values in different orders. If those identify the "
-                "rows, save both as columns of one name, and give it to --on. If position is "
-                "right, give both files a column of one name with the row's number."
-            )
-
-
-def _possible_keys(table: Table, features: Collection[str]) -> dict[str, list[str]]:
-    """The columns whose every value is different, by what a message calls them."""
-    found, numbers = {}, table.stored.row_numbers
-    if numbers is not None and len(numbers) >= FEWEST_KEYS:
-        found["pandas' index"] = list(map(str, numbers))
-    for name in [own for own in table.columns if own not in features][:MOST_COLUMNS]:
-        with contextlib.suppress(ValueError, StopIteration):  # an unused column stops nothing
-            cells = next(table.stored.batches([name], SAMPLED_ROWS))[name]
-            first = [] if holds_vectors(cells) else list(map(str, as_numpy(cells).tolist()))
-            distinct = FEWEST_KEYS <= len(set(first)) == len(first)
-            if distinct and max(map(len, first)) <= LONGEST_KEY:
-                title = f"column {name!r}" if _identity(name) else "pandas' index"
-                found[title] = _keys(table, name)
-    return found
 
 
 def _identity(name: str) -> str:
@@ -170,7 +127,9 @@ def _identity(name: str) -> str:
 
 
 def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    (a, a_missing), (b, b_missing) = (tidy(values, "", "classes") for values in (first, second))
+    (a, a_missing), (b, b_missing) = (
+        label_values(values, "", "classes") for values in (first, second)
+    )
     if "U" in (a.dtype.kind, b.dtype.kind):
         # `apply` writes an apostrophe before text that a spreadsheet would run.
         a, b = (np.strings.lstrip(np.strings.lower(own.astype(str)), "'") for own in (a, b))

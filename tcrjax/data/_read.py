@@ -22,16 +22,20 @@ TEXT = ".csv", ".tsv", ".txt", ".gz", ".bz2", ".zst"
 
 
 def read_table(
-    path: Path, labels: Sequence[Path] | None = None, on: str | None = None, skip: bool = False
+    path: Path,
+    labels: Sequence[Path] | None = None,
+    on: str | None = None,
+    skip: bool | None = None,
 ) -> Table:
     """The columns of a file, and beside them those of any label files.
 
     Their rows are matched by the key `on`, or else by position. With `skip`, a row whose key a
-    label file lacks has missing labels.
+    label file lacks has missing labels. If `labels` or `skip` is `None`, the command has no such
+    option, and no message offers it.
     """
     # An .npy, or a CSV without a header, holds the features, or a label named after its file.
     beside = tuple(Table(str(other), _open(other, other.stem)) for other in labels or ())
-    table = Table(str(path), _open(path, "features"), beside)
+    table = Table(str(path), _open(path, "features"), beside, takes_labels=labels is not None)
     return joined(table, on, skip) if on else table
 
 

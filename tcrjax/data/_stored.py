@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,14 @@ class Stored(Mapping[str, np.ndarray]):
     ragged = True  # whether its columns can differ in length
     nameless = False  # whether it is one array, whose name is not the file's own
     headerless = False  # whether it is a text file whose columns are only numbered
-    row_numbers: range | None = None  # pandas' index, if it was saved as a range and no column
     parts: Sequence[str] = ()  # the values of a `split` column that stands for its folders
+    faults: tuple[type[Exception], ...] = ()  # what the format's library raises for a damaged file
+    mend = "It is cut short, damaged or of another format than its name says. Save it again."
 
     def __init__(self, origin: Path | str, names: Sequence[str]) -> None:
         self.origin, self.names = origin, dict.fromkeys(names)
         # For each name that several unequal columns have, the names that they are read by.
-        self.twins: dict[str, list[str]] = {}
+        self.duplicates: dict[str, list[str]] = {}
 
     @abc.abstractmethod
     def cells(self, name: str) -> Cells:
@@ -33,17 +34,23 @@ class Stored(Mapping[str, np.ndarray]):
 
     def count(self, name: str) -> int:
         """The rows of a column."""
-        return len(np.atleast_1d(self.cells(name)))
+        return len(self.cells(name))
 
     def rough_count(self, name: str) -> int:
         """`count`, or an estimate if counting means reading the file."""
         return self.count(name)
 
+    def row_reader(self, name: str) -> Callable[[slice], Cells]:
+        """A function from a range of rows to their cells."""
+        return self.cells(name).__getitem__
+
     def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
         """The columns, `size` rows at a time. Only the last batch is shorter."""
-        columns = {name: np.atleast_1d(self.cells(name)) for name in names}
-        for start in range(0, len(columns[names[0]]), size):
-            yield {name: cells[start : start + size] for name, cells in columns.items()}
+        self.fetch(names)
+        readers, count = {name: self.row_reader(name) for name in names}, self.count(names[0])
+        for start in range(0, count, size):
+            rows = slice(start, min(start + size, count))
+            yield {name: read(rows) for name, read in readers.items()}
 
     def first_row(self, names: Sequence[str]) -> Batch:
         return next(self.batches(names, 1))
@@ -64,12 +71,13 @@ class Stored(Mapping[str, np.ndarray]):
         return f"row {row} (counting from 0)"
 
     @contextlib.contextmanager
-    def reading(self, *faults: type[Exception], mend: str) -> Iterator[None]:
+    def reading(self, column: str | None = None) -> Iterator[None]:
         try:
             yield
-        except faults as error:
+        except self.faults as error:
             cause = " ".join(str(error).split())[:200].rstrip(".")
-            raise ValueError(f"{self.origin} cannot be read ({cause}). {mend}") from error
+            subject = self.subject(column) if column else self.origin
+            raise ValueError(f"{subject} cannot be read ({cause}). {self.mend}") from error
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
@@ -92,4 +100,4 @@ class InMemory(Stored):
         self.columns = columns
 
     def cells(self, name: str) -> Cells:
-        return np.asarray(self.columns[name])
+        return np.atleast_1d(self.columns[name])

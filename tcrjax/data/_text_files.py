@@ -31,14 +31,15 @@ Record = tuple[int, list[str]]  # the line that a row ends on, and its cells
 
 
 class Delimited(Tabular):
-    """Every cell is read as text. What it means is decided when a column is given its part."""
+    """Every cell is read as text. It is parsed once its column is used as a feature or a label."""
 
+    faults = (*Tabular.faults, csv.Error)
     mend = "Save it as UTF-8 CSV, with a header and the same number of cells in every row."
 
     def __init__(self, path: Path, name: str) -> None:
         self.origin = path
         csv.field_size_limit(max(csv.field_size_limit(), BLOCK_BYTES))
-        with self.reading(UnicodeError, csv.Error, OSError, mend=self.mend), self._open() as file:
+        with self.reading(), self._open() as file:
             lines = list(itertools.islice(file, SAMPLED_LINES))
             samples = {mark: list(_records(lines, mark)) for mark in SEPARATORS}
         if not all(samples.values()):
@@ -46,26 +47,24 @@ class Delimited(Tabular):
         usual = "\t" if path.suffix.lower() == ".tsv" else ","
         best = max(SEPARATORS, key=lambda mark: _agreement(samples[mark]))
         self.separator = best if _agreement(samples[best]) else usual
-        if _is_spaced(
-            spaced := list(_records(lines, SPACES)), samples[self.separator], self.separator
-        ):
-            self.separator, samples[SPACES] = SPACES, spaced
+        if _is_spaced(list(_records(lines, SPACES)), samples[self.separator], self.separator):
+            self.separator = SPACES
         self.quoted = self.separator != "\t" or self._quotes_are_sound()
-        if not self.quoted:
-            samples["\t"] = list(_records(lines, "\t", quoted=False))
-        self.header_end, names = _header(samples[self.separator], name, self.separator == SPACES)
+        records = list(_records(lines, self.separator, self.quoted))
+        self.header_end, names = _header(records, name, self.separator == SPACES)
         self.nameless = self.header_end == 0 and names == [name]
-        above = dict(samples[self.separator]).get(self.header_end, [])
-        self.headerless = names[-1] in _numbered(name, len(names)) and len(above) != len(names)
-        self._check_header(samples[self.separator], len(names))
-        body = [cells for line, cells in samples[self.separator] if line > self.header_end]
+        numbered = names[-1] in (f"column_{len(names) - 1}", f"{name}_{len(names) - 1}")
+        above = dict(records).get(self.header_end, [])
+        self.headerless = numbered and len(above) != len(names)
+        self._check_header(records, len(names))
+        body = [cells for line, cells in records if line > self.header_end]
         self.decimal_commas = _has_decimal_commas([cell for row in body for cell in row])
         body = [cells for cells in body if len(cells) == len(names)]
         # As in the Adult census, where the separator is a comma and a space.
         self.padded = len(names) > 1 and all(
             cell.startswith(" ") for cells in body for cell in cells[1:]
         )
-        self.wordy = {at for at, cells in enumerate(zip(*body, strict=True)) if _is_wordy(cells)}
+        self.holds_text = [_is_mostly_text(cells) for cells in zip(*body, strict=True)]
         self.estimate = max(
             path.stat().st_size * len(body) // len("".join(lines).encode()), len(body)
         )
@@ -85,7 +84,7 @@ class Delimited(Tabular):
 
     def _quotes_are_sound(self) -> bool:
         """Much TSV is written without quoting, as a cell such as `"Hi" she said` shows."""
-        with self.reading(UnicodeError, OSError, mend=self.mend), self._open() as file:
+        with self.reading(), self._open() as file:
             try:
                 for line in file:
                     if '"' in line:  # the row may go on in the next lines
@@ -106,7 +105,7 @@ class Delimited(Tabular):
                 rows = pa.table([pc.utf8_ltrim(cells, " ") for cells in rows.columns], list(names))
             if self.separator == "\t":
                 self._check_quotes(pa.table(piece), start)
-            yield self._with_points(rows, start) if self.decimal_commas else rows
+            yield self._with_decimal_points(rows, start) if self.decimal_commas else rows
             start += len(rows)
 
     def _spaced_pieces(self) -> Iterator[pa.RecordBatch]:
@@ -151,11 +150,11 @@ class Delimited(Tabular):
                     "save the file again with quoting. If not, save it as CSV or Parquet."
                 )
 
-    def _with_points(self, rows: pa.Table, start: int) -> pa.Table:
+    def _with_decimal_points(self, rows: pa.Table, start: int) -> pa.Table:
         columns = dict(zip(rows.column_names, rows.columns, strict=True))
-        wordy = {self.fields[at] for at in self.wordy}
+        text_columns = set(itertools.compress(self.fields, self.holds_text))
         for name, cells in columns.items():
-            if name in wordy:
+            if name in text_columns:
                 continue
             row = pc.index(pc.match_substring_regex(cells, THOUSANDS.format(".")), True).as_py()
             if row >= 0:
@@ -174,7 +173,7 @@ class Delimited(Tabular):
         possible = {name: [pa.int64(), pa.float64()] for name in names}
         for batch in self.batches(names, FETCHED_ROWS) if names else []:
             for name, cells in batch.items():
-                possible[name] = [kind for kind in possible[name] if _survives(cells, kind)]
+                possible[name] = [kind for kind in possible[name] if _round_trips(cells, kind)]
         return {name: kinds[0] for name, kinds in possible.items() if kinds}
 
     def place(self, row: int) -> str:
@@ -184,7 +183,7 @@ class Delimited(Tabular):
             return f"row {row} (line {next(itertools.islice(lines, row, None), 'unknown')})"
 
 
-def _survives(cells: Any, kind: Any) -> bool:
+def _round_trips(cells: Any, kind: Any) -> bool:
     """Whether numbers of that type are written as these cells are, unlike 007, 1.10 or 12e3."""
     if kind == pa.int64():
         return pc.all(pc.match_substring_regex(cells, f"^({PLAIN_INTEGER})?$")).as_py()
@@ -194,14 +193,9 @@ def _survives(cells: Any, kind: Any) -> bool:
     )
 
 
-def _is_wordy(cells: Sequence[str]) -> bool:
+def _is_mostly_text(cells: Sequence[str]) -> bool:
     filled = [cell for cell in cells if not is_gap(cell)]
     return 2 * sum(DIGITS.fullmatch(cell) is not None for cell in filled) < len(filled)
-
-
-def _numbered(name: str, width: int) -> list[str]:
-    """What `_header` may call the last column of a file without a header."""
-    return [f"column_{width - 1}", f"{name}_{width - 1}"]
 
 
 def _records(lines: Any, separator: str, quoted: bool = True) -> Iterator[Record]:
@@ -227,17 +221,17 @@ def _spaced_records(lines: Any) -> Iterator[Record]:
             yield number, cells
 
 
-def _is_spaced(records: list[Record], rivals: list[Record], separator: str) -> bool:
-    """Whether spaces part the cells. `rivals` are the rows as another separator cuts them."""
+def _is_spaced(records: list[Record], others: list[Record], separator: str) -> bool:
+    """Whether spaces part the cells. `others` are the rows as another separator cuts them."""
     if not _agreement(records) or records[-1][1][0].startswith("["):
         return False
     cells = [cell for _, own in records for cell in own]
     mostly_numbers = 2 * sum(map(is_number, cells)) > len(cells)
     regular = _agreement(records) == len(records) > 1
-    if not _agreement(rivals):  # sentences differ in length, or from the one name above them
+    if not _agreement(others):  # sentences differ in length, or from the one name above them
         return mostly_numbers or (regular and _width(records) > 2)
     # Some files mix tabs with spaces, or align their columns with several tabs.
-    uneven = _agreement(rivals) < len(rivals) or _width(rivals) < _width(records)
+    uneven = _agreement(others) < len(others) or _width(others) < _width(records)
     return separator == "\t" and regular and mostly_numbers and uneven
 
 

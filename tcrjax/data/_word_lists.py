@@ -9,14 +9,13 @@ import pyarrow as pa
 
 from tcrjax.core import CellError
 
-from ._cells import as_numpy, is_text, plain_arrow
-from ._label_cells import as_labels
+from ._cells import as_labels, as_numpy, is_text, plain_arrow
 from ._table import Table
 
 
 def word_lists(table: Table, name: str) -> list[list[Any]] | None:
     """The column's lists, also as CSV holds them; `None` if it is not a column of lists."""
-    cells = plain_arrow(table.homes[name].cells(name))
+    cells = plain_arrow(table.file_of[name].cells(name))
     if hasattr(cells.type, "value_type"):
         return [own or [] for own in cells.to_pylist()]
     if not is_text(cells) or not len(cells) or _parsed(cells[0].as_py()) is None:

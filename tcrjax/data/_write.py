@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +37,7 @@ def carried_columns(table: Table, replaced: Sequence[str], out: Path) -> list[st
     taken = set(replaced)
     if table.stored.ragged and replaced:  # such a file may also hold arrays that are not columns
         taken |= {name for name in table.columns if table.count(name) != table.count(replaced[0])}
-    return [name for name in table.homes if name not in taken]
+    return [name for name in table.file_of if name not in taken]
 
 
 def write_rows(
@@ -117,7 +117,7 @@ def _write_table(
         titles = list(names)
     if clash := others.keys() & {stem, *titles}:
         raise ValueError(f"{table.origin} already has a column {min(clash)!r}. Rename it.")
-    position = {name: index for index, name in enumerate(table.homes)}
+    position = {name: index for index, name in enumerate(table.file_of)}
     last = position.get(sources[names[0]], len(position))
     place = position | {title: position.get(sources.get(title, ""), last) for title in titles}
     order = sorted([*others, *titles], key=lambda name: place.get(name, last))
@@ -165,10 +165,4 @@ def as_csv(columns: Mapping[str, np.ndarray]) -> bytes:
     cells = [_for_spreadsheets(plain_arrow(own)) for own in columns.values()]
     header = _for_spreadsheets(pa.array(list(columns))).to_pylist()
     pa.csv.write_csv(pa.table(cells, header), buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def as_npz(columns: Mapping[str, Any]) -> bytes:
-    buffer = io.BytesIO()
-    np.savez(buffer, **columns)
     return buffer.getvalue()

@@ -1,22 +1,20 @@
 """Whole jobs on the host, as the command line runs them: select settings, resume, write outputs."""
 
 from tcrjax.pretrained import Encoding
-from tcrjax.search import quiet
 
 from ._apply import apply, check_arguments
 from ._audit import audit
 from ._check import check
 from ._claim import Work, claim, outputs
-from ._columns import Columns
+from ._columns import Columns, load_dataset
 from ._compare import compare
-from ._dataset import load_dataset
 from ._describe import describe
 from ._distill import distill
 from ._embed import embed
 from ._erase import erase
 from ._export import Sample, export
+from ._fitted import with_split
 from ._models import scrub, trace
 from ._output import Options
-from ._provenance import with_split
 from ._sweep import sweep
 from ._texts import Texts

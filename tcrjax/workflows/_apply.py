@@ -59,7 +59,7 @@ def apply(
         for rows, cells in table.feature_batches(names, others, encoding):
             progress("editing rows", done, max(rough_count, done))
             own = {name: column[done : done + len(rows)] for name, column in labels.items()}
-            yield np.asarray(eraser(rows, *[own] * bool(own))), cells
+            yield np.asarray(eraser(rows, own) if own else eraser(rows)), cells
             done += len(rows)
 
     shape = write_rows(out, edited(), table, names, encoding)
@@ -78,8 +78,8 @@ def _kept(
     """The columns that `keep` names. A pattern passes over the concepts, which must be named."""
     kept = set()
     for text in keep:
-        for part in [text] if table.find(text) else filter(None, map(str.strip, text.split(","))):
-            found = [] if table.find(part) else matching(table.homes, part)
+        for part in table.split_list(text):
+            found = [] if table.find(part) else matching(table.file_of, part)
             kept |= set(found) - set(concepts) if found else {table.require(part, "--keep")}
             if table.find(part) in features:
                 raise ValueError(

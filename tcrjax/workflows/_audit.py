@@ -11,15 +11,20 @@ import numpy as np
 from tcrjax import report
 from tcrjax.audit import examine
 from tcrjax.core import folded, plain
-from tcrjax.data import USUAL, Table, listed, load_eraser, read_notes
+from tcrjax.data import DEFAULT_FEATURES, Table, listed, load_eraser, read_notes
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset
 from tcrjax.search import Progress, quiet
 
-from ._columns import Columns, find_concepts
-from ._dataset import about, load_dataset, verdicts
-from ._fitted import erased_concepts, fitted_features
-from ._output import Options, prepare_folder, write_outputs
-from ._provenance import are_its_rows, require_held_out, split_of, with_split
+from ._columns import Columns, find_concepts, load_dataset
+from ._fitted import (
+    erased_concepts,
+    fitted_features,
+    require_held_out,
+    split_matches,
+    split_of,
+    with_split,
+)
+from ._output import Options, about, verdicts, write_outputs
 
 
 def audit(
@@ -41,22 +46,21 @@ def audit(
     if saved is not None and (method or options.settings):
         raise ValueError("--eraser is already fitted. Leave out --method and --set.")
     if unseen and saved is None:
-        raise ValueError("--unseen is said of a fitted eraser. Name one with --eraser.")
+        raise ValueError("--unseen applies only to a saved eraser. Name one with --eraser.")
     progress("preparing the eraser", 0, 4)
-    prepare_folder(out)
     eraser, notes = (load_eraser(saved), read_notes(saved)) if saved else (method or "leace", {})
-    wanted = None if columns.features == USUAL else columns.features
+    wanted = None if columns.features == DEFAULT_FEATURES else columns.features
     fitted = fitted_features(table, saved, eraser, notes, wanted) if saved else None
     if saved is not None:
-        table, columns = _with_its_split(table, columns, saved, notes, unseen)
-    data = load_dataset(table, _with_its_labels(table, columns, notes), options.seed, fitted)
+        table, columns = _with_fitted_split(table, columns, saved, notes, unseen)
+    data = load_dataset(table, _with_fitted_labels(table, columns, notes), options.seed, fitted)
     known, cautions = {"fitted_on": data.counts()["train"]}, _other_concept(eraser, notes, data)
     if saved is not None:
-        known = _its_rows(data, notes, unseen)
+        known = _row_roles(data, notes, unseen)
     if (limit := notes.get("limit", options.limit)) != options.limit:
         cautions.append(
             f"The eraser was made for a limit of {100 * limit:g}%, and is judged here at "
-            f"{100 * options.limit:g}%. To use its own, add --limit {limit:g}."
+            f"{100 * options.limit:g}%. To use its own, add --max-leakage {limit:g}."
         )
     how: Any = {"limit": options.limit, "options": options.settings, "maps": maps, **known}
     key = jax.random.key(options.seed)
@@ -85,7 +89,7 @@ def audit(
     return write_outputs(out, "audit.json", summary, report.audit_page(summary))
 
 
-def _with_its_labels(table: Table, columns: Columns, notes: dict[str, Any]) -> Columns:
+def _with_fitted_labels(table: Table, columns: Columns, notes: dict[str, Any]) -> Columns:
     """The task and the given label of a saved eraser's fit, where the file has them."""
     concepts = find_concepts(table, columns.concepts)
     task, given = (notes.get(role) and table.find(notes[role]) for role in ("task", "given"))
@@ -94,12 +98,12 @@ def _with_its_labels(table: Table, columns: Columns, notes: dict[str, Any]) -> C
     return dataclasses.replace(columns, given=given) if given and given not in concepts else columns
 
 
-def _with_its_split(
+def _with_fitted_split(
     table: Table, columns: Columns, saved: Path, notes: dict[str, Any], unseen: bool
 ) -> tuple[Table, Columns]:
     """The split that was named, or else the one that `erase` wrote or read for this eraser."""
     split, path = columns.split, split_of(saved)
-    same = path and are_its_rows(table, path)
+    same = path and split_matches(table, path)
     if unseen and same:
         raise ValueError(f"{saved} was fitted on {table.origin}. Leave out --unseen.")
     if unseen:
@@ -113,7 +117,7 @@ def _with_its_split(
     return table, dataclasses.replace(columns, split=split)
 
 
-def _its_rows(data: Dataset, notes: dict[str, Any], unseen: bool) -> dict[str, Any]:
+def _row_roles(data: Dataset, notes: dict[str, Any], unseen: bool) -> dict[str, Any]:
     """What each row was to a saved eraser, as `examine` takes it."""
     seen, count = data.split, notes.get("fitted_on")
     if unseen:

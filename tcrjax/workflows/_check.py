@@ -1,7 +1,6 @@
 """Judge an edit that was made elsewhere, and write its metrics and report."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from tcrjax import report
 from tcrjax.core import folded, plain, row_identities
 from tcrjax.data import (
-    USUAL,
+    DEFAULT_FEATURES,
     Features,
     Table,
     check_order,
@@ -24,10 +23,9 @@ from tcrjax.datasets import TEST, Dataset
 from tcrjax.judging import scorecard
 from tcrjax.search import Progress, quiet
 
-from ._columns import Columns, features_note, require_room
-from ._dataset import about, load_dataset, verdicts
-from ._output import Options, prepare_folder, where_the_rest_is, write_outputs
-from ._provenance import require_held_out
+from ._columns import Columns, features_note, load_dataset, require_room
+from ._fitted import require_held_out
+from ._output import Options, about, verdicts, where_the_rest_is, write_outputs
 
 UNSEEN = "Every row is scored, since --unseen says that the eraser saw none."
 
@@ -39,7 +37,7 @@ def check(
     edited: Table,
     out: Path,
     edited_name: str | None = None,
-    test_only: bool = True,
+    score_val: bool = False,
     progress: Progress = quiet,
     unseen: bool = False,
 ) -> dict[str, Any]:
@@ -59,10 +57,9 @@ def check(
             f"{edited.origin} holds the rows of {table.origin} in another order, and unedited. "
             "Give --edited the edit of every row, in the same order."
         )
-    prepare_folder(out)
     progress("attacking the features", 0, 1)
     key = jax.random.key(options.seed)
-    card = scorecard(data, rows, None, key=key, limit=options.limit, score_val=not test_only)
+    card = scorecard(data, rows, None, key=key, limit=options.limit, score_val=score_val)
     summary = about(data.with_notes(note), options) | verdicts(card, data, "")
     summary = plain(summary | {"edited": edited.origin, "warnings": card.warnings})
     summary["unjudged"] = others
@@ -108,7 +105,7 @@ def _edited_features(
     original: Table, data: Dataset, edited: Table, name: str | None, usual: str
 ) -> tuple[np.ndarray, str, list[str]]:
     """An edit of `original`'s features, a note of what was read, and the columns left unjudged."""
-    if original.key and (edited.find(original.key) or not original.beside):
+    if original.key and (edited.find(original.key) or not original.label_files):
         edited = matched(original, edited)
     names, text = data.names.columns, data.encoding is not None and data.encoding.has_text
     parts = [
@@ -124,20 +121,15 @@ def _edited_features(
         # An edit of a table may drop columns, add some, or spread one over several.
         added = len(names) > 1 and not all(map(original.find, edited.columns))
         name = "*" if text or added or not all(found) else None
-        parts = [column for column in original.homes if column not in names]
+        parts = [column for column in original.file_of if column not in names]
     elif name is None:
         lone = next(iter(edited.columns)) if len(edited.columns) == 1 else None
-        name = lone or (USUAL if edited.find(USUAL) else usual)
-    try:
-        labels = {own for part in parts if part and (own := edited.find(part))}
-        chosen = (
-            choose_features(edited, name, labels)
-            if name
-            else Features(list(filter(None, found)), None)
-        )
-    except ValueError as error:
-        mends = re.sub(r"[^.]*--drop[^.]*\.", "", str(error))
-        raise ValueError(mends.replace("--features", "--edited-features")) from error
+        name = lone or (DEFAULT_FEATURES if edited.find(DEFAULT_FEATURES) else usual)
+    labels = {own for part in parts if part and (own := edited.find(part))}
+    if name:
+        chosen = choose_features(edited, name, labels, option="--edited-features")
+    else:
+        chosen = Features(list(filter(None, found)), None)
     count, edited_count = original.count(names[0]), edited.count(chosen.names[0])
     if count != edited_count:
         raise ValueError(
@@ -145,7 +137,7 @@ def _edited_features(
             "--edited the edit of every row, in the same order."
         )
     require_room(edited, *edited.shape(*chosen))
-    both = dataclasses.replace(original, beside=(*original.beside, edited))
+    both = dataclasses.replace(original, label_files=(*original.label_files, edited))
     check_order(both, {*names, *chosen.names})
     rows = edited.features(*chosen)
     # Leakage is measured beyond `within_name`, so that column adds nothing to it.
@@ -154,4 +146,4 @@ def _edited_features(
     others = [
         n for n in matching(edited.columns, "*") if n not in known and edited.count(n) == count
     ]
-    return rows, f"Edited f{features_note(edited, rows.shape, chosen)[1:]}", others
+    return rows, features_note(edited, rows.shape, chosen, "Edited features"), others

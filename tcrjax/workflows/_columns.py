@@ -16,7 +16,8 @@ from tcrjax.data import (
     listed,
     require_memory,
 )
-from tcrjax.datasets import SPELLINGS, Dataset, Names, known_rows, split_codes
+from tcrjax.datasets import SPELLINGS, Dataset, Names, is_constant, known_rows, split_codes
+from tcrjax.evaluation import intersect
 
 KINDS = "classes", "continuous"
 # The least that a job holds at once, in copies of the features, their covariance and the classes.
@@ -45,6 +46,44 @@ class Label(NamedTuple):
 
     name: str
     kind: Any = None
+
+
+def load_dataset(
+    table: Table, columns: Columns, seed: int | None, fitted: Features | None = None
+) -> Dataset:
+    """The rows with their split, or one drawn by `seed`. With no seed they have none."""
+    data = select(table, columns, splits=seed is not None, fitted=fitted)
+    _check_labels(data)
+    for name in (name for name, labels in data.concepts.items() if labels.classes is None):
+        data = data.with_notes(f"The leakage of {name!r} is R², and it forms no groups.")
+    if columns.intersect:
+        data = data.with_notes(concepts={" & ".join(data.concepts): intersect(data.concepts)})
+    data = data.with_features(read_features(table, data))
+    if data.split is not None:
+        data = data.with_notes(f"The split is read from {data.names.split!r}.")
+    if seed is not None:
+        data = data.for_fitting(seed)
+    return data.with_carriers()
+
+
+def _check_labels(data: Dataset) -> None:
+    origin, task_name = data.names.origin, data.names.task
+    if task_name in data.concepts:
+        raise ValueError(
+            f"{task_name!r} is both the task and a concept. It cannot be kept and erased."
+        )
+    if data.names.given in data.concepts:
+        raise ValueError(
+            f"{data.names.given!r} is both --given and a concept. Give --given another."
+        )
+    for name, labels in data.concepts.items():
+        if is_constant(labels):
+            raise ValueError(f"{origin}: column {name!r} has only one value. Name another.")
+    if data.task is not None and data.task.classes is None:
+        raise ValueError(
+            f"{origin}: the task {task_name!r} is continuous, and accuracy needs classes. Bin it, "
+            f"or if its values are classes, write {task_name}:classes."
+        )
 
 
 def read_features(table: Table, data: Dataset) -> np.ndarray:
@@ -104,20 +143,22 @@ def select(
         notes.insert(1, _left_out_note(unusable))
     if table.key:
         notes.append(f"Rows are matched by {table.key!r}.")
+    elif table.label_files:
+        notes.append("The files' rows are matched by position. To match by a column, use --on.")
     notes += encoding.notes() if encoding and not splits else []  # else the train rows decide
     if counts := [f"{own.sum()} of {name!r}" for name, own in gaps.items() if own.any()]:
         notes.append(f"Missing labels skipped: {', '.join(counts)}. {kept.sum()} rows are in use.")
+    codes = None
+    if split and splits:  # the parts that are no split have names that `_split` would refuse
+        values = keys[split][0]
+        codes = _split(table, np.where(spare, values[kept.argmax()], values), split)[kept]
     task_name, given_name = (label.name if label else None for label in (task, given))
     return Dataset(
         np.empty((kept.sum(), 0)),
         {name: labels[label] for name, label in wanted.items()},
         task=labels[task] if task else None,
         given=labels[given] if given else None,
-        split=_split(table, np.where(spare, keys[split][0][kept.argmax()], keys[split][0]), split)[
-            kept
-        ]
-        if split and splits
-        else None,
+        split=codes,
         source=source_codes(keys[source][0], (count,))[kept] if source else None,
         weights=None,
         places=np.flatnonzero(kept),
@@ -137,16 +178,17 @@ def _spare_rows(table: Table, count: int) -> tuple[np.ndarray, list[str]]:
     if len(spare) in (0, len(parts)):
         return np.zeros(count, bool), []
     rows = np.isin(table.column("split"), spare)
-    return rows, [
-        f"Left out, as neither train, val nor test: {rows.sum()} rows of {listed(spare)}."
-    ]
+    note = f"Left out, as neither train, val nor test: {rows.sum()} rows of {listed(spare)}."
+    return rows, [note]
 
 
-def features_note(table: Table, shape: Sequence[int], chosen: Features) -> str:
+def features_note(
+    table: Table, shape: Sequence[int], chosen: Features, title: str = "Features"
+) -> str:
     names, encoding = chosen
     width = "" if encoding and encoding.has_text else f" of width {shape[1]}"
     source = table.origin if table.stored.nameless else listed(names)
-    return f"Features: {shape[0]} rows{width}, from {source}."
+    return f"{title}: {shape[0]} rows{width}, from {source}."
 
 
 def _left_out_note(unusable: dict[str, str]) -> str:
@@ -154,23 +196,19 @@ def _left_out_note(unusable: dict[str, str]) -> str:
         kind: [name for name, own in unusable.items() if own == kind] for kind in unusable.values()
     }
     parts = "; ".join(f"{listed(names)} ({kind})" for kind, names in kinds.items())
-    return f"Left out, since they can be no features: {parts}."
+    return f"Left out, since they cannot be features: {parts}."
 
 
 def _label(table: Table, text: str, option: str) -> Label:
-    name, kind = _without_kind(table, text)
-    return Label(table.require(name, option), kind)
-
-
-def _without_kind(table: Table, text: str) -> tuple[str, str | None]:
-    """A column's own name may hold a colon."""
+    """The column and kind in `NAME` or `NAME:KIND`. A column's own name may hold a colon."""
     name, colon, kind = text.rpartition(":")
     kind = kind.strip().lower()
-    if not colon or table.find(text):
-        return text, None
-    if kind not in KINDS and table.find(name):
-        raise ValueError(f"{text!r} names no kind. Write {name}:classes or {name}:continuous.")
-    return (name, kind) if kind in KINDS else (text, None)
+    if colon and not table.find(text):
+        if kind in KINDS:
+            return Label(table.require(name, option), kind)
+        if table.find(name):
+            raise ValueError(f"{text!r} names no kind. Write {name}:classes or {name}:continuous.")
+    return Label(table.require(text, option))
 
 
 def find_concepts(table: Table, texts: Sequence[str]) -> dict[str, Label]:
@@ -180,10 +218,10 @@ def find_concepts(table: Table, texts: Sequence[str]) -> dict[str, Label]:
         whole = table.find(text) or table.find(text.rpartition(":")[0] or text)
         listing = "," in text and not (whole and "," in whole)
         for part in filter(str.strip, text.split(",")) if listing else [text]:
-            label = _label(table, part, "--concept")
+            label = _label(table, part, "the concept")
             found[label.name] = label
     if not found:
-        raise ValueError(f"Name a column of {table.origin} with --concept.")
+        raise ValueError(f"No concept is named. Name a column of {table.origin}.")
     return found
 
 
@@ -205,7 +243,7 @@ def _split(table: Table, values: np.ndarray, name: str) -> np.ndarray:
     try:
         return split_codes(values, name)
     except ValueError as error:
-        raise ValueError(f"{table.homes[name].origin}: column {error}") from error
+        raise ValueError(f"{table.file_of[name].origin}: column {error}") from error
 
 
 def _label_notes(labels: dict[Label, Labels]) -> list[str]:
@@ -216,7 +254,7 @@ def _label_notes(labels: dict[Label, Labels]) -> list[str]:
 
 
 def _label_note(label: Label, labels: Labels) -> str:
-    """With the classes spelled out, a stray spelling that became one of its own is seen."""
+    """The classes are listed, so that the user sees a typo that has become a class."""
     name, classes = label.name, labels.classes
     if classes is None:
         return f"{name!r} is read as continuous."

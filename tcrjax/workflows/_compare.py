@@ -12,8 +12,15 @@ from tcrjax import report, search
 from tcrjax.datasets import Dataset
 from tcrjax.search import Progress, quiet
 
-from ._dataset import about, fingerprint
-from ._output import Options, prepare_folder, read_finished, write_finished, write_outputs
+from ._output import (
+    Options,
+    about,
+    fingerprint,
+    prepare_folder,
+    read_finished,
+    write_finished,
+    write_outputs,
+)
 
 RUN_FORMAT = 3  # a kept run of another is done again
 
@@ -47,12 +54,11 @@ def compare(
     how = options.arguments()
     found = search.compare(methods, data, seeds=seeds, progress=progress, remember=remember, **how)
     summary = about(data, options) | vars(found)
-    summary["notes"] += [f"Reused {len(reused)} finished runs."] * bool(reused)
+    if reused:
+        summary["notes"] += [f"Reused {len(reused)} finished runs."]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(found.table[0]))
     writer.writeheader()
     writer.writerows(found.table)
-    page = report.comparison_page(summary)
-    return write_outputs(
-        out, "results.json", summary, page, {"results.csv": text.getvalue().encode()}
-    )
+    files = {"results.csv": text.getvalue().encode()}
+    return write_outputs(out, "results.json", summary, report.comparison_page(summary), files)

@@ -14,7 +14,7 @@ from tcrjax.datasets import Dataset
 from tcrjax.numerics import Moments, moments
 
 from ._columns import Columns, read_features, select
-from ._output import prepare_folder, write_outputs
+from ._output import write_outputs
 
 SCORES = {
     "mse": (concepts.MSE(), concepts.Overlap(), "R²"),
@@ -35,8 +35,6 @@ def describe(table: Table, columns: Columns, score: str | None, out: Path | None
     labels, notes = found.concepts, list(found.notes)
     if score == "bce":
         _require_classes(found)
-    if out is not None:
-        prepare_folder(out)
     count, width = len(found.places), table.shape(found.names.columns, found.encoding)[1]
     # With few rows for each column the adjusted R² is erratic, and then undefined.
     wide = FEWEST_HELD_OUT <= count < 2 * width and not columns.given

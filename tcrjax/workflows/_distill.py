@@ -10,13 +10,11 @@ import jax
 import numpy as np
 
 from tcrjax import report
-from tcrjax.core import write_files
 from tcrjax.data import load, read_notes, save
 from tcrjax.distill import Images, Network, OtherNetworkError, Store, load_torch, network, run
 from tcrjax.search import Progress, quiet
 
-from ._dataset import digest
-from ._output import as_json, prepare_folder
+from ._output import digest, prepare_folder, write_outputs
 
 FORMAT = 1
 
@@ -49,14 +47,9 @@ def distill(
     summary = report.plain({"format": FORMAT, "file": data.origin} | found)
     for student in summary["runs"] + summary["validation"]:
         student["file"] = Path(student["file"]).relative_to(out).as_posix()
-    write_files(
-        {
-            out / "results.json": as_json(summary).encode(),
-            out / "concepts.png": report.top_crops_png(crops),
-            out / "report.html": report.distill_page(summary, crops, described).encode(),
-        }
-    )
-    return summary
+    page = report.distill_page(summary, crops, described)
+    files = {"concepts.png": report.top_crops_png(crops)}
+    return write_outputs(out, "results.json", summary, page, files)
 
 
 class Folder(Store):

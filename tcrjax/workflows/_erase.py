@@ -13,9 +13,8 @@ from tcrjax.datasets import Dataset
 from tcrjax.evaluation import group_warnings, panel_figures, verdict_fields
 from tcrjax.search import Progress, quiet
 
-from ._dataset import about
-from ._output import SPLIT_FILE, Options, prepare_folder, where_the_rest_is, write_outputs
-from ._provenance import fitting_notes, order_digest, split_file
+from ._fitted import fitting_notes, order_digest, split_file
+from ._output import SPLIT_FILE, Options, about, where_the_rest_is, write_outputs
 
 
 def erase(
@@ -30,7 +29,6 @@ def erase(
 
     Unless the `table` of `data` has its own split, that is written as `split.csv`.
     """
-    prepare_folder(out)
     split = split_file(data, table)
     found = search.fit(method, data, **options.arguments(), details=True, progress=progress)
     data, card, eraser = data.with_notes(split=found.split), found.scorecard, found.eraser

@@ -1,6 +1,7 @@
-"""What workflows hand back: progress, JSON and a folder of files."""
+"""What workflows write: a summary as JSON, its report, and finished pieces to resume from."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import tempfile
@@ -9,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from tcrjax.core import plain, write_files
 from tcrjax.data import listed
-from tcrjax.datasets import as_limit
-from tcrjax.search import Progress as Progress
-from tcrjax.search import quiet as quiet
+from tcrjax.datasets import Dataset, as_limit
+from tcrjax.erasers import next_method
+from tcrjax.evaluation import verdict_fields
+from tcrjax.judging import Scorecard
+from tcrjax.wording import headlines
 
 REPORT_FILE, SPLIT_FILE = "report.html", "split.csv"
 
@@ -29,12 +33,33 @@ class Options:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        as_limit(self.limit, "--limit")
+        as_limit(self.limit, "--max-leakage")
 
     def arguments(self) -> dict[str, Any]:
         """The same for `tcr.fit` and `tcr.compare`."""
         key = jax.random.key(self.seed)
         return {"key": key, "max_leakage": self.limit, "pca": self.pca, "options": self.settings}
+
+
+def about(data: Dataset, options: Options) -> dict[str, Any]:
+    """What every summary says of its rows."""
+    return {
+        "file": data.names.origin,
+        "seed": options.seed,
+        "concepts": list(data.concepts),
+        "task": data.names.task,
+        "within": data.within_name,
+        "rows": data.counts(),
+        "leakage_limit": options.limit,
+        "notes": data.notes,
+    }
+
+
+def verdicts(card: Scorecard, data: Dataset, method: str) -> dict[str, Any]:
+    """A summary's verdicts and their lines."""
+    found, within = verdict_fields(card), data.within_name and repr(data.within_name)
+    advice = functools.partial(next_method, method)
+    return found | {"headlines": headlines(found["scorecard"], within, advice)}
 
 
 def write_outputs(
@@ -70,8 +95,7 @@ def read_finished(path: Path) -> Any:
     """A piece of work that an earlier run kept, or `None` if it is absent or damaged."""
     try:
         piece = json.loads(path.read_bytes())
-        checksum = piece.pop("checksum", None)  # earlier releases wrote none
-        return piece if checksum in (None, _checksum(piece)) else None
+        return piece if piece.pop("checksum", None) == _checksum(piece) else None
     except (FileNotFoundError, ValueError):
         return None
 
@@ -90,3 +114,17 @@ def prepare_folder(folder: Path) -> None:
         raise ValueError(f"{folder} is a file. Give --out a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
+
+
+def fingerprint(arrays: Any, setup: str) -> str:
+    """A digest that changes with any leaf or name in a pytree, or with the text."""
+    leaves, structure = jax.tree.flatten(arrays)
+    return digest(np.array(f"{structure}{setup}"), *map(np.asarray, leaves))
+
+
+def digest(*arrays: np.ndarray) -> str:
+    result = hashlib.sha256()
+    for array in arrays:
+        result.update(f"{array.dtype}{array.shape}".encode())
+        result.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return result.hexdigest()

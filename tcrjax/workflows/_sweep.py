@@ -16,8 +16,14 @@ from tcrjax.data import Table
 from tcrjax.search import Progress, quiet
 
 from ._columns import Columns, read_features, select
-from ._dataset import fingerprint
-from ._output import Options, prepare_folder, read_finished, write_finished, write_outputs
+from ._output import (
+    Options,
+    fingerprint,
+    prepare_folder,
+    read_finished,
+    write_finished,
+    write_outputs,
+)
 
 PAPER_SHEARS = (0, 0.25, 0.5, 0.75, 1, 1.25, 2)
 USUAL_CONDITIONS = (1, 3, 10, 100, 1000)
@@ -32,12 +38,12 @@ FOR_FILES = {"transport": "neither", "max_steps": 32}
 def sweep(
     table: Table | None,
     columns: Columns,
+    options: Options,
     shears: Sequence[float],
     random_maps: bool,
     seeds: int,
     rows: int | None,
     procedure: str | None,
-    options: Options,
     out: Path,
     progress: Progress = quiet,
     chunk: int | None = None,
@@ -52,7 +58,7 @@ def sweep(
         raise ValueError(f"--set {min(unknown)}: a procedure has only {', '.join(known)}.")
     usual = FOR_FILES if table is not None and procedure is None else {}
     chosen = Procedure.preset(name, **{**usual, **options.settings})
-    given, notes = _paper(columns, rows) if table is None else _own(table, columns, rows)
+    given, notes = _paper_rows(columns, rows) if table is None else _file_rows(table, columns, rows)
     shears = shears or (USUAL_CONDITIONS if random_maps else PAPER_SHEARS)
     prepare_folder(out / "chunks")
 
@@ -73,6 +79,8 @@ def sweep(
             part = plain({field: getattr(result, field) for field in (*PER_SWEEP, *PER_RUN)})
             write_finished(path, part)
         parts.append(part)
+    if reused:
+        notes.append(f"Reused {reused} finished chunks.")
     joined = {
         field: [
             list(itertools.chain(*rows))
@@ -90,21 +98,23 @@ def sweep(
             "procedure": name,
             **{field: parts[0][field] for field in PER_SWEEP},
             **joined,
-            "notes": [*notes, *[f"Reused {reused} finished chunks."] * bool(reused)],
+            "notes": notes,
         }
     )
     summary["verdict"] = report.sweep_verdict(summary)
     return write_outputs(out, "sweep.json", summary, report.sweep_page(summary))
 
 
-def _paper(columns: Columns, rows: int | None) -> tuple[dict[str, Any], list[str]]:
+def _paper_rows(columns: Columns, rows: int | None) -> tuple[dict[str, Any], list[str]]:
     if columns.concepts or columns.source:
         raise ValueError("--concept and --source name columns of a FILE. Give one, or drop them.")
     note = "No FILE was given, so each seed draws an angle, as sine and cosine, beside two noises."
     return {"n": rows or PAPER_ROWS}, [note]
 
 
-def _own(table: Table, columns: Columns, rows: int | None) -> tuple[dict[str, Any], list[str]]:
+def _file_rows(
+    table: Table, columns: Columns, rows: int | None
+) -> tuple[dict[str, Any], list[str]]:
     if not columns.concepts:
         raise ValueError(f"Name the column of {table.origin} to erase with --concept.")
     if rows is not None:

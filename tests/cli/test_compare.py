@@ -69,7 +69,7 @@ def test_an_interrupted_run_resumes_and_a_failure_loses_nothing(run, replace_fit
 
 @pytest.mark.slow
 def test_a_missed_limit_is_reported(run):
-    result = run(f"{COMPARE} --methods inlp --set rounds=1 --set C=1e6 --limit 0")
+    result = run(f"{COMPARE} --methods inlp --set rounds=1 --set C=1e6 --max-leakage 0")
     assert (
         result.status == 0
         and "0/1" in result.out

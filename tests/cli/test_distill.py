@@ -15,7 +15,7 @@ from tests.distill.tiny import DATA, SETTINGS, TINY
 OPTIONS = " ".join(f"--set {name}={value}" for name, value in SETTINGS.items())
 
 
-def distill(out, methods, progress=workflows.quiet, data=DATA, **changes):
+def distill(out, methods, progress=quiet, data=DATA, **changes):
     return workflows.distill(data, "small", SETTINGS | changes, methods, [0], None, out, progress)
 
 

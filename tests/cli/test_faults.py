@@ -128,7 +128,7 @@ def test_a_damaged_piece_of_a_resumed_run_is_done_again(tmp_path):
     path.write_text(path.read_text().replace("0.25", "0.05"))
     assert read_finished(path) is None
     path.write_text('{"leakage": 0.25}')
-    assert read_finished(path) == {"leakage": 0.25}
+    assert read_finished(path) is None
 
 
 WIDE, TWO = np.random.default_rng(0).random((40, 24_000), np.float32), np.arange(40) % 2
@@ -154,13 +154,10 @@ def test_the_library_refuses_a_width_past_the_limit(call):
 
 def test_commands_refuse_sizes_past_the_limits(run):
     np.savez("wide.npz", features=WIDE, concept=TWO)
-    for line in ("describe", "erase --out out", "audit --out out"):
-        assert (
-            "wide.npz: the features have width 24,000"
-            in run(f"{line} wide.npz --concept concept").err
-        )
+    for line in ("describe --concepts", "erase --out out --concept", "audit --out out --concept"):
+        assert "wide.npz: the features have width 24,000" in run(f"{line} concept wide.npz").err
     np.savez("many.npz", features=np.ones((100_000, 1)), concept=np.arange(100_000) // 4)
-    refused = run("describe many.npz --concept concept")
+    refused = run("describe many.npz --concepts concept")
     assert refused.status == 2 and "over the limit of 10000" in refused.err
     with pytest.raises(ValueError, match="the limit is 10,000"):
         jax.eval_shape(lambda values: tcr.labels(values, num_classes=10_001), TWO)
@@ -183,7 +180,7 @@ def test_the_memory_check_sees_a_containers_limit(run, tmp_path, monkeypatch, ow
         (tmp_path / name).write_text(text + "\n")
     require_memory(1.9e9, "This")
     np.savez("many.npz", features=np.ones((50_000, 1)), concept=np.arange(50_000) // 5)
-    refused = run("describe many.npz --concept concept").err
+    refused = run("describe many.npz --concepts concept").err
     assert re.search("10,000 classes.* 4.0 GB .* container or job is allowed 2.0 GB", refused)
 
 

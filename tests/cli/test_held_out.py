@@ -143,7 +143,7 @@ def test_check_says_removed_only_of_a_file_that_holds_nothing_unjudged(run):
     rows, noise = correlated(count=4000), np.random.default_rng(1).normal(size=(4000, 4))
     safe = {"id": np.arange(4000), "task": rows.task, "split": rows.split}
     np.savez("rows.npz", features=rows.features, concept=rows.concept, proxy=rows.concept, **safe)
-    line = "check rows.npz --edited x.npz --concept concept --task task --on id --limit 0.3"
+    line = "check rows.npz --edited x.npz --concept concept --task task --on id --max-leakage 0.3"
     for others, flags, verdict in [
         ({"class_names": ["no", "yes"]}, "", "removed"),
         ({"Concept": rows.concept}, "", "not removed"),

@@ -22,14 +22,14 @@ LINES = {
     "check": "rows.npz --concept concept --edited rows.npz",
     "compare": "rows.npz --concept concept",
     "demo": "",
-    "describe": "rows.npz --concept concept",
+    "describe": "rows.npz --concepts concept",
     "distill": "rows.npz",
     "embed": "rows.npz",
     "erase": "rows.npz --concept concept",
     "export": "e --to onnx",
     "scrub": "rows.npz --model m --concept concept",
     "sweep": "",
-    "trace": "rows.npz --model m --concept concept",
+    "trace": "rows.npz --model m --concepts concept",
 }
 
 
@@ -128,7 +128,7 @@ def test_results_are_extended_but_never_lost_to_another_job(run, refused, monkey
     for more in ["leace", "leace", "sal,leace", "leace,sal --seeds 2"]:
         assert run(f"{line} {more}").status == 0
     same = f"{line} leace,sal --seeds 2"
-    for other in [f"{line} leace --seeds 2", f"{line} leace,sal", f"{same} --limit 0.2"]:
+    for other in [f"{line} leace --seeds 2", f"{line} leace,sal", f"{same} --max-leakage 0.2"]:
         refused(other, "from other rows or options")
     np.savez("rows.npz", **correlated(seed=1)._asdict())
     refused(same, "from other rows or options")

@@ -242,13 +242,17 @@ def test_a_first_row_is_a_header_only_if_it_is_unlike_the_rest(tmp_path, text, n
     assert (list(table.columns), table.count(names.split()[0])) == (names.split(), count)
 
 
-@pytest.mark.parametrize(
-    "bad", ['{"label": 1', '{"label": "one"}', "[1]", "oops", '{"label": NaN}\noops']
-)
+@pytest.mark.parametrize("bad", ['{"label": 1', '{"label": "one"}', "[1]", "oops"])
 def test_a_bad_json_line_is_named(tmp_path, bad):
     (tmp_path / "x.jsonl").write_text(f'{{"label": 0}}\n\n{bad}\n{{"label": 1}}\n')
     with pytest.raises(ValueError, match=r"x.jsonl cannot be read \(line 3"):
         read_table(tmp_path / "x.jsonl")
+
+
+def test_nan_as_python_writes_it_in_json_is_a_missing_label(tmp_path):
+    (tmp_path / "x.jsonl").write_text('{"label": 0.5}\n{"label": NaN}\n')
+    with pytest.raises(ValueError, match=r"missing label.*row 1.*drop that row.$"):
+        read_table(tmp_path / "x.jsonl").labels("label", 2)
 
 
 def test_sparse_and_bfloat16_arrays_are_features(tmp_path):
