@@ -69,19 +69,20 @@ def job(
     show: Callable[[Summary], None],
     failure: Callable[[Summary], str | None] = lambda summary: None,
     missed: Callable[[Summary], bool] = lambda summary: False,
+    read: Callable[..., Any] = _read,
     without: Collection[str] = (),
 ) -> Callable[[Callable[..., Summary]], Callable[..., None]]:
     """Make a command of a function that returns its summary, which is shown or printed as JSON.
 
-    The function is passed `progress`. If it takes `inputs`, the command also has the flags of
-    `_read`, but for those that it declares itself or does `without`. Its `--out` is claimed while
-    it runs. `failure` may turn a summary into an error. If the summary `missed`, the work was done
-    and the answer is no: the exit status is 1.
+    The function is passed `progress`. If it takes `inputs`, `read` makes them, and the command
+    also has the flags of `read`, but for those that it declares itself or does `without`. Its
+    `--out` is claimed while it runs. `failure` may turn a summary into an error. If the summary
+    `missed`, the work was done and the answer is no: the exit status is 1.
     """
 
     def decorate(run: Callable[..., Summary]) -> Callable[..., None]:
         own, name = inspect.signature(run).parameters, run.__name__
-        offered = inspect.signature(_read).parameters if "inputs" in own else {}
+        offered = inspect.signature(read).parameters if "inputs" in own else {}
         shared = [one for flag, one in offered.items() if flag not in (*own, *without, "own")]
 
         @functools.wraps(run)
@@ -93,7 +94,7 @@ def job(
                 if out:
                     asked = _paths(flags), overwrite, _work(name, flags)
                     held.enter_context(workflows.claim(out, name, *asked))
-                flags |= {"progress": progress} | ({"inputs": _read(**flags)} if shared else {})
+                flags |= {"progress": progress} | ({"inputs": read(**flags)} if shared else {})
                 summary = run(**{flag: flags[flag] for flag in own})
             if as_json:
                 print(json.dumps(summary, indent=2, allow_nan=False))

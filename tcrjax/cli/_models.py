@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,14 +10,6 @@ from . import _options as option
 from ._job import Summary, job
 from ._printing import print_lines, print_table
 
-Table = Annotated[Path, typer.Argument(metavar="FILE", help="A table of texts and their labels.")]
-Model = Annotated[str, typer.Option(metavar="NAME", help="A Hugging Face model or a folder.")]
-Text = Annotated[
-    str, typer.Option(metavar="NAME", help="The column of texts, of lists of words or of chats.")
-]
-Target = Annotated[
-    str | None, typer.Option(metavar="NAME", help="For an encoder-decoder, the column of answers.")
-]
 Concepts = Annotated[
     list[str],
     typer.Option(
@@ -26,17 +18,6 @@ Concepts = Annotated[
         "commas.",
     ),
 ]
-Sites = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATH", help="Module paths, with commas, if not the default."),
-]
-MaxTexts = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="Fit on a seeded sample of the texts.")
-]
-MaxTokens = Annotated[
-    int | None, typer.Option(metavar="N", min=3, help="Cut longer texts. By default 256.")
-]
-BatchSize = Annotated[int, typer.Option(metavar="N", min=1, help="Texts at a time.")]
 
 
 class Method(enum.StrEnum):
@@ -64,66 +45,71 @@ def _print_scrub(summary: Summary) -> None:
     print_lines([*summary["notes"], *([f"The edited model is {folded}"] if folded else [])])
 
 
-@job(_print_trace)
-def trace(
-    progress: option.Progress,
-    file: Table,
-    model: Model,
-    concepts: Concepts,
-    text: Text = "text",
-    target: Target = None,
-    out: option.Out = Path("tcrjax-trace"),
+def _read_texts(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table of texts and labels.")],
+    model: Annotated[str, typer.Option(metavar="NAME", help="A Hugging Face model or a folder.")],
+    text: Annotated[
+        str, typer.Option(metavar="NAME", help="The column of texts, lists of words or chats.")
+    ] = "text",
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="An encoder-decoder's column of answers.")
+    ] = None,
     source: option.Source = None,
-    sites: Sites = None,
+    sites: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Module paths, with commas, if not the default."),
+    ] = None,
     missing: option.Missing = option.Gaps.error,
-    max_texts: MaxTexts = None,
-    max_tokens: MaxTokens = None,
-    batch_size: BatchSize = 16,
+    max_texts: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Fit on a seeded sample of the texts.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=3, help="Cut longer texts. By default 256.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Texts at a time.")] = 16,
     seed: option.Seed = 0,
-) -> Summary:
-    """Show where a model forms each concept, layer by layer. Needs the 'embed' extra."""
+    **own: Any,
+) -> Any:
     from tcrjax import data, workflows
 
+    concepts = own.get("concepts") or own["concept"]
     columns = text, concepts, source, missing == "skip", option.comma_list(sites) or None
     sizes = max_texts, max_tokens, batch_size, seed
-    given = workflows.Texts(data.read_table(file), model, *columns, *sizes, target)
-    return workflows.trace(given, out, progress)
+    return workflows.Texts(data.read_table(file), model, *columns, *sizes, target)
 
 
-@job(_print_scrub)
-def scrub(
+@job(_print_trace, read=_read_texts)
+def trace(
+    inputs: Any,
     progress: option.Progress,
-    file: Table,
-    model: Model,
+    concepts: Concepts,
+    out: option.Out = Path("tcrjax-trace"),
+) -> Summary:
+    """Show where a model forms each concept, layer by layer. Needs the 'embed' extra."""
+    from tcrjax import workflows
+
+    return workflows.trace(inputs, out, progress)
+
+
+@job(_print_scrub, read=_read_texts)
+def scrub(
+    inputs: Any,
+    progress: option.Progress,
     concept: Concepts,
-    text: Text = "text",
-    target: Target = None,
     out: option.Out = Path("tcrjax-scrub"),
     split: option.Split = None,
-    source: option.Source = None,
-    sites: Sites = None,
     method: Annotated[Method, typer.Option(case_sensitive=False)] = Method.leace,
     settings: option.Set = None,
-    missing: option.Missing = option.Gaps.error,
-    max_texts: MaxTexts = None,
     held_out: Annotated[
         int, typer.Option(metavar="N", min=1, help="Measure on at most so many test texts.")
     ] = 2000,
     layers: Annotated[
         bool, typer.Option("--layers/--no-layers", help="Also erase at each layer alone.")
     ] = True,
-    max_tokens: MaxTokens = None,
-    batch_size: BatchSize = 16,
     limit: option.Limit = 0.1,
-    seed: option.Seed = 0,
 ) -> Summary:
     """Erase a concept inside a model, and write the edited model. Needs the 'embed' extra."""
-    from tcrjax import data, workflows
+    from tcrjax import workflows
 
-    columns = text, concept, source, missing == "skip", option.comma_list(sites) or None
-    sizes = max_texts, max_tokens, batch_size, seed
-    given = workflows.Texts(data.read_table(file), model, *columns, *sizes, target)
-    fixed = option.parse_settings(settings)
-    return workflows.scrub(
-        given, out, method.value, fixed, split, held_out, layers, limit, progress
-    )
+    how = method.value, option.parse_settings(settings), split, held_out, layers, limit
+    return workflows.scrub(inputs, out, *how, progress)

@@ -1,6 +1,6 @@
 """Files of rows, saved objects and built-in data."""
 
-from ._choose import DEFAULT_FEATURES, Features, choose_features, left_out, named_columns
+from ._choose import DEFAULT_FEATURES, FeatureRequest, Features
 from ._digits import striped_digits
 from ._image_files import image_table, open_picture
 from ._images import read_images

@@ -11,10 +11,10 @@ from tcrjax import report
 from tcrjax.core import folded, plain, row_identities
 from tcrjax.data import (
     DEFAULT_FEATURES,
+    FeatureRequest,
     Features,
     Table,
     check_order,
-    choose_features,
     listed,
     matched,
     matching,
@@ -127,7 +127,7 @@ def _edited_features(
         name = lone or (DEFAULT_FEATURES if edited.find(DEFAULT_FEATURES) else usual)
     labels = {own for part in parts if part and (own := edited.find(part))}
     if name:
-        chosen = choose_features(edited, name, labels, option="--edited-features")
+        chosen = FeatureRequest(edited, name, labels, option="--edited-features").choose()
     else:
         chosen = Features(list(filter(None, found)), None)
     count, edited_count = original.count(names[0]), edited.count(chosen.names[0])

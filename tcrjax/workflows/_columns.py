@@ -7,15 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tcrjax.core import Labels, check_width, source_codes
-from tcrjax.data import (
-    Features,
-    Table,
-    check_order,
-    choose_features,
-    left_out,
-    listed,
-    require_memory,
-)
+from tcrjax.data import FeatureRequest, Features, Table, check_order, listed, require_memory
 from tcrjax.datasets import SPELLINGS, Dataset, Names, is_constant, known_rows, split_codes
 from tcrjax.evaluation import intersect
 
@@ -115,8 +107,9 @@ def select(
     grouping = list(filter(None, [source, split if splits else None]))
     used = [label.name for label in labelled] + grouping
     taken = [*used, *filter(None, [split, table.key])]
-    unusable = {} if fitted else left_out(table, columns.features, taken, columns.drop)
-    chosen = fitted or choose_features(table, columns.features, [*taken, *unusable], columns.drop)
+    request = FeatureRequest(table, columns.features, taken, columns.drop)
+    unusable = {} if fitted else request.unusable()
+    chosen = fitted or dataclasses.replace(request, labels=[*taken, *unusable]).choose()
     feature_names, encoding = chosen
     rough_count, width = table.shape(*chosen)
     require_room(table, 0 if streams else rough_count, width)

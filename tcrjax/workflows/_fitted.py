@@ -12,12 +12,12 @@ from tcrjax.core import folded
 from tcrjax.data import (
     DEFAULT_FEATURES,
     ERASER_FILE,
+    FeatureRequest,
     Features,
     Table,
     as_csv,
     load_eraser,
     matched,
-    named_columns,
     read_notes,
     read_table,
     unnumbered,
@@ -43,11 +43,11 @@ def fitted_features(
 
     if encoding is None:
         usual = noted[0] if noted and has(noted[0]) else DEFAULT_FEATURES
-        names = named_columns(table, wanted or usual, labels)[0]
+        names = FeatureRequest(table, wanted or usual, labels).named()[0]
     elif wanted is None and (any(map(table.find, encoding.inputs)) or not has(DEFAULT_FEATURES)):
         names = encoding.among(list(table.file_of), table.origin)
     else:
-        names, _, exact = named_columns(table, wanted or DEFAULT_FEATURES, labels)
+        names, _, exact = FeatureRequest(table, wanted or DEFAULT_FEATURES, labels).named()
         if not _stand_in(names, encoding.inputs, exact):
             names = encoding.among(names, f"What --features takes from {table.origin}")
     if encoding and encoding.has_text and len(names) == len(encoding.inputs):

@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 import scipy.sparse
 
-from tcrjax.data import _table, choose_features, read_table
+from tcrjax.data import FeatureRequest, _table, read_table
 from tcrjax.workflows import Columns
 from tcrjax.workflows._columns import read_features, select
 
@@ -219,7 +219,7 @@ def test_word_vectors_keep_their_first_word_and_every_odd_one(tmp_path, top):
     (tmp_path / "x.txt").write_text(top + 'the 0.1 0.2 \n" 1 2 \n# 3 4 \n, 5 6 \n')
     table = read_table(tmp_path / "x.txt")
     assert table.column("word").tolist() == ["the", '"', "#", ","]
-    found = table.features(*choose_features(table, "features"))
+    found = table.features(*FeatureRequest(table).choose())
     np.testing.assert_array_equal(found, np.float32([[0.1, 0.2], [1, 2], [3, 4], [5, 6]]))
 
 
