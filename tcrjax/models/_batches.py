@@ -1,14 +1,42 @@
-"""A batch of inputs and labels, and the rows that it gives at a site."""
+"""A batch of inputs and labels, a site of a model, and the rows that a batch gives at a site."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from tcrjax.core import Concepts, as_array, as_concepts
 
-from ._tally import take
+# Saved scrubbers hold these two obstacles, so their words must not change.
+STATES, POOLED = "it is the model's output", "it is the model's pooled output"
+
+
+class Site(NamedTuple):
+    """A place in a model that is read or edited.
+
+    Attributes:
+        place: where its values are read.
+        obstacle: why an edit here cannot be folded into its readers; empty if it can.
+        readers: the linear layers that take its values, or weights as "path.name[axis]".
+        inputs: the places nearest to its readers that still have a row for each token.
+        has_biases: whether every reader has a bias, which folding an offset needs.
+    """
+
+    name: str
+    place: str
+    obstacle: str
+    readers: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    has_biases: bool = False
+
+    @property
+    def takes_offset(self) -> bool:
+        """False if only an offset would keep the edit from folding, and at the model's output."""
+        if self.obstacle == STATES:  # normalising would turn an offset into each row's length
+            return False
+        return bool(self.obstacle) or self.has_biases
 
 
 class Batch(NamedTuple):
@@ -20,10 +48,10 @@ class Batch(NamedTuple):
     mask: Any = None  # true for the tokens that are not padding
 
 
-Seen = tuple[Batch, Any]  # a site's values, and the batch with that site's mask and labels
+Activations = tuple[Batch, Any]  # a site's values, and the batch with that site's mask and labels
 
 
-class Rows(NamedTuple):
+class TokenRows(NamedTuple):
     """The tokens of a batch that are not padding, and the sequence of each."""
 
     features: Float[np.ndarray, "n d"]
@@ -38,6 +66,10 @@ def is_torch(model: Any) -> bool:
 
 def on_host(value: Any) -> Any:
     return as_array(value.cpu()) if hasattr(value, "detach") else value
+
+
+def take(concepts: Concepts, rows: Any) -> Concepts:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], concepts)
 
 
 def for_tokens(labels: Any) -> bool:
@@ -93,7 +125,7 @@ def tokens_at(site: str, values: Any, mask: Any) -> tuple[Any, Any]:
     return values, mask
 
 
-def rows_at(site: str, values: Any, batch: Batch) -> Rows:
+def rows_at(site: str, batch: Batch, values: Any) -> TokenRows:
     values, used = tokens_at(site, np.asarray(on_host(values)), batch.mask)
     used = np.asarray(used)
     try:
@@ -106,7 +138,7 @@ def rows_at(site: str, values: Any, batch: Batch) -> Rows:
             f"The model gives NaN or infinity at {site!r}. Check its inputs, and use float32 or "
             "bfloat16 in place of float16."
         )
-    return Rows(features, take(concepts, used.ravel()), np.nonzero(used)[0], len(used))
+    return TokenRows(features, take(concepts, used.ravel()), np.nonzero(used)[0], len(used))
 
 
 class Documents:

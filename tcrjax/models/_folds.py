@@ -12,7 +12,7 @@ from tcrjax.concepts import MSE, PENALTIES, TCR, Measurement, Overlap, assemble,
 from tcrjax.core import Layout, closed_form
 from tcrjax.numerics import Moments
 
-from ._tally import Tally, merged, require_labels
+from ._moments import RunningMoments, merged, require_labels
 
 # Beside a massive first token, the others vary by a tiny share of a column's variance.
 LEAST_PENALTY = 1e-10
@@ -25,9 +25,9 @@ def deal(documents: Int[np.ndarray, "n"], folds: int) -> Int[np.ndarray, "n"]:
     return np.array([orders[own][at] for own, at in zip(rounds, places, strict=True)], int)
 
 
-def describe_folds(tallies: Sequence[Tally]) -> TCR:
+def describe_folds(tallies: Sequence[RunningMoments]) -> TCR:
     """With one fold, the probes are scored on the rows that they were fitted on."""
-    probes = (_probe(name, [own.of(name) for own in tallies]) for name in tallies[0].names)
+    probes = (_probe(name, [own.of(name) for own in tallies]) for name in tallies[0].layout.names)
     scores, slopes, layouts = zip(*probes, strict=True)
     # How the probes' guesses covary, over all rows.
     explained: Any = 0.0

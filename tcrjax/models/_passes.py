@@ -1,12 +1,10 @@
 """Choose how to run a model, by its framework."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ._batches import each_batch, is_torch
-from ._jax._outputs import JaxOutputs
-from ._jax._passes import JaxPasses
+from ._jax._passes import JaxOutputs, JaxPasses
 
 
 def passes_of(
@@ -31,7 +29,7 @@ def outputs_of(model: Any, held_out: Iterable[Any], output: str | None, call: An
     batches = list(each_batch(held_out, "held_out"))
     if _is_jax(model, call):
         return JaxOutputs(model, batches, output, call)
-    from ._torch._outputs import TorchOutputs
+    from ._torch._passes import TorchOutputs
 
     return TorchOutputs(model, batches, output)
 
@@ -40,8 +38,3 @@ def _is_jax(model: Any, call: Any) -> bool:
     if is_torch(model) and call is not None:
         raise ValueError("`call` is for JAX models. Put a PyTorch model's arguments in `inputs`.")
     return not is_torch(model)
-
-
-def count_of(batches: Iterable[Any]) -> int:
-    """For progress; 0 if it cannot be known."""
-    return operator.length_hint(batches)

@@ -1,18 +1,25 @@
-"""Fit an eraser at each site of a model."""
+"""Fit an eraser at each site of a model, and measure what the edits leave of the concept."""
 
-from collections.abc import Iterable, Sequence
+import operator
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tcrjax.core import check_count
 from tcrjax.erasers import Eraser
 from tcrjax.search import Progress, quiet
 
-from ._check import SiteTally, check
-from ._passes import count_of, passes_of
-from ._scrubber import Scrubber
-from ._solve import METHODS, ORTHOGONAL, RESTRAINT, Recipe
+from ._batches import STATES
+from ._moments import SiteMoments
+from ._passes import passes_of
+from ._scrubber import METHODS, Scrubber, site_eraser
 
 CACHE = 2**30
+CHECK_MEMORY = 2**32  # bytes for the moments of one pass of the check
+# A much lower cap turns the edit onto a stream's massive activations, which the model needs.
+LEACE_DEFAULTS = {"shrinkage": True, "max_norm": 16}
 
 
 def scrub(
@@ -64,31 +71,50 @@ def scrub(
             "must be linear, and need no label when it is applied. Fit others on the output."
         )
     check_count(cache, "cache", 0)
-    total, options = count_of(batches), options if ORTHOGONAL[method] else RESTRAINT | options
+    total = operator.length_hint(batches)
+    options = LEACE_DEFAULTS | options if method == "leace" else options
     passes = passes_of(model, batches, sites, call, stream=not in_turn)
     erasers: dict[str, Eraser] = {}
 
-    def fit(tally: SiteTally) -> None:
-        own = passes.takes_offset(tally.site) if offset is None else offset
-        erasers[tally.site] = Recipe(method, own, options).fit(*tally.varying().values())
+    def fit(moments: SiteMoments) -> None:
+        own = passes.sites[moments.site].takes_offset if offset is None else offset
+        with warnings.catch_warnings():  # the check measures what this would warn of
+            warnings.filterwarnings("ignore", "Precision was lost")
+            erasers[moments.site] = site_eraser(moments.joined(), method, own, **options)
 
     if in_turn:
         with passes.holding(cache):
             for index, (site, stream) in enumerate(passes.in_turn(erasers)):
-                tally = SiteTally(site, passes.is_output(site))
+                moments = SiteMoments(site, pools=passes.sites[site].obstacle == STATES)
                 for done, seen in enumerate(stream):
                     progress(f"fitting {site}", index * total + done, len(passes.sites) * total)
-                    tally.add(seen)
-                fit(tally)
-            check(passes, erasers, total, progress)
+                    moments.add(*seen)
+                fit(moments)
+            _check(passes, erasers, total, progress)
     else:
-        tallies = [SiteTally(site, pools=False) for site in passes.sites]
-        for done, found in enumerate(passes.together()):
+        each = [SiteMoments(site, pools=False) for site in passes.sites]
+        for done, found in enumerate(passes.unedited()):
             progress("fitting each site alone", done, total)
-            for tally in tallies:
-                tally.add(found[tally.site])
-        for tally in tallies:
-            fit(tally)
-            tally.require_guard(erasers[tally.site])
-    notes = (tuple(map(note, erasers)) for note in (passes.readers, passes.obstacle))
-    return Scrubber(tuple(erasers.values()), tuple(erasers), *notes)
+            for moments in each:
+                moments.add(*found[moments.site])
+        for moments in each:
+            fit(moments)
+            moments.require_guard(erasers[moments.site])
+    readers = tuple(site.readers for site in passes.sites.values())
+    obstacles = tuple(site.obstacle for site in passes.sites.values())
+    return Scrubber(tuple(erasers.values()), tuple(erasers), readers, obstacles)
+
+
+def _check(passes: Any, erasers: Mapping[str, Eraser], total: int, progress: Progress) -> None:
+    """Raise if, with all edits on, any reader can still read a concept from the fitting tokens."""
+    groups = np.cumsum([8 * eraser.widths[-1] ** 2 for eraser in erasers.values()]) // CHECK_MEMORY
+    for group in np.unique(groups):
+        sites = [site for site, own in zip(erasers, groups, strict=True) if own == group]
+        each: dict[str, SiteMoments] = {}
+        for done, found in enumerate(passes.edited(sites)):
+            progress("checking the edits", done, total)
+            for site, seen in found.items():
+                pools = site in erasers and passes.sites[site].obstacle == STATES
+                each.setdefault(site, SiteMoments(site, pools)).add(*seen)
+        for moments in each.values():
+            moments.require_guard()

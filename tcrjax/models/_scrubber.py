@@ -11,13 +11,40 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import Grid, Shown, compiled, require_key
+from tcrjax.core import Grid, Shown, as_sample, compiled, is_traced, require_key
 from tcrjax.editing import Affine, Projection
-from tcrjax.erasers import Eraser, make_eraser
+from tcrjax.erasers import Eraser, leace, make_eraser
+from tcrjax.numerics import Moments, sample_moments
 
-from . import _jax
-from ._batches import as_batch, is_torch
-from ._solve import Recipe
+from ._batches import as_batch, is_torch, tokens_at
+from ._jax._passes import activations, family_of, wrap
+
+METHODS = "leace", "sal"
+
+
+def site_eraser(found: Moments, method: str, offset: Any, **options: Any) -> Eraser:
+    """One site's eraser. `options` are those of `leace`."""
+    xp: Any = jnp if is_traced(found, offset) else np
+    # Without an offset, the least edit is that of rows whose mean is taken to be 0.
+    kept = xp.asarray(offset, found.origin.dtype)
+    covariance = found.covariance + (1 - kept) * xp.outer(found.mean, found.mean)
+    if method == "sal":  # LEACE is orthogonal if the covariance is a multiple of the identity
+        covariance = xp.eye(len(covariance), dtype=covariance.dtype) * covariance.diagonal().mean()
+    found = dataclasses.replace(
+        found, origin=kept * found.origin, shift=kept * found.shift, covariance=covariance
+    )
+    eraser = leace(found, **options)
+    settings = eraser.settings | {"offset": jnp.asarray(offset, bool)}
+    # Sites are stacked, and fitted again under `jit`, so all must hold the same arrays.
+    stages = (dataclasses.replace(eraser.stages[0], rest=None),)  # type: ignore[call-arg]
+    return dataclasses.replace(eraser, stages=stages, settings=settings, method=method)
+
+
+def settings_of(eraser: Eraser) -> dict[str, Any]:
+    """The arguments of `site_eraser` that fitted it."""
+    if eraser.method not in METHODS:
+        raise ValueError("A random control cannot be fitted again. Use the fitted scrubber.")
+    return {"method": eraser.method, **eraser.settings}
 
 
 class Scrubber(Shown):
@@ -45,8 +72,8 @@ class Scrubber(Shown):
     def only(self, sites: Sequence[str]) -> "Scrubber":
         """Some of the sites. Unless `in_turn` was false, each relies on all earlier ones."""
         wanted = [sites] if isinstance(sites, str) else list(sites)
-        if strangers := [site for site in wanted if site not in self.sites]:
-            raise ValueError(f"There is no site {strangers[0]!r}. Use any of {list(self.sites)}.")
+        if unknown := [site for site in wanted if site not in self.sites]:
+            raise ValueError(f"There is no site {unknown[0]!r}. Use any of {list(self.sites)}.")
         kept = [index for index, site in enumerate(self.sites) if site in wanted]
         parts: Any = self.erasers, self.sites, self.readers, self.obstacles
         return Scrubber(*(tuple(part[index] for index in kept) for part in parts))
@@ -70,6 +97,9 @@ class Scrubber(Shown):
 
         edits = zip(self.sites, map(editor, self.sites, self.erasers), self.readers, strict=True)
         return [(place, edit) for site, edit, readers in edits for place in places(site, readers)]
+
+    def _stages(self) -> dict[str, Any]:
+        return {site: own.stages[0] for site, own in zip(self.sites, self.erasers, strict=True)}
 
     def fold(self, model: Any) -> Any:
         """A copy of a PyTorch model with the edits in its weights. It raises if that is inexact.
@@ -95,7 +125,7 @@ class Scrubber(Shown):
         """
         if is_torch(model):
             raise ValueError("For a PyTorch model, use `with scrubber.applied(model):`.")
-        return _jax.wrap(model, dict(zip(self.sites, self.erasers, strict=True)))
+        return wrap(model, self._stages())
 
     def refit(self, model: Any, inputs: Any, concept: Any, *, call: Any = None) -> "Scrubber":
         """The same sites of a JAX model, fitted in turn on one batch. It works under `jit`.
@@ -106,9 +136,15 @@ class Scrubber(Shown):
         """
         if is_torch(model):
             raise ValueError("For a PyTorch model, call `tcr.models.scrub` again.")
-        recipes = dict(zip(self.sites, map(Recipe.of, self.erasers), strict=True))
-        erasers = _jax.refit(model, as_batch(inputs, concept), recipes, call)
-        return dataclasses.replace(self, erasers=erasers)
+        model = family_of(model).as_pytree(model)
+        batch, erasers, stages = as_batch(inputs, concept), [], dict[str, Any]()
+        for site, old in zip(self.sites, self.erasers, strict=True):
+            values = activations(model, stages, batch.inputs, (site,), call)[site]
+            values, used = tokens_at(site, jax.lax.stop_gradient(values), batch.mask)
+            found = sample_moments(as_sample(values, batch.concept, used))
+            erasers.append(site_eraser(found, **settings_of(old)))
+            stages[site] = erasers[-1].stages[0]
+        return dataclasses.replace(self, erasers=tuple(erasers))
 
     def control(self, key: PRNGKeyArray, *, same_size: bool = False) -> "Scrubber":
         """Random edits of the same ranks at the same sites, to show what any such edit costs.
@@ -120,7 +156,7 @@ class Scrubber(Shown):
         (1, 1)
         """
         keys = jax.random.split(require_key(key, "control"), len(self.sites))
-        draw = _turned if same_size else _random_subspace
+        draw = _random_direction if same_size else _random_subspace
         return dataclasses.replace(self, erasers=tuple(map(draw, self.erasers, keys)))
 
     @property
@@ -138,7 +174,7 @@ class Scrubber(Shown):
 def _projection(eraser: Eraser) -> Projection:
     (stage,) = eraser.stages
     if not isinstance(stage, Projection):
-        raise ValueError("This is a control already. Take controls of the fitted scrubber.")
+        raise ValueError("This is a random control already. Call `control` on the fitted scrubber.")
     return stage
 
 
@@ -162,10 +198,10 @@ def _random_subspace(eraser: Eraser, key: PRNGKeyArray) -> Eraser:
 
 
 @compiled
-def _turned(eraser: Eraser, key: PRNGKeyArray) -> Eraser:
+def _random_direction(eraser: Eraser, key: PRNGKeyArray) -> Eraser:
     stage = _projection(eraser)
     # These rows have the lengths and angles of those of `write`, in a random subspace.
     write = (_random_basis(key, stage.read) @ jnp.linalg.qr(stage.write.T)[1]).T
     matrix = jnp.eye(len(stage.mean), dtype=write.dtype) - stage.read @ write
-    turned = Affine(matrix, stage.mean @ stage.read @ write)
-    return make_eraser("random", [turned], rank=jnp.round(_rank(eraser)))
+    edit = Affine(matrix, stage.mean @ stage.read @ write)
+    return make_eraser("random", [edit], rank=jnp.round(_rank(eraser)))

@@ -114,10 +114,10 @@ class TextBatches:
         return np.fromiter((len(own["input_ids"]) for own in each), int)
 
     def _tokenised(self, rows: np.ndarray, **options: Any) -> Iterator[Any]:
-        openings = _openings(self.tokenizer)
+        markers = _start_markers(self.tokenizer)
         for text in (self.texts[row] for row in rows):
             if not is_chat(text):
-                special = not _joined(text).startswith(openings)
+                special = not _joined(text).startswith(markers)
                 yield self.tokenizer(_joined(text), add_special_tokens=special, **options)
                 continue
             if not self.tokenizer.chat_template:
@@ -178,7 +178,7 @@ def _joined(text: Any) -> str:
     return " ".join(map(str, text)) if _is_list(text) else text
 
 
-def _openings(tokenizer: Any) -> tuple[str, ...]:
+def _start_markers(tokenizer: Any) -> tuple[str, ...]:
     """How a text starts if it has its special tokens already, as a rendered chat has."""
     found = [tokenizer.bos_token, tokenizer.cls_token]
     for role in ("user", "system") if tokenizer.chat_template else ():

@@ -1,6 +1,7 @@
 """The TCR of every site of a model, from one pass."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,16 +12,16 @@ from tcrjax.concepts import TCR
 from tcrjax.core import Grid, Shown, check_count, plain
 from tcrjax.search import Progress, quiet
 
-from ._batches import Documents, rows_at
+from ._batches import Documents, rows_at, take
 from ._folds import deal, describe_folds
-from ._passes import count_of, passes_of
-from ._tally import Tally, take
+from ._moments import RunningMoments
+from ._passes import passes_of
 
-FAINT = 0.01  # an R² below which a concept is not said to be born
+LEAST_R2 = 0.01  # an R² below which a concept is not said to be born
 
 
-class Trace(Shown):
-    """A TCR for each site, from `trace`. It reads like a mapping from sites to them.
+class Trace(Shown, Mapping[str, TCR]):
+    """A mapping from each site to its TCR, from `trace`.
 
     Attributes:
         tcrs, sites: in the order in which the model runs them.
@@ -39,22 +40,13 @@ class Trace(Shown):
     documents: int = eqx.field(static=True)
 
     def __getitem__(self, site: str) -> TCR:
-        return dict(self.items())[site]
+        return dict(zip(self.sites, self.tcrs, strict=True))[site]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.sites)
 
     def __len__(self) -> int:
         return len(self.sites)
-
-    def keys(self) -> tuple[str, ...]:
-        return self.sites
-
-    def values(self) -> tuple[TCR, ...]:
-        return self.tcrs
-
-    def items(self) -> list[tuple[str, TCR]]:
-        return list(zip(self.sites, self.tcrs, strict=True))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -69,7 +61,7 @@ class Trace(Shown):
     def born(self) -> dict[str, str | None]:
         """For each concept, the first site with half its highest R²; `None` if that is under 1%."""
         return {
-            name: self.sites[(own >= own.max() / 2).argmax()] if own.max() >= FAINT else None
+            name: self.sites[(own >= own.max() / 2).argmax()] if own.max() >= LEAST_R2 else None
             for name, own in zip(self.names, self.scores.T, strict=True)
         }
 
@@ -97,35 +89,36 @@ def trace(
             block, and what leaves each.
         held_out: score each token by a ridge probe that was fitted on other documents. Otherwise
             a probe can score by recognising documents, or by chance.
-        folds: the parts that the documents are dealt into. Each keeps its own moments.
+        folds: how many folds the documents are split into. Each keeps its own moments.
 
     >>> tcr.models.trace(*tiny_model).born
     {'concept': 'layers.1'}
     """
     count = check_count(folds, "folds", 2) if held_out else 1
-    total, passes = count_of(batches), passes_of(model, batches, sites, call, stream=True)
-    tallies = {site: [Tally() for _ in range(count)] for site in passes.sites}
+    total = operator.length_hint(batches)
+    passes = passes_of(model, batches, sites, call, stream=True)
+    moments = {site: [RunningMoments() for _ in range(count)] for site in passes.sites}
     documents, tokens = Documents(), 0
-    for done, found in enumerate(passes.together()):
+    for done, found in enumerate(passes.unedited()):
         progress("running the model", done, total)
         fold_of = None
-        for site, own in tallies.items():
+        for site, own in moments.items():
             batch, values = found[site]
-            features, concepts, sequences, size = rows_at(site, values, batch)
+            features, concepts, sequences, size = rows_at(site, batch, values)
             if fold_of is None:
                 fold_of, tokens = deal(documents.of(batch, size), count), tokens + len(features)
-            for fold, tally in enumerate(own):
+            for fold, running in enumerate(own):
                 rows = fold_of[sequences] == fold
-                tally.add(features[rows], take(concepts, rows))
+                running.add(features[rows], take(concepts, rows))
     if documents.count < count:
         raise ValueError(
             f"Held-out scores need at least {count} documents, but there are {documents.count}. "
-            "Add others, or name a finer source."
+            "Add documents, or name a `source` that splits them more finely."
         )
     tcrs = []
     for done, site in enumerate(passes.sites):
         progress("fitting probes", done, len(passes.sites))
-        tcrs.append(describe_folds(tallies.pop(site)))
+        tcrs.append(describe_folds(moments.pop(site)))
     return Trace(tuple(tcrs), tuple(passes.sites), held_out, tokens, documents.count)
 
 
@@ -161,7 +154,7 @@ def trace_summary(traced: Trace) -> dict[str, Any]:
 
 def trace_table(summary: dict[str, Any]) -> Grid:
     def cell(score: float, elder: str | None, saddle: float) -> str:
-        merges = elder is not None and saddle >= FAINT
+        merges = elder is not None and saddle >= LEAST_R2
         return f"{score:.3f}" + (f", into {elder} at {saddle:.3f}" if merges else "")
 
     columns = (summary[name] for name in ("sites", "scores", "merges_into", "saddles"))

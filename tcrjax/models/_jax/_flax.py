@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax import core, linen, nnx
 
-from ._taps import Tap, follow, is_norm
+from ._taps import Forwarding, Tap, follow, is_norm
 
 STEP, CALL, CALLS = "tcrjax_step", "tcrjax_call", itertools.count()
 
 
-def family_of(model: Any) -> Any:
+def flax_family(model: Any) -> Any:
     if isinstance(model, nnx.Module):
         return NnxModels
     return LinenModels if isinstance(model, linen.Module | Bound) else None
@@ -25,17 +25,12 @@ class Edit(nnx.Variable):
     """Holds an eraser, apart from the `nnx.Param`s that an optimiser trains."""
 
 
-class _Tapped(nnx.Module):
+class _Tapped(Forwarding, nnx.Module):
     def __init__(self, inner: Any, tap: Tap) -> None:
         self.inner, self.tap = nnx.data(inner), Edit(tap)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.tap.get_value()(self.inner(*args, **kwargs))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("inner", "tap"):
-            raise AttributeError(name)
-        return getattr(self.inner, name)
 
 
 class NnxModels:

@@ -1,7 +1,6 @@
-"""Put erasers and marks into Equinox, Flax NNX and Linen models, and fit through them."""
+"""Put erasers and marks into Equinox, Flax NNX and Linen models, and run them."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import re
@@ -12,14 +11,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
+from scipy.special import log_softmax
 
-from tcrjax.core import as_sample, compiled
-from tcrjax.editing import Projection
+from tcrjax.core import compiled
+from tcrjax.editing import Affine, Projection, Transform
 from tcrjax.erasers import Eraser
-from tcrjax.models._batches import Batch, Seen, arguments, tokens_at
-from tcrjax.models._solve import Recipe
-from tcrjax.numerics import sample_moments
+from tcrjax.models._batches import Activations, Batch, Site, arguments
 
 from ._capture import capture
 from ._flow import unmarked_readers
@@ -28,12 +27,12 @@ from ._taps import EquinoxModels, Tap
 STEP = re.compile(r"(.*)\[(\d+)/(\d+)\]")  # a layer of a scan, and how many it has
 
 
-def _family(model: Any) -> Any:
+def family_of(model: Any) -> Any:
     """What knows how to find and wrap the modules of this kind of model."""
     if "flax" in sys.modules:
-        from ._flax import family_of
+        from ._flax import flax_family
 
-        if family := family_of(model):
+        if family := flax_family(model):
             return family
     if isinstance(model, eqx.Module):
         return EquinoxModels
@@ -47,47 +46,53 @@ def _path(site: str) -> str:
     return step[1] if (step := STEP.fullmatch(site)) else site
 
 
-def wrap(model: Any, erasers: Mapping[str, Eraser], marked: Sequence[str] = ()) -> Any:
+def wrap(model: Any, edits: Mapping[str, Transform], marked: Sequence[str] = ()) -> Any:
     """The model with these edits, and with marks after them at the `marked` paths."""
     stages: dict[str, Any] = dict.fromkeys(marked)
-    for site, eraser in erasers.items():
-        stage = eraser.stages[0]
+    for site, stage in edits.items():
         if step := STEP.fullmatch(site):
-            stack = stages.get(step[1]) or _idle_stack(stage, int(step[3]))
+            stack = stages.get(step[1]) or _stacked(
+                _identity(stage, stage.widths[-1]), int(step[3])
+            )
             stage = jax.tree.map(lambda a, b, i=int(step[2]): a.at[i].set(b), stack, stage)
         stages[_path(site)] = stage
     taps = {path: Tap(stage, path, path in marked) for path, stage in stages.items()}
-    family = _family(model)
+    family = family_of(model)
     return family.tapped(family.as_pytree(model), taps)
 
 
-def _idle_stack(like: Any, layers: int) -> Any:
-    """Edits of this kind and shape that change nothing."""
-    zeros = jax.tree.map(jnp.zeros_like, like)
-    if isinstance(like, Projection):
-        idle: Any = dataclasses.replace(zeros, survives=zeros.survives + 1)
-    else:
-        idle = dataclasses.replace(zeros, matrix=jnp.eye(len(like.bias), dtype=like.bias.dtype))
-    return jax.tree.map(lambda leaf: jnp.stack([leaf] * layers), idle)
+def _identity(like: Any, width: int) -> Transform:
+    """An edit of the same kind and rank that changes nothing."""
+    if isinstance(like, Affine):
+        return Affine(jnp.eye(width, dtype=like.bias.dtype), jnp.zeros(width, like.bias.dtype))
+    zeros = jnp.zeros((width, like.read.shape[1]), like.read.dtype)
+    return Projection(zeros[:, 0], zeros, zeros.T, zeros[:, 0] + 1)
 
 
-def _activations(
-    model: Any, erasers: Mapping[str, Eraser], inputs: Any, paths: tuple[str, ...], call: Any
-) -> list[tuple[str, Array]]:
-    evaluating = _family(model).evaluating
-    return capture(lambda: _call(wrap(evaluating(model), erasers, paths), inputs, call))
+def _stacked(edit: Transform, layers: int) -> Transform:
+    return jax.tree.map(lambda leaf: jnp.stack([leaf] * layers), edit)
+
+
+def _run(model: Any, edits: Any, inputs: Any, sites: Sequence[str], call: Any) -> Any:
+    """The output of the edited model in evaluation mode, with marks at the `sites`."""
+    edited = wrap(family_of(model).evaluating(model), edits, list(map(_path, sites)))
+    return _call(edited, inputs, call)
 
 
 def _call(model: Any, inputs: Any, call: Any) -> Any:
     if call is not None:
         return call(model, inputs)
     args, kwargs = arguments(inputs)
-    return (jax.vmap(model) if _family(model) is EquinoxModels else model)(*args, **kwargs)
+    return (jax.vmap(model) if family_of(model) is EquinoxModels else model)(*args, **kwargs)
 
 
 @compiled
-def _values(*same: Any) -> dict[str, Array]:
-    return dict(_activations(*same))
+def activations(*same: Any) -> dict[str, Array]:
+    """The values at the sites, from the arguments of `_run`."""
+    return dict(capture(lambda: _run(*same)))
+
+
+_output = compiled(_run)
 
 
 class JaxPasses:
@@ -96,7 +101,7 @@ class JaxPasses:
     def __init__(
         self, model: Any, batches: Iterator[Batch], sites: Sequence[str] | None, call: Any
     ) -> None:
-        family, first = _family(model), next(batches)
+        family, first = family_of(model), next(batches)
         self.model, self.call, self.first = family.as_pytree(model), call, first
         self.batches: Iterable[Batch] = itertools.chain([first], batches)
         probe = functools.partial(_call, inputs=first.inputs, call=call)
@@ -106,7 +111,7 @@ class JaxPasses:
         found: list[tuple[str, int]] = []
 
         def look(model: Any, inputs: Any) -> None:
-            pairs = _activations(model, {}, inputs, self.paths, call)
+            pairs = capture(lambda: _run(model, {}, inputs, self.paths, call))
             found.extend((site, values.shape[-1]) for site, values in pairs)
 
         eqx.filter_eval_shape(look, self.model, first.inputs)
@@ -119,7 +124,8 @@ class JaxPasses:
                     f"The site {site!r} must run once in a forward pass, or once in each step of "
                     "one scan, but does not. Name another module with `sites=`."
                 )
-        self.sites = names
+        self.sites = {name: Site(name, name, "it was fitted on a JAX model") for name in names}
+        self.edits: dict[str, Transform] = {}
 
     def require_every_branch(self) -> None:
         """Norms guard only the branches that they feed."""
@@ -132,8 +138,7 @@ class JaxPasses:
         data, rest = eqx.partition(inputs, jax.tree.map_with_path(is_data, inputs))
 
         def run(data: Any) -> Any:
-            model = wrap(_family(self.model).evaluating(self.model), {}, self.paths)
-            return _call(model, eqx.combine(data, rest), self.call)
+            return _run(self.model, {}, eqx.combine(data, rest), self.paths, self.call)
 
         if count := unmarked_readers(run, data):
             raise ValueError(
@@ -142,51 +147,59 @@ class JaxPasses:
                 "branch its input with `sites=`."
             )
 
-    def readers(self, site: str) -> tuple[str, ...]:
-        return ()
+    def edited(self, sites: Iterable[str]) -> Iterator[dict[str, Activations]]:
+        """Each batch's values at these sites, with the edits that `in_turn` has made so far."""
+        for batch in self.batches:
+            found = activations(self.model, self.edits, batch.inputs, self.paths, self.call)
+            yield {site: (batch, found[site]) for site in sites}
 
-    def obstacle(self, site: str) -> str:
-        return "it was fitted on a JAX model"
-
-    def takes_offset(self, site: str) -> bool:
-        return True
-
-    def is_output(self, site: str) -> bool:
-        return False
-
-    def together(self) -> Iterator[dict[str, Seen]]:
-        return self.edited({}, self.sites)
+    def unedited(self) -> Iterator[dict[str, Activations]]:
+        return self.edited(self.sites)
 
     @contextlib.contextmanager
     def holding(self, cache: int) -> Iterator[None]:
         self.batches = list(self.batches)
         yield
 
-    def edited(self, erasers: Mapping[str, Eraser], sites: Sequence[str]) -> Iterator[Any]:
-        for batch in self.batches:
-            found = _values(self.model, erasers, batch.inputs, self.paths, self.call)
-            yield {site: (batch, found[site]) for site in sites}
-
-    def in_turn(self, erasers: dict[str, Eraser]) -> Iterator[tuple[str, Iterable[Seen]]]:
+    def in_turn(self, erasers: Mapping[str, Eraser]) -> Iterator[tuple[str, Iterable[Activations]]]:
         for site in self.sites:
-            # Idle erasers at the later sites let every pass after the first share one program.
-            like = next(iter(erasers.values()), None)
-            idle = {own: _idle(like, width) for own, width in self.widths.items()} if like else {}
-            yield site, (own[site] for own in self.edited(idle | erasers, [site]))
+            yield site, (found[site] for found in self.edited([site]))
+            edit = erasers[site].stages[0]
+            # Identities at the later sites let every pass after the first share one program.
+            self.edits = self.edits or {at: _identity(edit, d) for at, d in self.widths.items()}
+            self.edits[site] = edit
 
 
-def _idle(like: Eraser, width: int) -> Eraser:
-    stage: Any = like.stages[0]
-    nothing = jnp.zeros((width, stage.read.shape[1]), stage.read.dtype)
-    idle = Projection(nothing[:, 0], nothing, nothing.T, nothing[:, 0] + 1)
-    return eqx.tree_at(lambda own: own.stages, like, (idle,))
+class JaxOutputs:
+    """What `effects` needs of a JAX model."""
 
+    causal = False  # it cannot be told, so `labels` are already those of each output
+    has_decoder = False
+    exp = staticmethod(np.exp)
+    log_softmax = staticmethod(functools.partial(log_softmax, axis=-1))
 
-def refit(model: Any, batch: Batch, recipes: Mapping[str, Recipe], call: Any) -> tuple[Eraser, ...]:
-    model = _family(model).as_pytree(model)
-    erasers: dict[str, Eraser] = {}
-    for site, recipe in recipes.items():
-        values = _values(model, erasers, batch.inputs, (_path(site),), call)[site]
-        values, used = tokens_at(site, jax.lax.stop_gradient(values), batch.mask)
-        erasers[site] = recipe.solve(sample_moments(as_sample(values, batch.concept, used)))
-    return tuple(erasers.values())
+    def __init__(self, model: Any, batches: list[Batch], output: str | None, call: Any) -> None:
+        self.batches = batches
+        self.model, self.output, self.call = family_of(model).as_pytree(model), output, call
+
+    def prepare(self, scrubber: Any) -> Any:
+        return scrubber._stages()
+
+    def predictions(self, edit: Any, inputs: Any) -> tuple[np.ndarray, bool]:
+        """What the model returns, and whether that can be logits."""
+        values = _output(self.model, edit, inputs, (), self.call)
+        if not eqx.is_inexact_array(values) or values.ndim < 2:
+            raise ValueError(
+                "The model must return one array of logits, with a row for each sequence or token. "
+                "Pass a `call(model, inputs)` that does."
+            )
+        return np.asarray(values, np.float32), values.shape[-1] > 1
+
+    def states(self, edit: Any, batch: Batch) -> tuple[str, Activations]:
+        """The site that is attacked, and its values."""
+        if (site := self.output) is None:
+            return "the output", (batch, self.predictions(edit, batch.inputs)[0])
+        found = activations(self.model, edit, batch.inputs, (site,), self.call)
+        if site not in found:
+            raise ValueError(f"`output` is {site!r}, but must be one of {list(found)}.")
+        return site, (batch, np.asarray(found[site], np.float32))

@@ -56,17 +56,21 @@ def follow(model: Any, path: str) -> Any:
         ) from error
 
 
-class _Tapped(eqx.Module):
-    inner: Any
-    tap: Tap
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.tap(self.inner(*args, **kwargs))
+class Forwarding:
+    """For a module that wraps an `inner` one, and has its attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("inner", "tap"):
             raise AttributeError(name)
         return getattr(self.inner, name)
+
+
+class _Tapped(Forwarding, eqx.Module):
+    inner: Any
+    tap: Tap
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.tap(self.inner(*args, **kwargs))
 
 
 def is_norm(module: Any) -> bool:

@@ -10,13 +10,13 @@ import torch
 
 from tcrjax.core import warn
 from tcrjax.erasers import Eraser
+from tcrjax.models._batches import POOLED, STATES
 
-from ._hooks import HOOKED, finder, network_of, unwrapped
-from ._sites import POOLED, STATES, is_linear
+from ._hooks import HOOKED, module_lookup, network_of, unwrapped
+from ._sites import is_linear
 
 # The poolings of sentence-transformers that give the same rows before an edit and after it.
 AVERAGES = "mean", "cls", "lasttoken", "weightedmean"
-NO_BIAS = "The edit has an offset, and {} has no bias for it. Scrub again without `offset=True`."
 Edit = tuple[str, Eraser, Sequence[str], str]
 
 
@@ -35,7 +35,7 @@ def folded(model: Any, edits: Sequence[Edit]) -> Any:
     if not {module for module, _ in HOOKED}.isdisjoint(model.modules()):
         raise ValueError("A copy would keep the hooks of `applied`. Fold outside that context.")
     model = _plain_copy(model)
-    network, find = unwrapped(model), finder(model)
+    network, find = unwrapped(model), module_lookup(model)
     # The last edit before a layer is the first that its weights take.
     for site, eraser, readers, obstacle in reversed(edits):
         matrix, bias = (
@@ -44,11 +44,7 @@ def folded(model: Any, edits: Sequence[Edit]) -> Any:
         if obstacle == STATES:
             _after_pooling(model, matrix, bias)
         for path in () if obstacle else readers:
-            if weight := re.fullmatch(r"(?:(.*)\.)?(\w+)\[(\d)\]", path):
-                layer, name, axis = find(weight[1] or ""), weight[2], int(weight[3])
-                _fold_weight(network, layer, path, name, axis, matrix, bias)
-            else:
-                _fold(network, find(path), path, matrix, bias, writes=path == site)
+            _fold(network, find, path, matrix, bias, writes=path == site)
     return model
 
 
@@ -91,37 +87,34 @@ def _after_pooling(model: Any, matrix: Any, bias: Any) -> None:
     model.insert(2, dense.to(model.device))
 
 
-def _fold_weight(
-    model: Any, layer: Any, path: str, name: str, axis: int, matrix: Any, bias: Any
-) -> None:
-    """Into a matrix, or a stack of experts' matrices, whose `axis` meets the rows."""
+def _fold(model: Any, find: Any, path: str, matrix: Any, bias: Any, writes: bool) -> None:
+    """Into a layer that reads or `writes` the rows, or into a weight named "path.name[axis]"."""
+    if bare := re.fullmatch(r"(?:(.*)\.)?(\w+)\[(\d)\]", path):
+        layer, name, axis = find(bare[1] or ""), bare[2], int(bare[3])
+    else:  # a weight is (outputs, inputs), but GPT-2's layer, without `in_features`, transposes it
+        layer, name = find(path), "weight"
+        axis = int(hasattr(layer, "in_features") != writes)
     weight = getattr(layer, name, None)
-    if weight is None or not weight.is_floating_point() or weight.shape[axis] != len(matrix):
-        raise ValueError(f"{path} does not fit the edit. Fold the model that it was fitted on.")
-    if bias.any():
-        raise ValueError(NO_BIAS.format(path))
-    kernel = weight.detach().cpu().double().movedim(axis, -1)
-    _replace(model, layer, name, (kernel @ matrix.T).movedim(-1, axis))
-
-
-def _fold(model: Any, layer: Any, path: str, matrix: Any, bias: Any, writes: bool) -> None:
-    if not is_linear(layer) or not layer.weight.is_floating_point():
-        raise ValueError(f"{path} is not a plain linear layer. Fold before quantising.")
-    transposed = hasattr(layer, "in_features")  # which GPT-2's layer has not
-    kernel = layer.weight.detach().cpu().double()
-    kernel = kernel.T if transposed else kernel
-    if kernel.shape[writes] != len(matrix):
+    if weight is None or not weight.is_floating_point() or not (bare or is_linear(layer)):
         raise ValueError(
-            f"{path} has width {kernel.shape[writes]}, but the edit has {len(matrix)}. Use the "
-            "model that the scrubber was fitted on."
+            f"{path} is not a plain linear layer. Fold the model that the scrubber was fitted on, "
+            "before quantising it."
         )
-    if layer.bias is not None:
-        own = layer.bias.detach().cpu().double()
-        _replace(model, layer, "bias", own @ matrix + bias if writes else own + bias @ kernel)
+    kernel = weight.detach().cpu().double().movedim(axis, -1)
+    if kernel.shape[-1] != len(matrix):
+        raise ValueError(
+            f"{path} has width {kernel.shape[-1]}, but the edit has {len(matrix)}. Use the model "
+            "that the scrubber was fitted on."
+        )
+    if not bare and layer.bias is not None:
+        old = layer.bias.detach().cpu().double()
+        _replace(model, layer, "bias", old @ matrix + bias if writes else old + kernel @ bias)
     elif bias.any():
-        raise ValueError(NO_BIAS.format(path))
-    kernel = kernel @ matrix if writes else matrix @ kernel
-    _replace(model, layer, "weight", kernel.T if transposed else kernel)
+        raise ValueError(
+            f"The edit has an offset, and {path} has no bias for it. Scrub again without "
+            "`offset=True`."
+        )
+    _replace(model, layer, name, (kernel @ (matrix if writes else matrix.T)).movedim(-1, axis))
 
 
 def _replace(model: Any, layer: Any, name: str, values: Any) -> None:

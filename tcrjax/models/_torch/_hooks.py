@@ -62,7 +62,7 @@ def modules_of(model: Any) -> dict[str, Any]:
     return {path.replace("._orig_mod", ""): own for path, own in inner} | {"": network_of(model)}
 
 
-def finder(model: Any) -> Callable[[str], Any]:
+def module_lookup(model: Any) -> Callable[[str], Any]:
     """Looks up the module of a place."""
     modules = dict(model.named_modules()) | modules_of(model)
 
@@ -136,7 +136,7 @@ def _changes_at(module: torch.nn.Module, side: str) -> Iterator[None]:
 @contextlib.contextmanager
 def hooked(model: torch.nn.Module, changes: Sequence[tuple[str, Change]]) -> Iterator[None]:
     """Changes at one place run in the order in which they were hooked."""
-    find = finder(model)
+    find = module_lookup(model)
     with contextlib.ExitStack() as stack:
         # Compiled code and fused attention both run without calling their modules' hooks.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -211,6 +211,11 @@ def call(model: torch.nn.Module, inputs: Any) -> Any:
         return network_of(model)(*args, **kwargs)
 
 
+def run(model: torch.nn.Module, inputs: Any) -> Any:
+    """`call`, on a copy of the inputs on the model's device."""
+    return call(model, on_device(model, inputs))
+
+
 def read(model: torch.nn.Module, inputs: Any, where: Sequence[str]) -> dict[str, torch.Tensor]:
     """The values at some places, from a pass that ends at the last."""
     found: dict[str, torch.Tensor] = {}
@@ -226,7 +231,7 @@ def read(model: torch.nn.Module, inputs: Any, where: Sequence[str]) -> dict[str,
         return change
 
     with hooked(model, [(place, keep(place)) for place in wanted]):
-        call(model, on_device(model, inputs))
+        run(model, inputs)
     if missed := [place for place in wanted if place not in found]:
         raise ValueError(f"The site {missed[0]!r} does not run on every batch. Name another.")
     return found

@@ -1,4 +1,4 @@
-"""Run a PyTorch model over the batches as far as each site, and no block much more than once."""
+"""Run a PyTorch model over batches: as far as each site, or to its output under an edit."""
 
 import contextlib
 import itertools
@@ -8,53 +8,34 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
-from tcrjax.models._batches import Batch, Seen
+from tcrjax.models._batches import Activations, Batch, Site
 
 from ._cache import Cache
-from ._hooks import Change, Place, editor, evaluating, hooked, moved, places, read
-from ._sites import STATES, Site
-from ._watched import Watched
+from ._hooks import OUTPUT, Change, Place, editor, evaluating, hooked, moved, places, read, run
+from ._watched import WatchedModel
 
 
-class TorchPasses:
-    """What `scrub` and `trace` need of a PyTorch model."""
+class TorchPasses(WatchedModel):
+    """What `scrub` and `trace` need of a PyTorch model. No block runs much more than once."""
 
     def __init__(
         self, model: Any, batches: Iterator[Batch], sites: Sequence[str] | None, stream: bool
     ) -> None:
-        self.model, first = model, next(batches)
-        self.watched = Watched(model, first)
-        self.found = {site.name: site for site in self.watched.sites(sites, stream)}
-        self.sites, self.modules = list(self.found), self.watched.survey.flow.modules
-        self.batches = self.watched.each(itertools.chain([first], batches), self.found.values())
-        self.lists = self.watched.survey.blocks()
+        super().__init__(model, first := next(batches))
+        self.sites = {site.name: site for site in self.find_sites(sites, stream)}
+        self.batches = self.each(itertools.chain([first], batches), self.sites.values())
+        self.modules, self.lists = self.finder.flow.modules, self.finder.blocks()
         self.blocks = [block for own in self.lists for block in own]
 
-    def readers(self, site: str) -> tuple[str, ...]:
-        return self.found[site].readers
-
-    def obstacle(self, site: str) -> str:
-        return self.found[site].obstacle
-
-    def is_output(self, site: str) -> bool:
-        return self.obstacle(site) == STATES
-
-    def takes_offset(self, site: str) -> bool:
-        """False if that is all that would keep the edit from folding, and at an output."""
-        if self.is_output(site):  # where normalising would turn an offset into each row's length
-            return False
-        biases = (getattr(self.modules.get(path), "bias", None) for path in self.readers(site))
-        return bool(self.obstacle(site)) or all(own is not None for own in biases)
-
-    def together(self) -> Iterator[dict[str, Seen]]:
-        """Each batch's values at all sites of the unedited model."""
-        where = {name: site.place for name, site in self.found.items()}
+    def unedited(self) -> Iterator[dict[str, Activations]]:
+        """Each batch's values at all sites."""
         for batch in self.batches:
-            with evaluating(self.model):
-                values = read(self.model, batch.inputs, list(where.values()))
-            yield {name: self.watched.seen(at, values[at], batch) for name, at in where.items()}
+            found = self.values(batch, [site.place for site in self.sites.values()])
+            yield {name: found[site.place] for name, site in self.sites.items()}
 
     @contextlib.contextmanager
     def holding(self, cache: int) -> Iterator[None]:
@@ -66,41 +47,37 @@ class TorchPasses:
             self.edits: list[tuple[str, Change]] = []
             yield
 
-    def in_turn(self, erasers: Mapping[str, Any]) -> Iterator[tuple[str, Iterable[Seen]]]:
+    def in_turn(self, erasers: Mapping[str, Any]) -> Iterator[tuple[str, Iterable[Activations]]]:
         """Each site, with each batch's values there. The caller then adds to `erasers`."""
         resumes, done = self._can_resume(), 0
-        for name, site in self.found.items():
+        for name, site in self.sites.items():
             reached = self._blocks_before(site) if resumes else 0
             yield name, self._advance(site, done, reached)
             edit, done = editor(name, erasers[name]), reached
             self.edits += [(place, edit) for place in places(name, site.readers)]
 
-    def edited(self, _: Any, sites: Sequence[str]) -> Iterator[dict[str, Seen]]:
+    def edited(self, sites: Sequence[str]) -> Iterator[dict[str, Activations]]:
         """What the readers of these sites get, in a whole pass with all edits on."""
-        where = {name: self.found[name].inputs for name in sites}
+        where = {name: self.sites[name].inputs for name in sites}
         for index in range(len(self.kept)):
-            batch, _ = self.kept[index]
-            with hooked(self.model, self.edits):
-                values = read(self.model, batch.inputs, [*itertools.chain(*where.values())])
+            seen = self.values(self.kept[index][0], [*itertools.chain(*where.values())], self.edits)
             found = {}
-            for name, inputs in where.items():
-                found[name], *others = (self.watched.seen(at, values[at], batch) for at in inputs)
-                for place, (_, own) in zip(inputs[1:], others, strict=True):
-                    if not own.flatten().equal(found[name][1].flatten()):
-                        found[place] = self.watched.seen(place, values[place], batch)
+            for name, (first, *others) in where.items():
+                found[name], flat = seen[first], seen[first][1].flatten()
+                found |= {at: seen[at] for at in others if not seen[at][1].flatten().equal(flat)}
             yield found
 
     def _blocks_before(self, site: Site) -> int:
-        order = self.watched.survey.order
+        order = self.finder.order
         return sum(order[block] < order[site.place] for block in self.blocks)
 
-    def _advance(self, site: Site, done: int, reached: int) -> Iterator[Seen]:
+    def _advance(self, site: Site, done: int, reached: int) -> Iterator[Activations]:
         for index in range(len(self.kept)):
             batch, streams = self.kept[index]
             values, streams = self._resume(batch, streams, site, done, reached)
             if reached > done:
                 self.kept[index] = batch, streams
-            yield self.watched.seen(site.place, values, batch)
+            yield self.seen(site.place, values, batch)
 
     def _resume(
         self, batch: Batch, streams: dict[int, Any], site: Site, done: int, reached: int
@@ -129,7 +106,7 @@ class TorchPasses:
 
     def _can_resume(self) -> bool:
         """Whether blocks pass nothing on but their output, as tried on the first batch."""
-        last, batch = self.found[self.sites[-1]], self.watched.first
+        last, batch = [*self.sites.values()][-1], self.first
         if len(self.sites) == 1 or not (count := self._blocks_before(last)):
             return False
         try:
@@ -152,3 +129,46 @@ def _returning(block: torch.nn.Module, output: Any) -> Iterator[None]:
         del block.forward
         if own:
             block.forward = own
+
+
+class TorchOutputs(WatchedModel):
+    """What `effects` needs of a PyTorch model. Logits stay on its device."""
+
+    exp = staticmethod(torch.exp)
+
+    def __init__(self, model: Any, batches: list[Batch], output: str | None) -> None:
+        super().__init__(model, batches[0])
+        self.output, self.has_decoder = output, self.tokens.has_decoder
+        self.causal = getattr(self.tokens.inner, "can_generate", bool)()
+        known = output is not None or self.finder.flow.streams.sums
+        names = [output or self.last_state()] if known else []
+        self.batches = list(self.each(batches, self.find_sites(names, stream=False)))
+
+    def prepare(self, scrubber: Any) -> Any:
+        return scrubber._changes()
+
+    def predictions(self, edit: Any, inputs: Any) -> tuple[torch.Tensor, bool]:
+        """Logits if the model has them, and whether it has."""
+        inputs = tree_map_only(np.ndarray, torch.as_tensor, inputs)
+        with evaluating(self.model), hooked(self.model, edit):
+            output = run(self.model, inputs)
+        if isinstance(output, torch.Tensor):
+            _, output = self.seen(OUTPUT, output, Batch(inputs, {}))
+            if self.finder.marks[OUTPUT].lineage.carried & self.finder.skip_path:  # it has no head
+                return output.float(), False
+        logits = output if isinstance(output, torch.Tensor) else getattr(output, "logits", None)
+        if logits is not None:
+            # One column is a score, which a softmax would hide.
+            return (logits, True) if logits.shape[-1] > 1 else (logits.float(), False)
+        if (states := getattr(output, "last_hidden_state", None)) is not None:
+            return states.float(), False
+        raise ValueError("The model must return a tensor, `logits` or `last_hidden_state`.")
+
+    def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.float().log_softmax(-1)
+
+    def states(self, edit: Any, batch: Batch) -> tuple[str, Activations]:
+        """The site that is attacked, and its values."""
+        (site,) = self.find_sites([self.output or self.last_state()], stream=False)
+        batch, values = self.values(batch, [site.place], edit)[site.place]
+        return site.name, (batch, values.float().numpy())

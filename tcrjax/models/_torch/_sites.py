@@ -4,36 +4,17 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from tcrjax.models._batches import POOLED, STATES, Site
 from tcrjax.models._streams import Lineage, union
 
 from ._flow import Flow, Product
 from ._hooks import INPUT, OUTPUT, READERS, Place, places
 
-STATES, POOLED = "it is the model's output", "it is the model's pooled output"
 NAME_SITES = "Name the modules to edit with `sites=`."
-
-
-class Site(NamedTuple):
-    """A place that is read or edited.
-
-    Attributes:
-        readers: the linear layers that take its values, or weights as "path.name[axis]".
-        obstacle: why an edit here cannot be written into them; empty if it can.
-        inputs: the places nearest to its readers that still have a row for each token.
-    """
-
-    name: str
-    readers: tuple[str, ...]
-    obstacle: str
-    inputs: tuple[str, ...]
-
-    @property
-    def place(self) -> str:
-        return places(self.name, self.readers)[0]
 
 
 def is_linear(module: Any) -> bool:
@@ -43,7 +24,7 @@ def is_linear(module: Any) -> bool:
     return plain and "weight" in dict(module.named_parameters(recurse=False))
 
 
-class Survey:
+class SiteFinder:
     """`texts` names the inputs that hold tokens, if any do, and `counts` says how many."""
 
     def __init__(self, flow: Flow, texts: Collection[str], counts: Collection[int]) -> None:
@@ -151,7 +132,7 @@ class Survey:
 
     def _why_not(self, product: Product) -> str:
         if not product.places:
-            return "reads the residual stream in a form that is no module's input, row by row"
+            return "reads the residual stream in a form that no module takes as rows of tokens"
         if all(self.marks[own].node & self.skip_path for own in product.places):
             return (
                 "reads the skip path itself, and no module before it gets a copy with rows to edit"
@@ -210,6 +191,7 @@ class Survey:
             for product in products
         )
         inputs = tuple(dict.fromkeys(own[-1] for own in nearest if own)) or (place,)
+        name, obstacle = place + READERS if name.endswith(READERS) else place, ""
         if name.endswith(READERS):
             layers = [self._layer(own.path) for own in products]
             readers = tuple(dict.fromkeys(o for o in layers if is_linear(self.flow.modules[o])))
@@ -218,10 +200,13 @@ class Survey:
             inputs = tuple(own + INPUT for own in readers)
             for own in inputs:
                 self._site(own)  # each must run once
-            return Site(place + READERS, readers, "", inputs)
-        if at.side == OUTPUT and is_linear(self.flow.modules[at.path]):
-            return Site(place, (place,), "", inputs)  # it folds into the layer that writes it
-        return Site(place, *self._readers(place, products), inputs)
+        elif at.side == OUTPUT and is_linear(self.flow.modules[at.path]):
+            readers = (place,)  # it folds into the layer that writes it
+        else:
+            readers, obstacle = self._readers(place, products)
+        biases = (getattr(self.flow.modules.get(path), "bias", None) for path in readers)
+        has_biases = all(bias is not None for bias in biases)
+        return Site(name, places(name, readers)[0], obstacle, readers, inputs, has_biases)
 
     def _like(self, place: str, other: str) -> bool:
         """Whether it has all the same rows."""
@@ -241,7 +226,7 @@ class Survey:
                 others.append("the model's output")
         readers: dict[str, None] = {}
         weights = {own.weight: own.path for own in products}
-        for weight, path in (weights | self._idle(weights, others)).items():
+        for weight, path in (weights | self._unreached(weights, others)).items():
             layer, uses = self._layer(path), self.flow.uses.get(weight.partition("[")[0], ())
             shared = any(place not in own for own in uses)
             if layer != path:  # an adapter may use its weights in other ways, and merging ends that
@@ -255,7 +240,7 @@ class Survey:
             return tuple(readers), f"its values also go to {others[0]}"
         return tuple(readers), "" if readers else "no linear layer reads it"
 
-    def _idle(self, weights: dict[str, str], others: list[str]) -> dict[str, str]:
+    def _unreached(self, weights: dict[str, str], others: list[str]) -> dict[str, str]:
         """Readers that this batch did not reach, such as an expert that got no token."""
         if not weights:
             return {}
@@ -273,7 +258,7 @@ class Survey:
             if _pattern(name) in axes:
                 found[name + axes[_pattern(name)]] = path
             elif _pattern(name) not in used:
-                others.append(f"{path}, perhaps, which the first batch did not run")
+                others.append(f"{path}, perhaps: the first batch did not run it")
         return found
 
 

@@ -19,15 +19,15 @@ DECODER = "decoder_"
 TARGETS = "decoder_input_ids", "decoder_inputs_embeds", "labels", "tgt"
 
 
-class Tokens:
-    """Knows a model's inputs, and learns along which axis each of some places has its sequences."""
+class TokenOrder:
+    """Knows a model's inputs, and finds along which axis each place holds its sequences."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.takes = model, parameters_of(model)
-        self.two_sided = "decoder_input_ids" in self.takes or {"src", "tgt"} <= set(self.takes)
+        self.model, self.inner, self.takes = model, unwrapped(model), parameters_of(model)
+        self.has_decoder = "decoder_input_ids" in self.takes or {"src", "tgt"} <= set(self.takes)
         self.tokens_first: dict[str, bool] = {}  # by place, and under "" for the inputs
         self.labels_first: dict[str, bool] = {}
-        self.settled = False
+        self.order_found = False
 
     def named(self, inputs: Any) -> dict[str, torch.Tensor]:
         args, kwargs = arguments(inputs)
@@ -36,11 +36,11 @@ class Tokens:
         return {name: own for name, own in given.items() if isinstance(own, torch.Tensor)}
 
     def is_decoders(self, name: str) -> bool:
-        return self.two_sided and (name in TARGETS or name.startswith((DECODER, "tgt_")))
+        return self.has_decoder and (name in TARGETS or name.startswith((DECODER, "tgt_")))
 
     def data(self, inputs: Any) -> dict[str, torch.Tensor]:
         """The inputs that are no mask, position or target."""
-        other = "mask", "position", *(() if self.two_sided else ("labels",))
+        other = "mask", "position", *(() if self.has_decoder else ("labels",))
         named = self.named(inputs).items()
         return {name: own for name, own in named if not any(word in name for word in other)}
 
@@ -67,26 +67,18 @@ class Tokens:
         if not isinstance(inputs, dict):
             return batch._replace(inputs=inputs)
         concept = dict(batch.concept)
-        has_positions = "position_ids" in self.takes or hasattr(unwrapped(self.model), "config")
+        has_positions = "position_ids" in self.takes or hasattr(self.inner, "config")
         for decoder in (False, True) if has_positions else ():
             prefix = DECODER if decoder else ""
             mask = inputs.get(f"{prefix}attention_mask")
-            if mask is None or mask.ndim != 2 or mask[:, 0].all():
+            has_own_positions = f"{prefix}position_ids" in inputs
+            if has_own_positions or mask is None or mask.ndim != 2 or mask[:, 0].all():
                 continue
-            if f"{prefix}position_ids" in inputs:
-                continue
-            starts = on_host(mask != 0).argmax(1)[:, None]
-            order = (
-                np.arange(len(mask))[:, None],
-                (starts + np.arange(mask.shape[1])) % mask.shape[1],
-            )
+            (count, length), starts = mask.shape, on_host(mask != 0).argmax(1)[:, None]
+            order = np.arange(count)[:, None], (starts + np.arange(length)) % length
             for name, own in self.named(inputs).items():
-                is_image = name.startswith("pixel")
-                if (
-                    self.is_decoders(name) == decoder
-                    and own.shape[:2] == mask.shape
-                    and not is_image
-                ):
+                per_token = own.shape[:2] == mask.shape and not name.startswith("pixel")
+                if self.is_decoders(name) == decoder and per_token:
                     inputs[name] = own[order]
             for name, own in concept.items():
                 if self.is_decoders(name) == decoder and np.shape(own)[:2] == mask.shape:
@@ -94,8 +86,8 @@ class Tokens:
         return batch._replace(inputs=inputs, concept=concept, mask=self.mask(inputs, False))
 
     def sample(self, batch: Batch) -> Batch:
-        """A few of a batch's texts, where it is plain how to cut them. Its labels stay whole."""
-        if batch.mask is None or not hasattr(unwrapped(self.model), "config"):
+        """Two of a batch's texts, if all inputs are (sequences, tokens). Its labels stay whole."""
+        if batch.mask is None or not hasattr(self.inner, "config"):
             return batch
         named = self.named(batch.inputs)
         if any(own.ndim != 2 or len(own) != len(batch.mask) for own in named.values()):
@@ -103,26 +95,27 @@ class Tokens:
         few = batch.inputs | {name: own[:2] for name, own in named.items()}
         return batch._replace(inputs=few, mask=batch.mask[:2])
 
-    def learn(self, batch: Batch, shapes: Mapping[str, Sequence[int]], later: bool) -> None:
+    def find_order(self, batch: Batch, shapes: Mapping[str, Sequence[int]], later: bool) -> None:
         """Change one token, and see which rows follow: they are those of its sequence.
 
         `shapes` are of the first batch, and `later` says whether this is another.
         """
         data, main = self.data(batch.inputs), self.main(batch.inputs)
         first = data[main[False]] if False in main else None
-        if self.settled or first is None or first.ndim < 2 + first.is_floating_point():
+        if self.order_found or first is None or first.ndim < 2 + first.is_floating_point():
             return
         grid, masks = first.shape[:2], [self.mask(batch.inputs, side) for side in main]
         plain = [own.shape for own in masks if own is not None and len(set(own.shape)) == 2]
         if not later and grid in plain and all(own[:-1] in plain for own in shapes.values()):
-            self.settled = True
+            self.order_found = True
             return
         if batch.mask is not None and grid[0] != grid[1]:
             self.tokens_first[""] = batch.mask.shape == grid[::-1]
         if min(grid) < 2:
             return
-        self.settled, changes = True, {}
-        other = _with(batch.inputs, {id(data[own]): _disturbed(data[own]) for own in main.values()})
+        self.order_found, changes = True, {}
+        changed = {id(data[name]): _perturbed(data[name]) for name in main.values()}
+        other = tree_map_only(torch.Tensor, lambda own: changed.get(id(own), own), batch.inputs)
         before = read(self.model, batch.inputs, list(shapes))
         with contextlib.suppress(ValueError, RuntimeError):  # as when it counts its image tokens
             after = read(self.model, other, list(shapes))
@@ -147,18 +140,20 @@ class Tokens:
                 mask = mask.T
             flat = values.ndim == 2 and len(values) == grid[0] * grid[1] != grid[0]
             if flat or values.ndim == 3:
-                turned = self.tokens_first.get(place, not flat and len(values) != grid[0])
-                if turned and (flat or values.shape[1] == grid[0]):
+                transposed = self.tokens_first.get(place, not flat and len(values) != grid[0])
+                if transposed and (flat or values.shape[1] == grid[0]):
                     values = values.reshape(-1, grid[0], values.shape[-1]).transpose(0, 1)
                 elif flat:
                     values = values.reshape(*grid, -1)
             if swapped:
-                concept = {name: self._turned(name, own, grid) for name, own in concept.items()}
+                concept = {
+                    name: self._sequences_first(name, own, grid) for name, own in concept.items()
+                }
         return batch._replace(concept=concept, mask=mask), values
 
     def _concept(self, place: str, concept: Mapping[str, Any], decoder: bool) -> dict[str, Any]:
         """A sequence's label serves both sides. Labels of tokens serve their own."""
-        if not self.two_sided:
+        if not self.has_decoder:
             return dict(concept)
         found = {}
         for name in dict.fromkeys(own.removeprefix(DECODER) for own in concept):
@@ -174,7 +169,7 @@ class Tokens:
                 )
         return found
 
-    def _turned(self, name: str, labels: Any, grid: tuple[int, ...]) -> Any:
+    def _sequences_first(self, name: str, labels: Any, grid: tuple[int, ...]) -> Any:
         """Beside inputs that have their tokens first, labels may have either order."""
         if not for_tokens(labels):
             return labels
@@ -191,11 +186,7 @@ class Tokens:
         return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), labels)
 
 
-def _with(inputs: Any, changed: Mapping[int, torch.Tensor]) -> Any:
-    return tree_map_only(torch.Tensor, lambda own: changed.get(id(own), own), inputs)
-
-
-def _disturbed(tensor: torch.Tensor) -> torch.Tensor:
+def _perturbed(tensor: torch.Tensor) -> torch.Tensor:
     """With another value at [0, 1]."""
     tensor = tensor.clone()
     if tensor.ndim < 2 or tensor.shape[1] < 2:
