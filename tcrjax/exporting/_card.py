@@ -9,17 +9,18 @@ import tcrjax
 from tcrjax.core import percent
 from tcrjax.editing import Transform
 from tcrjax.erasers import Eraser, Recipe, holds_secret
-from tcrjax.pretrained import ExportCheck
+
+from ._check import ExportCheck
 
 FOLDER_CARD = "README.md"
 LIKE_THE_TEST = (
     "The verdict holds for inputs like those that were tested, against attackers like tcrjax's "
-    "with as many labelled rows. It is evidence, and no proof."
+    "with as many labelled rows. It is evidence, not proof."
 )
 KEEP_PRECISION = "Run it in float32. Rounding or quantising its weights can bring the concept back."
 SECRET = (
     "**Keep this as you would a key.** Its weights hold the secret of its noise, and whoever has "
-    "them can take the noise off. Pass on only its outputs."
+    "them can remove the noise. Pass on only its outputs."
 )
 
 
@@ -29,7 +30,7 @@ def card_path(exported: Path) -> Path:
 
 
 def eraser_card(
-    title: str, eraser: Transform, usage: str, trial: ExportCheck, recipe: Recipe | None
+    title: str, eraser: Transform, usage: str, check: ExportCheck, recipe: Recipe | None
 ) -> str:
     """`recipe` is that of the encoder which the export includes, or else which must precede it."""
     method = f" by the method {_text(eraser.method)}" if isinstance(eraser, Eraser) else ""
@@ -45,11 +46,11 @@ def eraser_card(
         KEEP_PRECISION,
     ]
     opening = [SECRET] if holds_secret(eraser) else []
-    return _card(title, [*opening, " ".join(about)], _verdicts(eraser), usage, trial, limits)
+    return _card(title, [*opening, " ".join(about)], _verdicts(eraser), usage, check, limits)
 
 
 def scrubbed_card(
-    summary: Mapping[str, Any], rows: Sequence[str], usage: str, trial: ExportCheck
+    summary: Mapping[str, Any], rows: Sequence[str], usage: str, check: ExportCheck
 ) -> str:
     """`summary` is that of `tcrjax scrub`, and `rows` say which texts fitted and tested it."""
     concepts = ", ".join(map(_text, summary["concepts"]))
@@ -67,7 +68,7 @@ def scrubbed_card(
         "Further training can undo the edits.",
     ]
     found = [_escaped(line) for line in (*summary["headlines"], " ".join(rows))]
-    return _card("A scrubbed model", [about], found, usage, trial, limits)
+    return _card("A scrubbed model", [about], found, usage, check, limits)
 
 
 def _card(
@@ -75,7 +76,7 @@ def _card(
     about: Sequence[str],
     verdicts: Sequence[str],
     usage: str,
-    trial: ExportCheck,
+    check: ExportCheck,
     limits: Sequence[str],
 ) -> str:
     paragraphs = [
@@ -85,7 +86,7 @@ def _card(
         *verdicts,
         "## How to run it",
         f"```python\n{usage}\n```",
-        f"tcrjax {tcrjax.__version__} wrote it. {trial}",
+        f"tcrjax {tcrjax.__version__} wrote it. {check}",
         "## Limits",
         "\n".join(f"- {line}" for line in limits),
     ]

@@ -1,7 +1,6 @@
 """Write an eraser in a form that runs without tcrjax and JAX, and try it before it is named."""
 
 import contextlib
-import importlib.util
 import io
 import logging
 import warnings
@@ -15,10 +14,11 @@ import numpy as np
 from tcrjax.core import as_rows, check_finite, staging
 from tcrjax.editing import Scale, Transform, apply_on_host
 from tcrjax.erasers import Recipe, check_leakage, check_secret, holds_secret, parts
-from tcrjax.pretrained import ExportCheck, Rows, passed, tolerance
+from tcrjax.pretrained import require_packages
 from tcrjax.translation import to_torch
 
 from ._card import card_path, eraser_card
+from ._check import ExportCheck, Vectors, check_export, tolerance
 from ._sentences import SENTENCES, write_encoder
 
 # What each needs to be written and tried.
@@ -46,7 +46,7 @@ def export(
     with_secret: bool = False,
     overwrite: bool = False,
 ) -> ExportCheck:
-    """Write an eraser for another runtime, with a model card, and return how it fared there.
+    """Write an eraser for another runtime, with a model card, and return the check of it.
 
     `path` appears only once that runtime has loaded the export, and given the eraser's own rows.
 
@@ -60,9 +60,9 @@ def export(
         model: the encoder: its name, its folder or the loaded model, which is copied. By default
             it is that of the eraser's `recipe`, and any other is refused.
         features, texts: some of the rows that fitted the eraser, on which the export is tried, and
-            their texts. Without a recipe, the encoder must be shown to make the one of the other.
+            their texts. Without a recipe, the encoder must give these rows for these texts.
         accept_leakage: write it even if it records a `miss`.
-        with_secret: write it even if it adds noise, which whoever reads the result can take off.
+        with_secret: write it even if it adds noise, which anyone with the export can remove.
             Only the owner can then read what is written.
         overwrite: replace a folder that holds a sentence-transformers model.
     """
@@ -77,9 +77,7 @@ def export(
         raise ValueError(f"An export to {to} holds no encoder, so it takes no model or texts.")
     check_leakage(eraser, accept_leakage)
     check_secret(eraser, with_secret)
-    for name in FORMATS[to]:
-        if not importlib.util.find_spec(name):
-            raise ValueError(f"Exporting to {to} needs {name}. Install 'tcrjax[embed,export]'.")
+    require_packages(*FORMATS[to], extras="embed,export")
     program = to_torch(eraser).eval()  # which refuses what no format can hold
     recorded = getattr(eraser, "recipe", None)
     # The command describes an encoder by a recipe of its own.
@@ -93,7 +91,7 @@ def export(
     with staging(target.parent, str(path), private=holds_secret(eraser)) as folder:
         if to == SENTENCES:
             return write_encoder(eraser, folder / target.name, recipe, model, features, texts)
-        return _program(eraser, program, folder / target.name, recipe, to, features)
+        return _write_program(eraser, program, folder / target.name, recipe, to, features)
 
 
 def _check_target(path: Any, to: str, overwrite: bool, models: Sequence[Any]) -> None:
@@ -112,15 +110,20 @@ def _check_target(path: Any, to: str, overwrite: bool, models: Sequence[Any]) ->
         raise ValueError(f"{path} is a folder that exists. Name a new file or folder to write.")
 
 
-def _program(
-    eraser: Transform, program: Any, path: Path, recipe: Recipe | None, to: str, rows: Rows | None
+def _write_program(
+    eraser: Transform,
+    program: Any,
+    path: Path,
+    recipe: Recipe | None,
+    to: str,
+    rows: Vectors | None,
 ) -> ExportCheck:
     import torch
 
     count = {0: torch.export.Dim("rows")}
     example = (torch.zeros(3, eraser.widths[-1]),)
     traced = torch.export.export(program, example, dynamic_shapes=(count,))
-    rows, inputs = _trial_rows(eraser, recipe, rows)
+    rows, inputs = _rows_to_try(eraser, recipe, rows)
     if to == "torch":
         torch.export.save(traced, file := io.BytesIO())
         path.write_bytes(file.getvalue())
@@ -137,15 +140,17 @@ def _program(
         session = onnxruntime.InferenceSession(path.read_bytes())
         library, (found,) = "onnxruntime", session.run(["edited"], {"features": rows})
     judged = apply_on_host(eraser, rows)
-    trial = passed(library, inputs, np.asarray(found), judged, tolerance(eraser))
+    check = check_export(library, inputs, np.asarray(found), judged, tolerance(eraser))
     usage = f"{USAGE[to]}  # float32, of shape (n, {eraser.widths[-1]})"
-    card = eraser_card("A concept eraser", eraser, usage, trial, recipe)
+    card = eraser_card("A concept eraser", eraser, usage, check, recipe)
     card_path(path).write_text(card, "utf-8")
-    return trial
+    return check
 
 
-def _trial_rows(eraser: Transform, recipe: Recipe | None, rows: Rows | None) -> tuple[Rows, str]:
-    """The most real rows that we have, and what they are."""
+def _rows_to_try(
+    eraser: Transform, recipe: Recipe | None, rows: Vectors | None
+) -> tuple[Vectors, str]:
+    """The most realistic rows at hand, and words for them."""
     if rows is not None:
         return rows[:TRIED_ROWS], f"{len(rows[:TRIED_ROWS])} of the user's rows"
     if recipe and recipe.probes:

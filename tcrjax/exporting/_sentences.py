@@ -11,25 +11,17 @@ import numpy as np
 
 from tcrjax.editing import Noise, Transform, apply_on_host
 from tcrjax.erasers import Recipe, parts
-from tcrjax.pretrained import (
-    ExportCheck,
-    Rows,
-    encoded,
-    modality_of,
-    passed,
-    probe_inputs,
-    rebuilt,
-    require_rows,
-    tolerance,
-    transformers_library,
-)
+from tcrjax.pretrained import encoded, modality_of, probe_inputs, transformers_library
 from tcrjax.translation import to_torch
 
 from ._card import FOLDER_CARD, eraser_card
+from ._check import ExportCheck, Vectors, check_export, disagreement, tolerance
 from ._dense import dense_layers
+from ._encoder import rebuilt
 
 SENTENCES = "sentence-transformers"
 TRIED_TEXTS = 32
+SAME_ENCODER = 3e-2  # of the rows' spread, with room for rows that were made or kept in 16 bits
 
 SOURCE = '''"""The concept eraser that this model ends in. Its arrays are in the folder {folder}."""
 
@@ -74,7 +66,7 @@ def write_encoder(
     folder: Path,
     recipe: Recipe | None,
     model: Any,
-    features: Rows | None,
+    features: Vectors | None,
     texts: Sequence[Any] | None,
 ) -> ExportCheck:
     """Write the encoder, the eraser and a card in `folder`, and try them."""
@@ -91,8 +83,12 @@ def write_encoder(
     probes = probe_inputs(recipe.modality)
     items = [*probes, *(texts[index] for index in chosen)]
     rows = encoded(encoder, items, 1)  # so that none is padded
-    if features is not None:
-        require_rows(rows[len(probes) :], features[chosen])
+    made = rows[len(probes) :]
+    if features is not None and (fault := disagreement(made, features[chosen], SAME_ENCODER)):
+        raise ValueError(
+            f"This encoder does not make these features from these texts: {fault}. Name the model "
+            "that did, and give the --prefix, --pooling, --normalize and --max-tokens that it had."
+        )
     judged, limit = apply_on_host(eraser, rows), encoder.max_seq_length
 
     as_code = _save(encoder, eraser, folder)
@@ -109,20 +105,20 @@ def write_encoder(
     judged = np.concatenate([judged, *[judged[: len(probes)]] * len(others)])
     own = f" and {len(chosen)} of the user's" if texts else ""
     inputs = f"{len(probes)} fixed inputs{own}"
-    trial = passed(SENTENCES, inputs, found, judged, tolerance(eraser))
+    check = check_export(SENTENCES, inputs, found, judged, tolerance(eraser))
 
     trust = ", trust_remote_code=True" if as_code else ""
     usage = f"edited = SentenceTransformer(folder{trust}).encode({recipe.modality}s)"
     if built.prefix:
         usage += "  # which adds the prefix"
     built = dataclasses.replace(built, max_tokens=limit)
-    card = eraser_card("An encoder with a concept eraser", eraser, usage, trial, built)
+    card = eraser_card("An encoder with a concept eraser", eraser, usage, check, built)
     (folder / FOLDER_CARD).write_text(card, "utf-8")
-    return trial
+    return check
 
 
 def _check_sources(
-    eraser: Transform, recipe: Recipe | None, model: Any, features: Rows | None, texts: list[Any]
+    eraser: Transform, recipe: Recipe | None, model: Any, features: Vectors | None, texts: list[Any]
 ) -> None:
     if parts(eraser, Noise):
         raise ValueError(
@@ -132,14 +128,14 @@ def _check_sources(
     known = recipe is not None and recipe.weights is not None
     if not known and (features is None or not texts or (recipe is None and model is None)):
         raise ValueError(
-            "This eraser was not fitted on rows just as `tcrjax embed` wrote them, so it does not "
-            "know their encoder. Name that with --model, and give --sample a file with some of "
-            "those rows and their texts, to check it against. In Python, these are `model=`, "
-            "`features=` and `texts=`."
+            "This eraser does not know its encoder, since its rows were not written by `tcrjax "
+            "embed`, or were changed afterwards. Name that with --model, and give --sample a file "
+            "with some of the rows and their texts, to check it against. In Python, these are "
+            "`model=`, `features=` and `texts=`."
         )
     if features is not None and len(features) != len(texts):
         raise ValueError(
-            f"There are {len(texts)} texts for {len(features)} rows. Give each its own."
+            f"There are {len(texts)} texts for {len(features)} rows. Give one text a row."
         )
 
 

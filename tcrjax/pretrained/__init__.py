@@ -1,14 +1,17 @@
 """Hugging Face encoders and models: load them safely, run them, and recognise them again."""
 
-from ._encoder import encoded, rebuilt, require_rows, unit_rows
-from ._encoders import Encoder, Encoding, _positions, load_encoder
-from ._export_check import ExportCheck, Rows, passed, tolerance
-from ._fingerprint import modality_of, probe_inputs
-from ._pretrained import (
+from ._encoders import Encoder, Encoding, encoded, load_encoder
+from ._fingerprint import fingerprint, modality_of, probe_inputs
+from ._load import (
+    configure,
     has_modules,
+    load_network,
+    loading,
+    most_positions,
     pretrained,
+    require_packages,
     require_vocabulary,
-    require_weights,
     sentence_transformer,
+    token_limit,
     transformers_library,
 )

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tcrjax.erasers import Recipe
+
 # Saved erasers hold the rows of these, so they must never change. They differ in length, to be
 # padded in a batch, and have capitals, digits, accents and spaces, on which tokenizers differ.
 PROBE_TEXTS = (
@@ -29,8 +31,12 @@ def probe_inputs(modality: str) -> list[Any]:
     return [Image.fromarray(grid.astype(np.uint8)) for grid in grids]
 
 
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+
+
 def fingerprint(
-    network: Any, encode: Callable[[Sequence[Any]], np.ndarray], modality: str
+    network: Any, encode: Callable[[Sequence[Any]], np.ndarray], recipe: Recipe
 ) -> tuple[str, np.ndarray]:
     """A digest of the weights that `encode` uses, and its row for each probe, taken alone.
 
@@ -44,10 +50,10 @@ def fingerprint(
         if name and "pooler" not in name
     ]
     try:
-        rows = np.concatenate([encode([item]) for item in probe_inputs(modality)])
+        rows = np.concatenate([encode([item]) for item in probe_inputs(recipe.modality)])
     finally:
         for hook in hooks:
             hook.remove()
     arrays = (weight.detach().float().cpu().contiguous().numpy() for weight in used)
-    digests = sorted({hashlib.sha256(array).digest() for array in arrays})
-    return hashlib.sha256(b"".join(digests)).hexdigest(), rows
+    digests = b"".join(sorted({hashlib.sha256(array).digest() for array in arrays}))
+    return hashlib.sha256(digests).hexdigest(), unit_rows(rows) if recipe.normalize else rows

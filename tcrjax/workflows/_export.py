@@ -31,29 +31,30 @@ def export(
     accept_leakage: bool = False,
     with_secret: bool = False,
 ) -> dict[str, Any]:
-    """`encoding` says how rows from elsewhere were made, and `sample` then bears that out."""
+    """`asked` says how rows from elsewhere were made, which the `sample` of them must confirm."""
+    asked, features_name, text = encoding.recipe, sample and sample.features, sample and sample.text
     eraser = load(saved)
     if isinstance(eraser, models.Scrubber):
         raise ValueError(
             f"{saved} holds a scrubber, which ships inside its model: `tcrjax scrub` wrote that "
             "as the folder 'model', and transformers loads it."
         )
-    if to != SENTENCES and encoding != Encoding():
+    if to != SENTENCES and asked != Recipe(""):
         raise ValueError(f"--to {to} writes no encoder. Drop --model and the encoder's options.")
     leaks, recipe = check_leakage(eraser, accept_leakage), getattr(eraser, "recipe", None)
     features = texts = None
     if sample:
         table = sample.table
-        names, columns = fitted_features(table, saved, eraser, read_notes(saved), sample.features)
+        names, columns = fitted_features(table, saved, eraser, read_notes(saved), features_name)
         features, _ = next(table.feature_batches(names, (), columns))
         if to == SENTENCES:
-            texts, _ = next(table.texts(table.require(sample.text, "--text"), len(features)))
+            texts, _ = next(table.texts(table.require(text, "--text"), len(features)))
             recipe = recipe or stored_recipe(Path(table.origin), names)
-    trial = models.export(
+    check = models.export(
         eraser,
         out,
         to,
-        _encoder(recipe, encoding) if to == SENTENCES else None,
+        _encoder(recipe, asked) if to == SENTENCES else None,
         features=features,
         texts=texts,
         accept_leakage=accept_leakage,
@@ -61,7 +62,7 @@ def export(
         overwrite=True,  # which the command has settled
     )
 
-    notes, named = [*leaks, str(trial)], eraser.encoding
+    notes, named = [*leaks, str(check)], eraser.encoding
     if holds_secret(eraser):
         notes.append("It holds the secret of the eraser's noise, so pass on only its outputs.")
     if to != SENTENCES:
@@ -76,22 +77,21 @@ def export(
     return {
         "out": str(out),
         "to": to,
-        "model": encoding.model or (recipe and recipe.model),
+        "model": asked.model or (recipe and recipe.model),
         "columns": named and named.outputs,
         "card": str(card),
-        "difference": trial.difference,
+        "difference": check.difference,
         "notes": [*notes, f"Its verdict and limits are in {card}."],
     }
 
 
-def _encoder(recipe: Recipe | None, how: Encoding) -> Recipe | None:
-    """The recorded recipe, perhaps with its model in another place, or else the one described."""
-    options = how.pooling, how.normalize, how.max_tokens, how.prefix
-    if recipe is None:
-        return Recipe(how.model, *options) if how.model else None
-    if any(option is not None for option in options):
+def _encoder(recorded: Recipe | None, asked: Recipe) -> Recipe | None:
+    """The recorded recipe, perhaps with its model in another place, or else the one asked for."""
+    if recorded is None:
+        return asked if asked.model else None
+    if asked != Recipe(asked.model):
         raise ValueError(
             "`tcrjax embed` recorded how these rows were made, and only that was judged. Drop "
             "--pooling, --normalize, --max-tokens and --prefix."
         )
-    return dataclasses.replace(recipe, model=how.model or recipe.model)
+    return dataclasses.replace(recorded, model=asked.model or recorded.model)

@@ -57,14 +57,9 @@ def scrub(
 
     network = model.network
     scrubber = models.scrub(network, train, given.sites, method, progress=progress, **options)
-    measuring: Any = {
-        "key": jax.random.key(given.seed),
-        "mask_token": model.mask_token,
-        "limit": limit,
-    }
-    found = models.effects(
-        scrubber, network, test, train=train if layers else None, progress=progress, **measuring
-    )
+    key, each = jax.random.key(given.seed), train if layers else None
+    measuring: Any = {"mask_token": model.mask_token, "limit": limit, "progress": progress}
+    found = models.effects(scrubber, network, test, key=key, train=each, **measuring)
     assert found.scorecard is not None
     summary = (
         _about(given, corpus) | verdict_fields(found.scorecard) | models.effects_summary(found)
@@ -74,7 +69,7 @@ def scrub(
 
     progress("folding the edits", 0, 1)
     try:
-        folded = model.folded(scrubber)
+        folded = scrubber.fold(model.published())
     except ValueError as error:
         if folder.exists():  # which must neither be lost nor pass for this edit
             raise ValueError(
@@ -87,10 +82,10 @@ def scrub(
     saved = serialise(scrubber, {"model": given.model})
     with staging(out, str(out)) as staged:
         if folded is not None:
-            usage, trial = model.save(folded, staged / folder.name, scrubber, next(iter(test))[0])
-            card = scrubbed_card(summary, rows, usage, trial)
+            usage, check = model.save(folded, staged / folder.name, scrubber, next(iter(test))[0])
+            card = scrubbed_card(summary, rows, usage, check)
             (staged / folder.name / FOLDER_CARD).write_text(card, "utf-8")
-            summary["notes"].append(str(trial))
+            summary["notes"].append(str(check))
         page = report.scrub_page(summary)
         return write_outputs(staged, "metrics.json", summary, page, {SCRUBBER_FILE: saved})
 

@@ -10,6 +10,7 @@ from tcrjax.core import source_codes
 from tcrjax.data import Table, listed, word_labels, word_lists
 from tcrjax.datasets import TEST, TRAIN, VAL, draw_split
 from tcrjax.models import TextBatches, WholeModel, is_chat
+from tcrjax.pretrained import token_limit
 from tcrjax.search import Progress
 
 from ._columns import _label_note, _split, find_concepts
@@ -46,9 +47,8 @@ def read_corpus(given: Texts) -> Corpus:
     if not (count := table.count(column)):
         raise ValueError(f"{table.origin} has no rows.")
     texts: Any = word_lists(table, column)
-    listed_words = texts is not None
-    if not listed_words:
-        texts = [text for part, _ in table.texts(column, CHUNK_ROWS) for text in part]
+    if texts is None:
+        texts = _all_texts(table, column)
     wanted = find_concepts(table, given.concepts)
     concepts: dict[str, Any] = {}
     for name, label in sorted(wanted.items()):
@@ -68,16 +68,17 @@ def read_corpus(given: Texts) -> Corpus:
         concepts[name] = word_labels(table, name, lists, label.kind)
     source = given.source and table.require(given.source, "--source")
     sources = source_codes(table.keys(source, count)[0], (count,)) if source else None
-    targets = None
-    if given.target:
-        parts = table.texts(table.require(given.target, "--target"), CHUNK_ROWS)
-        targets = [text for part, _ in parts for text in part]
+    targets = _all_texts(table, table.require(given.target, "--target")) if given.target else None
     batches = TextBatches(
         None, texts, concepts, sources, targets=targets, batch_size=given.batch_size
     )
     notes = [_label_note(wanted[name], own) for name, own in batches.concepts.items()]
     unit = f"value of {source!r}" if source else "different text"
     return Corpus(batches, [*notes, f"Each {unit} is a document, and is held out whole."])
+
+
+def _all_texts(table: Table, column: str) -> list[str]:
+    return [text for part, _ in table.texts(column, CHUNK_ROWS) for text in part]
 
 
 def split_rows(given: Texts, corpus: Corpus, name: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -105,21 +106,17 @@ def load_model(given: Texts, corpus: Corpus, progress: Progress) -> WholeModel:
     """The model, whose tokenizer the corpus then uses."""
     progress(f"loading {given.model}", 0, 1)
     model = WholeModel(given.model)
-    if (given.max_tokens or 0) > model.most_tokens:
-        raise ValueError(
-            f"{given.model} reads at most {model.most_tokens} tokens. Lower --max-tokens."
-        )
+    longest = token_limit(given.model, given.max_tokens, USUAL_TOKENS, model.most_tokens)
     if model.network.config.is_encoder_decoder != bool(given.target):
         raise ValueError(
-            f"{given.model} has no decoder with texts of its own. Drop --target."
+            f"{given.model} is not an encoder-decoder model. Drop --target."
             if given.target
             else f"{given.model} has an encoder and a decoder. Name the column of the texts that "
             "it should give with --target."
         )
     if given.target and corpus.batches.by_word:
         raise ValueError("The words of --target have no labels. Give each row one label.")
-    corpus.batches.tokenizer = model.tokenizer
-    corpus.batches.max_tokens = given.max_tokens or min(USUAL_TOKENS, model.most_tokens)
+    corpus.batches.tokenizer, corpus.batches.max_tokens = model.tokenizer, longest
     return model
 
 
@@ -130,7 +127,7 @@ def at_most(
     places = np.flatnonzero(rows)
     some = corpus.batches[np.sort(np.random.default_rng(seed).permutation(places)[:most])]
     counts, longest = some.token_counts(), some.max_tokens
-    of = f" of {len(places):,}" * (len(counts) < len(places))
+    of = f" of {len(places):,}" if len(counts) < len(places) else ""
     cut = f", after {cuts:,} were cut to {longest}" if (cuts := (counts > longest).sum()) else ""
     tokens = np.minimum(counts, longest).sum()
     corpus.notes.append(f"{purpose} {len(counts):,}{of} texts, with {tokens:,} tokens{cut}.")

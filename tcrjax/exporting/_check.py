@@ -10,11 +10,11 @@ from tcrjax.erasers import holds_secret
 
 ROUNDING = 1e-5  # of a row's length, which float32 may cost it however little the rows differ
 
-Rows = Float[np.ndarray, "n d"]
+Vectors = Float[np.ndarray, "n d"]
 
 
 class ExportCheck(NamedTuple):
-    """A passed comparison: what loaded it, what it ran on, and the largest difference."""
+    """A comparison that passed: what loaded it, what it ran on, and the largest difference."""
 
     library: str
     inputs: str
@@ -32,7 +32,9 @@ def tolerance(eraser: Transform) -> float:
     return 1e-2 if holds_secret(eraser) else 1e-3
 
 
-def disagreement(found: Rows, judged: Rows, share: float, scale: Rows | None = None) -> str | None:
+def disagreement(
+    found: Vectors, judged: Vectors, share: float, scale: Vectors | None = None
+) -> str | None:
     """How rows differ, if by more than a `share` of the typical row of `scale`.
 
     By default that is the rows' distance from their mean, since a large offset would hide a fault.
@@ -49,9 +51,15 @@ def disagreement(found: Rows, judged: Rows, share: float, scale: Rows | None = N
     return f"its rows are off by up to {largest:.3g}, in values up to {np.abs(judged).max():.3g}"
 
 
-def passed(
-    library: str, inputs: str, found: Rows, judged: Rows, share: float, scale: Rows | None = None
+def check_export(
+    library: str,
+    inputs: str,
+    found: Vectors,
+    judged: Vectors,
+    share: float,
+    scale: Vectors | None = None,
 ) -> ExportCheck:
+    """Raise if there is a `disagreement`."""
     if fault := disagreement(found, judged, share, scale):
         raise ValueError(
             f"Nothing was written: loaded again with {library} and run on {inputs}, it is not what "
