@@ -6,18 +6,19 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from tcrjax.concepts import TCR
-from tcrjax.core import Grid, Shown, check_count, plain
+from tcrjax.concepts import PENALTIES, TCR, describe_folds
+from tcrjax.core import Grid, Shown, check_count, hosted, plain
 from tcrjax.search import Progress, quiet
 
 from ._batches import Documents, rows_at, take
-from ._folds import deal, describe_folds
-from ._moments import RunningMoments
+from ._moments import RunningMoments, merged, require_labels
 from ._passes import passes_of
 
 LEAST_R2 = 0.01  # an R² below which a concept is not said to be born
+# Beside a massive first token, the others vary by a tiny share of a column's variance.
+LEAST_PENALTY = 1e-10
 
 
 class Trace(Shown, Mapping[str, TCR]):
@@ -106,7 +107,8 @@ def trace(
             batch, values = found[site]
             features, concepts, sequences, size = rows_at(site, batch, values)
             if fold_of is None:
-                fold_of, tokens = deal(documents.of(batch, size), count), tokens + len(features)
+                fold_of = assign_folds(documents.of(batch, size), count)
+                tokens += len(features)
             for fold, running in enumerate(own):
                 rows = fold_of[sequences] == fold
                 running.add(features[rows], take(concepts, rows))
@@ -118,8 +120,29 @@ def trace(
     tcrs = []
     for done, site in enumerate(passes.sites):
         progress("fitting probes", done, len(passes.sites))
-        tcrs.append(describe_folds(moments.pop(site)))
+        tcrs.append(_describe(moments.pop(site)))
     return Trace(tuple(tcrs), tuple(passes.sites), held_out, tokens, documents.count)
+
+
+def assign_folds(documents: Int[np.ndarray, "n"], folds: int) -> Int[np.ndarray, "n"]:
+    """Each document's fold. Each run of `folds` documents is shuffled, since labels may cycle."""
+    rounds, places = np.divmod(documents, folds)
+    orders = {own: np.random.default_rng(own).permutation(folds) for own in set(rounds.tolist())}
+    return np.array([orders[own][at] for own, at in zip(rounds, places, strict=True)], int)
+
+
+def _describe(folds: Sequence[RunningMoments]) -> TCR:
+    """With one fold, the probes are scored on the rows that they were fitted on."""
+    labelled = {name: [fold.of(name) for fold in folds] for name in folds[0].layout.names}
+    for name, parts in labelled.items():
+        require_labels(name, merged(parts))
+        if sum(part is not None for part in parts) == 1 < len(folds):
+            raise ValueError(
+                f"The labels of {name!r} lie in too few documents to hold any out. Label others."
+            )
+    penalties = (LEAST_PENALTY, *PENALTIES) if len(folds) > 1 else (LEAST_PENALTY,)
+    all_rows = [fold.all_rows() for fold in folds]
+    return hosted(describe_folds)(list(labelled.values()), all_rows, penalties=penalties)
 
 
 def trace_summary(traced: Trace) -> dict[str, Any]:

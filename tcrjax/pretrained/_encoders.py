@@ -10,7 +10,7 @@ import numpy as np
 
 from tcrjax.erasers import Recipe
 
-from ._fingerprint import fingerprint, modality_of, unit_rows
+from ._fingerprint import fingerprint, unit_rows
 from ._load import (
     UNLIMITED,
     configure,
@@ -68,7 +68,7 @@ class Encoder(abc.ABC):
 
         The longest come first, to run out of memory early.
         """
-        lengths = self._lengths(items) if self.tokenizer else np.zeros(len(items))
+        lengths = np.zeros(len(items)) if self.tokenizer is None else self._lengths(items)
         groups = [np.flatnonzero(lengths == length) for length in np.unique(lengths)[::-1]]
         return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
 
@@ -146,7 +146,8 @@ def load_encoder(asked: Recipe) -> Encoder:
 def encoded(model: Any, items: Sequence[Any], size: int, method: str = "encode", **how: Any) -> Any:
     """A sentence-transformers model's rows for texts or pictures, in batches of this `size`."""
     # A model that takes images too would open a bare text that looks like a path or a URL.
-    inputs = [{modality_of(own): own} if len(model.modalities) > 1 else own for own in items]
+    named = len(model.modalities) > 1
+    inputs = [{"text": item} if named and isinstance(item, str) else item for item in items]
     return getattr(model, method)(inputs, batch_size=size, show_progress_bar=False, **how)
 
 

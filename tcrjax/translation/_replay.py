@@ -17,12 +17,9 @@ def replay(
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(variable: Any) -> Any:
-        kind = variable.aval
-        return (
-            np.array(variable.val, kind.dtype)
-            if isinstance(variable, Literal)
-            else values[variable]
-        )
+        if isinstance(variable, Literal):
+            return np.array(variable.val, variable.aval.dtype)
+        return values[variable]
 
     for step in jaxpr.eqns:
         results = run_step(step, list(map(read, step.invars)))

@@ -61,9 +61,8 @@ def scrub(
     measuring: Any = {"mask_token": model.mask_token, "limit": limit, "progress": progress}
     found = models.effects(scrubber, network, test, key=key, train=each, **measuring)
     assert found.scorecard is not None
-    summary = (
-        _about(given, corpus) | verdict_fields(found.scorecard) | models.effects_summary(found)
-    )
+    summary = _about(given, corpus) | verdict_fields(found.scorecard)
+    summary |= models.effects_summary(found)
     summary |= {"method": method, "sites": scrubber.sites, "ranks": scrubber.ranks}
     summary["warnings"] = list(found.scorecard.warnings)
 
@@ -71,7 +70,7 @@ def scrub(
     try:
         folded = scrubber.fold(model.published())
     except ValueError as error:
-        if folder.exists():  # which must neither be lost nor pass for this edit
+        if folder.exists():  # an earlier model must not be lost, nor be taken for this one
             raise ValueError(
                 f"This edit cannot be folded, so it has no model to replace {folder} with. Give "
                 f"--out another folder. {error}"

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
 import tcrjax as tcr
-from tcrjax.models._folds import deal
+from tcrjax.models._trace import assign_folds
 from tests.models.tokens import LENGTH, WIDTH, correlation
 from tests.oracles import r_squared
 
@@ -40,7 +40,7 @@ def test_held_out_scores_are_those_of_probes_fitted_on_other_folds():
         for own, labels in in_batches(rows, {"all": classes, "some": partly})
     ]
     (found,) = tcr.models.trace(MODEL, batches, SITES).values()
-    folds = np.broadcast_to(deal(np.arange(COUNT), 5)[:, None], classes.shape)
+    folds = np.broadcast_to(assign_folds(np.arange(COUNT), 5)[:, None], classes.shape)
     for score, labels in zip(found.scores, (classes, partly), strict=True):
         x, y, fold = rows[labels >= 0], np.eye(3)[labels[labels >= 0]], folds[labels >= 0]
         probes = [LinearRegression().fit(x[fold != i], y[fold != i]) for i in range(5)]

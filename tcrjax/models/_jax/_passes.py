@@ -28,7 +28,7 @@ STEP = re.compile(r"(.*)\[(\d+)/(\d+)\]")  # a layer of a scan, and how many it 
 
 
 def family_of(model: Any) -> Any:
-    """What knows how to find and wrap the modules of this kind of model."""
+    """The class that knows how to find and wrap the modules of this kind of model."""
     if "flax" in sys.modules:
         from ._flax import flax_family
 
@@ -51,9 +51,8 @@ def wrap(model: Any, edits: Mapping[str, Transform], marked: Sequence[str] = ())
     stages: dict[str, Any] = dict.fromkeys(marked)
     for site, stage in edits.items():
         if step := STEP.fullmatch(site):
-            stack = stages.get(step[1]) or _stacked(
-                _identity(stage, stage.widths[-1]), int(step[3])
-            )
+            identities = [_identity(stage, stage.widths[-1])] * int(step[3])
+            stack = stages.get(step[1]) or jax.tree.map(lambda *own: jnp.stack(own), *identities)
             stage = jax.tree.map(lambda a, b, i=int(step[2]): a.at[i].set(b), stack, stage)
         stages[_path(site)] = stage
     taps = {path: Tap(stage, path, path in marked) for path, stage in stages.items()}
@@ -67,10 +66,6 @@ def _identity(like: Any, width: int) -> Transform:
         return Affine(jnp.eye(width, dtype=like.bias.dtype), jnp.zeros(width, like.bias.dtype))
     zeros = jnp.zeros((width, like.read.shape[1]), like.read.dtype)
     return Projection(zeros[:, 0], zeros, zeros.T, zeros[:, 0] + 1)
-
-
-def _stacked(edit: Transform, layers: int) -> Transform:
-    return jax.tree.map(lambda leaf: jnp.stack([leaf] * layers), edit)
 
 
 def _run(model: Any, edits: Any, inputs: Any, sites: Sequence[str], call: Any) -> Any:
