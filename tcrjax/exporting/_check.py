@@ -8,7 +8,7 @@ from jaxtyping import Float
 from tcrjax.editing import Transform
 from tcrjax.erasers import holds_secret
 
-ROUNDING = 1e-5  # of a row's length, which float32 may cost it however little the rows differ
+ROUNDING = 1e-5  # float32's error as a share of a row's length, however little the rows differ
 
 Vectors = Float[np.ndarray, "n d"]
 

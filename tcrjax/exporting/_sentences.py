@@ -135,7 +135,7 @@ def _check_sources(
         )
     if features is not None and len(features) != len(texts):
         raise ValueError(
-            f"There are {len(texts)} texts for {len(features)} rows. Give one text a row."
+            f"There are {len(texts)} texts for {len(features)} rows. Give one text per row."
         )
 
 

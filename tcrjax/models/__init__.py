@@ -8,9 +8,9 @@ from tcrjax.exporting import export
 from ._effects import TITLES, Effect, Effects, effects, effects_summary, effects_table, layers_table
 from ._scrub import scrub
 from ._scrubber import Scrubber
+from ._text_model import TextModel
 from ._texts import TextBatches, is_chat
 from ._trace import Trace, trace, trace_summary, trace_table
-from ._whole_model import WholeModel
 
 __all__ = [
     "Effect",

@@ -1,4 +1,4 @@
-"""Did the edit matter? What it costs a model on held-out documents, beside controls."""
+"""Measure what a scrubber costs a model on held-out documents, beside random edits."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -50,9 +50,9 @@ class Effects(Shown):
 
     Attributes:
         unedited, scrubbed: the `Effect` of no edit, and of the scrubber.
-        same_rank, same_size: of its two random controls.
-        layers: by site, of erasing at that point of the residual stream alone; in JAX, at that one
-            of the scrubber's sites.
+        same_rank, same_size: the `Effect` of its two random controls.
+        layers: the `Effect` of erasing at each point of the residual stream alone, or in JAX at
+            each of the scrubber's sites alone.
         scorecard: whether the concept can still be read at the output.
         predictions: how many tokens or sequences each figure is the mean of.
     """
@@ -122,7 +122,7 @@ def effects(
     if attacked:
         progress("attacking the output", 0, 1)
         before, after, concepts, sources = _last_states(outputs, scrubber, attacked)
-        # Texts that start alike give equal rows, which as copies would join all their documents.
+        # Texts that start alike give equal rows. Treated as copies, they would join documents.
         card = scorecard(
             before, after, concepts, key=key, limit=limit, source=sources, copies=False
         )
@@ -133,13 +133,13 @@ def effects(
 def _compare_outputs(
     outputs: Any, edits: Sequence[Scrubber], mask_token: int | None, seed: int, progress: Progress
 ) -> tuple[Float[np.ndarray, "edits+1 3"], int]:
-    """The loss, KL and change of no edit and of each, and how many outputs they are means of."""
+    """The mean loss, KL and change without an edit and with each, and the number of outputs."""
     changes = [outputs.prepare(edit) for edit in (edits[0].only([]), *edits)]
     sums, counts = np.zeros((len(changes), 3)), np.zeros(3)
     random = np.random.default_rng(seed)
     for done, batch in enumerate(outputs.batches):
         progress("running the edits", done, len(outputs.batches))
-        inputs, targets, used = _task(outputs, batch, mask_token, random)
+        inputs, targets, used = _prediction_task(outputs, batch, mask_token, random)
         for index, own in enumerate(changes):
             values, are_logits = outputs.predictions(own, inputs)
             flat = values.reshape(-1, values.shape[-1])
@@ -156,7 +156,7 @@ def _compare_outputs(
     return sums / counts, int(counts[0])
 
 
-def _task(
+def _prediction_task(
     outputs: Any, batch: Batch, mask_token: int | None, random: np.random.Generator
 ) -> tuple[Any, Any, Any]:
     """The inputs, what each output should be if that is known, and which outputs count."""
@@ -244,7 +244,7 @@ def _last_states(
                 states = (states * used[..., None]).sum(1) / used.sum(1, keepdims=True).clip(1)
                 used = used.any(1)
             sides.append(states[used])
-        names = {n: _named(own, n, used) for n, own in batch.concept.items()}
+        names = {n: _row_labels(own, n, used) for n, own in batch.concept.items()}
         parts.append((*sides, documents.of(batch, len(used))[np.nonzero(used)[0]], *names.values()))
         if sum(len(part[0]) for part in parts) >= most:
             break
@@ -253,7 +253,7 @@ def _last_states(
     return before, after, concepts, sources
 
 
-def _named(labels: Any, name: str, used: np.ndarray) -> Any:
+def _row_labels(labels: Any, name: str, used: np.ndarray) -> Any:
     """Each used row's label as its class's name or its value, and `None` if it has none."""
     own = jax.tree.map(lambda leaf: spread_over(np.asarray(leaf), used.shape, name)[used], labels)
     return encode(own, name).decoded()

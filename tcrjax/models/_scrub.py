@@ -50,15 +50,16 @@ def scrub(
             each branch reads of the residual stream, and the output of a model that has no head.
             In JAX, the output of every norm.
         method: "leace", or "sal" for an orthogonal projection.
-        offset: whether an edit may add a constant, which makes it smaller. By default it does,
-            unless it would then not fold, for want of a bias, or is of the model's output.
-        in_turn: if false, every site is fitted on the unedited model, to be used `only` alone.
+        offset: whether an edit may add a constant, which makes it smaller. By default it may,
+            except at the model's output, and where a layer has no bias to fold the constant into.
+        in_turn: if false, every site is fitted on the unedited model. Then use one at a time,
+            with `scrubber.only([site])`.
         cache: the bytes of memory for a PyTorch model's inputs and stream between blocks. The
             rest waits in a temporary folder.
         call: for JAX, `call(model, inputs)` in place of the plain call, or Equinox's `vmap`.
-        progress: is told what is being done, how much is done, and of how much.
+        progress: called with the current step's name, the count done, and the total.
         options: for `tcr.erasers.leace`. Here `shrinkage=True` and `max_norm=16` are the defaults,
-            which keep the edit small on unlike texts. `None` turns either off.
+            which keep the edit small on other kinds of text. `None` turns either off.
 
     >>> model, batches = tiny_model
     >>> scrubber = tcr.models.scrub(model, batches)

@@ -44,7 +44,7 @@ class _Sum(NamedTuple):
 
 
 class Graph:
-    """Is told of each product and sum as a model runs."""
+    """Records each product with weights, and each sum, as a model runs."""
 
     def __init__(self) -> None:
         self.nodes = (1 << index for index in itertools.count())

@@ -26,7 +26,7 @@ class TextBatches:
         source: each text's document, for held-out scores. By default each text is its own,
             together with its copies.
         targets: for a model with an encoder and a decoder, the text that each should give.
-        batch_size: texts at a time. Those of like length go together.
+        batch_size: texts at a time. Texts of similar length share a batch.
         max_tokens: longer texts are cut.
 
     Index it like an array to take some of the texts, with the classes of all.
@@ -58,7 +58,9 @@ class TextBatches:
         for name, own in {"texts": self.texts, "targets": self.targets or []}.items():
             for row, text in enumerate(own):
                 if not _has_text(text):
-                    raise ValueError(f"`{name}` has no text in row {row}. Mend or drop that row.")
+                    raise ValueError(
+                        f"`{name}` has no text in row {row}. Fill in or drop that row."
+                    )
         if source is None:
             first: dict[str, int] = {}
             source = [first.setdefault(_joined(own), row) for row, own in enumerate(self.texts)]
@@ -72,7 +74,7 @@ class TextBatches:
     def _for_each(self, values: Any, name: str) -> Any:
         if len(values) != len(self.texts):
             raise ValueError(
-                f"`{name}` has {len(values)} entries for {len(self.texts)} texts. Give each one."
+                f"`{name}` has {len(values)} entries for {len(self.texts)} texts. Give one each."
             )
         return values
 

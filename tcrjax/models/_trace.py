@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tcrjax.concepts import PENALTIES, TCR, describe_folds
-from tcrjax.core import Grid, Shown, check_count, hosted, plain
+from tcrjax.core import Grid, Shown, check_count, hosted, plain, to_jax
 from tcrjax.search import Progress, quiet
 
 from ._batches import Documents, rows_at, take
@@ -138,11 +138,11 @@ def _describe(folds: Sequence[RunningMoments]) -> TCR:
         require_labels(name, merged(parts))
         if sum(part is not None for part in parts) == 1 < len(folds):
             raise ValueError(
-                f"The labels of {name!r} lie in too few documents to hold any out. Label others."
+                f"Too few documents have labels of {name!r} to hold any out. Label more documents."
             )
     penalties = (LEAST_PENALTY, *PENALTIES) if len(folds) > 1 else (LEAST_PENALTY,)
     all_rows = [fold.all_rows() for fold in folds]
-    return hosted(describe_folds)(list(labelled.values()), all_rows, penalties=penalties)
+    return to_jax(hosted(describe_folds)(list(labelled.values()), all_rows, penalties=penalties))
 
 
 def trace_summary(traced: Trace) -> dict[str, Any]:

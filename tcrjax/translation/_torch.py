@@ -50,7 +50,7 @@ def to_torch(transform: Transform) -> Any:
 
 
 def usable_with_tensors(array: Any) -> Any:
-    """The same array, which if it is NumPy's, PyTorch's operators take beside a tensor."""
+    """The same array. If it is NumPy's, PyTorch's operators then accept it beside a tensor."""
     return array.view(_Operand) if isinstance(array, np.ndarray) else array
 
 
@@ -165,7 +165,7 @@ def _operations(torch: Any, sizes: Callable[[Any], list[Any]]) -> dict[str, Call
         steps = strides or [1] * len(start_indices)
         return x[tuple(map(slice, start_indices, sizes(limit_indices), steps))]
 
-    renamed = {
+    other_name = {
         "and": operator.and_,
         "or": operator.or_,
         "not": operator.invert,
@@ -178,7 +178,7 @@ def _operations(torch: Any, sizes: Callable[[Any], list[Any]]) -> dict[str, Call
         "stop_gradient": lambda x: x.detach(),
         "copy": lambda x: x,
     }
-    functions = {name: getattr(torch, name) for name in SAME_NAME} | renamed
+    functions = {name: getattr(torch, name) for name in SAME_NAME} | other_name
     return {name: plain(function) for name, function in functions.items()} | {
         "argmax": position(torch.argmax),
         "argmin": position(torch.argmin),

@@ -9,7 +9,7 @@ import numpy as np
 from tcrjax.core import source_codes
 from tcrjax.data import Table, listed, word_labels, word_lists
 from tcrjax.datasets import TEST, TRAIN, VAL, draw_split
-from tcrjax.models import TextBatches, WholeModel, is_chat
+from tcrjax.models import TextBatches, TextModel, is_chat
 from tcrjax.pretrained import token_limit
 from tcrjax.search import Progress
 
@@ -102,10 +102,10 @@ def split_rows(given: Texts, corpus: Corpus, name: str | None) -> tuple[np.ndarr
     return train, test
 
 
-def load_model(given: Texts, corpus: Corpus, progress: Progress) -> WholeModel:
+def load_model(given: Texts, corpus: Corpus, progress: Progress) -> TextModel:
     """The model, whose tokenizer the corpus then uses."""
     progress(f"loading {given.model}", 0, 1)
-    model = WholeModel(given.model)
+    model = TextModel(given.model)
     longest = token_limit(given.model, given.max_tokens, USUAL_TOKENS, model.most_tokens)
     if model.network.config.is_encoder_decoder != bool(given.target):
         raise ValueError(

@@ -105,13 +105,13 @@ def test_scrub_writes_a_model_that_transformers_loads(run, language_model):
 
 @pytest.mark.pytorch
 def test_a_model_that_cannot_be_saved_as_judged_replaces_nothing(run, language_model, monkeypatch):
-    from tcrjax.models import WholeModel
+    from tcrjax.models import TextModel
 
     sentences().to_json("rows.jsonl", orient="records", lines=True)
     line = f"scrub rows.jsonl --model {language_model} --text words --concept tags --no-layers"
     found = run(f"{line} --out out --json").json()
     assert "Loaded again with transformers" in Path("out/model/README.md").read_text()
-    before, save, fold = contents("out"), WholeModel.save, tcr.models.Scrubber.fold
+    before, save, fold = contents("out"), TextModel.save, tcr.models.Scrubber.fold
 
     def on_a_full_disk(*arguments):
         with files_up_to(10_000):
@@ -121,7 +121,7 @@ def test_a_model_that_cannot_be_saved_as_judged_replaces_nothing(run, language_m
         return fold(scrubber.only(found["sites"][:-1]), model)
 
     for kind, name, fault, message in [
-        (WholeModel, "save", on_a_full_disk, "out: File too large. Nothing was replaced."),
+        (TextModel, "save", on_a_full_disk, "out: File too large. Nothing was replaced."),
         (tcr.models.Scrubber, "fold", without_the_last, "it is not what was judged"),
     ]:
         with monkeypatch.context() as patch:

@@ -11,7 +11,7 @@ from tcrjax.core import Labels
 
 
 class _Pickler(pickle.Pickler):
-    """By default, a tensor's bytes would wait for the garbage collector, and labels never go."""
+    """Pickles tensors and labels so that their memory is freed as soon as they are dropped."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Labels):  # Equinox holds on to any module that skips `__init__`

@@ -1,7 +1,7 @@
 """Watch one forward pass of a PyTorch model, operation by operation.
 
-Every input and output of every module is a place where a hook could edit. Each gets a copy of its
-own here, so that what uses it can be told from what uses the same values by another way.
+A "place" is an input or output of a module, where a hook could edit. The tensor at each place is
+copied here, so that its users can be told from those that get the same values by another route.
 """
 
 import collections

@@ -25,7 +25,7 @@ def is_linear(module: Any) -> bool:
 
 
 class SiteFinder:
-    """`texts` names the inputs that hold tokens, if any do, and `counts` says how many."""
+    """Finds sites in a `Flow`. `texts` names any inputs of tokens, and `counts` their sizes."""
 
     def __init__(self, flow: Flow, texts: Collection[str], counts: Collection[int]) -> None:
         self.flow, self.marks, self.counts = flow, flow.marks, counts
@@ -108,29 +108,31 @@ class SiteFinder:
     def _guards(self, group: list[Product], earlier: Sequence[str]) -> list[str]:
         """Sites that between them guard these readers of one value, and leave the skip path."""
         shared = [own for own in group[0].places if all(own in other.places for other in group)]
-        if name := next(filter(self._is_free, shared), None):
+        if name := next(filter(self._can_edit, shared), None):
             return [name]
-        free = [next(filter(self._is_free, own.places), None) for own in group]
-        if None not in free:
+        editable = [next(filter(self._can_edit, own.places), None) for own in group]
+        if None not in editable:
             if shared and all(is_linear(self.flow.modules[own.path]) for own in group):
                 return [shared[0] + READERS]
-            return list(dict.fromkeys(filter(None, free)))
+            return list(dict.fromkeys(filter(None, editable)))
         # An expert may get its tokens scaled, from a site that guards them all.
-        product = group[free.index(None)]
+        product = group[editable.index(None)]
         routed = product.places and not any(map(self._has_tokens, product.places))
         guarded = (self.marks[own].node for own in earlier if own in self.marks)
         if routed and any(node & product.operand.carried for node in guarded):
             return []
-        raise ValueError(f"{product.path or 'The model'} {self._why_not(product)}. {NAME_SITES}")
+        raise ValueError(
+            f"{product.path or 'The model'} {self._why_unguarded(product)}. {NAME_SITES}"
+        )
 
     def _has_tokens(self, place: str) -> bool:
         return not self.counts or self.rows(place) in self.counts
 
-    def _is_free(self, place: str) -> bool:
+    def _can_edit(self, place: str) -> bool:
         off_path = not self.marks[place].node & self.skip_path
         return off_path and self.flow.runs[place] == 1 and self._has_tokens(place)
 
-    def _why_not(self, product: Product) -> str:
+    def _why_unguarded(self, product: Product) -> str:
         if not product.places:
             return "reads the residual stream in a form that no module takes as rows of tokens"
         if all(self.marks[own].node & self.skip_path for own in product.places):
@@ -187,7 +189,11 @@ class SiteFinder:
             )
         products = self.read_by.get(place, [])
         nearest = (
-            [own for own in product.places if self.flow.runs[own] == 1 and self._like(own, place)]
+            [
+                own
+                for own in product.places
+                if self.flow.runs[own] == 1 and self._same_rows(own, place)
+            ]
             for product in products
         )
         inputs = tuple(dict.fromkeys(own[-1] for own in nearest if own)) or (place,)
@@ -208,8 +214,7 @@ class SiteFinder:
         has_biases = all(bias is not None for bias in biases)
         return Site(name, places(name, readers)[0], obstacle, readers, inputs, has_biases)
 
-    def _like(self, place: str, other: str) -> bool:
-        """Whether it has all the same rows."""
+    def _same_rows(self, place: str, other: str) -> bool:
         first, second = self.marks[place], self.marks[other]
         return first.shape.numel() == second.shape.numel() and not first.picked
 

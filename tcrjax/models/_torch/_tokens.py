@@ -96,7 +96,7 @@ class TokenOrder:
         return batch._replace(inputs=few, mask=batch.mask[:2])
 
     def find_order(self, batch: Batch, shapes: Mapping[str, Sequence[int]], later: bool) -> None:
-        """Change one token, and see which rows follow: they are those of its sequence.
+        """Change one token. The rows that then change are those of its sequence.
 
         `shapes` are of the first batch, and `later` says whether this is another.
         """
@@ -170,7 +170,7 @@ class TokenOrder:
         return found
 
     def _sequences_first(self, name: str, labels: Any, grid: tuple[int, ...]) -> Any:
-        """Beside inputs that have their tokens first, labels may have either order."""
+        """Where the inputs have their tokens first, labels may come in either order."""
         if not for_tokens(labels):
             return labels
         if grid[0] != grid[1]:

@@ -67,7 +67,7 @@ class WatchedModel:
         return self.finder.last_state(0 if labelled else self.decoder.carried)
 
     def each(self, batches: Iterable[Batch], sites: Iterable[Site]) -> Iterator[Batch]:
-        """The batches as the model is to get them, for values at these sites."""
+        """The batches prepared for the model. The first ones show the token order at the sites."""
         where = [place for site in sites for place in (site.place, *site.inputs)]
         if self.finder.flow.streams.sums:  # by there, a change has spread along its sequence
             where.append(self.finder.last_state())

@@ -23,7 +23,7 @@ FOLD_TOLERANCE = 1e-2  # of what the edits change in the output
 TRIED_TOKENS = 256  # each of which may have a logit for every word
 
 
-class WholeModel:
+class TextModel:
     """`network` is of the class that it was saved as, in float32, on an accelerator if any."""
 
     def __init__(self, name: str) -> None:
@@ -65,7 +65,7 @@ class WholeModel:
             edited.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
             run = functools.partial(_token_rows, inputs=inputs)
-            library, loaded = "transformers", WholeModel(str(folder)).network
+            library, loaded = "transformers", TextModel(str(folder)).network
             usage = f"model = transformers.{type(loaded).__name__}.from_pretrained(folder)"
         found, stock = run(loaded), run(original := self.published())
         with scrubber.applied(self.network):
