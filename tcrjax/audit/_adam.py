@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.attackers import Labelled
 from tcrjax.core import safe_divide
 from tcrjax.editing import linear
 
@@ -25,9 +24,10 @@ def schedule_size(rows: int, width: int, outputs: int, procedure: Procedure) -> 
     return procedure.epochs * -(-rows // procedure.batch) * per_batch
 
 
-def adam_trainer(fitting: Labelled, procedure: Procedure, key: PRNGKeyArray) -> Trainer:
+def adam_trainer(
+    features: Array, targets: Array, weights: Array, procedure: Procedure, key: PRNGKeyArray
+) -> Trainer:
     """Shuffle the batches once, for every probe and every map of these rows to share."""
-    features, targets, weights = fitting
     (count, width), outputs = features.shape, targets.shape[1]
     size = min(procedure.batch, count)
     shuffle_key, start_key = jax.random.split(key)
@@ -59,6 +59,7 @@ def adam_trainer(fitting: Labelled, procedure: Procedure, key: PRNGKeyArray) -> 
         ridge = procedure.ridge.astype(jnp.float32)
         isotropic = procedure.penalty == "euclidean" and not procedure.transports("penalty")
 
+        # `descend` would pick each batch by a random key, which makes a sweep six times slower.
         def update(state: tuple[Any, Any], batch: Array) -> tuple[tuple[Any, Any], None]:
             probe, moments = state
             if summarised:

@@ -12,10 +12,9 @@ from tcrjax.core import Grid, Sample, as_setting, check_count, compiled, require
 from tcrjax.frames import takes_frames
 
 from ._float64 import in_float64
-from ._maps import as_exact, as_maps
-from ._metrics import EXACT_METRICS, METRICS, as_form
-from ._problem import Problem, as_labelled, check_rows, sample_problem, sourced_sample
-from ._procedure import Procedure, Stated, as_procedure
+from ._maps import as_exact, as_form, as_maps
+from ._problem import Problem, check_rows, sample_problem, sourced_sample
+from ._procedure import EXACT_METRICS, METRICS, Procedure, Stated, as_procedure
 from ._recurrence import Run, Scores, Trajectory
 
 SEQUENTIAL_STEPS = 200  # raw projectors may approach their limit without ever reaching it
@@ -203,7 +202,7 @@ def on_rows(
     sample: Sample, sources: Array, names: Any, procedure: Procedure, mapping: Array, key: Array
 ) -> tuple[Trajectory, Table]:
     """The procedure's run, and the counts in its own metric and in those of `names`."""
-    problem = sample_problem(as_labelled(sample), sources, procedure, key)
+    problem = sample_problem(sample, sources, procedure, key)
     return _across_metrics(problem, names, procedure, mapping)
 
 

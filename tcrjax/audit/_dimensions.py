@@ -1,34 +1,36 @@
 """The four things that "the dimension of a concept" can mean, and what a sample says of each."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.core import (
     Grid,
     Sample,
     Shown,
-    alias,
-    as_features,
     as_setting,
     check_count,
-    check_width,
+    gram_rows,
     is_traced,
-    renamed,
     require_key,
+    safe_sqrt,
+    shares,
+    standardise,
     status_of,
 )
 from tcrjax.frames import takes_frames
+from tcrjax.numerics import whitener
 
-from ._float64 import in_float64
-from ._problem import as_labelled, sourced_sample
-from ._procedure import one_of
-from ._rank_tests import canonical_pairs, largest_root_test, split_test
+from ._float64 import NEGLIGIBLE, in_float64
+from ._problem import hold_out, sourced_sample
 
 MOST_TESTED = 32  # the work grows with the fourth power of the ranks tested
+DRAWS_AT_ONCE = 37  # divides the default number of draws, so that no remainder is compiled
 
 
 class Dimensions(Shown):
@@ -57,11 +59,9 @@ class Dimensions(Shown):
     largest_possible_rank: Int[Array, ""]
     p_values: Float[Array, "ranks"]
     correlations: Float[Array, "pairs"]
-    level: Float[Array, ""]
+    significance: Float[Array, ""]
     status: Int[Array, ""]
-    test: str = eqx.field(static=True)
     few_rows: bool = eqx.field(static=True)
-    significance = alias("level")
 
     @property
     def guarding_rank(self) -> Int[Array, ""]:
@@ -105,14 +105,12 @@ class Dimensions(Shown):
         return [f"{name}: {text}" for name, text in self.statements.items()]
 
 
-@renamed(level="significance")
 @takes_frames
 def dimensions(
     features: Any,
     concept: Any,
     *,
     key: PRNGKeyArray | None = None,
-    test: str = "split",
     significance: Any = 0.05,
     generating: int | None = None,
     gaussian: bool = False,
@@ -122,64 +120,47 @@ def dimensions(
 ) -> Dimensions:
     """Bound the cross-covariance and guarding ranks, and say what no sample can bound.
 
+    Directions are found on half of the rows and tested on the other half.
+
     Args:
         features, concept, weights: as for `describe`.
         key: the source of randomness. Required.
-        test: "split" finds directions on half of the rows and tests them on the rest.
-            "largest-root" is more powerful, but holds only for independent rows whose classes
-            share one covariance.
         significance: the chance of overstating the rank.
         generating: the number of latents that the label uses, if you know it.
         gaussian: declares the features Gaussian, overall or in each class with one covariance.
-        groups: the source of each row. The split test keeps sources whole.
+        groups: the source of each row. No source is in both halves.
         draws: from the null distribution, for each p-value.
 
     >>> found = tcr.audit.dimensions(features, concept, key=jax.random.key(0))
     >>> int(found.cross_covariance_rank), int(found.largest_possible_rank)
     (1, 1)
     """
-    features = as_features(features)
-    check_width(features.shape[-1])
     sample, sources = sourced_sample(features, concept, weights, groups)
     significance = as_setting(significance, "significance", 0, 0.5, strict=True)
     draws = check_count(draws, "draws")
     if not is_traced(significance) and significance * (draws + 1) < 0.999:
         raise ValueError(f"{draws} `draws` can never reject at {significance:g}. Use more.")
     count = len(sources) if is_traced(sample.weights) else int((sample.weights != 0).sum())
-    needed = features.shape[-1] + sample.concepts.columns.shape[1] + 1
-    if one_of(test, "test", ("split", "largest-root")) == "largest-root":
-        if groups is not None or count <= needed:
-            raise ValueError(
-                f"This `test` needs over {needed} rows and no `groups`. Use `test='split'`."
-            )
-    elif not is_traced(sources) and sources.max() < 9:
-        raise ValueError("The split test needs at least 10 rows or sources. Pass more of them.")
+    few_rows = count <= 2 * (sample.features.shape[1] + sample.concepts.columns.shape[1] + 1)
+    if not is_traced(sources) and sources.max() < 9:
+        raise ValueError("The rank test needs at least 10 rows or sources. Pass more of them.")
     declared = None if generating is None else jnp.asarray(check_count(generating, "generating", 0))
     key = require_key(key, "dimensions")
-    grouped = groups is not None or features.ndim > 2
-    rank, *figures, status = _bound(sample, sources, grouped, test, significance, draws, key)
-    sufficient, few_rows = rank if gaussian else None, test == "split" and count <= 2 * needed
-    arrays: Any = declared, sufficient, rank, *figures, significance, status
-    return Dimensions(*arrays, test, few_rows)  # type: ignore[call-arg]
+    grouped = groups is not None or np.ndim(features) > 2
+    rank, *figures, status = _bound(sample, sources, grouped, significance, draws, key)
+    arrays: Any = declared, rank if gaussian else None, rank, *figures, significance, status
+    return Dimensions(*arrays, few_rows)  # type: ignore[call-arg]
 
 
 @in_float64
 def _bound(
-    sample: Sample,
-    sources: Array,
-    grouped: bool,
-    test: str,
-    significance: Array,
-    draws: int,
-    key: PRNGKeyArray,
+    sample: Sample, sources: Array, grouped: bool, significance: Array, draws: int, key: Array
 ) -> tuple[Array, ...]:
-    rows = as_labelled(sample)
-    pairs = canonical_pairs(rows)
-    tested = min(len(pairs.correlations), MOST_TESTED)
-    if test == "split":
-        p_value = split_test(rows, sources, grouped, tested, draws, key)
-    else:
-        p_value = largest_root_test(pairs, rows.weights.sum(), draws, key)
+    """Test the ranks from 0 up, until one is not rejected."""
+    rows = sample.clean().pooled()
+    correlations, _, possible = _canonical_pairs(rows)
+    tested = min(len(correlations), MOST_TESTED)
+    p_value = _split_test(rows, sources, grouped, tested, draws, key)
 
     def try_next(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rank, p_values, _ = state
@@ -187,7 +168,6 @@ def _bound(
         rejected = chance <= significance
         return rank + rejected, p_values.at[rank].set(chance), rejected
 
-    possible = pairs.ranks.min()
     rank, p_values, _ = jax.lax.while_loop(
         lambda state: state[2] & (state[0] < jnp.minimum(possible, tested)),
         try_next,
@@ -196,4 +176,52 @@ def _bound(
     status = status_of((rows, significance))
     poison = jnp.where(status == 0, 0, jnp.nan)
     rank, possible = jnp.where(status == 0, jnp.array([rank, possible]), -1)
-    return rank, possible, p_values + poison, pairs.correlations + poison, status
+    return rank, possible, p_values + poison, correlations + poison, status
+
+
+def _canonical_pairs(rows: Sample) -> tuple[Float[Array, "r"], list[Array], Int[Array, ""]]:
+    """The canonical correlations, their directions on both sides, and the lesser side's rank."""
+    sides = [gram_rows(side, rows.weights) for side in (rows.features, rows.concepts.columns)]
+    roots = [whitener(side.T @ side, NEGLIGIBLE) for side in sides]
+    cross = jnp.nan_to_num(roots[0].T @ (sides[0].T @ sides[1]) @ roots[1])
+    left, values, right = jnp.linalg.svd(cross, full_matrices=False)
+    rank = jnp.minimum(*(root.any(axis=0).sum() for root in roots))
+    return values, [roots[0] @ left, roots[1] @ right.T], rank
+
+
+def _split_test(
+    rows: Sample, sources: Int[Array, "n"], grouped: bool, tested: int, draws: int, key: Array
+) -> Callable[[Int[Array, ""]], Float[Array, ""]]:
+    """A function from k to the p-value of "the cross-covariance has rank at most k".
+
+    It finds k + 1 pairs on half of the sources, and asks if they have full rank on the other half.
+    By Weyl's inequality, the least singular value there is otherwise no more than the sampling
+    error, which a multiplier bootstrap measures. This tolerates unequal class covariances.
+    """
+    half_key, draw_key = jax.random.split(key)
+    fitting, held, held_sources = hold_out(rows, sources, 0.5, half_key)
+    sides, weights = (held.features, held.concepts.columns), held.weights
+    left, right = (
+        standardise(side @ directions[:, :tested], weights)[0]
+        for side, directions in zip(sides, _canonical_pairs(fitting)[1], strict=True)
+    )
+    cross = (left.T * shares(weights)[None]) @ right
+    # Without sources, a weight of 2 is two independent rows.
+    scale = (weights if grouped else safe_sqrt(weights)) / weights.sum()
+
+    def p_value(rank: Array) -> Array:
+        used = jnp.arange(tested) <= rank
+
+        def singular_values(matrix: Array) -> Array:
+            return jnp.linalg.svdvals(jnp.nan_to_num(matrix) * jnp.outer(used, used))
+
+        def error(key: PRNGKeyArray) -> Array:
+            multipliers = scale * jax.random.normal(key, sources.shape, jnp.float32)[held_sources]
+            return singular_values(
+                (left.T * multipliers[None]) @ right - multipliers.sum() * cross
+            )[0]
+
+        errors = jax.lax.map(error, jax.random.split(draw_key, draws), batch_size=DRAWS_AT_ONCE)
+        return (1.0 + (~(errors < singular_values(cross)[rank])).sum()) / (draws + 1)
+
+    return p_value

@@ -1,21 +1,24 @@
-"""The residual AUROC that estimation error alone leaves, in closed form.
+"""The AUROC that estimation error alone leaves: in closed form, and by simulation.
 
 A linear eraser that is fitted on a sample removes a slightly wrong direction, so some of a
-rank-one concept survives. The formulas take the features to be isotropic and fairly wide.
+rank-one concept survives. The closed form takes the features to be isotropic and fairly wide.
+The simulation draws Gaussian classes with the caller's covariance, of which an exact eraser would
+leave nothing.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.attackers import Z
-from tcrjax.core import Grid, Shown, as_setting, compiled
+from tcrjax.core import Grid, Shown, as_setting, compiled, hosted, seed_of
+from tcrjax.erasers import leace
 
-from ._attacker import PAPER_C
+from ._attacker import PAPER_C, Audit
+from ._problem import oas
 
 SIGN_VARIANCE = 2 / np.pi  # the share of sign(x)'s variance that a normal x explains
 
@@ -46,7 +49,7 @@ class Envelope(Shown):
 
 
 def expected_residual_auroc(
-    dim: Any, eraser_rows: Any, attacker_rows: Any, *, C: Any = PAPER_C, separation: Any = None
+    dim: Any, eraser_rows: Any, attacker_rows: Any, *, C: Any = PAPER_C
 ) -> Float[Array, "..."]:
     """The AUROC of a fresh attacker after a correct linear eraser was fitted on too few rows.
 
@@ -57,13 +60,11 @@ def expected_residual_auroc(
         dim: the width of the features.
         eraser_rows, attacker_rows: the rows that each is fitted on. Either may be infinite.
         C: the inverse penalty of the attacker, a logistic regression.
-        separation: in place of that label, two normal classes whose means are this many standard
-            deviations apart, and an attacker that uses their difference.
 
     >>> round(float(tcr.audit.expected_residual_auroc(1024, 2000, 2000)), 2)
     0.68
     """
-    return residual_envelope(dim, eraser_rows, attacker_rows, C=C, separation=separation).expected
+    return residual_envelope(dim, eraser_rows, attacker_rows, C=C).expected
 
 
 def residual_envelope(
@@ -73,7 +74,6 @@ def residual_envelope(
     evaluation_rows: Any = np.inf,
     *,
     C: Any = PAPER_C,
-    separation: Any = None,
 ) -> Envelope:
     """`expected_residual_auroc` with its spread from run to run, to judge a reported AUROC by.
 
@@ -83,39 +83,32 @@ def residual_envelope(
     """
     return _envelope(
         as_setting(dim, "dim", 1),
-        _as_rows(eraser_rows, "eraser_rows"),
-        _as_rows(attacker_rows, "attacker_rows"),
-        _as_rows(evaluation_rows, "evaluation_rows"),
+        _row_count(eraser_rows, "eraser_rows"),
+        _row_count(attacker_rows, "attacker_rows"),
+        _row_count(evaluation_rows, "evaluation_rows"),
         as_setting(C, "C", strict=True),
-        None if separation is None else as_setting(separation, "separation"),
     )
 
 
-def _as_rows(count: Any, name: str) -> Any:
+def _row_count(count: Any, name: str) -> Any:
     """A row count, with infinity as a number so large that it changes no digit."""
     minimum: Any = jnp.minimum if isinstance(count, jax.Array) else np.minimum
     return as_setting(minimum(count, 1e18), name, 2)
 
 
 @compiled
-def _envelope(
-    dim: Array, erasing: Array, attacking: Array, judging: Array, C: Array, separation: Array | None
-) -> Envelope:
-    def auroc(eraser_luck: Array, attacker_luck: Array) -> Array:
+def _envelope(dim: Array, erasing: Array, attacking: Array, judging: Array, C: Array) -> Envelope:
+    def auroc(eraser_z: Array, attacker_z: Array) -> Array:
         # The eraser's squared error is a chi-square, and the attacker's error along the signal
-        # is normal. Each luck is one of those, standardised.
-        error = dim - 1 + eraser_luck * jnp.sqrt(2 * (dim - 1))
-        if separation is not None:
-            gap = separation * jnp.sqrt(4 * error / (erasing * separation**2 + 4 * error + 1e-30))
-            learnt = gap + attacker_luck * jnp.sqrt(4 / attacking)
-            return ndtr(gap * learnt / jnp.sqrt(2 * (learnt**2 + 4 * dim / attacking)))
+        # is normal. The arguments are their z-scores.
+        error = dim - 1 + eraser_z * jnp.sqrt(2 * (dim - 1))
         surviving = error / (erasing * SIGN_VARIANCE + error)
         signal, ratio, ridge = SIGN_VARIANCE * surviving, dim / attacking, 4 / (C * attacking)
         excess = ridge + ratio - 1
         kappa = (excess + jnp.sqrt(excess**2 + 4 * ridge)) / 2
         noise = ratio * (1 - signal + signal * (kappa / (1 + kappa)) ** 2)
         noise = noise / (1 - ratio / (1 + kappa) ** 2)
-        learnt = jnp.sqrt(signal) + attacker_luck * jnp.sqrt(noise / dim)
+        learnt = jnp.sqrt(signal) + attacker_z * jnp.sqrt(noise / dim)
         correlation = jnp.sqrt(surviving) * learnt / jnp.sqrt(learnt**2 + noise)
         return 0.5 + 2 / jnp.pi * jnp.arcsin(correlation / jnp.sqrt(2))
 
@@ -126,3 +119,85 @@ def _envelope(
     pairs = expected / (2 - expected) + 2 * expected**2 / (1 + expected) - 2 * expected**2
     margin = Z * jnp.sqrt(fitting + 2 * pairs / judging)
     return Envelope(expected, jnp.maximum(expected - margin, 0), jnp.minimum(expected + margin, 1))
+
+
+class _Model(NamedTuple):
+    """`targets @ shifts + noise @ root`, with this intraclass `correlation` within a source."""
+
+    shifts: Float[np.ndarray, "m d"]
+    root: Float[np.ndarray, "d d"]
+    correlation: float
+
+    def draw(
+        self, targets: Float[np.ndarray, "n m"], sources: Int[np.ndarray, "n"], random: Any
+    ) -> Float[np.ndarray, "n d"]:
+        noise = random.standard_normal((len(sources), len(self.root)), np.float32)
+        if self.correlation:
+            common = random.standard_normal((sources.max() + 1, len(self.root)), np.float32)
+            noise = (1 - self.correlation) ** 0.5 * noise + self.correlation**0.5 * common[sources]
+        return (targets @ self.shifts).astype(np.float32) + noise @ self.root
+
+
+def _fit_model(audit: Audit) -> _Model:
+    features, targets = (
+        part - part.mean(axis=0, dtype=np.float64) for part in (audit.data.features, audit.targets)
+    )
+    sources, count = audit.sources, len(features)
+    precision = np.linalg.pinv(targets.T @ targets, rtol=1e-9, hermitian=True)
+    shifts = precision @ targets.T @ features
+    residuals = features - targets @ shifts
+    # A column that the labels determine keeps a little noise, so that its shift stays finite.
+    spread = np.maximum(residuals.std(axis=0), 1e-3 * features.std(axis=0))
+    live = np.ptp(features, axis=0) > 0
+    scale = np.divide(1, spread, out=np.zeros_like(spread), where=live)
+    shifts, residuals = shifts * scale, residuals * scale
+    covariance = residuals.T @ residuals / count
+    shrunk = np.array(hosted(oas)(covariance, count))  # type: ignore[arg-type]
+    shrunk += 1e-6 * np.eye(len(shrunk))
+
+    sums, sizes = _by_source(residuals, sources), np.bincount(sources)
+    pairs, energy = (sizes * (sizes - 1)).sum(), (residuals**2).sum()
+    correlation = ((sums**2).sum() / energy - 1) * count / pairs if pairs and energy else 0
+    correlation = float(np.clip(correlation, 0, 1))
+
+    # Sampling error lengthens the estimated shifts, so they are shortened by as much.
+    pooled = _by_source(targets, sources) @ precision
+    error = (1 - correlation) * np.diag(precision) + correlation * (pooled**2).sum(axis=0)
+    inverse = np.linalg.inv(shrunk)
+    length = (shifts @ inverse * shifts).sum(axis=1)
+    true_length = np.maximum(length - error * np.vdot(inverse, covariance), 0)
+    shifts *= np.sqrt(true_length / np.maximum(length, 1e-30))[:, None]
+    return _Model(shifts, (np.linalg.cholesky(shrunk).T * live).astype(np.float32), correlation)
+
+
+def _by_source(values: Float[np.ndarray, "n k"], sources: Int[np.ndarray, "n"]) -> np.ndarray:
+    sums = np.zeros((sources.max() + 1, values.shape[1]))
+    np.add.at(sums, sources, values)
+    return sums
+
+
+def simulated_envelope(audit: Audit, eraser_rows: int, draws: int, key: PRNGKeyArray) -> Envelope:
+    """Repeat the audit on `draws` simulated sets, with the real labels, sources and roles."""
+    model, random = _fit_model(audit), np.random.default_rng(seed_of(key, "fresh_attacker"))
+    fitting, source_count = audit.roles[0], audit.sources.max() + 1
+    sources = audit.sources[fitting]
+    if len(fitting) != eraser_rows:
+        # The eraser was fitted on other rows, for which copies of the sources here stand in.
+        pool = np.argsort(random.permutation(source_count)[audit.sources])
+        copy, places = np.divmod(np.arange(eraser_rows), len(pool))
+        fitting = pool[places]
+        sources = audit.sources[fitting] + copy * source_count
+    targets, no_resamples = audit.targets[fitting], jax.random.split(key, 0)
+
+    def repeat() -> float:
+        eraser = leace(
+            model.draw(targets, sources, random), targets, weights=audit.weights[fitting]
+        )
+        edited = audit.record_status(eraser)(model.draw(audit.targets, audit.sources, random))
+        return audit.attack(np.asarray(edited), no_resamples)[0]
+
+    aurocs = np.array([repeat() for _ in range(draws)])
+    # A prediction interval, with the first correction from the normal quantile to Student's.
+    quantile = Z + (Z**3 + Z) / (4 * (draws - 1))
+    margin = quantile * aurocs.std(ddof=1) * np.sqrt(1 + 1 / draws)
+    return Envelope(*jnp.asarray(np.clip(aurocs.mean() + np.array([0, -margin, margin]), 0, 1)))

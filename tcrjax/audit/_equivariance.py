@@ -14,13 +14,12 @@ from tcrjax.concepts import describe
 from tcrjax.core import (
     Grid,
     Shown,
-    alias,
     as_setting,
     check_count,
     fields,
-    renamed,
     require_key,
-    row_identities,
+    seed_of,
+    warn,
     worst,
 )
 from tcrjax.frames import takes_frames
@@ -29,7 +28,6 @@ from ._attacker import PAPER_C, Audit, interval
 from ._float64 import NEGLIGIBLE
 from ._maps import WORST_CONDITION, random_map
 from ._procedure import Procedure, as_procedure
-from ._roles import Rows, as_rows, assign_roles, shared_between
 from ._stages import Stages, method_stages, procedure_stages
 
 WIDEST_UNITS = 1e3  # mixing columns whose spreads differ by more would drown the small ones
@@ -64,16 +62,15 @@ class Equivariance(Shown):
     conditions: Float[Array, "conditions"]
     discrepancies: Float[Array, "conditions maps"]
     tolerance: Float[Array, ""]
-    ranks: Int[Array, "depths"]
+    depths: Int[Array, "depths"]
     baseline_auroc: Float[Array, "depths"]
     auroc: Float[Array, "conditions depths"]
     auroc_interval: Float[Array, "conditions depths 2"]
     score_change: Float[Array, ""]
-    standardised: bool = eqx.field(static=True)
+    standardized: bool = eqx.field(static=True)
     departures: tuple[str, ...] = eqx.field(static=True)
     warnings: tuple[str, ...] = eqx.field(static=True)
     status: Any = 0
-    depths, standardized = alias("ranks"), alias("standardised")
 
     @property
     def discrepancy(self) -> Float[Array, ""]:
@@ -98,7 +95,6 @@ class Equivariance(Shown):
         return [coordinates_verdict(summary, "the eraser"), changes_table(summary)]
 
 
-@renamed(ranks="depths")
 @takes_frames
 def equivariance(
     eraser: Callable[..., Any] | Procedure | str,
@@ -143,15 +139,13 @@ def equivariance(
     if len(numbers) < 2:
         raise ValueError("`conditions` needs a number above 1: rotations alone are the control.")
     tolerance = as_setting(tolerance, "tolerance")
-    rows = as_rows(features, concept, task, groups, weights, "equivariance")
-    parts = assign_roles(rows, roles, role_key)
-    audit = Audit(rows, parts, as_setting(C, "C", strict=True), True, [])
-    members = [row_identities(rows.features[own]) for own in parts]
-    *_, cautions = shared_between(rows, parts, members)
+    audit = Audit(features, concept, task, groups, weights, C)
+    audit.assign(roles, seed_of(role_key, "equivariance"))
+    *_, cautions = audit.overlap(audit.data.features[:0])
     for caution in cautions:
-        warnings.warn(caution, stacklevel=3)  # the caller of `renamed`'s wrapper
+        warn(caution)
 
-    intact, standardized = _well_scaled(rows)
+    intact, standardized = _well_scaled(audit.data.features.astype(np.float64))
     departures: tuple[str, ...] = ()
     if isinstance(eraser, Procedure | str):
         procedure = as_procedure(eraser, intact.shape[1])
@@ -164,7 +158,7 @@ def equivariance(
     def attacked(versions: list[Table]) -> Float[np.ndarray, "depths 1+resamples"]:
         return np.stack([audit.attack(version, keys) for version in versions])
 
-    comparison = _Comparison(stages, intact, parts.eraser)
+    comparison = _Comparison(stages, intact, audit.roles[0])
     untouched, scores = attacked([intact]), _scores(intact, audit)
     baseline = np.vstack([untouched, attacked(comparison.originals)])
     discrepancies, aurocs, score_change = np.zeros((len(numbers), maps)), [], 0.0
@@ -184,12 +178,12 @@ def equivariance(
         conditions=jnp.asarray(numbers),
         discrepancies=jnp.asarray(discrepancies),
         tolerance=jnp.asarray(tolerance),
-        ranks=jnp.array([0, *comparison.depths]),
+        depths=jnp.array([0, *comparison.depths]),
         baseline_auroc=jnp.asarray(baseline[:, 0]),
         auroc=jnp.asarray(auroc[..., 0]),
         auroc_interval=jnp.asarray(interval((auroc - baseline)[..., 1:])),
         score_change=jnp.asarray(score_change),
-        standardised=standardized,
+        standardized=standardized,
         departures=departures,
         warnings=cautions,
         status=worst(audit.statuses),
@@ -259,19 +253,17 @@ class _Comparison:
         return np.where(erased, 0, output)
 
 
-def _well_scaled(rows: Rows) -> tuple[Table, bool]:
-    """The features in float64, such that a map can mix the columns without losing any."""
-    features, used = rows.features.astype(np.float64), rows.weights != 0
-    mean, spread = features[used].mean(axis=0), features[used].std(axis=0)
-    live = np.ptp(features[used], axis=0) > 0
+def _well_scaled(features: Table) -> tuple[Table, bool]:
+    """Features whose columns a map can mix without losing any, and if they were standardised."""
+    mean, spread, live = features.mean(axis=0), features.std(axis=0), np.ptp(features, axis=0) > 0
     if not live.any():
         raise ValueError("`features` is constant, so there is no edit to compare. Check the rows.")
     unit = np.where(live, spread, 1)
     standard = (features - mean) / unit * live
     # Columns that depend on others do so only to float32 rounding, which float64 would resolve.
-    values, vectors = np.linalg.eigh(standard[used].T @ standard[used] / used.sum())
+    values, vectors = np.linalg.eigh(standard.T @ standard / len(standard))
     null = vectors[:, values < NEGLIGIBLE]
-    if len(null) < used.sum():
+    if len(null) < len(standard):
         standard = (standard - standard @ null @ null.T) * live
     if spread[live].max() > WIDEST_UNITS * spread[live].min():
         return standard, True
@@ -281,15 +273,15 @@ def _well_scaled(rows: Rows) -> tuple[Table, bool]:
 def _scores(features: Table, audit: Audit) -> Float[np.ndarray, "k"]:
     # A warning about few rows concerns the scores' size, and only their change is used.
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore", category=UserWarning):
-        concept, weights = map(audit.rows.given.get, ("concept", "weights"))
-        return np.asarray(audit.note(describe(features, concept, weights=weights)).scores)
+        described = describe(features, audit.data.concepts, weights=audit.data.weights)
+        return np.asarray(audit.record_status(described).scores)
 
 
 def equivariance_summary(result: Equivariance) -> dict[str, Any]:
     verdicts = fields(result, "equivariant", "discrepancy", "control_passes", "auroc_change")
-    edits = fields(result, "conditions", "discrepancies", "tolerance", "ranks")
+    edits = fields(result, "conditions", "discrepancies", "tolerance", "depths")
     attacks = fields(result, "baseline_auroc", "auroc", "auroc_interval")
-    return verdicts | edits | attacks | fields(result, "score_change", "standardised", "departures")
+    return verdicts | edits | attacks | fields(result, "score_change", "standardized", "departures")
 
 
 def changes_table(result: dict[str, Any]) -> Grid:
@@ -302,21 +294,23 @@ def changes_table(result: dict[str, Any]) -> Grid:
         ]
         return [f"{condition:g}", f"{worst:.1e}", *shown[1:]]
 
-    ranks = ["AUROC change" + f", rank {rank}" * (rank >= 0) for rank in result["ranks"][1:]]
+    titles = [f"AUROC change, rank {n}" if n >= 0 else "AUROC change" for n in result["depths"][1:]]
     rows = [cells(*item) for item in enumerate(result["conditions"])]
-    return Grid(["Condition number", "Discrepancy", *ranks], rows)
+    return Grid(["Condition number", "Discrepancy", *titles], rows)
 
 
 def coordinates_verdict(result: dict[str, Any], eraser: str) -> str:
     if result["equivariant"]:
         return (
-            f"Independent of coordinates: {eraser} made the same edit however the features were "
-            "remixed, so it is equivariant."
+            f"Independent of coordinates: {eraser} made the same edit after every invertible map "
+            "of the features that was tried, so it is equivariant."
         )
     size = "" if result["discrepancy"] is None else f" by up to {result['discrepancy']:.0%}"
-    control = "Rotations left it alone" if result["control_passes"] else "Even rotations changed it"
+    rotations = "Rotations did not change it"
+    if not result["control_passes"]:
+        rotations = "Even rotations changed it"
     return (
-        f"Depends on coordinates: remixing the features, which loses nothing, changed the edit of "
-        f"{eraser}{size}, so it is not equivariant. {control}. What it removes is partly a fact "
-        "about how the features are written down."
+        f"Depends on coordinates: an invertible map of the features changed the edit of "
+        f"{eraser}{size}, so it is not equivariant. {rotations}. What it removes depends in part "
+        "on the basis in which the features are given."
     )

@@ -154,7 +154,7 @@ def examine(
                 f"Each map trains {name} again, so the test ended at the first that changed the "
                 f"edit. With over {USUAL_MAPS} maps, every condition number is tried."
             )
-        progress("counting directions, and attacking with the scorecard's panel", 3, 4)
+        progress("counting directions, and running the scorecard's attackers", 3, 4)
         card = panel.result()
     cautions = [text for text in attack.warnings if "fitted_on" not in text]
     cautions += card.warnings
@@ -179,15 +179,14 @@ def _is_trained(eraser: Eraser) -> bool:
     return eraser.history is not None and eraser.probe_scores is None
 
 
-def _roles(data: Dataset, split: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+def _roles(data: Dataset, split: np.ndarray, seed: int) -> np.ndarray:
     """Validation rows attack and test rows judge. Without the former, the latter are halved."""
-    seen, attacker, evaluation = (np.flatnonzero(split == part) for part in (TRAIN, VAL, TEST))
-    if len(evaluation) < (1 if len(attacker) else FEWEST_FRESH_ROWS):
+    roles, unseen = split.copy(), split == TEST
+    if unseen.sum() < (1 if VAL in split else FEWEST_FRESH_ROWS):
         raise ValueError(
-            f"{data.names.origin} has {len(evaluation)} rows that the eraser never saw. Audit it "
+            f"{data.names.origin} has {unseen.sum()} rows that the eraser never saw. Audit it "
             f"on at least {FEWEST_FRESH_ROWS} such rows."
         )
-    if not len(attacker):
-        half = data.take(evaluation).with_notes(task=None).draw(seed, (0.5, 0.5))
-        attacker, evaluation = evaluation[half == 0], evaluation[half == 1]
-    return {"eraser": seen, "attacker": attacker, "evaluation": evaluation}
+    if VAL not in split:
+        roles[unseen] = VAL + data.take(unseen).with_notes(task=None).draw(seed, (0.5, 0.5))
+    return roles

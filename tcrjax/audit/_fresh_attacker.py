@@ -1,7 +1,6 @@
 """Attack an erasure with rows that the eraser never saw, and judge it on yet others."""
 
 import numbers
-import warnings
 from typing import Any
 
 import equinox as eqx
@@ -14,20 +13,18 @@ from tcrjax.core import (
     Grid,
     Shown,
     as_features,
-    as_setting,
     check_count,
     fields,
-    renamed,
     require_key,
     row_identities,
+    seed_of,
+    warn,
     worst,
 )
 from tcrjax.frames import takes_frames
 
 from ._attacker import PAPER_C, Audit, interval
-from ._envelope import Envelope
-from ._null import simulated_envelope
-from ._roles import as_rows, assign_roles, shared_between
+from ._envelope import Envelope, simulated_envelope
 from ._stages import apply, fit, is_method
 
 FEWEST_DRAWS = 10
@@ -74,7 +71,6 @@ class Attack(Shown):
         return [*lines, "Whether the concept is gone is for `tcr.scorecard` to say."]
 
 
-@renamed(standardise="standardize")
 @takes_frames
 def fresh_attacker(
     eraser: Any,
@@ -103,8 +99,8 @@ def fresh_attacker(
             passed the `task`, `weights` and `key` that it takes. Or an edit that is already fitted.
         key: the source of randomness. Required.
         groups: the source of each row, such as its video or author.
-        roles: "eraser", "attacker" or "evaluation" for each row (or train, val and test), or a
-            mapping from those three to row indices. By default 40%, 30% and 30% are drawn.
+        roles: "eraser", "attacker" or "evaluation" for each row (or train, val and test). By
+            default 40%, 30% and 30% are drawn.
         fitted_on: for a fitted edit, the features that it was fitted on, or just their number.
             Drawn roles keep those rows and their sources from the attacker and the evaluation.
         C: the inverse penalty of the attacker, a logistic regression.
@@ -122,44 +118,40 @@ def fresh_attacker(
     role_key, fit_key, resample_key, null_key = jax.random.split(key, 4)
     keys = jax.random.split(resample_key, check_count(resamples, "resamples"))
     draws = draws and check_count(draws, "draws", FEWEST_DRAWS)
-    rows = as_rows(features, concept, task, groups, weights, "fresh_attacker")
+    audit = Audit(features, concept, task, groups, weights, C, bool(standardize))
+    rows = audit.data.features
     refit = is_method(eraser)
     if refit and fitted_on is not None:
         raise ValueError("`fitted_on` describes a fitted edit, but `eraser` is a method. Drop it.")
     counted = isinstance(fitted_on, numbers.Integral)
-    earlier = rows.features[:0] if counted or fitted_on is None else _like(fitted_on, rows.features)
-    identities, earlier_identities = map(row_identities, (rows.features, earlier))
-    seen = None if refit else np.isin(identities, earlier_identities) & (rows.weights != 0)
-    parts = assign_roles(rows, roles, role_key, seen)
-    audit = Audit(rows, parts, as_setting(C, "C", strict=True), bool(standardize), [])
+    earlier = rows[:0] if counted or fitted_on is None else _like(fitted_on, rows)
+    seen = None if refit else np.isin(row_identities(rows), row_identities(earlier))
+    audit.assign(roles, seed_of(role_key, "fresh_attacker"), seen)
 
-    given = jnp.asarray(rows.features) if isinstance(features, jax.Array) else rows.features
+    fitting, given = audit.roles[0], jnp.asarray(rows) if isinstance(features, jax.Array) else rows
     if refit:
-        eraser = fit(eraser, given[parts.eraser], key=fit_key, **rows.labels_of(parts.eraser))
+        eraser = fit(eraser, given[fitting], key=fit_key, **audit.eraser_labels())
     eraser_rows = (
-        check_count(fitted_on, "fitted_on", 2) if counted else len(earlier) or len(parts.eraser)
+        check_count(fitted_on, "fitted_on", 2) if counted else len(earlier) or len(fitting)
     )
-
-    members = [np.append(identities[parts.eraser], earlier_identities)]
-    members += [identities[own] for own in parts[1:]]
-    claimed = parts.eraser if seen is None else np.union1d(parts.eraser, np.flatnonzero(seen))
-    *shared, cautions = shared_between(rows, parts._replace(eraser=claimed), members)
+    *shared, cautions = audit.overlap(earlier)
     if not eraser_rows:
         cautions += (
             "The rows that fitted the eraser are unknown, so they may be among these, and there is "
             "no envelope. Pass them as `fitted_on`.",
         )
     for caution in cautions:
-        warnings.warn(caution, stacklevel=3)  # the caller of `renamed`'s wrapper
+        warn(caution)
 
     figures = []
-    for version in (apply(audit.note(eraser), given), rows.features.astype(np.float64)):
+    for version in (apply(audit.record_status(eraser), given), rows.astype(np.float64)):
         aurocs = audit.attack(version, keys)
         figures += [aurocs[0], interval(aurocs[1:])]
     envelope = None
     if eraser_rows and draws:
         envelope = simulated_envelope(audit, eraser_rows, draws, null_key)
-    arrays = jax.tree.map(jnp.asarray, (*figures, envelope, tuple(parts), *shared))
+    places = tuple(audit.data.places[own] for own in audit.roles)
+    arrays = jax.tree.map(jnp.asarray, (*figures, envelope, places, *shared))
     return Attack(*arrays, cautions, worst(audit.statuses))  # type: ignore[call-arg]
 
 

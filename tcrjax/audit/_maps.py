@@ -1,4 +1,4 @@
-"""Invertible maps of the features: changes of coordinates that lose no information."""
+"""Invertible maps of the features, and the matrices that are transported through them."""
 
 from typing import Any
 
@@ -94,3 +94,24 @@ def as_maps(values: Any, width: int, name: str, batch: int = 0) -> Any:
                 f"{WORST_CONDITION:g}, so it loses information. Pass an invertible map."
             )
     return maps
+
+
+def as_form(values: Any, name: str, *, definite: bool = True) -> Any:
+    """A symmetric matrix that is positive definite, or at least semi-definite."""
+    matrix = as_exact(values, name)
+    if matrix.ndim != 2 or len(set(matrix.shape)) != 1 or not matrix.size:
+        raise ValueError(f"`{name}` must be a square matrix, but has shape {matrix.shape}.")
+    if is_traced(matrix):
+        return matrix
+    # Judged as a correlation matrix, so that the columns' units do not matter.
+    spread = np.sqrt(np.abs(np.diag(matrix)).astype(np.float64))
+    spread[spread == 0] = 1
+    unitless, slack = matrix / np.outer(spread, spread), 1e-5 * len(matrix)
+    if np.abs(unitless - unitless.T).max() > slack:
+        raise ValueError(f"`{name}` must be symmetric. Pass `(matrix + matrix.T) / 2`.")
+    if np.linalg.eigvalsh(unitless)[0] <= (0 if definite else -slack):
+        raise ValueError(
+            f"`{name}` must be positive {'definite' if definite else 'semi-definite'}, but has an "
+            "eigenvalue that is too low. Add a multiple of the identity."
+        )
+    return matrix

@@ -1,5 +1,6 @@
 """An erasure problem, given as population moments or as rows, in any coordinates."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.attackers import Labelled
 from tcrjax.core import (
     Sample,
     as_features,
@@ -22,13 +22,12 @@ from tcrjax.core import (
     shares,
     source_codes,
 )
-from tcrjax.numerics import fit_logistic, whitener
+from tcrjax.numerics import fit_logistic, shrinkage_share, shrunk, whitener
 
 from ._adam import Trainer, adam_trainer
 from ._attacker import auroc
 from ._float64 import NEGLIGIBLE
 from ._maps import transport
-from ._metrics import ledoit_wolf, oas
 from ._procedure import Procedure
 from ._recurrence import Frame, Scores, Trajectory, erase_repeatedly, solve_ridge
 
@@ -36,12 +35,12 @@ FEWEST_HELD_OUT = 2
 
 
 class Problem(NamedTuple):
-    """`judge` scores coefficients and an intercept. `rows` are centred; a population has none."""
+    """`judge` scores coefficients and an intercept. A population has no `rows`."""
 
     covariance: Float[Array, "d d"]
     cross: Float[Array, "d q"]
     judge: Callable[[Float[Array, "d q"], Float[Array, "q"]], Scores]
-    rows: Labelled | None = None
+    rows: Sample | None = None
     adam: Trainer | None = None
 
     def form(self, part: str, name: str, procedure: Procedure, mapping: Array) -> Array:
@@ -87,15 +86,30 @@ class Problem(NamedTuple):
         return erase_repeatedly(frame, probe, procedure)
 
 
+def ledoit_wolf(
+    covariance: Float[Array, "d d"], centred: Float[Array, "n d"], weights: Float[Array, "n"]
+) -> Float[Array, "d d"]:
+    """Ledoit and Wolf's shrinkage towards a multiple of the identity, as in scikit-learn."""
+    fourth = shares(weights) @ (centred**2).sum(axis=1) ** 2
+    error = (fourth - (covariance**2).sum()) / weights.sum()
+    return shrunk(covariance, shrinkage_share(covariance, error))
+
+
+def oas(covariance: Float[Array, "d d"], count: Float[Array, ""]) -> Float[Array, "d d"]:
+    """Oracle approximating shrinkage, as in scikit-learn."""
+    error = ((covariance**2).sum() + covariance.trace() ** 2) / (count + 1)
+    return shrunk(covariance, shrinkage_share(covariance, error))
+
+
 def _logistic(
-    rows: Labelled, inputs: Array, frame: Frame, ridge: Array
+    rows: Sample, inputs: Array, frame: Frame, ridge: Array
 ) -> tuple[Array, Array, Array]:
     # In these coordinates the penalty is a multiple of the identity, and the features of order 1.
     root = whitener(frame.penalty, NEGLIGIBLE)
     variance = jnp.diag(transport(frame.covariance, root)).mean()
     variance = jnp.where(variance == 0, 1, variance)
     root = root / jnp.sqrt(variance)
-    labels = (rows.columns > 0).astype(root.dtype)
+    labels = rows.concepts.columns
     C = variance / (ridge * rows.weights.sum())
     fitted, converged = fit_logistic(rows.features @ (inputs @ root), labels, rows.weights, C)
     return root @ fitted[:, :-1].T, fitted[:, -1], converged
@@ -136,50 +150,54 @@ def describe_rows(count: int, procedure: Procedure) -> str:
     return f"{count} rows, of which {count - held} fit the probes"
 
 
-def sample_problem(
-    rows: Labelled, sources: Int[Array, "n"], procedure: Procedure, key: PRNGKeyArray
-) -> Problem:
-    """Hold out whole sources at random, and take the moments of the other rows."""
-    split_key, adam_key = jax.random.split(key)
-    fitting = held = rows
-    if procedure.holdout:
-        order = jnp.argsort(jax.random.bits(split_key, sources.shape)[sources])
-        first, rest = jnp.split(order, [round(len(order) * procedure.holdout)])
-        held, fitting = rows.take(first), rows.take(rest)
-        # The source that straddles the cut stays on the held-out side alone.
-        straddles = sources[rest] == sources[first[-1]]
-        fitting = fitting._replace(weights=jnp.where(straddles, 0, fitting.weights))
+def hold_out(
+    rows: Sample, sources: Int[Array, "n"], share: float, key: PRNGKeyArray
+) -> tuple[Sample, Sample, Int[Array, "held"]]:
+    """The rows that are left, a random `share` of whole sources, and the sources of those."""
+    order = jnp.argsort(jax.random.bits(key, sources.shape)[sources])
+    parts = jnp.split(order, [round(len(order) * share)])
+    held, rest = (jax.tree.map(lambda leaf, own=own: leaf[own], rows) for own in parts)
+    # The source that straddles the cut stays on the held-out side alone.
+    weights = jnp.where(sources[parts[1]] == sources[parts[0][-1]], 0, rest.weights)
+    return dataclasses.replace(rest, weights=weights), held, sources[parts[0]]
 
-    (features, mean), (targets, prior) = (centre(leaf, fitting.weights) for leaf in fitting[:2])
-    weighted = features.T * shares(fitting.weights)[None]
-    held = held._replace(features=held.features - mean[None])
-    fitting = Labelled(features, targets, fitting.weights)
-    adam = adam_trainer(fitting, procedure, adam_key) if procedure.probe == "adam" else None
+
+def sample_problem(
+    sample: Sample, sources: Int[Array, "n"], procedure: Procedure, key: PRNGKeyArray
+) -> Problem:
+    """The problem on the rows that are not held out, with their features centred."""
+    split_key, adam_key = jax.random.split(key)
+    fitting = held = sample.clean().pooled()
+    if procedure.holdout:
+        fitting, held, _ = hold_out(fitting, sources, procedure.holdout, split_key)
+    weights = fitting.weights
+    features, mean = centre(fitting.features, weights)
+    targets, prior = centre(fitting.concepts.columns, weights)
+    weighted = features.T * shares(weights)[None]
+    adam = None
+    if procedure.probe == "adam":
+        adam = adam_trainer(features, targets, weights, procedure, adam_key)
+    held, fitting = held.with_features(held.features - mean[None]), fitting.with_features(features)
     judge = functools.partial(_judge, held, prior, procedure)
     return Problem(weighted @ features, weighted @ targets, judge, fitting, adam)
 
 
-def as_labelled(sample: Sample) -> Labelled:
-    sample = sample.clean().pooled()
-    return Labelled(sample.features, sample.concepts.columns, sample.weights)
-
-
 def _judge(
-    held: Labelled, prior: Float[Array, "q"], procedure: Procedure, slopes: Array, intercept: Array
+    held: Sample, prior: Float[Array, "q"], procedure: Procedure, slopes: Array, intercept: Array
 ) -> Scores:
     guesses = held.features @ slopes + intercept[None]
     if procedure.probe != "logistic":
         guesses = guesses + prior[None]
     else:
         guesses = jax.nn.sigmoid(guesses) if len(prior) == 1 else jax.nn.softmax(guesses)
-    share = shares(held.weights)
-    variance = share @ centre(held.columns, held.weights)[0] ** 2
-    explained = safe_divide(variance - share @ (guesses - held.columns) ** 2, variance)
+    targets, share = held.concepts.columns, shares(held.weights)
+    variance = share @ centre(targets, held.weights)[0] ** 2
+    explained = safe_divide(variance - share @ (guesses - targets) ** 2, variance)
     scores = Scores(explained.sum() / jnp.maximum((variance != 0).sum(), 1))
     if procedure.stop == "auroc":
-        scores = scores._replace(auroc=auroc(guesses, held.columns, held.weights))
+        scores = scores._replace(auroc=auroc(guesses, targets, held.weights))
     if procedure.max_angle is not None:
-        gap = jnp.arctan2(*guesses.T) - jnp.arctan2(*held.columns.T)
+        gap = jnp.arctan2(*guesses.T) - jnp.arctan2(*targets.T)
         wrapped = jnp.abs((gap + jnp.pi) % (2 * jnp.pi) - jnp.pi)
         scores = scores._replace(angle_error=jnp.degrees(share @ wrapped))
     return scores

@@ -9,8 +9,10 @@ from jaxtyping import Array, Float
 
 from tcrjax.core import Shown, as_scalar, check_count
 
-from ._metrics import EXACT_METRICS, METRICS, as_form
+from ._maps import as_form
 
+EXACT_METRICS = ("euclidean", "covariance")
+METRICS = (*EXACT_METRICS, "ledoit-wolf", "oas")
 MOST_STEPS = 10_000
 THRESHOLDS = {"r2": 0.1, "auroc": 0.6, "cross-covariance": 0.0}
 ORIENTATIONS = {

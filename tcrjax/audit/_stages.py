@@ -1,4 +1,4 @@
-"""Call an eraser that may be anyone's function: once, or at each depth and in any coordinates."""
+"""Fit and apply an eraser that may be anyone's function: once, or at several depths."""
 
 import dataclasses
 import inspect
@@ -94,13 +94,12 @@ def method_stages(
     if depths is not None and not option:
         raise ValueError("`depths` needs an `eraser` that takes `rounds` or `rank`. Leave it out.")
     wanted: list[Any] = [None] if depths is None else _as_depths(depths)
-    fitting = audit.roles.eraser
-    labels = audit.rows.labels_of(fitting)
+    fitting, labels = audit.roles[0], audit.eraser_labels()
 
     def edits(features: Any) -> list[tuple[int | None, Edit]]:
         def fitted(depth: int | None) -> Edit:
             setting = {} if depth is None else {option: depth}
-            return audit.note(fit(method, features[fitting], key=key, **labels, **setting))
+            return audit.record_status(fit(method, features[fitting], key=key, **labels, **setting))
 
         whole = fitted(wanted[-1])
         if (
@@ -125,19 +124,19 @@ def procedure_stages(
     procedure: Procedure, audit: Audit, depths: Sequence[int] | None, key: PRNGKeyArray
 ) -> Stages:
     """Each depth is that many steps, whatever the stopping rule would say."""
-    rows, fitting = audit.rows, audit.roles.eraser
-    usual = [depth for depth in USUAL_DEPTHS[:-1] if depth < rows.features.shape[1]] or [1]
+    fitting, width = audit.roles[0], audit.data.features.shape[1]
+    usual = [depth for depth in USUAL_DEPTHS[:-1] if depth < width] or [1]
     wanted = _as_depths(usual if depths is None else depths)
     unscored: Any = {"stop": "cross-covariance", "threshold": None, "max_angle": None, "holdout": 0}
     fixed = dataclasses.replace(procedure, max_steps=wanted[-1], **unscored)
-    labels, sources = rows.labels_of(fitting), np.arange(len(fitting))
+    labels, sources = audit.eraser_labels(), np.arange(len(fitting))
 
     def stages(intact: np.ndarray, mapping: np.ndarray) -> Outputs:
         centred = (intact - intact[fitting].mean(axis=0)) @ mapping
         with jax.enable_x64(True):
             sample = as_sample(intact[fitting], labels["concept"], labels.get("weights"), "concept")
             check_rows(sample, sources, fixed)
-            run = audit.note(on_rows(sample, sources, (), fixed, mapping, key)[0])
+            run = audit.record_status(on_rows(sample, sources, (), fixed, mapping, key)[0])
             edits = [np.asarray(compose(run.reads, run.writes, np.array(n))) for n in wanted]
         return [(depth, centred @ edit) for depth, edit in zip(wanted, edits, strict=True)]
 

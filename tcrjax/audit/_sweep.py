@@ -8,14 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tcrjax.attackers import Labelled
-from tcrjax.core import Grid, Sample, as_setting, check_count, percent, plain, source_codes, sweep
+from tcrjax.core import (
+    Grid,
+    Sample,
+    as_sample,
+    as_setting,
+    check_count,
+    percent,
+    plain,
+    source_codes,
+    sweep,
+)
 from tcrjax.frames import takes_frames
 
 from ._adam import schedule_size
 from ._float64 import in_float64
 from ._maps import WORST_CONDITION, as_exact, as_maps, draw_map, shear
-from ._problem import as_labelled, check_rows, describe_rows, sample_problem, sourced_sample
+from ._problem import check_rows, describe_rows, sample_problem, sourced_sample
 from ._procedure import Procedure, Stated, as_procedure, one_of
 
 AXES = {"shear": "Shear", "random": "Condition number", "matrices": "Matrix"}
@@ -177,22 +186,18 @@ def _chunk_shape(
     return together, max(keys, 1)
 
 
-def _paper_rows(count: int, key: PRNGKeyArray) -> Labelled:
+def _paper_rows(count: int, key: PRNGKeyArray) -> Sample:
     angle_key, noise_key = jax.random.split(key)
     angle = jax.random.uniform(angle_key, (count,), minval=-jnp.pi, maxval=jnp.pi)
     signal = jnp.column_stack([jnp.sin(angle), jnp.cos(angle)])
     nuisance = NUISANCE_VARIANCE**0.5 * jax.random.normal(noise_key, (count, 2))
-    return Labelled(jnp.hstack([signal, nuisance]), signal, jnp.ones(count))
+    return as_sample(jnp.hstack([signal, nuisance]), signal)
 
 
 @in_float64
 def _run_seed(plan: _Plan, key: PRNGKeyArray) -> tuple[Array, ...]:
     rows_key, map_key = jax.random.split(jax.random.fold_in(key, 0))
-    rows = (
-        _paper_rows(len(plan.sources), rows_key)
-        if plan.sample is None
-        else as_labelled(plan.sample)
-    )
+    rows = plan.sample or _paper_rows(len(plan.sources), rows_key)
     procedure, width = plan.procedure, rows.features.shape[1]
     problem = sample_problem(rows, jnp.asarray(plan.sources), procedure, key)
 

@@ -67,7 +67,7 @@ def coordinates_figure(result: dict[str, Any], panel: Any = None) -> Figure:
     edits.xaxis.set_major_formatter("{x:g}")
     edits.yaxis.set_major_formatter("{x:.0e}")
 
-    ranks, baseline = np.abs(result["ranks"]), np.array(result["baseline_auroc"])
+    ranks, baseline = np.abs(result["depths"]), np.array(result["baseline_auroc"])
     attacks.plot(ranks, baseline, "o-", color=INK, linewidth=4, alpha=0.3, label="Original")
     curves = zip(conditions, result["auroc"], result["auroc_interval"], strict=True)
     for condition, auroc, ends in curves:
@@ -76,7 +76,7 @@ def coordinates_figure(result: dict[str, Any], panel: Any = None) -> Figure:
         attacks.fill_between(ranks, *band, color=line.get_color(), alpha=0.15, linewidth=0)
     attacks.set(xlabel="Rank erased", title="AUROC of a fresh attacker")
     attacks.locator_params("x", integer=True)
-    if min(result["ranks"]) < 0:
+    if min(result["depths"]) < 0:
         attacks.set_xticks([0, 1], ["Unedited", "Erased"])
         attacks.set_xlabel("")
     figure.legend(loc="outside right center")

@@ -19,20 +19,16 @@ def mean_difference(features, labels):
     return features[labels].mean(axis=0) - features[~labels].mean(axis=0)
 
 
-@pytest.mark.parametrize("separation", [None, 2.0])
-def test_the_envelope_holds_most_simulated_runs(separation):
+def test_the_envelope_holds_most_simulated_runs():
     random, aurocs = np.random.default_rng(0), []
     for _ in range(100):
         features = random.normal(size=(3, 400, 64))
-        labels = features[..., 0] > 0 if separation is None else random.random((3, 400)) < 0.5
-        features[..., 0] += (separation or 0) * labels
+        labels = features[..., 0] > 0
         removed = mean_difference(features[0, :100], labels[0, :100])
         edited = features - (features @ removed)[..., None] * removed / (removed @ removed)
-        probe = mean_difference(edited[1], labels[1])
-        if separation is None:
-            probe = logistic(C=0.01).fit(edited[1], labels[1]).coef_[0]
+        probe = logistic(C=0.01).fit(edited[1], labels[1]).coef_[0]
         aurocs.append(roc_auc_score(labels[2], edited[2] @ probe))
-    envelope = residual_envelope(64, 100, 400, 400, separation=separation)
+    envelope = residual_envelope(64, 100, 400, 400)
     assert np.mean(aurocs) == pytest.approx(float(envelope.expected), abs=0.01)
     assert (envelope.high - envelope.expected) / 1.96 == pytest.approx(np.std(aurocs), rel=0.25)
     assert envelope.contains(np.array(aurocs)).mean() >= 0.9

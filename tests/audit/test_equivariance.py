@@ -39,11 +39,11 @@ def test_leace_is_equivariant(features):
 
 
 def test_inlp_passes_the_orthogonal_control_and_nothing_more():
-    result = equivariance(tcr.erasers.inlp, FEATURES, CONCEPT, ranks=(1, 2))
+    result = equivariance(tcr.erasers.inlp, FEATURES, CONCEPT, depths=(1, 2))
     assert result.control_passes
     assert not result.equivariant
     assert result.conditions.tolist() == [1, 10, 100, 1000]
-    assert result.ranks.tolist() == [0, 1, 2]
+    assert result.depths.tolist() == [0, 1, 2]
     assert (result.auroc_change[:, 0] == 0).all()
     low, high = np.moveaxis(result.auroc_interval, -1, 0)
     assert (low - 1e-6 <= result.auroc_change).all() and (result.auroc_change <= high + 1e-6).all()
@@ -75,9 +75,9 @@ def test_an_edit_is_mapped_back_however_large_unless_it_makes_new_coordinates():
         return lambda rows: rows + 9 * (np.asarray(eraser(rows)) - rows)
 
     result = equivariance(overshoot, FEATURES, CONCEPT, maps=1)
-    assert (result.equivariant, result.ranks.tolist()) == (True, [0, 1])
+    assert (result.equivariant, result.depths.tolist()) == (True, [0, 1])
     squashed = equivariance(lambda f, c: np.tanh, 10 * FEATURES, CONCEPT, maps=1)
-    assert (squashed.equivariant, squashed.ranks.tolist()) == (False, [0, -1])
+    assert (squashed.equivariant, squashed.depths.tolist()) == (False, [0, -1])
 
 
 def test_a_procedure_is_equivariant_unless_it_departs():
@@ -93,7 +93,7 @@ def test_a_procedure_is_equivariant_unless_it_departs():
         ({"eraser": lambda rows: rows}, "already fitted"),
         ({"conditions": [1]}, "above 1"),
         ({"conditions": [1e9]}, "at most"),
-        ({"ranks": [1, 2]}, "takes `rounds` or `rank`"),
+        ({"depths": [1, 2]}, "takes `rounds` or `rank`"),
     ],
 )
 def test_bad_settings_are_refused(change, message):

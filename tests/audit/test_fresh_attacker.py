@@ -66,9 +66,9 @@ def test_shared_rows_and_sources_are_warned_of():
         assert audit(copied).shared_rows == 3
     with pytest.warns(UserWarning, match="share 1 of their sources"):
         assert audit(groups=(np.arange(200) + 5) // 10).shared_sources == 2
-    reused = {"eraser": range(80), "attacker": range(60), "evaluation": range(140, 200)}
+    reused = np.vstack([FEATURES[:80], FEATURES[:60], FEATURES[140:]])
     with pytest.warns(UserWarning, match="eraser and the attacker share 60 of their rows"):
-        assert len(audit(roles=reused).warnings) == 1
+        assert len(audit(reused).warnings) == 1
 
 
 def test_a_fitted_erasers_rows_are_recognised():
@@ -78,8 +78,19 @@ def test_a_fitted_erasers_rows_are_recognised():
     with pytest.warns(UserWarning, match="share 20 of their rows"):
         fresh_attacker(eraser, FEATURES, CONCEPT, key=KEY, fitted_on=FEATURES[20:100], roles=ROLES)
     with pytest.warns(UserWarning, match="rows that fitted the eraser are unknown"):
-        roles = {"eraser": [], "attacker": range(60), "evaluation": range(140, 200)}
+        roles = np.repeat(["attacker", "evaluation"], 100)
         assert fresh_attacker(eraser, FEATURES, CONCEPT, key=KEY, roles=roles).verdict == "unknown"
+
+
+def test_masked_and_unlabelled_rows_get_no_role_and_tokens_stay_with_their_sequence():
+    features, weights, concept = FEATURES.copy(), np.ones(200), CONCEPT.copy()
+    features[3], weights[3], concept[8] = np.nan, 0, -100
+    labels, how = tcr.labels(concept, ignore=-100), {"key": KEY, "draws": 0}
+    attack = fresh_attacker(tcr.erasers.leace, features, labels, weights=weights, **how)
+    assert {*range(200)} - {*np.concatenate(attack.roles)} == {3, 8} and attack.status == 0
+    tokens = FEATURES.reshape(50, 4, 4), CONCEPT.reshape(50, 4)
+    sequences = [{*np.asarray(own) // 4} for own in fresh_attacker(idle, *tokens, **how).roles]
+    assert sum(map(len, sequences)) == 50
 
 
 def test_a_high_auroc_from_estimation_error_alone_is_inside_the_envelope():
@@ -102,7 +113,8 @@ def test_a_high_auroc_from_estimation_error_alone_is_inside_the_envelope():
         ({"eraser": lambda f, c: lambda rows: rows * np.nan}, "NaN"),
         ({"groups": SOURCES // 10}, "does not vary"),
         ({"groups": [None, *SOURCES[1:]]}, "`groups` is missing in row 0"),
-        ({"roles": {"eraser": [0], "attacker": [1], "evaluation": [200]}}, "row indices"),
+        ({"roles": ROLES[:100]}, "`roles` has shape"),
+        ({"roles": {"eraser": [0], "attacker": [1], "evaluation": [2]}}, "role of each row"),
         ({"weights": np.ones(200)}, "takes none"),
     ],
 )

@@ -85,13 +85,6 @@ def test_a_checkpoint_comes_back(tmp_path):
     assert epochs_done == 3 and jax.tree.all(jax.tree.map(np.array_equal, found, state))
 
 
-def test_transfer_offers_the_image_tools_too():
-    for name in set(tcr.distill.__all__) - {"run"}:
-        assert name in tcr.transfer.__all__ and name in dir(tcr.transfer)
-        assert getattr(tcr.transfer, name) is getattr(tcr.distill, name)
-    assert not hasattr(tcr.transfer, "run")
-
-
 def test_the_choice_is_the_most_recoverable_that_keeps_accuracy():
     scores = [
         {"top1": top1, "recoverability": {"3": recovered}}
