@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tcrjax.core import Grid, Sample, as_setting, check_count, compiled, require_key, worst
 from tcrjax.frames import takes_frames
@@ -15,7 +15,7 @@ from ._float64 import in_float64
 from ._maps import as_exact, as_form, as_maps
 from ._problem import Problem, check_rows, sample_problem, sourced_sample
 from ._procedure import EXACT_METRICS, METRICS, Procedure, Stated, as_procedure
-from ._recurrence import Run, Scores, Trajectory
+from ._recurrence import Run, Scores
 
 SEQUENTIAL_STEPS = 200  # raw projectors may approach their limit without ever reaching it
 
@@ -43,7 +43,6 @@ class Count(Run, Stated):
     """
 
     across_metrics: Table
-    status: Int[Array, ""]
 
     @property
     def depends_on_metric(self) -> Bool[Array, ""]:
@@ -188,7 +187,7 @@ def _as_mapping(mapping: Any, width: int) -> Any:
 @in_float64
 def _on_moments(
     cov: Array, cross: Array, variance: Array, procedure: Procedure, mapping: Array
-) -> tuple[Trajectory, Table]:
+) -> tuple[Run, Table]:
     cov = (cov + cov.T) / 2
 
     def judge(slopes: Array, _: Array) -> Scores:
@@ -200,7 +199,7 @@ def _on_moments(
 @in_float64
 def on_rows(
     sample: Sample, sources: Array, names: Any, procedure: Procedure, mapping: Array, key: Array
-) -> tuple[Trajectory, Table]:
+) -> tuple[Run, Table]:
     """The procedure's run, and the counts in its own metric and in those of `names`."""
     problem = sample_problem(sample, sources, procedure, key)
     return _across_metrics(problem, names, procedure, mapping)
@@ -208,7 +207,7 @@ def on_rows(
 
 def _across_metrics(
     problem: Problem, names: tuple[str, ...], procedure: Procedure, mapping: Array
-) -> tuple[Trajectory, Table]:
+) -> tuple[Run, Table]:
     names = tuple(dict.fromkeys((procedure.metric, *names)))
     metrics = jnp.stack([problem.form("metric", name, procedure, mapping) for name in names])
     runs = jax.lax.map(lambda metric: problem.run(procedure, mapping, metric), metrics)

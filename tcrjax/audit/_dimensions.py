@@ -1,5 +1,6 @@
 """The four things that "the dimension of a concept" can mean, and what a sample says of each."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +25,10 @@ from tcrjax.core import (
     status_of,
 )
 from tcrjax.frames import takes_frames
-from tcrjax.numerics import whitener
+from tcrjax.numerics import source_places, whitener
 
 from ._float64 import NEGLIGIBLE, in_float64
-from ._problem import hold_out, sourced_sample
+from ._problem import sourced_sample
 
 MOST_TESTED = 32  # the work grows with the fourth power of the ranks tested
 DRAWS_AT_ONCE = 37  # divides the default number of draws, so that no remainder is compiled
@@ -199,8 +200,9 @@ def _split_test(
     error, which a multiplier bootstrap measures. This tolerates unequal class covariances.
     """
     half_key, draw_key = jax.random.split(key)
-    fitting, held, held_sources = hold_out(rows, sources, 0.5, half_key)
-    sides, weights = (held.features, held.concepts.columns), held.weights
+    places, count = source_places(sources, rows.weights, half_key)
+    fitting = dataclasses.replace(rows, weights=jnp.where(places < count // 2, rows.weights, 0))
+    sides, weights = (rows.features, rows.concepts.columns), rows.weights - fitting.weights
     left, right = (
         standardise(side @ directions[:, :tested], weights)[0]
         for side, directions in zip(sides, _canonical_pairs(fitting)[1], strict=True)
@@ -216,7 +218,7 @@ def _split_test(
             return jnp.linalg.svdvals(jnp.nan_to_num(matrix) * jnp.outer(used, used))
 
         def error(key: PRNGKeyArray) -> Array:
-            multipliers = scale * jax.random.normal(key, sources.shape, jnp.float32)[held_sources]
+            multipliers = scale * jax.random.normal(key, sources.shape, jnp.float32)[sources]
             return singular_values(
                 (left.T * multipliers[None]) @ right - multipliers.sum() * cross
             )[0]

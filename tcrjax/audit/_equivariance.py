@@ -1,5 +1,6 @@
 """Does an eraser make the same edit when the features are written in other coordinates?"""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from tcrjax.concepts import describe
 from tcrjax.core import (
     Grid,
     Shown,
+    as_sample,
     as_setting,
     check_count,
     fields,
@@ -22,18 +24,26 @@ from tcrjax.core import (
     warn,
     worst,
 )
+from tcrjax.erasers import Eraser, first_rounds
 from tcrjax.frames import takes_frames
 
 from ._attacker import PAPER_C, Audit, interval
+from ._count import compose, on_rows
 from ._float64 import NEGLIGIBLE
+from ._fresh_attacker import Edit, apply, fit, is_method, parameters
 from ._maps import WORST_CONDITION, random_map
+from ._problem import check_rows
 from ._procedure import Procedure, as_procedure
-from ._stages import Stages, method_stages, procedure_stages
 
 WIDEST_UNITS = 1e3  # mixing columns whose spreads differ by more would drown the small ones
 ROUNDING = 1e-5  # of a column's spread, below which an edit has left nothing of it
+USUAL_DEPTHS = (1, 2, 5, 10, 20)
+DEPTH_OPTIONS = "rounds", "rank", "keep"
 
 Table = Float[np.ndarray, "n d"]
+# From the features and a map, to each depth (`None` if the eraser has none to set) and the output.
+Outputs = list[tuple[int | None, Float[np.ndarray, "n e"]]]
+Stages = Callable[[np.ndarray, np.ndarray], Outputs]
 
 
 class Equivariance(Shown):
@@ -149,11 +159,11 @@ def equivariance(
     departures: tuple[str, ...] = ()
     if isinstance(eraser, Procedure | str):
         procedure = as_procedure(eraser, intact.shape[1])
-        stages = procedure_stages(procedure, audit, depths, fit_key)
+        stages = _procedure_stages(procedure, audit, depths, fit_key)
         departures = procedure.departures
     else:
         on_device = isinstance(features, jax.Array)
-        stages = method_stages(eraser, audit, depths, fit_key, on_device)
+        stages = _method_stages(eraser, audit, depths, fit_key, on_device)
 
     def attacked(versions: list[Table]) -> Float[np.ndarray, "depths 1+resamples"]:
         return np.stack([audit.attack(version, keys) for version in versions])
@@ -190,6 +200,74 @@ def equivariance(
     )
 
 
+def _as_depths(depths: Sequence[int]) -> list[int]:
+    wanted = sorted({check_count(depth, "depths", 0) for depth in np.ravel(depths)} - {0})
+    if not wanted:
+        raise ValueError("`depths` must hold a number above 0. Pass, say, `depths=(1, 2, 5)`.")
+    return wanted
+
+
+def _method_stages(
+    method: Any, audit: Audit, depths: Sequence[int] | None, key: PRNGKeyArray, on_device: bool
+) -> Stages:
+    if not is_method(method):
+        raise ValueError(
+            "`eraser` is already fitted, but this audit refits it in new coordinates. Pass the "
+            "method, such as `tcr.erasers.leace`, or a function of `(features, concept)`."
+        )
+    option = next((name for name in DEPTH_OPTIONS if name in parameters(method)), "")
+    if depths is not None and not option:
+        raise ValueError("`depths` needs an `eraser` that takes `rounds` or `rank`. Leave it out.")
+    wanted: list[Any] = [None] if depths is None else _as_depths(depths)
+    fitting, labels = audit.roles[0], audit.eraser_labels()
+
+    def edits(features: Any) -> list[tuple[int | None, Edit]]:
+        def fitted(depth: int | None) -> Edit:
+            setting = {} if depth is None else {option: depth}
+            return audit.record_status(fit(method, features[fitting], key=key, **labels, **setting))
+
+        whole = fitted(wanted[-1])
+        if (
+            isinstance(whole, Eraser)
+            and whole.probe_scores is not None
+            and "rounds" in whole.settings
+        ):
+            last = int(whole.settings["rounds"])
+            usual = [*(depth for depth in USUAL_DEPTHS if depth < last), last]
+            return [(n, first_rounds(whole, n)) for n in (usual if depths is None else wanted)]
+        return [*((depth, fitted(depth)) for depth in wanted[:-1]), (wanted[-1], whole)]
+
+    def stages(intact: np.ndarray, mapping: np.ndarray) -> Outputs:
+        with jax.enable_x64(True):
+            features = jnp.asarray(intact @ mapping) if on_device else intact @ mapping
+            return [(depth, apply(edit, features)) for depth, edit in edits(features)]
+
+    return stages
+
+
+def _procedure_stages(
+    procedure: Procedure, audit: Audit, depths: Sequence[int] | None, key: PRNGKeyArray
+) -> Stages:
+    """Each depth is that many steps, whatever the stopping rule would say."""
+    fitting, width = audit.roles[0], audit.data.features.shape[1]
+    usual = [depth for depth in USUAL_DEPTHS[:-1] if depth < width] or [1]
+    wanted = _as_depths(usual if depths is None else depths)
+    unscored: Any = {"stop": "cross-covariance", "threshold": None, "max_angle": None, "holdout": 0}
+    fixed = dataclasses.replace(procedure, max_steps=wanted[-1], **unscored)
+    labels, sources = audit.eraser_labels(), np.arange(len(fitting))
+
+    def stages(intact: np.ndarray, mapping: np.ndarray) -> Outputs:
+        centred = (intact - intact[fitting].mean(axis=0)) @ mapping
+        with jax.enable_x64(True):
+            sample = as_sample(intact[fitting], labels["concept"], labels.get("weights"), "concept")
+            check_rows(sample, sources, fixed)
+            run = audit.record_status(on_rows(sample, sources, (), fixed, mapping, key)[0])
+            edits = [np.asarray(compose(run.reads, run.writes, np.array(n))) for n in wanted]
+        return [(depth, centred @ edit) for depth, edit in zip(wanted, edits, strict=True)]
+
+    return stages
+
+
 class _Comparison:
     """An eraser's outputs in the original coordinates, and after a map."""
 
@@ -202,14 +280,14 @@ class _Comparison:
             depth or (self._rank(output - intact) if self.in_place else -1)
             for depth, output in fitted
         ]
-        self.originals = [self._without_residue(output) for output in self.originals]
+        self.originals = [self._without_rounding(output) for output in self.originals]
 
     def after(self, mapping: Float[np.ndarray, "d d"]) -> list[Table]:
         outputs = [output for _, output in self.stages(self.intact, mapping)]
         if not self.in_place:
             return outputs
         inverse = np.linalg.inv(mapping)
-        return [self._without_residue(output @ inverse) for output in outputs]
+        return [self._without_rounding(output @ inverse) for output in outputs]
 
     def discrepancy(self, versions: list[Table]) -> float:
         def between(first: Table, second: Table) -> float:
@@ -244,7 +322,7 @@ class _Comparison:
             or self._rank(output) == 0
         )
 
-    def _without_residue(self, output: Table) -> Table:
+    def _without_rounding(self, output: Table) -> Table:
         """A standardising attacker would read the concept from the rounding in an erased column."""
         if not self.in_place:
             return output

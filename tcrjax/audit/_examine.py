@@ -18,10 +18,9 @@ from tcrjax.search import Progress, plan_for, quiet
 from ._count import Count, erasure_count
 from ._dimensions import Dimensions, dimensions
 from ._equivariance import Equivariance, equivariance
-from ._fresh_attacker import Attack, fresh_attacker
+from ._fresh_attacker import Attack, fresh_attacker, is_method
 from ._problem import check_rows, sourced_sample
 from ._procedure import Procedure
-from ._stages import is_method
 
 FEWEST_FRESH_ROWS = 20
 USUAL_MAPS, FIRST_CONDITION = 2, 100

@@ -1,6 +1,8 @@
 """Attack an erasure with rows that the eraser never saw, and judge it on yet others."""
 
+import inspect
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,8 +14,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from tcrjax.core import (
     Grid,
     Shown,
+    as_array,
     as_features,
     check_count,
+    check_finite,
     fields,
     require_key,
     row_identities,
@@ -21,13 +25,15 @@ from tcrjax.core import (
     warn,
     worst,
 )
+from tcrjax.editing import Transform
 from tcrjax.frames import takes_frames
 
 from ._attacker import PAPER_C, Audit, interval
 from ._envelope import Envelope, simulated_envelope
-from ._stages import apply, fit, is_method
 
 FEWEST_DRAWS = 10
+
+Edit = Callable[[Any], Any]
 
 
 class Attack(Shown):
@@ -188,3 +194,50 @@ def attack_table(summary: dict[str, Any]) -> Grid:
         for name, (value, low, high) in attack_rows(summary["attack"]).items()
     ]
     return Grid(["A fresh linear attacker", "AUROC", "95% range"], rows)
+
+
+def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # a built-in
+        return {}
+
+
+def is_method(eraser: Any) -> bool:
+    """Whether this fits an eraser from `(features, concept)`, rather than being one."""
+    if not callable(eraser):
+        raise ValueError(
+            f"`eraser` must be a function such as `tcr.erasers.leace`, but is {type(eraser)}."
+        )
+    kinds = [parameter.kind for parameter in parameters(eraser).values()]
+    positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+    variadic = inspect.Parameter.VAR_POSITIONAL in kinds
+    return not isinstance(eraser, Transform) and (positional > 1 or variadic)
+
+
+def fit(method: Callable[..., Edit], features: Any, concept: Any, **offered: Any) -> Edit:
+    """Fit with whichever of the offered options the method takes."""
+    named = parameters(method)
+    takes_any = any(own.kind == inspect.Parameter.VAR_KEYWORD for own in named.values())
+    if "weights" in offered and not (takes_any or "weights" in named):
+        raise ValueError("`weights` were given, but `eraser` takes none. Add that parameter to it.")
+    edit = method(
+        features, concept, **{k: v for k, v in offered.items() if takes_any or k in named}
+    )
+    if not callable(edit):
+        raise ValueError(
+            f"`eraser` returned {type(edit)}. It must return the fitted edit, as a function of "
+            "features, so that it can be applied to rows that it has not seen."
+        )
+    return edit
+
+
+def apply(edit: Edit, features: Any) -> Float[np.ndarray, "n e"]:
+    edited = np.asarray(as_array(edit(features.copy())), np.float64)
+    if edited.ndim != 2 or len(edited) != len(features):
+        raise ValueError(
+            f"`eraser` turned features of shape {features.shape} into {edited.shape}. "
+            "It must return one row for each."
+        )
+    check_finite(edited, "eraser(features)")
+    return edited

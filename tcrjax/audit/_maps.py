@@ -13,6 +13,7 @@ from tcrjax.core import (
     as_scalar,
     as_setting,
     check_count,
+    check_finite,
     is_traced,
     require_key,
 )
@@ -73,9 +74,7 @@ def as_exact(values: Any, name: str) -> Any:
         return as_numbers(array, name)
     with jax.enable_x64(True):
         array = as_numbers(np.asarray(array), name)
-    if not np.isfinite(array).all():
-        position = tuple(np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist())
-        raise ValueError(f"`{name}` has NaN or infinity in row {position[0]}. Mend that row.")
+    check_finite(array.reshape(*array.shape[:1], -1) if array.size else array, name)
     return array
 
 

@@ -22,14 +22,14 @@ from tcrjax.core import (
     shares,
     source_codes,
 )
-from tcrjax.numerics import fit_logistic, shrinkage_share, shrunk, whitener
+from tcrjax.numerics import fit_logistic, shrinkage_share, shrunk, source_places, whitener
 
 from ._adam import Trainer, adam_trainer
 from ._attacker import auroc
 from ._float64 import NEGLIGIBLE
 from ._maps import transport
 from ._procedure import Procedure
-from ._recurrence import Frame, Scores, Trajectory, erase_repeatedly, solve_ridge
+from ._recurrence import Frame, Run, Scores, erase_repeatedly, solve_ridge
 
 FEWEST_HELD_OUT = 2
 
@@ -59,7 +59,7 @@ class Problem(NamedTuple):
             matrix = ledoit_wolf(matrix, self.rows.features @ before, self.rows.weights)
         return transport(matrix, mapping) if follows else matrix
 
-    def run(self, procedure: Procedure, mapping: Array, metric: Array | None = None) -> Trajectory:
+    def run(self, procedure: Procedure, mapping: Array, metric: Array | None = None) -> Run:
         """Erase the features after `mapping`. `metric` is a `form` in place of the procedure's."""
         if metric is None:
             metric = self.form("metric", procedure.metric, procedure, mapping)
@@ -150,26 +150,21 @@ def describe_rows(count: int, procedure: Procedure) -> str:
     return f"{count} rows, of which {count - held} fit the probes"
 
 
-def hold_out(
-    rows: Sample, sources: Int[Array, "n"], share: float, key: PRNGKeyArray
-) -> tuple[Sample, Sample, Int[Array, "held"]]:
-    """The rows that are left, a random `share` of whole sources, and the sources of those."""
-    order = jnp.argsort(jax.random.bits(key, sources.shape)[sources])
-    parts = jnp.split(order, [round(len(order) * share)])
-    held, rest = (jax.tree.map(lambda leaf, own=own: leaf[own], rows) for own in parts)
-    # The source that straddles the cut stays on the held-out side alone.
-    weights = jnp.where(sources[parts[1]] == sources[parts[0][-1]], 0, rest.weights)
-    return dataclasses.replace(rest, weights=weights), held, sources[parts[0]]
-
-
 def sample_problem(
     sample: Sample, sources: Int[Array, "n"], procedure: Procedure, key: PRNGKeyArray
 ) -> Problem:
-    """The problem on the rows that are not held out, with their features centred."""
+    """The problem on the rows that are left once whole sources are held out at random."""
     split_key, adam_key = jax.random.split(key)
     fitting = held = sample.clean().pooled()
     if procedure.holdout:
-        fitting, held, _ = hold_out(fitting, sources, procedure.holdout, split_key)
+        # Masked rows are shuffled like the others, so that both sides get their share of them.
+        order = jnp.argsort(source_places(sources, jnp.ones(len(sources)), split_key)[0])
+        first, rest = jnp.split(order, [round(len(order) * procedure.holdout)])
+        held = jax.tree.map(lambda leaf: leaf[first], held)
+        fitting = jax.tree.map(lambda leaf: leaf[rest], fitting)
+        # The source that straddles the cut stays on the held-out side alone.
+        straddles = sources[rest] == sources[first[-1]]
+        fitting = dataclasses.replace(fitting, weights=jnp.where(straddles, 0, fitting.weights))
     weights = fitting.weights
     features, mean = centre(fitting.features, weights)
     targets, prior = centre(fitting.concepts.columns, weights)

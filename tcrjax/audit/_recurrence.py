@@ -65,9 +65,6 @@ class Run(eqx.Module):
     edit: Float[Array, "d d"]
     reads: Float[Array, "steps d r"]
     writes: Float[Array, "steps r d"]
-
-
-class Trajectory(Run):
     status: Int[Array, ""]
 
 
@@ -81,7 +78,7 @@ class _State(NamedTuple):
     converged: Bool[Array, ""]
 
 
-def erase_repeatedly(frame: Frame, probe: Probe, procedure: Procedure) -> Trajectory:
+def erase_repeatedly(frame: Frame, probe: Probe, procedure: Procedure) -> Run:
     """Run the procedure. Input that is not finite gives counts of -1."""
     width, outputs = frame.cross.shape
     most, identity = procedure.max_steps, jnp.eye(width)
@@ -122,7 +119,7 @@ def erase_repeatedly(frame: Frame, probe: Probe, procedure: Procedure) -> Trajec
     finite = status_of((frame, measured)) == 0
     poison = jnp.where(finite, 0, jnp.nan)
     count, rank, retained = jnp.where(finite, jnp.array([last.successes.clip(0, most), *ranks]), -1)
-    return Trajectory(  # type: ignore[call-arg]
+    return Run(  # type: ignore[call-arg]
         count,
         rank,
         retained,

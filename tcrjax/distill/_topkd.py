@@ -5,17 +5,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.core import compiled, safe_sqrt
 from tcrjax.editing import MLP, mlp
-from tcrjax.numerics import squared_distances
+from tcrjax.numerics import descend, squared_distances
 from tcrjax.topology import unchecked_persistence
 
 RESOLUTION = 20
 CLOUDS_AT_ONCE = 64
 PATIENCE = 50
-OPTIMIZER = optax.adamax(5e-4)
+LEARNING_RATE = 5e-4
 
 
 class RipsNet(eqx.Module):
@@ -76,12 +76,11 @@ def fit_rips_net(
     profiles = persistence_profiles(bars).reshape(batches, CLOUDS_AT_ONCE, RESOLUTION)
     held_out, trained = np.split(np.arange(batches), [batches // 4])
 
-    net = best = rips_net(features.shape[1], jax.random.key(seed))
-    state, least, waited = jax.jit(OPTIMIZER.init)(net), np.inf, 0
+    rows = jax.device_put((features, members, profiles))
+    net = best = rips_net(features.shape[1], key := jax.random.key(seed))
+    least, waited = np.inf, 0
     for _ in range(epochs):
-        for index in random.permutation(trained):
-            net, state = _step(net, state, features[members[index]], profiles[index])
-        error = np.mean([_error(net, features[members[i]], profiles[i]) for i in held_out])
+        net, error = _epoch(net, rows, random.permutation(trained), held_out, key)
         best, least, waited = (net, error, 0) if error < least else (best, least, waited + 1)
         if waited == PATIENCE:
             break
@@ -89,14 +88,18 @@ def fit_rips_net(
 
 
 @jax.jit
-def _error(
-    net: RipsNet, clouds: Float[Array, "m n d"], profiles: Float[Array, "m resolution"]
-) -> Float[Array, ""]:
-    images = jax.vmap(net)(clouds).reshape(len(clouds), RESOLUTION, RESOLUTION)
-    return ((images - profiles[..., None]) ** 2).mean()
+def _epoch(
+    net: RipsNet, rows: tuple, order: Int[Array, "steps"], held_out: Array, key: PRNGKeyArray
+) -> tuple[RipsNet, Float[Array, ""]]:
+    """The network after one pass over the batches in `order`, and its held-out error."""
+    features, members, profiles = rows
 
+    def error(net: RipsNet, batch: Array) -> Array:
+        images = jax.vmap(net)(features[members[batch]]).reshape(-1, RESOLUTION, RESOLUTION)
+        return ((images - profiles[batch][..., None]) ** 2).mean()
 
-@jax.jit
-def _step(net: RipsNet, state: optax.OptState, clouds: Array, profiles: Array) -> tuple:
-    updates, state = OPTIMIZER.update(jax.grad(_error)(net, clouds, profiles), state)
-    return eqx.apply_updates(net, updates), state
+    def loss(net: RipsNet, _: PRNGKeyArray, step: Array) -> tuple[Array, Array]:
+        return error(net, order[step]), step + 1
+
+    net, _ = descend(loss, net, optax.adamax(LEARNING_RATE), len(order), key, state=0)
+    return net, jax.lax.map(lambda batch: error(net, batch), held_out).mean()

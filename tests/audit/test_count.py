@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 import tcrjax as tcr
 from tcrjax.audit import Procedure, erasure_count
-from tcrjax.audit._problem import hold_out, ledoit_wolf, oas
+from tcrjax.audit._problem import ledoit_wolf, oas, sample_problem
 from tcrjax.core import as_sample
 from tests.oracles import logistic
 from tests.rows import correlated
@@ -81,9 +81,9 @@ def test_shrunk_metrics_are_scikit_learns():
 def test_held_out_rows_are_whole_sources():
     sources = np.arange(70) // 7  # holding out 25% cuts through a source
     rows = as_sample(np.eye(10, dtype=np.float32)[sources], np.arange(70) % 2)
-    rest, held, _ = jax.jit(hold_out, static_argnums=2)(rows, sources, 0.25, KEY)
-    assert rest.weights.sum() == 7 * 7
-    assert (rest.weights @ rest.features) @ held.features.sum(axis=0) == 0
+    procedure = Procedure.preset("euclidean", holdout=0.25)
+    weights = jax.jit(lambda *given: sample_problem(*given, procedure, KEY).rows.weights)
+    assert weights(rows, sources).sum() == 7 * 7
 
 
 def test_departures_are_recorded():

@@ -29,11 +29,10 @@ def test_the_canonical_correlation_of_one_column_is_the_multiple_correlation():
 
 
 def test_the_four_dimensions_are_kept_apart():
-    # The label uses two latents, and has no covariance with either: each row has its negative.
-    half = np.random.default_rng(0).normal(size=(100, 4))
-    features = np.vstack([half, -half])
+    # The label uses two latents, and has no covariance with either.
+    features = np.random.default_rng(0).normal(size=(200, 4))
     concept = (features[:, 0] * features[:, 1] > 0).astype(int)
-    found = dimensions(features, concept, key=KEY, groups=np.arange(200) % 100)
+    found = dimensions(features, concept, key=KEY)
     assert (found.cross_covariance_rank, found.guarding_rank) == (0, 0)
     assert (found.generating_dimension, found.sufficient_dimension) == (None, None)
     assert str(found).count("Unknown") == 2
