@@ -59,7 +59,7 @@ def adam_trainer(
         ridge = procedure.ridge.astype(jnp.float32)
         isotropic = procedure.penalty == "euclidean" and not procedure.transports("penalty")
 
-        # `descend` would pick each batch by a random key, which makes a sweep six times slower.
+        # With `descend` and automatic gradients, a sweep on a CPU is over five times slower.
         def update(state: tuple[Any, Any], batch: Array) -> tuple[tuple[Any, Any], None]:
             probe, moments = state
             if summarised:

@@ -51,7 +51,7 @@ class ConvNorm(eqx.Module):
         size, stride = len(self.kernel), self.stride
         if size == 1:
             return maps[:, ::stride, ::stride] @ self.kernel[0, 0]
-        padding = [(size // 2, size // 2)] * 2  # "SAME" would be lopsided at stride 2
+        padding = [(size // 2, size // 2)] * 2  # "SAME" would pad one side more at stride 2
         if self.kind == "depthwise":
             # A grouped convolution is far slower on a CPU than these shifted products.
             padded, (_, height, width, _) = jnp.pad(maps, [(0, 0), *padding, (0, 0)]), maps.shape
@@ -116,7 +116,7 @@ def initialise(tree: T, key: PRNGKeyArray, *, he: bool) -> T:
     return map_layers(draw, tree)
 
 
-def remember(tree: T, seen: dict[str, Running]) -> T:
+def update_running(tree: T, seen: dict[str, Running]) -> T:
     """Move every layer's running statistics towards those of the batch that it saw."""
 
     def move(layer: ConvNorm) -> ConvNorm:

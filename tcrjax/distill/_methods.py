@@ -13,7 +13,7 @@ from tcrjax.editing import linear
 from tcrjax.numerics import unit_rows
 from tcrjax.transfer import Bank, loss
 
-from ._layers import ConvNorm, conv_norm, initialise, remember
+from ._layers import ConvNorm, conv_norm, initialise, update_running
 from ._networks import Activations
 
 HINT_STAGE = 1
@@ -64,25 +64,31 @@ class Objective(eqx.Module):
 Term = tuple[Float[Array, ""], Extras]
 
 
-def _fitnet(student: Activations, teacher: Activations, goal: Objective, extras: Extras) -> Term:
+def _fitnet(
+    student: Activations, teacher: Activations, objective: Objective, extras: Extras
+) -> Term:
     seen: dict[str, Any] = {}
     guess = jax.nn.relu(extras.adapter(student.maps[HINT_STAGE], seen))
     error = ((guess - teacher.maps[HINT_STAGE]) ** 2).mean()
-    return error, remember(extras, seen)
+    return error, update_running(extras, seen)
 
 
-def _spkd(student: Activations, teacher: Activations, goal: Objective, extras: Extras) -> Term:
+def _spkd(student: Activations, teacher: Activations, objective: Objective, extras: Extras) -> Term:
     return spkd_loss(student.maps[-1], teacher.maps[-1]), extras
 
 
-def _topkd(student: Activations, teacher: Activations, goal: Objective, extras: Extras) -> Term:
+def _topkd(
+    student: Activations, teacher: Activations, objective: Objective, extras: Extras
+) -> Term:
     cloud = student.features if extras.adapter is None else extras.adapter.apply(student.features)
-    return ((goal.reference(cloud) - goal.reference(teacher.features)) ** 2).mean(), extras
+    return (
+        (objective.reference(cloud) - objective.reference(teacher.features)) ** 2
+    ).mean(), extras
 
 
-def _tcr(student: Activations, teacher: Activations, goal: Objective, extras: Extras) -> Term:
+def _tcr(student: Activations, teacher: Activations, objective: Objective, extras: Extras) -> Term:
     assert extras.bank is not None
-    value, bank = loss(extras.bank, student.features, goal.concepts, goal.reference)
+    value, bank = loss(extras.bank, student.features, objective.concepts, objective.reference)
     return value, Extras(bank=bank)
 
 

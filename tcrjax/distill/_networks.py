@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tcrjax.core import as_array, check_count, compiled, require_key
 from tcrjax.editing import Affine, linear
 
-from ._layers import ConvNorm, Seen, conv_norm, initialise, remember
+from ._layers import ConvNorm, Seen, conv_norm, initialise, update_running
 
 # CIFAR-100's, on a scale of 0 to 255.
 PIXEL_MEAN = 255 * np.array([0.5071, 0.4867, 0.4408], np.float32)
@@ -131,7 +131,7 @@ class Network(eqx.Module):
     def train_pass(self, images: Any) -> tuple[Activations, "Network"]:
         """Normalise by the batch, and also return the network with new running statistics."""
         seen: dict[str, Any] = {}
-        return self._forward(images, seen), remember(self, seen)
+        return self._forward(images, seen), update_running(self, seen)
 
     def _forward(self, images: Any, seen: Seen) -> Activations:
         images = jnp.asarray(as_array(images), self.stem.kernel.dtype)

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from tcrjax.core import Grid, percent, settings_text
 from tcrjax.erasers import comparison_table, verdicts_table
 
+from ._erasure import groups_table
 from ._page import BEFORE, INK, drawing, new_figure, render
-from ._tables import groups_table
 
 MARKERS = "osD^vP*Xh"
 TITLES = {

@@ -24,28 +24,28 @@ CONCEPTS_PER_COLUMN = 10
 GAP = 2
 
 
+@drawing()
 def distill_page(summary: dict[str, Any], crops: np.ndarray, teacher: TCR) -> str:
     settings = [
         [name, ", ".join(map(str, np.atleast_1d(value))) or "the paper's"]
         for name, value in summary["settings"].items()
     ]
-    with drawing():
-        return render(
-            "distill.html",
-            summary=summary,
-            results=distill_table(summary),
-            trade_off=_trade_off_figure(summary),
-            gains=gains_table(summary),
-            validation=_table(summary, summary["validation"]),
-            crops=_crops_figure(crops),
-            merge_tree=merge_tree_figure({"Teacher": teacher}, "R²"),
-            settings=Grid(["Setting", "Value"], settings),
-        )
+    return render(
+        "distill.html",
+        summary=summary,
+        results=distill_table(summary),
+        trade_off=_trade_off_figure(summary),
+        gains=gains_table(summary),
+        validation=_table(summary, summary["validation"]),
+        crops=_crops_figure(crops),
+        merge_tree=merge_tree_figure({"Teacher": teacher}, "R²"),
+        settings=Grid(["Setting", "Value"], settings),
+    )
 
 
+@drawing()
 def top_crops_png(crops: np.ndarray) -> bytes:
-    with drawing():
-        return as_png(_crops_figure(crops))
+    return as_png(_crops_figure(crops))
 
 
 def _title(row: dict[str, Any]) -> str:
@@ -63,7 +63,9 @@ def _figures(row: dict[str, Any]) -> list[str]:
 
 def _table(summary: dict[str, Any], rows: list[dict[str, Any]]) -> Grid:
     recovered = (f"Recoverability of {count}" for count in summary["settings"]["concepts"])
-    cells = [[_title(row) + " (chosen)" * row.get("chosen", 0), *_figures(row)] for row in rows]
+    cells = [
+        [_title(row) + (" (chosen)" if row.get("chosen") else ""), *_figures(row)] for row in rows
+    ]
     return Grid(["Method", "β", "Top-1", *recovered], cells)
 
 

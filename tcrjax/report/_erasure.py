@@ -1,4 +1,4 @@
-"""The reports of `erase` and `describe`."""
+"""The verdict, tables, plots and report of `erase`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +7,25 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tcrjax.concepts import BCE, TCR
-from tcrjax.core import settings_text
+from tcrjax.core import Grid, percent, settings_text
+from tcrjax.wording import ranged
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
-from ._scorecard import scorecard_parts
-from ._tables import before_and_after, candidates_table, description_table, groups_table
+from ._scorecard import caveats, scorecard_parts
 from ._topology import diagram_figure, merge_tree_figure
 
 MOST_GROUPS_DRAWN = 16
+
+
+def erasure_verdict(summary: dict[str, Any]) -> list[str]:
+    """The headlines of `erase`, and then what else its reader must know."""
+    lines = list(summary["headlines"])
+    if summary["feasible"] is False and not summary["auto"]:
+        lines.append(
+            f"No setting brought linear leakage under {summary['leakage_limit']:.0%} on both train "
+            "and validation rows, so the one with the least leakage was kept."
+        )
+    return lines + caveats(summary)
 
 
 @drawing()
@@ -23,7 +34,7 @@ def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: An
         "erasure.html",
         summary=summary,
         settings=settings_text(summary["settings"]),
-        candidates=candidates_table(summary),
+        candidates=_candidates_table(summary),
         frontier=budget_figure(summary) if summary["auto"] else None,
         card=scorecard_parts(summary["scorecard"]),
         paper=_paper_parts(summary, stages) if stages else None,
@@ -34,23 +45,12 @@ def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: An
 def _paper_parts(summary: dict[str, Any], stages: Mapping[str, TCR]) -> dict[str, Any]:
     unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "adjusted R²"
     return {
-        "figures": before_and_after(summary),
+        "figures": _protocol_table(summary),
         "groups": groups_table(summary, {"Before": summary["before"], "After": summary["after"]}),
         "group_accuracy": _groups_before_and_after(summary) if summary["task"] else None,
         "diagram": diagram_figure(stages, unit),
         "merge_tree": merge_tree_figure(stages, unit),
     }
-
-
-@drawing()
-def description_page(summary: dict[str, Any], described: TCR) -> str:
-    return render(
-        "description.html",
-        summary=summary,
-        scores=description_table(summary),
-        diagram=diagram_figure({"": described}, summary["unit"]),
-        merge_tree=merge_tree_figure({"": described}, summary["unit"]),
-    )
 
 
 def budget_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
@@ -66,10 +66,10 @@ def budget_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
     figure = new_figure(8, 3.6, panel)
     axes = figure.subplots()
     axes.axvline(100 * card["limit"], color=INK, linewidth=1, linestyle=":", label="The budget")
-    axes.plot(read, kept, "o", color=BEFORE, label="Read on validation rows")
+    axes.plot(read, kept, "o", color=BEFORE, label="Measured on validation rows")
     axes.plot(allowed, kept, "o-", color=AFTER, label="Expected on new rows")
-    axes.plot(allowed[chosen], kept[chosen], "o", c=INK, ms=14, mfc="none", label="The choice")
-    axes.plot(*final, "*", color=INK, markersize=12, label="The choice, on test rows")
+    axes.plot(allowed[chosen], kept[chosen], "o", c=INK, ms=14, mfc="none", label="Chosen")
+    axes.plot(*final, "*", color=INK, markersize=12, label="Chosen, on test rows")
     axes.set(xlabel="Strongest attacker's leakage (%)", ylabel="Variance retained (%)")
     axes.set(xlim=(-2, None), ylim=(-3, 103))
     figure.legend(loc="outside right center")
@@ -117,3 +117,64 @@ def series_figure(values: Any, step: str, title: str, panel: Any = None, first: 
     axes.set(xlabel=step, ylabel=title)
     axes.locator_params("x", integer=True, min_n_ticks=1)
     return figure
+
+
+def _with_interval(metrics: dict[str, Any], name: str) -> str:
+    low, high = metrics[f"{name}_interval"]
+    estimate = {"value": metrics[name], "low": low, "high": high}
+    return percent(metrics[name]) if low is None else ranged(estimate)
+
+
+def _protocol_table(summary: dict[str, Any]) -> Grid:
+    def column(card: dict[str, Any]) -> dict[str, str]:
+        test = card["test"]
+        each = test["leakages"] if len(test["leakages"]) > 1 else {}
+        return {
+            "The paper's WGA": _with_interval(test, "wga"),
+            "Accuracy": _with_interval(test, "accuracy"),
+            "Majority baseline": percent(summary["scorecard"]["majority"]),
+            "True-positive-rate gap": percent(card["tpr_gap"]),
+            "Linear leakage, train rows": percent(card["train"]["leakage"]),
+            "Linear leakage, validation rows": percent(card["val"]["leakage"]),
+            "Linear leakage": _with_interval(test, "leakage"),
+            **{f"Linear leakage of {name}": percent(value) for name, value in each.items()},
+            "Linear leakage given the task": percent(card["conditional_leakage"]),
+            "MLP leakage": percent(card["mlp_leakage"]),
+            "Similarity to the input (CKA)": percent(card["cka"]),
+        }
+
+    before, after = column(summary["before"]), column(summary["after"])
+    rows = [
+        [name, before[name], after[name]] for name in before if {before[name], after[name]} != {"–"}
+    ]
+    return Grid(["On test rows (95% interval)", "Before", "After"], rows)
+
+
+def groups_table(summary: dict[str, Any], cards: dict[str, dict[str, Any]]) -> Grid:
+    """Each group's rows by split, and its test accuracy in each of the named scorecards."""
+    first = next(iter(cards.values()))
+    shown = cards if summary["task"] else {}
+    rows = [
+        [group["name"]]
+        + [str(first[split]["groups"][index]["count"]) for split in ("train", "val", "test")]
+        + [percent(card["test"]["groups"][index]["accuracy"]) for card in shown.values()]
+        for index, group in enumerate(first["test"]["groups"])
+    ]
+    title = " / ".join(filter(None, [summary["task"], *summary["concepts"]]))
+    return Grid([f"Group ({title})", "Train rows", "Validation rows", "Test rows", *shown], rows)
+
+
+def _candidates_table(summary: dict[str, Any]) -> Grid:
+    titles = {"train_leakage": "Train leakage", "val_leakage": "Val. leakage"}
+    if summary["auto"]:
+        titles = {"val_leakage": "Val. leakage", "expected_leakage": "Expected leakage"}
+        titles["val_retained"] = "Val. retained"
+    titles |= {"val_accuracy": "Val. accuracy", "val_wga": "Val. WGA"}
+    if summary["auto"]:
+        titles["val_wga"] = "Val. worst group"
+    rows = []
+    for tried in summary["candidates"]:
+        name = ": ".join(filter(None, [tried["method"], settings_text(tried["settings"])]))
+        figures = [percent(tried[column]) for column in titles]
+        rows.append([f"{name} (chosen)" if tried["chosen"] else name, *figures])
+    return Grid(["Settings", *titles.values()], rows)

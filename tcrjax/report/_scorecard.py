@@ -1,4 +1,4 @@
-"""The tables and the picture of a scorecard."""
+"""The caveats, tables and plot of a scorecard, and the report of `check`."""
 
 from typing import Any
 
@@ -6,15 +6,30 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tcrjax.core import Grid, percent
-from tcrjax.wording import leakage_table, ranged, utility_table
+from tcrjax.wording import leakage_table, ranged, remarks, utility_table
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 
-MOST_DRAWN, MOST_GAPS, MOST_CARRIERS = 6, 60, 30
+MOST_DRAWN, MOST_GAPS, MOST_PROXIES = 6, 60, 30
+NOT_FAIRNESS = (
+    "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
+    "proxies for it, biased labels and the way decisions are used are all still there. Check the "
+    "model that you train on these features, group by group."
+)
 
 
-def gaps_table(card: dict[str, Any]) -> Grid:
-    """Signed true-positive gaps of the plain head: the widest before the edit, if they are many."""
+def caveats(summary: dict[str, Any]) -> list[str]:
+    lines = remarks(summary["scorecard"]) if summary["scorecard"] else []
+    if within := summary["within"]:
+        lines.append(
+            f"Whatever {within!r} itself reveals about a concept stays in the features, and is not "
+            "counted as leakage."
+        )
+    return [*lines, NOT_FAIRNESS]
+
+
+def _gaps_table(card: dict[str, Any]) -> Grid:
+    """The plain classifier's true-positive-rate gaps. Of many, the widest before the edit."""
     rows = []
     for concept, classes in card["concept_classes"].items() if card["after"] else ():
         if not classes or len(classes) < 2:
@@ -24,18 +39,19 @@ def gaps_table(card: dict[str, Any]) -> Grid:
             for column in range(len(classes) == 2, len(classes)):
                 own = [{end: gaps[end][row][column] for end in gaps} for gaps in sides]
                 rest = classes[0] if len(classes) == 2 else "the others"
-                cells = [str(task), f"{concept}: {classes[column]} less {rest}"]
+                cells = [str(task), f"{concept}: {classes[column]} minus {rest}"]
                 rows.append((-abs(own[0]["value"] or 0), cells + [ranged(e, "+") for e in own]))
-    shown = sorted(rows)[:MOST_GAPS] if len(rows) > MOST_GAPS else rows
-    title = "Task class" + f" (the {MOST_GAPS} widest gaps)" * (len(rows) > MOST_GAPS)
-    return Grid([title, "True-positive rate", "Before", "After"], [cells for _, cells in shown])
+    title = "Task class"
+    if len(rows) > MOST_GAPS:
+        rows, title = sorted(rows)[:MOST_GAPS], f"Task class (the {MOST_GAPS} widest gaps)"
+    return Grid([title, "True-positive rate", "Before", "After"], [cells for _, cells in rows])
 
 
-def carriers_table(card: dict[str, Any]) -> Grid:
+def _proxies_table(card: dict[str, Any]) -> Grid:
     rows = [
         [column, concept, percent(share)]
         for concept, shares in card["carriers"].items()
-        for column, share in list(shares.items())[:MOST_CARRIERS]
+        for column, share in list(shares.items())[:MOST_PROXIES]
     ]
     return Grid(["Column", "Concept", "Share explained"], rows)
 
@@ -73,8 +89,8 @@ def scorecard_parts(card: dict[str, Any]) -> dict[str, Any]:
         "figure": scorecard_figure(card),
         "leakage": leakage_table(card),
         "utility": utility_table(card),
-        "carriers": carriers_table(card),
-        "gaps": gaps_table(card),
+        "proxies": _proxies_table(card),
+        "gaps": _gaps_table(card),
     }
 
 

@@ -1,4 +1,4 @@
-"""Draw persistence diagrams and merge trees."""
+"""Persistence diagrams and merge trees, and the table and report of `describe`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tcrjax.concepts import TCR
+from tcrjax.core import Grid
 
-from ._page import BEFORE, INK, label, new_figure
+from ._page import BEFORE, INK, drawing, label, new_figure, render
 
 MOST_NAMED = 20
 Draw = Callable[[Axes, TCR, float], None]
@@ -64,7 +65,31 @@ def _merge_tree(axes: Axes, described: TCR, top: float) -> None:
         axes.plot([place[index]] * 2, [saddle, score], "-o", markevery=[1], color=colour)
         if elders[index] >= 0:
             axes.plot(place[[index, elders[index]]], [saddle] * 2, color=INK, linewidth=1)
-    named = order[: MOST_NAMED * (len(order) <= MOST_NAMED)]
+    named = order if len(order) <= MOST_NAMED else []
     slant: Any = {"rotation": 40, "ha": "right"} if len(order) > 3 else {}
     axes.set_xticks(range(len(named)), [label(described.names[i]) for i in named], **slant)
     axes.set_xlim(-0.6, len(order) - 0.4)
+
+
+def description_table(summary: dict[str, Any]) -> Grid:
+    """Each concept's R², corrected for overfitting, and then any other score that was asked for."""
+    units = list(dict.fromkeys([summary["r_squared_unit"], summary["unit"]]))
+    names = "concepts", "classes", "r_squared", "diagram", "merges_into"
+    columns, rows = (summary[name] for name in names), []
+    for name, classes, r2, (saddle, score), elder in zip(*columns, strict=True):
+        scores = ["too few rows" if r2 is None else f"{r2:.4f}", f"{score:.4f}"][: len(units)]
+        merge = [elder, f"{saddle:.4f}"] if elder is not None else ["–", "–"]
+        rows.append([name, f"{len(classes)} classes" if classes else "continuous", *scores, *merge])
+    titles = [f"Score ({unit})" for unit in units]
+    return Grid(["Concept", "Read as", *titles, "Merges into", "At"], rows)
+
+
+@drawing()
+def description_page(summary: dict[str, Any], described: TCR) -> str:
+    return render(
+        "description.html",
+        summary=summary,
+        scores=description_table(summary),
+        diagram=diagram_figure({"": described}, summary["unit"]),
+        merge_tree=merge_tree_figure({"": described}, summary["unit"]),
+    )

@@ -8,10 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tcrjax as tcr
-from tcrjax.distill._experiment import best_of
+from tcrjax.distill._experiment import _variants, best_of
 from tcrjax.distill._methods import Extras
 from tcrjax.distill._networks import ARCHITECTURES
-from tcrjax.distill._run import _variants
 from tcrjax.distill._settings import Settings, settings_of
 from tcrjax.distill._training import initial_state
 from tcrjax.workflows._distill import Folder
