@@ -57,7 +57,7 @@ def measure_given(
         signatures,
         scores.converged & own.converged,
         (scores.state, own.state),
-        doubt=jnp.maximum(scores.doubt, own.doubt),
+        rounding_error=jnp.maximum(scores.rounding_error, own.rounding_error),
         chance=jax.tree.map(lambda a, b: jnp.insert(a, index, b[0]), scores.chance, own.chance),
     )
     places = np.delete(np.arange(len(sample.layout)), index)
@@ -99,7 +99,11 @@ def _within_classes(
         # A class's share of the variance may round, but too few rows in all must give exactly 1.
         unexplained = (share * scores.variance * (1 - scores.chance)).sum(axis=0)
         chance = jax.lax.stop_gradient(1 - safe_divide(unexplained, variance)) * (variance > 0)
-    how: Any = {"doubt": jnp.max(scores.doubt), "variance": variance, "chance": chance}
+    how: Any = {
+        "rounding_error": jnp.max(scores.rounding_error),
+        "variance": variance,
+        "chance": chance,
+    }
     return (
         Measurement(means, signatures, jnp.all(scores.converged), scores.state, **how),
         Measurement(interactions, None, jnp.all(pairs.converged), pairs.state),

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from tcrjax.core import gram_rows, safe_sqrt
 
-from ._score import Columns, Rows, Score, Weights
+from ._score import Columns, Features, Score, Weights
 
 
 class Covariance(Score):
@@ -23,8 +23,10 @@ class Covariance(Score):
     linear: ClassVar[bool] = True
     masks: ClassVar[bool] = True
 
-    def __call__(self, features: Rows, concept: Columns, weights: Weights) -> Float[Array, ""]:
+    def __call__(self, features: Features, concept: Columns, weights: Weights) -> Float[Array, ""]:
         return safe_sqrt((self.signature(features, concept, weights) ** 2).sum())
 
-    def signature(self, features: Rows, concept: Columns, weights: Weights) -> Float[Array, "m d"]:
+    def signature(
+        self, features: Features, concept: Columns, weights: Weights
+    ) -> Float[Array, "m d"]:
         return gram_rows(concept, weights).T @ gram_rows(features, weights)

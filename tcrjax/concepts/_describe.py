@@ -137,7 +137,7 @@ def describe_sample(
 
 def describe_rows(sample: Sample, score: JointScore, interaction: Interaction) -> TCR:
     """`describe`, once its arguments are checked."""
-    program = _describe_briefly if isinstance(score, MSE | BCE) else _describe_at_length
+    program = _describe_lightly if isinstance(score, MSE | BCE) else _describe_optimised
     return program(sample, score, interaction)
 
 
@@ -145,7 +145,7 @@ def _describe_rows(sample: Sample, score: JointScore, interaction: Interaction) 
     return describe_sample(sample.clean(), score, interaction)[0]
 
 
-_describe_briefly, _describe_at_length = lightly_compiled(_describe_rows), compiled(_describe_rows)
+_describe_lightly, _describe_optimised = lightly_compiled(_describe_rows), compiled(_describe_rows)
 
 
 @closed_form
@@ -153,4 +153,4 @@ def _describe_moments(score: Any, interaction: Interaction, summary: Moments) ->
     scores = score.measure_moments(summary)
     assert scores.explained is not None
     pairs = Measurement(overlap(scores.explained, summary.layout))
-    return assemble(scores, pairs, summary.layout, score, interaction), scores.doubt
+    return assemble(scores, pairs, summary.layout, score, interaction), scores.rounding_error

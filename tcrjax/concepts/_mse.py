@@ -43,8 +43,8 @@ class MSE(JointScore):
             sample.layout.ungroup([getattr(group, name)[:, 0] for group in groups])
             for name in ("scores", "variance", "chance")
         )
-        error = xp.hstack([group.doubt for group in groups]).max()
-        return Measurement(scores, doubt=error, variance=variance, chance=chance)
+        error = xp.hstack([group.rounding_error for group in groups]).max()
+        return Measurement(scores, rounding_error=error, variance=variance, chance=chance)
 
     def measure_moments(self, moments: Moments) -> Measurement:
         fit = moments.regression()
@@ -85,7 +85,11 @@ class MSE(JointScore):
         gained = xp.where(gained > total, total, gained)
         chance = xp.minimum(rank / xp.maximum(count - 1, 1), 1) * xp.ones_like(total)
         plain = Measurement(
-            gained, explained=explained, doubt=error, variance=total, chance=stop_gradient(chance)
+            gained,
+            explained=explained,
+            rounding_error=error,
+            variance=total,
+            chance=stop_gradient(chance),
         )
         return self.rescaled(plain)
 

@@ -149,7 +149,7 @@ def assemble(
         status_of(
             (scores, interactions),
             measured.converged & pairs.converged,
-            measured.doubt <= LARGE_ROUNDING_ERROR,
+            measured.rounding_error <= LARGE_ROUNDING_ERROR,
         ),
         layout.names,
         eqx.filter(score, eqx.is_array, inverse=True),

@@ -13,7 +13,7 @@ from tcrjax.numerics import Removal
 MAX_ROWS = 8192  # of a `PairwiseScore`: one matrix of all pairs is then 256 MiB in float32
 
 # What a `Score` is given.
-Rows = Float[Array, "n d"]
+Features = Float[Array, "n d"]
 Columns = Float[Array, "n m"]
 Weights = Float[Array, "n"]
 
@@ -27,7 +27,7 @@ class Measurement(eqx.Module):
         converged: whether every iterative fit did.
         state: handed back at the next step of an edit, as a warm start. It starts as zeros.
         explained: the covariance of least-squares predictions, if it was computed on the way.
-        doubt: the largest share of a concept's variance that rounding may have hidden.
+        rounding_error: the largest share of a concept's variance that rounding may have hidden.
         variance, chance: for least squares, each concept's variance, and the share of it that
             features of pure noise would explain.
 
@@ -40,7 +40,7 @@ class Measurement(eqx.Module):
     converged: Bool[Array, ""] | bool = True
     state: Any = None
     explained: Float[Array, "m m"] | None = None
-    doubt: Float[Array, ""] | float = 0.0
+    rounding_error: Float[Array, ""] | float = 0.0
     variance: Float[Array, "k"] | None = None
     chance: Float[Array, "k"] | None = None
 
@@ -86,7 +86,7 @@ class Score(JointScore):
     """
 
     @abc.abstractmethod
-    def __call__(self, features: Rows, concept: Columns, weights: Weights) -> Float[Array, ""]:
+    def __call__(self, features: Features, concept: Columns, weights: Weights) -> Float[Array, ""]:
         """How strongly `features` encode `concept`, with 0 for not at all.
 
         `concept` is one 0/1 column for two classes, one per class for more, or the continuous
@@ -94,7 +94,7 @@ class Score(JointScore):
         """
 
     def signature(
-        self, features: Rows, concept: Columns, weights: Weights
+        self, features: Features, concept: Columns, weights: Weights
     ) -> Float[Array, "..."] | None:
         """Optionally, an array that says how the concept is encoded."""
         return None

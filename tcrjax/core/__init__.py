@@ -3,30 +3,40 @@
 Only the names that `tcrjax` exports at its top level are public.
 """
 
-from ._centre import centre, column_means, gram_rows, shares, split_mean, standardise
+from ._centre import (
+    centre,
+    column_means,
+    gram_rows,
+    safe_divide,
+    safe_power,
+    safe_sqrt,
+    shares,
+    split_mean,
+    standardise,
+)
 from ._compile import (
     Status,
     closed_form,
     compiled,
-    in_turn,
     is_traced,
     lightly_compiled,
     precise,
     promptly_compiled,
-    replace_if,
     status_of,
     worst,
 )
 from ._concepts import Concept, Concepts, Layout, as_concepts, indicated
-from ._groups import in_groups
 from ._host import (
     epsilon,
     fits_host,
     hosted,
     map_rows,
     on_host,
+    relu,
+    run_of,
     stays_on_host,
     stop_gradient,
+    sum_over,
     to_jax,
     to_numpy,
     using_numpy,
@@ -48,6 +58,7 @@ from ._inputs import (
     check_range,
     check_weights_count,
     first_row,
+    require_concrete,
     require_key,
     seed_of,
     spread_over,
@@ -55,9 +66,8 @@ from ._inputs import (
 )
 from ._labels import PADDING, AmbiguousLabelError, Kind, Labels, encode, labels
 from ._limits import MOST_ATTACKED_CLASSES, MOST_CLASSES, check_width
-from ._origin import FARTHEST, Origin, is_wide, jitter, less, origin_of
+from ._origin import FARTHEST, Origin, float64_error, is_wide, less, origin_of
 from ._renamed import alias, renamed
-from ._safe import safe_divide, safe_power, safe_sqrt
 from ._sample import Sample, as_rows, as_sample, checked_concepts, closely_padded, padded
 from ._shown import Shown
 from ._sources import equal_rows, row_identities, source_codes, with_copies
@@ -65,6 +75,7 @@ from ._staging import Private, staging, write_files
 from ._sweep import sweep
 from ._text import Grid, fields, parse_cells, percent, plain, rounded_up, settings_text
 from ._threads import threads
+from ._vmap import in_groups, in_turn, replace_if
 from ._warn import warn
 from ._words import (
     ANSWERS,

@@ -1,14 +1,32 @@
-"""Weighted centring and standardising that survive large offsets and constant columns."""
+"""Safe elementwise operations, and weighted centring that survives offsets and constant columns.
+
+Where a plain operation is singular, the safe one gives 0 with a zero gradient. NaN passes through.
+"""
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ._host import on_host, stop_gradient, xp
-from ._safe import safe_divide, safe_sqrt
 
 # A product has the cheaper derivative, but adds its rows one by one. By that the mean of 200,000
 # labels would be 1e-3 off.
 LONGEST_PRODUCT = 8192
+
+
+def safe_divide(numerator: ArrayLike, denominator: Float[Array, "..."]) -> Float[Array, "..."]:
+    zero = denominator == 0
+    return xp.where(zero, 0, 1 / xp.where(zero, 1, denominator)) * numerator
+
+
+def safe_power(base: Float[Array, "..."], exponent: ArrayLike) -> Float[Array, "..."]:
+    """`|base| ** exponent`. JAX's own `abs` has slope 1 at 0, which would push on a met target."""
+    zero = base == 0
+    return xp.where(zero, 0, xp.abs(xp.where(zero, 1, base)) ** exponent)
+
+
+def safe_sqrt(value: Float[Array, "..."]) -> Float[Array, "..."]:
+    zero = value <= 0
+    return xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, value)))
 
 
 def shares(weights: Float[Array, "n"]) -> Float[Array, "n"]:

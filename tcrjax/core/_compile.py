@@ -1,4 +1,4 @@
-"""How the library traces and compiles: pinned precision, cheap branches and status codes."""
+"""How the library traces and compiles: pinned precision, the choice of NumPy, and status codes."""
 
 import enum
 import functools
@@ -12,8 +12,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap, sequential_vmap
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from ._host import fits_host, hosted, on_host, to_jax, using_numpy, xp
 
@@ -132,61 +131,22 @@ def make_room() -> None:
         gc.collect()
 
 
-def closed_form(function: Callable[P, T], returned: Callable[[T], T] = to_jax) -> Callable[P, T]:
+def closed_form(function: Callable[P, T], keep_numpy: bool = False) -> Callable[P, T]:
     """For a function written with `xp`: NumPy runs it if it `fits_host`, else it is `compiled`.
 
-    NumPy's result passes through `returned`.
+    With `keep_numpy`, NumPy's result stays NumPy's, since JAX would round float64.
     """
     program, direct = compiled(function), hosted(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if on_host():
-            return direct(*args, **kwargs)
-        if fits_host(args, kwargs):
-            return returned(direct(*args, **kwargs))
-        return program(*args, **kwargs)
+        if not (on_host() or fits_host(args, kwargs)):
+            return program(*args, **kwargs)
+        result = direct(*args, **kwargs)
+        return result if keep_numpy or on_host() else to_jax(result)
 
     return call
 
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def replace_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if needed, else `otherwise`.
-
-    Under `vmap`, `lax.cond` runs both branches, while this skips one that no element needs.
-    """
-    if on_host():
-        return compute() if needed else otherwise
-
-    def replace() -> T:
-        return jax.tree.map(functools.partial(jnp.where, needed), compute(), otherwise)
-
-    return jax.lax.cond(_anywhere(needed), replace, lambda: otherwise)
-
-
-@custom_vmap
-def _anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    return flag
-
-
-_anywhere.def_vmap(lambda size, batched, flags: (_anywhere(flags.any()), False))
-
-
-def in_turn(decompose: Callable[..., T]) -> Callable[..., T]:
-    """For a function that calls LAPACK: under `vmap`, a CPU takes the elements one at a time.
-
-    A batched call makes one of XLA's threads wait for the others, so as many such calls at once as
-    there are cores never end. Use this wherever two may be independent of each other.
-    """
-    looped = sequential_vmap(lambda *arrays: decompose(*arrays))  # which would trace its defaults
-
-    @jax.custom_jvp
-    def call(*arrays: Array) -> T:
-        return jax.lax.platform_dependent(*arrays, cpu=looped, default=decompose)
-
-    call.defjvp(functools.partial(jax.jvp, decompose))  # the loop has no reverse-mode derivative
-    return lambda *arrays: (decompose if on_host() else call)(*arrays)

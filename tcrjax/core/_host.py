@@ -5,6 +5,7 @@ Such a formula is written once, with `xp` in place of `jnp`.
 
 import contextvars
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -105,6 +106,28 @@ def map_rows(function: Callable[..., Any], *arrays: Any) -> Any:
     if on_host():
         return np.stack([function(*row) for row in zip(*arrays, strict=True)])
     return jax.vmap(function)(*map(jnp.asarray, arrays))
+
+
+def relu(rows: Any) -> Any:
+    return np.maximum(rows, 0) if on_host() else jax.nn.relu(rows)
+
+
+def run_of(rows: Any, start: Any, size: int) -> Any:
+    """`rows[start : start + size]`, where `start` may be traced."""
+    if on_host():
+        return rows[start : start + size]
+    return jax.lax.dynamic_slice_in_dim(rows, start, size)
+
+
+def sum_over(terms: Callable[[Any], list[Any]], count: int) -> list[Any]:
+    """The sums of `terms(index)` over `range(count)`, in place."""
+
+    def add(index: Any, sums: list[Any]) -> list[Any]:
+        return list(map(operator.iadd, sums, terms(index)))
+
+    if on_host():
+        return functools.reduce(lambda sums, index: add(index, sums), range(1, count), terms(0))
+    return jax.lax.fori_loop(0, count, add, list(map(jnp.zeros_like, jax.eval_shape(terms, 0))))
 
 
 def epsilon(dtype: Any) -> float:

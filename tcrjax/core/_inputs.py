@@ -21,7 +21,7 @@ T = TypeVar("T")
 # Beyond these magnitudes the squares in a float32 covariance overflow or vanish.
 LARGEST, SMALLEST = 1e16, 1e-14
 ROWS_SEEN = 64
-CODE, TAIL = 1_000_000, 1000  # multiples of the usual size of a column's values
+SENTINEL, TAIL = 1_000_000, 1000  # multiples of the usual size of a column's values
 LIGHT = 0.1  # the typical weight of a row
 SAVED_BFLOAT16 = np.dtype("V2")  # what `np.save` and `np.load` make of bfloat16
 
@@ -84,7 +84,7 @@ def as_numbers(values: Any, name: str, keep_wide: bool = False) -> Any:
                 return array.astype(float)
             return array if array.dtype == dtype else array.astype(dtype)
     except (TypeError, ValueError) as error:
-        mend = " To have text columns encoded, pass a data frame." * (name == "features")
+        mend = " To have text columns encoded, pass a data frame." if name == "features" else ""
         raise ValueError(f"`{name}` must hold only numbers, but {error}.{mend}") from error
 
 
@@ -167,7 +167,7 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
     with jax.ensure_compile_time_eval():
         # Two quick reductions clear nearly every input, and move no rows between devices.
         if single and np.all(used) and SMALLEST <= (peak := _peak(features)) <= LARGEST:
-            _refuse_codes(features, used, peak, name)
+            _refuse_sentinels(features, used, peak, name)
             return
         check_finite(features, name, used, start)
         if not single:
@@ -179,27 +179,27 @@ def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> N
             f"`{name}` peaks at {peak:.1e}, outside the {SMALLEST:g} to {LARGEST:g} that float32 "
             "statistics can hold. Rescale it."
         )
-    _refuse_codes(features, used, peak, name)
+    _refuse_sentinels(features, used, peak, name)
 
 
-def _refuse_codes(features: Any, used: Any, peak: float, name: str) -> None:
+def _refuse_sentinels(features: Any, used: Any, peak: float, name: str) -> None:
     """With a code such as 99999999 in several columns, their difference passes for rounding."""
-    if not isinstance(features, np.ndarray) or features.ndim < 2 or peak < CODE:
+    if not isinstance(features, np.ndarray) or features.ndim < 2 or peak < SENTINEL:
         return
     width = features.shape[-1]
     first = np.sort(np.abs(features[:ROWS_SEEN].reshape(-1, width)[:ROWS_SEEN]), axis=0)
     middle = (len(first) - 1 + (first == 0).sum(axis=0)) // 2  # of the values that are not 0
     usual = first[middle, np.arange(width)].astype(float)
-    suspects = np.flatnonzero((usual > 0) & (CODE * usual < peak))
+    suspects = np.flatnonzero((usual > 0) & (SENTINEL * usual < peak))
     if len(suspects) < 2:
         return
     sizes = np.abs(features[..., suspects][np.broadcast_to(used, features.shape[:-1])])
-    far = sizes > CODE * usual[suspects]
+    far = sizes > SENTINEL * usual[suspects]
     far &= ~(~far & (sizes > TAIL * usual[suspects])).any(axis=0)  # a long tail leaves no gap
     if (far.sum(axis=1) > 1).any():
         one, other = suspects[far[far.sum(axis=1).argmax()]][:2]
         raise ValueError(
-            f"Columns {one} and {other} of `{name}` share rows whose values are over {CODE:,} "
+            f"Columns {one} and {other} of `{name}` share rows whose values are over {SENTINEL:,} "
             "times their usual size, which hides what the other rows hold there. If that is a code "
             "for a missing value, fill those cells. Otherwise drop those rows."
         )
@@ -311,12 +311,16 @@ def require_key(key: Any, caller: str) -> PRNGKeyArray:
     return key  # type: ignore[return-value]
 
 
+def require_concrete(caller: str, *arguments: Any) -> None:
+    if is_traced(arguments):
+        raise ValueError(f"`{caller}` runs on the host. Call it outside `jit` and `vmap`.")
+
+
 def seed_of(key: Any, caller: str) -> int:
     """A seed for the host's random numbers. No key is that of seed 0. It compiles nothing."""
     if key is None:
         return 0
-    if is_traced(key):
-        raise ValueError(f"`{caller}` runs on the host. Call it outside `jit` and `vmap`.")
+    require_concrete(caller, key)
     seed = 0
     for word in np.asarray(jax.random.key_data(require_key(key, caller))).ravel().tolist():
         seed = (seed * 1_000_003 + word) % 2**32

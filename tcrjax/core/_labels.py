@@ -263,10 +263,10 @@ def _encode_classes(
     lookup = {label: code for code, label in enumerate(classes)}
     codes: Any = np.full(array.shape, -1, np.int32)
     codes[wanted] = np.array([lookup.get(label, -1) for label in names], np.int32)[positions]
-    strangers = wanted & (codes < 0)
-    if strangers.any():
+    unknown = wanted & (codes < 0)
+    if unknown.any():
         raise ValueError(
-            f"`{name}` has the label {array[strangers][0].item()!r} in {first_row(strangers)}, "
+            f"`{name}` has the label {array[unknown][0].item()!r} in {first_row(unknown)}, "
             f"which is not one of its {len(classes)} classes. Add the class, or `ignore` it."
         )
     return Labels(codes, known, classes)

@@ -51,7 +51,7 @@ def _column_origin(column: np.ndarray) -> float:
         return 0
     middle = np.partition(values, len(values) // 2)[len(values) // 2]
     distances = (np.maximum(values, middle) - np.minimum(values, middle)).astype(float)
-    if distances.max() <= jitter(float(middle)):
+    if distances.max() <= float64_error(float(middle)):
         return 0
     detail = np.quantile(distances[distances > 0], 0.25)
     if abs(float(middle)) < FARTHEST * detail:
@@ -60,7 +60,7 @@ def _column_origin(column: np.ndarray) -> float:
     return float(np.round(middle / step) * step)
 
 
-def jitter(size: Any) -> Any:
+def float64_error(size: Any) -> Any:
     """How far a constant that was computed in float64 may stray. A whole step is never rounding."""
     return np.minimum(256 * np.spacing(np.abs(size)), 0.1)
 

@@ -9,12 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from ._centre import centre, gram_rows, shares
+from ._centre import centre, gram_rows, safe_divide, safe_sqrt, shares
 from ._compile import is_traced
 from ._concepts import Concepts, Layout, as_concepts, join
 from ._host import fits_host, stays_on_host, xp
 from ._inputs import as_features, as_weights, check_range, widen
-from ._safe import safe_divide, safe_sqrt
 
 T = TypeVar("T")
 
@@ -128,25 +127,23 @@ def as_rows(features: Any) -> Any:
     """Features as a matrix. JAX's own reshape would compile for each shape."""
     if features.ndim == 2:
         return features
-    return (np.asarray(features) if fits_host(features) else features).reshape(
-        -1, features.shape[-1]
-    )
+    features = np.asarray(features) if fits_host(features) else features
+    return features.reshape(-1, features.shape[-1])
 
 
-def padded(rows: T, length: int | None = None) -> T:
+def padded(rows: T, length: int | None = None, batch_size: int = 0) -> T:
     """A concrete `Sample`, or any tree of rows, filled up with zeros, which have weight 0.
 
     By default the lengths are powers of two, and then four to each doubling, so that few compile.
+    Rows that are fewer than `batch_size` stay as they are, since padding would change the batches.
     """
     count = len(jax.tree.leaves(rows)[0])
     step = max(1 << (count - 1).bit_length(), FEWEST_PADDED)
     missing = -count % (length or (step if count <= MOST_DOUBLED else step // 8))
-    return (
-        jax.tree.map(
-            lambda leaf: np.pad(np.asarray(leaf), [(0, missing)] + [(0, 0)] * (leaf.ndim - 1)), rows
-        )
-        if missing and (length or stays_on_host(rows))
-        else rows
+    if not missing or count < batch_size or not (length or stays_on_host(rows)):
+        return rows
+    return jax.tree.map(
+        lambda leaf: np.pad(np.asarray(leaf), [(0, missing)] + [(0, 0)] * (leaf.ndim - 1)), rows
     )
 
 

@@ -71,7 +71,7 @@ class Shown(eqx.Module):
 def result_text(result: Shown) -> str | None:
     """What a result prints, or `None` if it is traced."""
     heading, members = result._members()
-    lines: list[str | Grid] = [heading] * bool(heading)
+    lines: list[str | Grid] = [heading] if heading else []
     for position, one in members.items():
         lines += ["", position, *one._text()] if heading else one._text()
         if code := int(np.max(getattr(one, "status", 0))):

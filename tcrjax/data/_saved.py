@@ -215,7 +215,20 @@ def _rebuild(outline: Any, name: str, tensors: dict[str, Any], path: Any) -> Any
     if kind != "dict" and kind not in KINDS:
         raise ValueError(f"{path} holds a {kind!r}, which this tcrjax lacks. Upgrade tcrjax.")
     fields = {key: child(key, inner) for key, inner in outline["fields"].items()}
+    if kind == "eraser":
+        fields["settings"] = _migrated(fields["method"], fields["settings"])
     return fields if kind == "dict" else KINDS[kind](**fields)
+
+
+def _migrated(method: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """LEOPARD once saved `keep` as `rank`. A later method's settings start with its name."""
+
+    def current(name: str) -> str:
+        *_, owner, option = method, *name.split(".")
+        old = owner.split("+")[0] == "leopard" and option == "rank"
+        return name.removesuffix("rank") + "keep" if old else name
+
+    return {current(name): value for name, value in settings.items()}
 
 
 def _fill(like: Any, tensors: dict[str, Any], outline: Any, path: Any) -> Any:
@@ -228,6 +241,9 @@ def _fill(like: Any, tensors: dict[str, Any], outline: Any, path: Any) -> Any:
     ]
     like = jax.tree.map(lambda leaf: None if any(leaf is own for own in lacking) else leaf, like)
     wanted = {name: leaf.shape for name, leaf in _named_arrays(like).items()}
+    for name in wanted.keys() - tensors.keys():  # see `_migrated`
+        if name.endswith("keep") and (old := name.removesuffix("keep") + "rank") in tensors:
+            tensors[name] = tensors.pop(old)
     found = {name: tensor.shape for name, tensor in tensors.items()}
     if wanted != found:
         name = min(name for name, _ in wanted.items() ^ found.items())

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from tcrjax.concepts import (
     MSE,
@@ -42,7 +42,6 @@ from tcrjax.core import (
 from tcrjax.frames import Encoding, takes_frames
 from tcrjax.numerics import batch_drawer, descend, warn_if_imprecise
 
-from ._noise import noise_source
 from ._scaling import input_scale
 from ._targets import Target, loss
 from ._transforms import Chain, Rowwise, Scale, Transform, between_shifts, mlp
@@ -51,6 +50,7 @@ ROWS_IN_CACHE = 4096  # of all the edits that `vmap` trains at once on a CPU
 OPTIMIZERS: dict[str, Any] = {"adam": optax.adam, "sgd": functools.partial(optax.sgd, momentum=0.9)}
 
 Optimizer: TypeAlias = optax.GradientTransformation | Literal["adam", "sgd"] | None
+OFFSETS = 2**16
 
 
 class Fit(Shown):
@@ -274,3 +274,28 @@ def _train(
 
 def _combine(parameters: Any, frozen: Any) -> Transform:
     return eqx.combine(parameters, frozen, is_leaf=lambda node: isinstance(node, Scale))
+
+
+def noise_source(
+    shape: tuple[int, int], dtype: Any, spread: Array | None, key: PRNGKeyArray
+) -> Callable[[Float[Array, "n d"], PRNGKeyArray, ArrayLike], Float[Array, "n d"]]:
+    """`add(rows, key, wanted)`, whose noise is a window into one long draw.
+
+    On a CPU, drawing it anew costs about as much as a pass through the network.
+    """
+    if spread is None:
+        return _rows_for_each_key
+    size = shape[0] * shape[1]
+    pool = jax.random.normal(key, (size + OFFSETS,), dtype)
+
+    def add(rows: Float[Array, "n d"], key: PRNGKeyArray, wanted: ArrayLike) -> Float[Array, "n d"]:
+        offset = jax.random.randint(key, (), 0, OFFSETS)
+        window = jax.lax.dynamic_slice(pool, (offset,), (size,)).reshape(shape)
+        return rows + jnp.where(wanted, spread, 0).astype(dtype).reshape(1, -1) * window
+
+    return add
+
+
+def _rows_for_each_key(rows: Float[Array, "n d"], key: PRNGKeyArray, _: ArrayLike) -> Array:
+    """The rows unchanged. Under `vmap`, shared rows would make XLA transpose every activation."""
+    return jnp.where(jax.random.key_data(key)[0] > 0, rows, rows)

@@ -23,14 +23,11 @@ class NoisyLinear(Transform):
     frequencies: Float[Array, "d m"]
     phases: Float[Array, "m"]
     mixing: Float[Array, "m e"]
+    portable = True
 
     @property
     def widths(self) -> tuple[int, ...]:
         return self.matrix.shape[:-1]
-
-    @property
-    def portable(self) -> bool:
-        return True
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         noise = xp.cos(rows @ self.frequencies + self.phases[None]) @ self.mixing
@@ -45,14 +42,11 @@ class Noise(Transform):
 
     spread: Float[Array, "d"]
     seed: Int[Array, "2"]
+    portable = True
 
     @property
     def widths(self) -> tuple[int, ...]:
         return self.spread.shape
-
-    @property
-    def portable(self) -> bool:
-        return True
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         return self.continued(rows, rows)
@@ -66,14 +60,11 @@ class Cells(Transform):
 
     scores: Affine
     centres: Float[Array, "cells e"]
+    portable = True
 
     @property
     def widths(self) -> tuple[int, ...]:
         return self.scores.widths
-
-    @property
-    def portable(self) -> bool:
-        return True
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         scores = self.scores.apply(rows)

@@ -232,13 +232,13 @@ class Projection(Transform):
     survives: Float[Array, "d"]
     rest: Float[Array, "r d"] | None = None
 
-    def keeping_digits(self) -> "Projection":
-        """A fit in the host's float64, ready for float32.
+    def with_rest(self, needed: Any = True) -> "Projection":
+        """With `rest`, if that is `needed` and the fit was made in the host's float64.
 
         Where columns have a constant sum, as one-hot columns do, so has their edit. A rounded
         `write` would add a trace of what is read, which is the concept, to that sum.
         """
-        if not is_wide(self.write):
+        if not (is_wide(self.write) and needed):
             return self
         lost = self.write - self.write.astype(np.float32)
         return dataclasses.replace(self, rest=lost - lost @ self.read @ self.write)

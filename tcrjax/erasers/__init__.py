@@ -21,20 +21,19 @@ from ._clusters import clusters as clusters
 from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
 from ._erasure import Erasure, first_screen, provisos
-from ._inlp import _held_out
+from ._inlp import _validation_task as _held_out
 from ._inlp import inlp as inlp
-from ._judgement import Judgement
-from ._kernel_stage import KernelStage
 from ._kram import kram as kram
 from ._labelled import Oracle
 from ._leace import leace as leace
 from ._leopard import leopard as leopard
 from ._network import USUAL_BATCH
+from ._obliviator import KernelStage
 from ._obliviator import obliviator as obliviator
 from ._oracle import oracle_leace as oracle_leace
 from ._oracle import qleace as qleace
 from ._pca import pca
-from ._recipe import Recipe
+from ._provenance import Judgement, Recipe
 from ._release import check_leakage, check_secret, holds_secret, parts
 from ._rlace import rlace as rlace
 from ._rounds import first_rounds

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from tcrjax.core import as_scalar, check_count, hosted, is_traced, to_jax
+from tcrjax.core import as_scalar, check_count, require_concrete
 from tcrjax.editing import Affine, NoisyLinear
 
 from ._catalogue import catalogued
-from ._eraser import Eraser, make_eraser
+from ._eraser import Eraser
 from ._secret_noise import Secret, as_secret, column_frequencies, noise_weights
-from ._white import Matrix, Whitened, class_numbers, leading, whitened
+from ._white import Matrix, Whitened, class_means, host_eraser, leading, whitened
 
 RATE_WEIGHT = 0.003  # of the information let through, beside the classes' differences
-BORROWED = 200  # rows that a concept class lends from all task classes to each
-MOST_TASK_CLASSES, MOST_CONCEPT_CLASSES, MOST_CONTRASTS = 9, 17, 8
+PRIOR_ROWS = 200  # the weight with which a class covariance is shrunk toward the pooled one
+MOST_CONTRASTS = 8
 FAINT = 0.01  # a share of signal for which a direction is not kept
 STEPS, MAX_KEEP = 300, 256
 
@@ -67,8 +67,7 @@ def blur(
     >>> np.allclose(eraser(features[:3]), eraser(features)[:3], atol=1e-3)
     True
     """
-    if is_traced(strength):
-        raise ValueError("`blur` is fitted on the host. Try each `strength` in a loop.")
+    require_concrete("blur", strength)
     strength = float(as_scalar(strength, "strength", 0, np.inf, strict=True))
     steps, max_keep = check_count(steps, "steps"), check_count(max_keep, "max_keep")
     secret = as_secret(secret)
@@ -81,40 +80,33 @@ class Channels:
 
     def __init__(self, white: Whitened, max_keep: int = MAX_KEEP, customised: bool = False) -> None:
         self.white = white
-        self.settings = {"max_keep": max_keep}
-        self.settings |= {"customised": True} if customised else {}
-        self.settings |= {"unconditional": True} if white.given is None else {}
-        self.worth, self.axes = leading(white.worth, max_keep)
+        self.settings = {"max_keep": max_keep} | white.settings(customised)
+        self.importance, self.axes = leading(white.importance, max_keep)
         self.shifts = _shifts(white, self.axes)
-        self.contrasts = _fewer(list(_contrasts(white, self.axes)), len(self.worth))
+        self.contrasts = _compressed(list(_contrasts(white, self.axes)), len(self.importance))
         self.frequencies = column_frequencies(white.centred, white.sizes)
 
     def erasers(
         self, strength: float, secrets: Sequence[Secret], steps: int = STEPS
     ) -> list[Eraser]:
         """The same channel, with the noise of each secret."""
-        gains = np.diag(self.worth) - strength * self.shifts
+        gains = np.diag(self.importance) - strength * self.shifts
         passed, history = best_channel(gains, self.contrasts, strength, steps)
         signal, axes = leading(passed)
         rank = int((signal >= FAINT).sum())
-        # An eraser that keeps nothing still needs a column.
-        signal = np.append(np.minimum(signal[:rank], 1), [0] * (not rank))
-        axes = np.pad(self.axes @ axes[:, :rank], ((0, 0), (0, int(not rank))))
+        signal, axes = np.minimum(signal[:rank], 1), self.axes @ axes[:, :rank]
+        if not rank:  # an eraser that keeps nothing still needs a column
+            signal, axes = np.zeros(1), np.zeros((len(axes), 1))
         white, amplitude = self.white, axes * np.sqrt(signal)
         settings: Any = {"strength": strength, "steps": steps, "rank": rank, "signal": signal.sum()}
-        before, after = (
-            [*white.linear.stages, *white.cast(white.scale)],
-            white.restoring(amplitude.T),
-        )
+        before = [*white.linear.stages, *white.cast(white.scale)]
+        after = white.restoring(amplitude.T)
 
         def with_noise(secret: Secret) -> Eraser:
             frequencies, phases, mixing = noise_weights(secret, self.frequencies, len(signal))
             weights = white.read @ amplitude, frequencies, phases, mixing * np.sqrt(1 - signal)
             stages = [*before, NoisyLinear(*white.cast(*weights)), Affine(*after)]
-            made = hosted(make_eraser)(
-                "blur", stages, *white.cast(history), **settings | self.settings
-            )
-            return to_jax(made)
+            return host_eraser("blur", stages, *white.cast(history), **settings | self.settings)
 
         return [with_noise(secret) for secret in secrets]
 
@@ -151,29 +143,23 @@ def best_channel(
 
 def _contrasts(white: Whitened, axes: Matrix) -> Iterator[Matrix]:
     """How each concept class's covariance departs from the others', in each task class."""
-    rows, weights, concepts = (
-        white.sample.features @ axes,
-        white.sample.weights,
-        white.sample.concepts,
-    )
-    weights = weights / weights.mean()
-    by_class = white.given is not None and white.given.layout[0].classes
-    tasks = class_numbers(white.given, MOST_TASK_CLASSES) if by_class else np.zeros(len(rows), int)
-    for index in range(len(concepts.layout)):
-        classes = class_numbers(concepts.select([index]), MOST_CONCEPT_CLASSES)
+    rows, tasks = white.sample.features @ axes, white.task_classes
+    weights = white.sample.weights / white.sample.weights.mean()
+    for index in range(len(white.sample.layout)):
+        classes = white.concept_classes(index)
         sizes = np.zeros((tasks.max() + 1, classes.max() + 1))
         sums = np.zeros((*sizes.shape, rows.shape[1], rows.shape[1]))
         for cell in np.ndindex(sizes.shape):
             own = (tasks == cell[0]) & (classes == cell[1])
             sizes[cell], sums[cell] = weights[own].sum(), (rows[own].T * weights[own]) @ rows[own]
         pooled = sums.sum(axis=0) / np.maximum(sizes.sum(axis=0), 1e-300)[:, None, None]
-        covariances = (sums + BORROWED * pooled) / (sizes + BORROWED)[..., None, None]
-        # A task class counts by its classes' harmonic mean size, which is how much it can teach.
+        covariances = (sums + PRIOR_ROWS * pooled) / (sizes + PRIOR_ROWS)[..., None, None]
+        # A task class counts by its classes' harmonic mean size, its effective sample size.
         counts = [own[own > 0] for own in sizes]
-        teaches = np.array([len(own) / (1 / own).sum() if len(own) > 1 else 0 for own in counts])
-        for task in np.flatnonzero(teaches):
+        effective = np.array([len(own) / (1 / own).sum() if len(own) > 1 else 0 for own in counts])
+        for task in np.flatnonzero(effective):
             present = covariances[task, sizes[task] > 0]
-            share = teaches[task] / teaches.sum() / len(present)
+            share = effective[task] / effective.sum() / len(present)
             yield from 2 * np.sqrt(share) * (present - present.mean(axis=0))
 
 
@@ -181,15 +167,13 @@ def _shifts(white: Whitened, axes: Matrix) -> Matrix:
     """The scatter of the means of each continuous concept's quarters, which LEACE does not join."""
     sample, scatter = white.sample, np.zeros((axes.shape[1],) * 2)
     for index in (index for index, own in enumerate(sample.layout) if own.classes is None):
-        quarters = class_numbers(sample.concepts.select([index]), MOST_CONCEPT_CLASSES)
-        members = (quarters == np.unique(quarters[quarters >= 0])[:, None]) * sample.weights
-        means = members @ sample.features @ axes / members.sum(axis=1, keepdims=True)
+        means = class_means(sample.features @ axes, white.concept_classes(index), sample.weights)
         # In a divergence, a squared gap of means counts twice as much as one of covariances.
         scatter += 8 * np.atleast_2d(np.cov(means.T, ddof=0))
     return scatter
 
 
-def _fewer(contrasts: list[Matrix], width: int) -> Float[np.ndarray, "m k k"]:
+def _compressed(contrasts: list[Matrix], width: int) -> Float[np.ndarray, "m k k"]:
     """The leading orthogonal mixtures. All of them together would give the same loss."""
     flat = np.reshape(contrasts, (len(contrasts), width * width))
     sizes, mixtures = leading(flat @ flat.T, MOST_CONTRASTS)

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tcrjax.core import renamed
 from tcrjax.frames import takes_frames
 from tcrjax.wording import AUTO_ADVICE
 
@@ -38,7 +37,6 @@ class Method:
         rounds: the numbers of rounds at which one fit is judged, by `first_rounds`.
         probed: whether `history` holds the scores of probes, and not a training loss.
         recorded: the options that a fit's `settings` stand for under other names.
-        old_names: the earlier names of its options, which still work.
         compared: its place among the methods that `compare` runs by default.
 
     >>> tcr.erasers.CATALOGUE["tcr-guard"].conditional
@@ -62,7 +60,6 @@ class Method:
     rounds: Sequence[int] = ()
     probed: bool = False
     recorded: Callable[[Options], Options] = lambda settings: {}
-    old_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     compared: int | None = None
 
     @property
@@ -76,7 +73,6 @@ class Method:
     def own_options(self, fixed: Mapping[str, Any]) -> Options:
         """Those of the user's options that it has. They may be named `method.option`."""
         own = {name.removeprefix(f"{self.name}."): fixed[name] for name in sorted(fixed, key=len)}
-        own = {self.old_names.get(name, name): value for name, value in own.items()}
         return {name: value for name, value in own.items() if self.accepts(name)}
 
     def candidates(
@@ -102,7 +98,6 @@ def catalogued(name: str, **declared: Any) -> Callable[[F], F]:
 
     def enter(fit: F) -> F:
         fit = takes_frames(fit)
-        fit = renamed(**declared["old_names"])(fit) if "old_names" in declared else fit
         CATALOGUE[name] = Method(name, fit, **declared)
         return fit
 
@@ -179,14 +174,11 @@ def catalogue_table() -> list[list[str]]:
 
     def cells(own: Method) -> list[str]:
         needs = {"task": own.needs_task, "key": own.needs_key, "classes": own.needs_classes}
-        kind = ["linear" if own.linear else "nonlinear", *["conditional"] * own.conditional]
         needs["labels to apply"] = own.needs_label
-        return [
-            own.name,
-            ", ".join(kind),
-            ", ".join(filter(needs.get, needs)) or "–",
-            own.guarantee,
-        ]
+        kind = "linear" if own.linear else "nonlinear"
+        if own.conditional:
+            kind += ", conditional"
+        return [own.name, kind, ", ".join(filter(needs.get, needs)) or "–", own.guarantee]
 
     rows = [cells(CATALOGUE[name]) for name in sorted(CATALOGUE)]
     return [["Method", "Map", "Needs", "On the fitting rows, it guarantees"], *rows]

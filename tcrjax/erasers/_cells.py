@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from tcrjax.core import check_count, hosted, to_jax
+from tcrjax.core import check_count
 from tcrjax.editing import Cells
 
 from ._catalogue import catalogued
-from ._eraser import Eraser, make_eraser
-from ._white import Matrix, Whitened, class_means, class_numbers, whitened
+from ._eraser import Eraser
+from ._rows import require_one_label
+from ._white import Matrix, Whitened, class_means, class_numbers, host_eraser, whitened
 
 FEWEST_ROWS = 5  # in a cell, whose centre would otherwise give a row away
 
@@ -45,7 +46,7 @@ def cells(
         task: the class labels to keep. Required.
         key, validation: not used.
         given: labels to erase beyond, in place of the task's.
-        levels: the cells for each task class, from its doubtful rows to its clear ones.
+        levels: the cells for each task class, from its least confident rows to its most.
 
     >>> eraser = tcr.erasers.cells(features, concept, task=task, levels=2)
     >>> len(np.unique(eraser(features), axis=0))
@@ -58,11 +59,7 @@ def cells(
 
 
 def quantiser(white: Whitened, levels: int) -> Eraser:
-    if len(white.task.layout) > 1 or white.task.layout[0].classes is None:
-        raise ValueError(
-            "`cells` needs `task` to be one label with classes. Bin continuous values, or combine "
-            "labels with `tcr.evaluation.intersect`."
-        )
+    require_one_label(white.task, "task", "cells")
     rows, weights = white.rows @ white.task_axes, white.sample.weights
 
     def means(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
@@ -81,7 +78,7 @@ def quantiser(white: Whitened, levels: int) -> Eraser:
     *stages, last = white.stages_into(white.task_axes @ points.T, -(points**2).sum(axis=1) / 2)
     centres, origin = map(np.asarray, white.restoring(means(white.rows, codes)))
     stages.append(Cells(last, *white.cast(centres + origin)))  # type: ignore[arg-type]
-    return to_jax(hosted(make_eraser)("cells", stages, levels=levels))
+    return host_eraser("cells", stages, levels=levels)
 
 
 def nearest_cells(rows: Matrix, points: Matrix) -> tuple[Matrix, Int[np.ndarray, "n"]]:

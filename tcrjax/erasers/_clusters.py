@@ -5,16 +5,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from tcrjax.core import as_scalar, hosted, is_traced, row_identities, to_jax
+from tcrjax.core import as_scalar, require_concrete, row_identities
 from tcrjax.editing import Cells
 
 from ._catalogue import catalogued
 from ._cells import nearest_cells
-from ._eraser import Eraser, make_eraser
-from ._white import Matrix, Whitened, class_means, class_numbers, leading, whitened
+from ._eraser import Eraser
+from ._white import Matrix, Whitened, class_means, host_eraser, leading, whitened
 
 MOST_CELLS, ROWS_PER_CELL = 256, 20  # before any are merged
-MOST_TASK_CLASSES, MOST_CONCEPT_CLASSES = 9, 17
 PRICE = 4.0  # of the concept's variance between clusters, at strength 1
 
 
@@ -55,8 +54,7 @@ def clusters(
     >>> 1 < len(np.unique(eraser(features), axis=0)) <= 10
     True
     """
-    if is_traced(strength):
-        raise ValueError("`clusters` is fitted on the host. Try each `strength` in a loop.")
+    require_concrete("clusters", strength)
     strength = float(as_scalar(strength, "strength", 0, np.inf, strict=True))
     white = whitened("clusters", features, concept, task, given, weights, units, after_leace)
     return SmallCells(white, units is not None).eraser(strength)
@@ -66,8 +64,8 @@ class SmallCells:
     """What the erasers of all strengths share, for one set of rows."""
 
     def __init__(self, white: Whitened, customised: bool = False) -> None:
-        worth, axes = leading(white.worth)
-        metric = axes * np.sqrt(np.maximum(worth, 0))
+        importance, axes = leading(white.importance)
+        metric = axes * np.sqrt(np.maximum(importance, 0))
         rows, shares = white.rows @ metric, white.sample.weights / white.sample.weights.sum()
         points, codes = nearest_cells(rows, class_means(rows, _bisected(rows, shares), shares))
         self.white, self.sizes = white, np.bincount(codes, shares)
@@ -78,9 +76,9 @@ class SmallCells:
         )
         # However even a cluster is on these rows, on new ones it is off by its sampling error.
         self.chance = shares**2 @ (hidden**2).sum(axis=1)
-        self.settings = {"after_leace": white.linear.method != "identity"}
-        self.settings |= {"customised": True} if customised else {}
-        self.settings |= {"unconditional": True} if white.given is None else {}
+        self.settings = {"after_leace": white.linear.method != "identity"} | white.settings(
+            customised
+        )
 
     def eraser(self, strength: float) -> Eraser:
         price = PRICE * strength**2
@@ -89,7 +87,7 @@ class SmallCells:
         centres = (np.asarray(centres) + np.asarray(origin))[cluster]
         stages = [*self.stages[:-1], Cells(self.stages[-1], *self.white.cast(centres))]  # type: ignore[arg-type]
         settings: Any = {"strength": strength, "clusters": cluster.max() + 1} | self.settings
-        return to_jax(hosted(make_eraser)("clusters", stages, **settings))
+        return host_eraser("clusters", stages, **settings)
 
 
 def merged(
@@ -138,12 +136,10 @@ def _bisected(rows: Matrix, shares: Float[np.ndarray, "n"]) -> Int[np.ndarray, "
 
 def _concept_beyond_task(white: Whitened) -> Matrix:
     """A column for each task class and concept class: its indicator, less its share there."""
-    weights, concepts = white.sample.weights, white.sample.concepts
-    by_class = white.given is not None and white.given.layout[0].classes
-    tasks = class_numbers(white.given, MOST_TASK_CLASSES) if by_class else np.zeros(len(weights))
+    weights, tasks = white.sample.weights, white.task_classes
     columns = [np.zeros((len(weights), 1))]
-    for index in range(len(concepts.layout)):
-        classes = class_numbers(concepts.select([index]), MOST_CONCEPT_CLASSES)
+    for index in range(len(white.sample.layout)):
+        classes = white.concept_classes(index)
         for task in np.unique(tasks):
             own = weights * ((tasks == task) & (classes >= 0))
             members = classes[:, None] == np.unique(classes[own > 0])

@@ -70,7 +70,9 @@ def verdicts_table(summary: dict[str, Any]) -> Grid:
 def comparison_table(summary: dict[str, Any]) -> Grid:
     def cells(row: dict[str, Any], figures: list[str]) -> list[str]:
         feasible = "–" if row["feasible"] is None else f"{row['feasible']}/{row['runs']}"
-        status = [feasible] * bool(row["runs"]) + [f"{row['failed']} failed"] * bool(row["failed"])
+        status = [feasible] if row["runs"] else []
+        if row["failed"]:
+            status.append(f"{row['failed']} failed")
         seconds = "–" if row["seconds"] is None else f"{row['seconds']:.2f}"
         return [row["method"], ", ".join(status), *figures, seconds]
 

@@ -48,9 +48,8 @@ from tcrjax.translation import to_torch, usable_with_tensors
 
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
-from ._judgement import Judgement
 from ._labelled import Oracle, apply_labelled
-from ._recipe import Recipe
+from ._provenance import Judgement, Recipe
 
 
 class Eraser(Shown, Transform):

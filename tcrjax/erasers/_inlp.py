@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.core import (
     Concepts,
+    Layout,
     Sample,
     as_sample,
     as_setting,
@@ -24,12 +25,12 @@ from tcrjax.core import (
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
-from ._linear_probe import fit_probe, probe_score
-from ._orthogonal import project_out
+from ._projections import fit_probe, probe_score, project_out
 from ._rows import (
     each_concept,
     independent_columns,
     nan_unless_finite,
+    require_one_label,
     typical_spread,
     validation_sample,
 )
@@ -100,43 +101,33 @@ def inlp(
     settings = {"C": as_setting(C, "C")}
     if dropout is not None:
         settings["dropout"] = as_setting(dropout, "dropout", 0, 1)
-    parts = [_Rows(sample, _one_task(tasks, "`task=`") if by_class else None)]
+    if by_class:
+        require_one_label(tasks, "task", "by_class")
+    parts = [(sample, tasks)]
     if min_score is not None:
         settings["min_score"] = as_setting(min_score, "min_score", -np.inf, 1)
-        parts += [] if validation is None else [_held_out(validation, parts[0])]
+        if validation is not None:
+            held_out = validation_sample(validation, sample)
+            parts.append((held_out, tasks and _validation_task(validation, tasks.layout)))
     key = require_key(key, "inlp") if by_class or dropout is not None else None
     rounds = check_count(usual if rounds is None else rounds, "rounds")
     return _fit(list(map(padded, parts)), rounds, bool(autoregressive), settings, key)
 
 
-class _Rows(NamedTuple):
-    sample: Sample
-    task: Concepts | None
-
-    def members(self) -> Float[Array, "n classes"]:
-        """The weight of each row in each task class. Without a task, all are of one class."""
-        weights = self.sample.weights[:, None]
-        if self.task is None:
-            return weights
-        task = self.sample.with_concepts(self.task).clean()
-        known = True if self.task.known is None else self.task.known
-        return jnp.where(known, task.concepts.one_hot() * weights, 0)
-
-
-def _one_task(task: Concepts | None, argument: str) -> Concepts:
-    if task is None or len(task.layout) > 1 or task.layout[0].classes is None:
-        raise ValueError(f"`by_class` needs one task that has classes. Pass it as {argument}.")
+def _validation_task(validation: Any, like: Layout) -> Concepts:
+    if len(validation) < 3 or validation[2] is None:
+        raise ValueError("`by_class` needs the task too: `validation=(features, concept, task)`.")
+    task = as_sample(validation[0], validation[2], None, "validation", like=like).concepts
+    require_one_label(task, "validation[2]", "by_class")
     return task
 
 
-def _held_out(validation: Any, fitting: _Rows) -> _Rows:
-    sample, task = validation_sample(validation, fitting.sample), None
-    if fitting.task is None:
-        return _Rows(sample, None)
-    if len(validation) == 3 and validation[2] is not None:
-        like = fitting.task.layout
-        task = as_sample(validation[0], validation[2], None, "validation", like=like).concepts
-    return _Rows(sample, _one_task(task, "`validation=(features, concept, task)`"))
+def _members(sample: Sample, task: Concepts | None) -> Float[Array, "n classes"]:
+    """The weight of each row in each task class. Without a task, all are of one class."""
+    if task is None:
+        return sample.weights[:, None]
+    labelled = sample.with_concepts(task).clean().pooled()
+    return labelled.concepts.one_hot() * labelled.weights[:, None]
 
 
 class _Round(NamedTuple):
@@ -149,19 +140,20 @@ class _Round(NamedTuple):
 
 @promptly_compiled
 def _fit(
-    parts: list[_Rows],
+    parts: list[tuple[Sample, Concepts | None]],
     rounds: int,
     autoregressive: bool,
     settings: dict[str, Any],
     key: PRNGKeyArray | None,
 ) -> Eraser:
-    parts = [part._replace(sample=part.sample.clean()) for part in parts]
-    sample, judged = parts[0].sample, parts[-1].sample
+    """`parts` holds the fitting rows and any held-out rows, each with its task if `by_class`."""
+    parts = [(own.clean(), task) for own, task in parts]
+    (sample, task), (judged, _) = parts[0], parts[-1]
     settings = cast_like(settings, sample.features)
     weights = sample.pooled().weights
     centred, mean = centre(sample.features, weights)
     rows = [centred, judged.features.astype(mean.dtype) - mean[None]][: len(parts)]
-    members = [part.members() for part in parts]
+    members = [_members(*part) for part in parts]
     C = jnp.maximum(settings["C"], 1 / (STRONGEST * len(mean) * weights.sum()))
     rounding = 30 * jnp.finfo(mean.dtype).eps * typical_spread(centred, weights)
     independent = np.array(independent_columns(sample.layout))
@@ -210,7 +202,7 @@ def _fit(
     basis = jnp.where(jnp.isfinite(members[0]).all(), basis, jnp.nan)
     stage = project_out(nan_unless_finite(nan_unless_finite(basis, sample), judged))
     modes = {} if autoregressive else {"autoregressive": False}
-    modes |= {} if parts[0].task is None else {"by_class": True}
+    modes |= {} if task is None else {"by_class": True}
     return make_eraser("inlp", [stage], history, rounds=rounds, **settings, **modes)
 
 

@@ -31,7 +31,7 @@ from tcrjax.numerics import (
 
 from ._catalogue import Options, catalogued, table
 from ._eraser import Eraser, make_eraser
-from ._rows import each_concept, nan_unless_finite, padded_for_batches, validation_sample
+from ._rows import each_concept, nan_unless_finite, validation_sample
 
 DISTORTION = 0.5  # ε²
 SEARCHED = "version", "rate_weight", "batch_size"
@@ -141,7 +141,7 @@ def kram(
     if leakage_limit is not None:
         settings["leakage_limit"] = as_setting(leakage_limit, "leakage_limit", 0, 1)
         held_out = None if validation is None else validation_sample(validation, sample)
-    sample = padded_for_batches(sample, sizes["batch_size"])
+    sample = padded(sample, batch_size=sizes["batch_size"])
     held_out = held_out and padded(held_out)
     return _fit(sample, held_out, sizes, settings, require_key(key, "kram"))
 

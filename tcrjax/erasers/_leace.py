@@ -15,7 +15,6 @@ from tcrjax.core import (
     closed_form,
     compiled,
     is_traced,
-    on_host,
     warn,
     xp,
 )
@@ -34,7 +33,7 @@ from tcrjax.numerics import (
     on_disk,
     pools_by_default,
     regress,
-    restrained_removal,
+    regularised_removal,
     separate,
     supported,
     warn_if_imprecise,
@@ -102,12 +101,12 @@ def leace(
     >>> float(tcr.describe(eraser(features), concept, given=task).scores[0])
     0.0
     """
-    restraint = _as_restraint(shrinkage, max_norm)
+    regularisation = _as_regularisation(shrinkage, max_norm)
     if pooled is not None and given is None:
         raise ValueError("`pooled` says how to use `given`. Pass `given=` too, or drop it.")
     if isinstance(features, Moments):
         check_alone(weights=weights, given=given)
-        eraser, _ = _from_moments(restraint, None, None, features.select(concept, "concept"))
+        eraser, _ = _from_moments(regularisation, None, None, features.select(concept, "concept"))
         return warn_if_imprecise(eraser)
     if concept is None:
         raise ValueError("`concept` is missing. Pass one label per row.")
@@ -121,7 +120,8 @@ def leace(
                 "as an age, use `tcr.labels(..., kind='continuous')`, or in a file NAME:continuous."
             )
     other_task = task is not None and task is not given
-    return warn_if_imprecise(fit_rows(features, sample, given, pooled, other_task, **restraint))
+    eraser = fit_rows(features, sample, given, pooled, other_task, **regularisation)
+    return warn_if_imprecise(eraser)
 
 
 @catalogued(
@@ -147,7 +147,7 @@ def fit_rows(
     given: Any,
     pooled: bool | None = None,
     other_task: bool = False,
-    **restraint: Any,
+    **regularisation: Any,
 ) -> Eraser:
     """LEACE of `lazy_features` and their checked sample."""
     pooling: Pooling = None
@@ -157,16 +157,17 @@ def fit_rows(
         # A direction that costs `given` nothing may still hold another task.
         pooling = "only as supported" if other_task and pooling == "as supported" else pooling
     # Moments take less memory, and the rows have the cheaper gradient.
-    if is_traced(sample) and not (restraint or on_disk(features)):
+    if is_traced(sample) and not (regularisation or on_disk(features)):
         return _from_rows(sample, pooling)
     rows, blocks = features if on_disk(features) else sample.features, None
     if given is not None:
         nothing: Any = np.zeros((len(sample.weights), 0), sample.features.dtype)
         sample, blocks = _erased_labels(sample.with_features(nothing), pooling)
-    return from_rows(functools.partial(_from_moments, restraint, pooling, blocks), rows, sample)
+    solve = functools.partial(_from_moments, regularisation, pooling, blocks)
+    return from_rows(solve, rows, sample)
 
 
-def _as_restraint(shrinkage: Any, max_norm: Any) -> Options:
+def _as_regularisation(shrinkage: Any, max_norm: Any) -> Options:
     """Those of the two options that are set, as arrays."""
     found = {} if max_norm is None else {"max_norm": as_scalar(max_norm, "max_norm", 1)}
     if shrinkage is None or shrinkage is False:
@@ -205,16 +206,14 @@ def _from_rows(sample: Sample, pooling: Pooling) -> Eraser:
 
 @closed_form
 def _from_moments(
-    restraint: Options, pooling: Pooling, blocks: Blocks | None, moments: Moments
+    regularisation: Options, pooling: Pooling, blocks: Blocks | None, moments: Moments
 ) -> tuple[Eraser, Any]:
-    fit, restrained = moments.regression(), functools.partial(restrained_removal, moments)
-    removal = restrained if restraint else leace_removal
+    fit, regularised = moments.regression(), functools.partial(regularised_removal, moments)
+    removal = regularised if regularisation else leace_removal
     dependent = moments.has_dependent_columns(fit.rank)
-    exact = on_host() and bool(dependent)
-    eraser = _fitted(moments.mean, fit, pooling, blocks, removal, exact, **restraint)
-    return eraser, xp.where(
-        dependent, 1, fit.rounding_error
-    )  # their edit needs float64's digits too
+    eraser = _fitted(moments.mean, fit, pooling, blocks, removal, dependent, **regularisation)
+    # The edit of dependent columns needs float64's digits too.
+    return eraser, xp.where(dependent, 1, fit.rounding_error)
 
 
 def _fitted(
@@ -223,14 +222,15 @@ def _fitted(
     pooling: Pooling,
     blocks: Blocks | None,
     removal: Callable[..., Removal],
-    exact: bool = False,
-    **restraint: Any,
+    dependent: Any = False,
+    **regularisation: Any,
 ) -> Eraser:
     settings: Any = {} if pooling is None else {"given": True, "pooled": pooling}
     rounding_error = fit.rounding_error
     if blocks is not None:
         fit, settings["pooled"] = supported(fit, blocks, pooling == "as supported")
-    read, write, survives = removal(fit, **restraint)
-    stage = Projection(mean, read, write, survives.astype(mean.dtype))
-    stage = stage.keeping_digits() if exact else stage
-    return make_eraser("leace", [stage], rounding_error=rounding_error, **settings, **restraint)
+    read, write, survives = removal(fit, **regularisation)
+    stage = Projection(mean, read, write, survives.astype(mean.dtype)).with_rest(dependent)
+    return make_eraser(
+        "leace", [stage], rounding_error=rounding_error, **settings, **regularisation
+    )

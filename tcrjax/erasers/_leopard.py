@@ -15,6 +15,7 @@ from tcrjax.core import (
     check_count,
     check_width,
     gram_rows,
+    padded,
     promptly_compiled,
     require_key,
 )
@@ -22,13 +23,12 @@ from tcrjax.numerics import batch_drawer, descend, pair_bandwidths, summed_mmd
 
 from ._catalogue import Options, catalogued
 from ._eraser import Eraser, make_eraser
-from ._orthogonal import project_out
+from ._projections import project_out
 from ._rows import (
     each_concept,
     independent_columns,
     isotropic,
     nan_unless_finite,
-    padded_for_batches,
     require_classes,
 )
 
@@ -40,7 +40,6 @@ from ._rows import (
     needs_key=True,
     needs_classes=True,
     grid=lambda width, rank: [{"keep": max((width - rank) * n // 4, 1)} for n in (4, 3)],
-    old_names={"rank": "keep"},
 )
 def leopard(
     features: Any,
@@ -86,14 +85,14 @@ def leopard(
     require_classes(sample.layout, "leopard")
     width = sample.features.shape[1]
     available = width - (len(independent_columns(sample.layout)) if cascade else 0)
-    rank = check_count(max(min(width // 2, available), 1) if keep is None else keep, "keep")
-    if rank > available:
+    keep = check_count(max(min(width // 2, available), 1) if keep is None else keep, "keep")
+    if keep > available:
         raise ValueError(
-            f"`keep` is {rank}, but only {max(available, 0)} of {width} directions can be kept. "
+            f"`keep` is {keep}, but only {max(available, 0)} of {width} directions can be kept. "
             f"Lower it{', or pass `cascade=False`' if cascade else ''}."
         )
     sizes = {
-        "rank": rank,
+        "keep": keep,
         "cascade": bool(cascade),
         "steps": check_count(steps, "steps"),
         "batch_size": check_count(batch_size, "batch_size", 4),
@@ -101,7 +100,7 @@ def leopard(
     settings = as_settings(
         learning_rate=learning_rate, weight_decay=weight_decay, orthogonality=orthogonality
     )
-    sample = padded_for_batches(sample, batch_size)
+    sample = padded(sample, batch_size=batch_size)
     return _fit(sample, sizes, settings, require_key(key, "leopard"))
 
 
@@ -116,7 +115,7 @@ def _fit(sample: Sample, sizes: Options, settings: Options, key: PRNGKeyArray) -
     )
     means, rest = _span_and_complement(cross[:, jnp.array(independent, int)])
     draw = batch_drawer(sample.with_features(rows @ rest), sizes["batch_size"])
-    identity = jnp.eye(sizes["rank"], dtype=rows.dtype)
+    identity = jnp.eye(sizes["keep"], dtype=rows.dtype)
 
     def loss(kept: Float[Array, "e r"], key: PRNGKeyArray) -> Float[Array, ""]:
         batch = draw(key)
@@ -133,7 +132,7 @@ def _fit(sample: Sample, sizes: Options, settings: Options, key: PRNGKeyArray) -
         optax.add_decayed_weights(settings["weight_decay"]),
         optax.adam(lambda step: jnp.where(2 * step < sizes["steps"], rate, rate / 10)),
     )
-    start = jnp.eye(rest.shape[1], sizes["rank"], dtype=rows.dtype)
+    start = jnp.eye(rest.shape[1], sizes["keep"], dtype=rows.dtype)
     kept, history = descend(loss, start, optimizer, sizes["steps"], key)
     removed = jnp.concatenate([means, rest @ _span_and_complement(kept)[1]], axis=1)
     stage = project_out(nan_unless_finite(removed, sample))

@@ -24,9 +24,9 @@ from tcrjax.core import (
 from tcrjax.editing import Rowwise, check_optimizer, edit, input_scale, mlp
 
 from ._catalogue import Options
-from ._eraser import Eraser, concept_and_task, make_eraser
+from ._eraser import Eraser, make_eraser
 
-Method = Callable[..., Eraser]
+EraserFunction = Callable[..., Eraser]
 
 MOST_AT_ONCE, USUAL_BATCH = 16_384, 4096
 
@@ -39,22 +39,7 @@ def rows_per_step(sample: Sample, batch_size: int | None) -> int | None:
     return batch_size if check_count(batch_size, "batch_size", 2) < count else None
 
 
-class GivenRows(NamedTuple):
-    """An eraser's data as the caller gave it, which is how `then` receives it."""
-
-    features: Any
-    concept: Any
-    task: Any
-    weights: Any
-    validation: Any
-
-    def checked(self, caller: str) -> tuple[Sample, Concepts]:
-        sample, tasks = concept_and_task(*self[:4], required_by=caller)
-        assert tasks is not None
-        return sample, tasks
-
-
-class Recipe(NamedTuple):
+class Training(NamedTuple):
     method: str
     options: Options  # for `edit`
     hidden: int
@@ -73,72 +58,78 @@ def all_classes(sample: Sample, tasks: Concepts) -> bool:
 
 
 def fit_network(
-    rows: GivenRows,
     sample: Sample,
     tasks: Concepts,
-    recipe: Recipe,
+    training: Training,
     key: PRNGKeyArray,
-    then: Method | None,
+    then: EraserFunction | None,
+    features: Any,
+    **passed: Any,
 ) -> Eraser:
-    score, batch_size = recipe.options["score"], recipe.options["batch_size"]
-    check_method(score, recipe.options["interaction"])
-    check_optimizer(recipe.options["optimizer"])
+    """`passed` is the caller's own `concept`, `task`, `weights` and `validation`, for `then`."""
+    score, batch_size = training.options["score"], training.options["batch_size"]
+    check_method(score, training.options["interaction"])
+    check_optimizer(training.options["optimizer"])
     if score.given is not None:
         raise ValueError("`score` has a `given`, which this method cannot use. See `tcr_guard`.")
     if then is not None and not callable(then):
         raise ValueError(f"`then` must be a function such as `tcr.erasers.leace`, not {then!r}.")
     check_score(sample.with_concepts(sample.concepts, tasks), score, batch_size)
-    if is_traced(sample, tasks, recipe, key) and rows.validation is None:
+    if is_traced(sample, tasks, training, key) and passed["validation"] is None:
         # Under `vmap` this makes the whole method one program. Eagerly, `then` may be host code.
-        encoded = GivenRows(sample.features, sample.concepts, tasks, sample.weights, None)
-        return compiled(_train_and_follow)(encoded, sample, tasks, recipe, key, then)
-    return _train_and_follow(rows, sample, tasks, recipe, key, then)
+        passed |= {"concept": sample.concepts, "task": tasks, "weights": sample.weights}
+        fit, rows = compiled(_train_and_follow), sample.weights.shape
+    else:
+        fit, rows = _train_and_follow, as_features(features).shape[:-1]
+    return fit(sample, tasks, training, key, then, rows, **passed)
 
 
 def _train_and_follow(
-    rows: GivenRows,
     sample: Sample,
     tasks: Concepts,
-    recipe: Recipe,
+    training: Training,
     key: PRNGKeyArray,
-    then: Method | None,
+    then: EraserFunction | None,
+    rows: tuple[int, ...],
+    concept: Any,
+    validation: Any,
+    **passed: Any,
 ) -> Eraser:
-    both = padded_for(recipe.options["score"], sample.with_concepts(sample.concepts, tasks))
-    network, outputs, key = _train(both, recipe, key)
+    both = padded_for(training.options["score"], sample.with_concepts(sample.concepts, tasks))
+    network, outputs, key = _train(both, training, key)
     if then is None:
         return network
     if not is_traced(network) and network.status == Status.NON_FINITE:
         raise ValueError("Training diverged to NaN. Lower `learning_rate`.")
-    validation = rows.validation and (network(rows.validation[0]), *rows.validation[1:])
+    validation = validation and (network(validation[0]), *validation[1:])
     edited: Any = np.asarray(outputs) if fits_host(outputs) else outputs  # so as not to compile
-    edited = edited[: len(sample.weights)].reshape(*as_features(rows.features).shape[:-1], -1)
-    edited = jax.device_put(edited)
-    following = then(
-        edited, rows.concept, task=rows.task, weights=rows.weights, key=key, validation=validation
-    )
+    edited = jax.device_put(edited[: len(sample.weights)].reshape(*rows, -1))
+    following = then(edited, concept, key=key, validation=validation, **passed)
     if not isinstance(following, Eraser):
         following = make_eraser("custom", [Rowwise(following, edited.shape[-1])])
     return network.followed_by(following)
 
 
 @compiled
-def _train(sample: Sample, recipe: Recipe, key: PRNGKeyArray) -> tuple[Eraser, Array, PRNGKeyArray]:
+def _train(
+    sample: Sample, training: Training, key: PRNGKeyArray
+) -> tuple[Eraser, Array, PRNGKeyArray]:
     """The network, its output on the fitting rows, and a key left over."""
     sample = sample.clean()
     start_key, edit_key, spare_key = jax.random.split(key, 3)
     scale = input_scale(sample)
     inputs = scale.apply(sample.features)
-    network = cast_like(mlp(inputs.shape[1], hidden=recipe.hidden, key=start_key), inputs)
-    options = recipe.options | recipe.settings
+    network = cast_like(mlp(inputs.shape[1], hidden=training.hidden, key=start_key), inputs)
+    options = training.options | training.settings
     fit = edit(
         inputs, sample.concepts, key=edit_key, transform=network, weights=sample.weights, **options
     )
-    settings = recipe.settings | recipe.recorded
-    settings |= {"steps": options["steps"], "hidden": recipe.hidden}
+    settings = training.settings | training.recorded
+    settings |= {"steps": options["steps"], "hidden": training.hidden}
     own_optimizer = hasattr(options["optimizer"], "init")
     if options["optimizer"] == "sgd":
         settings["sgd"] = True
-    if recipe.own_score or own_optimizer:
+    if training.own_score or own_optimizer:
         settings["customised"] = True
     if options["batch_size"]:
         settings["batch_size"] = options["batch_size"]
@@ -148,5 +139,5 @@ def _train(sample: Sample, recipe: Recipe, key: PRNGKeyArray) -> tuple[Eraser, A
     outputs = fit.transform.apply(inputs)
     _, mean = centre(outputs, sample.weights)
     trained = eqx.tree_at(lambda n: n.layers[-1].bias, fit.transform, replace_fn=lambda b: b - mean)
-    eraser = make_eraser(recipe.method, [scale, trained], fit.history, **settings)
+    eraser = make_eraser(training.method, [scale, trained], fit.history, **settings)
     return eraser, outputs - mean[None], spare_key

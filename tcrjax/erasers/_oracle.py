@@ -7,13 +7,22 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
-from tcrjax.core import Sample, as_sample, as_scalar, centre, closed_form, hosted, is_traced, to_jax
-from tcrjax.numerics import solve_psd
+from tcrjax.core import (
+    Sample,
+    as_sample,
+    as_scalar,
+    centre,
+    closed_form,
+    hosted,
+    require_concrete,
+    to_jax,
+)
+from tcrjax.numerics import pca_whitening, solve_psd
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
 from ._labelled import Oracle
-from ._rows import require_classes
+from ._rows import require_classes, require_one_label
 
 NEGLIGIBLE = 1e-9  # a variance, where that of all classes together is 1
 MOST_STEPS, SETTLED = 100, 1e-7
@@ -85,13 +94,9 @@ def qleace(
     True
     """
     sample = as_sample(features, concept, weights, "concept")
-    if is_traced(sample, shrinkage):
-        raise ValueError("`qleace` is fitted on the host. Call it outside `jit` and `vmap`.")
+    require_concrete("qleace", sample, shrinkage)
     require_classes(sample.layout, "qleace")
-    if len(sample.layout) > 1:
-        raise ValueError(
-            "`qleace` takes one concept. Combine them with `tcr.evaluation.intersect`."
-        )
+    require_one_label(sample.concepts, "concept", "qleace")
     count, width = len(sample.layout[0].classes or ()), sample.features.shape[1]
     if count * width**2 > MOST_ENTRIES:
         raise ValueError(
@@ -127,8 +132,8 @@ def _quadratic(sample: Any, shrinkage: float) -> Eraser:
     )
     pooled = np.tensordot(sizes, covariances, 1)
     spread = np.sqrt(np.diag(pooled))
-    values, axes = np.linalg.eigh(pooled / np.outer(*[np.where(spread, spread, 1)] * 2))
-    span = np.linalg.qr(spread[:, None] * axes[:, values > NEGLIGIBLE])[0]
+    white = pca_whitening(pooled / np.outer(*[np.where(spread, spread, 1)] * 2), NEGLIGIBLE)
+    span = np.linalg.qr(spread[:, None] * white.axes[:, white.variances > 0])[0]
     covariances = span.T @ (covariances + shrinkage * (pooled - covariances)) @ span
     for name, own in zip(classes, covariances, strict=True):
         if (scipy.linalg.eigvalsh(own, span.T @ pooled @ span) < NEGLIGIBLE).any():

@@ -13,6 +13,7 @@ from tcrjax.core import (
     cast_like,
     check_count,
     check_width,
+    padded,
     promptly_compiled,
     require_key,
 )
@@ -21,14 +22,12 @@ from tcrjax.numerics import batch_drawer
 
 from ._catalogue import Options, catalogued
 from ._eraser import Eraser, make_eraser
-from ._linear_probe import Probe, fit_probe, probe_loss, probe_score
-from ._orthogonal import project_out
+from ._projections import Probe, fit_probe, probe_loss, probe_score, project_out
 from ._rows import (
     each_concept,
     independent_columns,
     isotropic,
     nan_unless_finite,
-    padded_for_batches,
     require_classes,
 )
 
@@ -99,7 +98,7 @@ def rlace(
     settings = as_settings(
         learning_rate=learning_rate, weight_decay=weight_decay, tolerance=tolerance
     )
-    sample = padded_for_batches(sample, batch_size)
+    sample = padded(sample, batch_size=batch_size)
     return _fit(sample, sizes, settings, require_key(key, "rlace"))
 
 

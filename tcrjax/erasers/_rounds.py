@@ -10,7 +10,7 @@ from tcrjax.editing import Projection, Shift
 
 from ._catalogue import CATALOGUE
 from ._eraser import Eraser
-from ._orthogonal import project_out
+from ._projections import project_out
 
 
 def first_rounds(eraser: Eraser, rounds: int) -> Eraser:

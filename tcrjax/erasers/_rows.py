@@ -1,14 +1,11 @@
 """The rows that the iterative erasers learn from: checks, scaling and minibatches."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tcrjax.core import Layout, Sample, as_sample, centre, padded, safe_divide, safe_sqrt, shares
-
-T = TypeVar("T")
+from tcrjax.core import Concepts, Layout, Sample, as_sample, centre, safe_divide, safe_sqrt, shares
 
 
 def require_classes(layout: Layout, caller: str) -> None:
@@ -18,6 +15,14 @@ def require_classes(layout: Layout, caller: str) -> None:
                 f"`{caller}` needs classes, but `concept` {concept.name!r} is continuous. Bin it, "
                 "encode it with `tcr.labels(values, kind='classes')`, or use `leace` or `kram`."
             )
+
+
+def require_one_label(labels: Concepts | None, argument: str, caller: str) -> None:
+    if labels is None or len(labels.layout) > 1 or labels.layout[0].classes is None:
+        raise ValueError(
+            f"`{caller}` needs `{argument}` to be one label with classes. Bin continuous values, "
+            "or combine labels with `tcr.evaluation.intersect`."
+        )
 
 
 def independent_columns(layout: Layout) -> list[int]:
@@ -43,11 +48,6 @@ def validation_sample(validation: Any, training: Sample) -> Sample:
             f"{list(training.layout)}. Encode both in the same way."
         )
     return sample
-
-
-def padded_for_batches(rows: T, batch_size: int) -> T:
-    """`padded`, for a fit that draws its batches by weight, and so never draws the padding."""
-    return padded(rows) if len(jax.tree.leaves(rows)[0]) >= batch_size else rows
 
 
 def typical_spread(centred: Float[Array, "n d"], weights: Float[Array, "n"]) -> Float[Array, ""]:

@@ -65,7 +65,7 @@ def _fit(sample: Sample) -> Eraser:
     white = Regression(cross, cross, xp.ones_like(mean), (labels**2).sum(axis=0))
     read, write, survives = leace_removal(white)
     stage = Projection(mean, read, write, survives.astype(mean.dtype))
-    return make_eraser("sal", [stage.keeping_digits()])
+    return make_eraser("sal", [stage.with_rest()])
 
 
 def _in_float64(rows: Any, mean: Any, targets: Any) -> Any:

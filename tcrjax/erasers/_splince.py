@@ -16,7 +16,6 @@ from tcrjax.core import (
     gram_rows,
     in_turn,
     is_traced,
-    on_host,
     safe_divide,
     safe_sqrt,
     stop_gradient,
@@ -115,18 +114,19 @@ def _from_rows(sample: Sample, tasks: Concepts) -> tuple[Eraser, Float[Array, ""
     fit = regress(rows, gram_rows(sample.concepts.columns, sample.weights))
     own, others = xp.split(xp.arange(fit.cross.shape[1]), [width])
     mean = centre(sample.features, sample.weights)[1]
-    return _fit(mean, fit.select(own), fit.select(others), lambda b: (rows @ b).T @ (rows @ b))
+    fits = fit.select(own), fit.select(others)
+    return _fit(mean, *fits, lambda b: (rows @ b).T @ (rows @ b), False)
 
 
 @closed_form
 def _from_moments(erased: Moments, kept: Moments) -> tuple[Eraser, Float[Array, ""]]:
     fits = erased.regression(), kept.regression()
-    exact = on_host() and bool(erased.has_dependent_columns(fits[0].rank))
-    return _fit(erased.mean, *fits, lambda b: b.T @ erased.covariance @ b, exact)
+    dependent = erased.has_dependent_columns(fits[0].rank)
+    return _fit(erased.mean, *fits, lambda b: b.T @ erased.covariance @ b, dependent)
 
 
 def _fit(
-    mean: Float[Array, "d"], fit: Regression, task_fit: Regression, gram: Gram, exact: bool = False
+    mean: Float[Array, "d"], fit: Regression, task_fit: Regression, gram: Gram, dependent: Any
 ) -> tuple[Eraser, Float[Array, ""]]:
     """The eraser, and the sine of the least angle between concept and task."""
     cross, read, unused = _orthonormal(fit, gram)
@@ -139,12 +139,9 @@ def _fit(
     write = xp.where(sine < COINCIDING, xp.nan, write)
 
     survives = surviving_columns(read, write, fit.feature_variance).astype(mean.dtype)
-    stage = Projection(mean, read, write, survives)
-    return make_eraser(
-        "splince",
-        [stage.keeping_digits() if exact else stage],
-        rounding_error=xp.maximum(fit.rounding_error, task_fit.rounding_error),
-    ), sine
+    stage = Projection(mean, read, write, survives).with_rest(dependent)
+    error = xp.maximum(fit.rounding_error, task_fit.rounding_error)
+    return make_eraser("splince", [stage], rounding_error=error), sine
 
 
 def _orthonormal(

@@ -10,9 +10,9 @@ from tcrjax.core import as_settings, check_count, require_key
 from tcrjax.editing import disentangle, preserve
 
 from ._catalogue import catalogued, table
-from ._eraser import Eraser
+from ._eraser import Eraser, concept_and_task
 from ._leace import leace
-from ._network import GivenRows, Method, Recipe, all_classes, fit_network, positions, rows_per_step
+from ._network import EraserFunction, Training, all_classes, fit_network, positions, rows_per_step
 
 
 @catalogued(
@@ -42,7 +42,7 @@ def tcr_dis(
     hidden: int = 256,
     score: JointScore | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    then: Method | None = leace,
+    then: EraserFunction | None = leace,
 ) -> Eraser:
     """Train a network to separate the concept from the task, then erase the concept.
 
@@ -71,8 +71,8 @@ def tcr_dis(
     >>> eraser.method, eraser(features).shape
     ('tcr-dis+leace', (200, 4))
     """
-    rows = GivenRows(features, concept, task, weights, validation)
-    sample, tasks = rows.checked("tcr_dis")
+    sample, tasks = concept_and_task(features, concept, task, weights, "tcr_dis")
+    assert tasks is not None
     concepts, kept = positions(sample, tasks)
     options = {
         "target": disentangle(concepts, kept) + preserve(concepts, kept),
@@ -84,5 +84,7 @@ def tcr_dis(
     }
     hidden = check_count(hidden, "hidden")
     settings = as_settings(learning_rate=learning_rate, noise=noise)
-    recipe = Recipe("tcr-dis", options, hidden, settings, {}, own_score=score is not None)
-    return fit_network(rows, sample, tasks, recipe, require_key(key, "tcr_dis"), then)
+    training = Training("tcr-dis", options, hidden, settings, {}, own_score=score is not None)
+    passed = {"concept": concept, "task": task, "weights": weights, "validation": validation}
+    key = require_key(key, "tcr_dis")
+    return fit_network(sample, tasks, training, key, then, features, **passed)

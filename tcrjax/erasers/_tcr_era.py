@@ -10,8 +10,8 @@ from tcrjax.core import as_setting, as_settings, check_count, require_key, widen
 from tcrjax.editing import erase, preserve
 
 from ._catalogue import catalogued, table
-from ._eraser import Eraser
-from ._network import GivenRows, Method, Recipe, all_classes, fit_network, positions, rows_per_step
+from ._eraser import Eraser, concept_and_task
+from ._network import EraserFunction, Training, all_classes, fit_network, positions, rows_per_step
 
 SEARCHED = "task_weight", "clean_task_weight", "noise", "clean_share"
 PAPER_PROBES = {"whiten": False, "task_weight": 0.3, "noise": 0.6, "clean_share": 0.25}
@@ -58,7 +58,7 @@ def tcr_era(
     sgd: bool = False,
     score: JointScore | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    then: Method | None = None,
+    then: EraserFunction | None = None,
 ) -> Eraser:
     """Train a network whose output has lost the concept's score and kept the task's.
 
@@ -86,8 +86,8 @@ def tcr_era(
     >>> eraser.method, eraser(features).shape
     ('tcr-era', (200, 4))
     """
-    rows = GivenRows(features, concept, task, weights, validation)
-    sample, tasks = rows.checked("tcr_era")
+    sample, tasks = concept_and_task(features, concept, task, weights, "tcr_era")
+    assert tasks is not None
     concepts, kept = positions(sample, tasks)
     settings = as_settings(learning_rate=learning_rate, noise=noise)
     keeping = as_settings(task_weight=task_weight, clean_task_weight=clean_task_weight)
@@ -108,5 +108,7 @@ def tcr_era(
     hidden = check_count(hidden, "hidden")
     settings["clean_share"] = as_setting(clean_share, "clean_share", 0, 1)
     recorded = keeping | {"whiten": bool(whiten), "logit_penalty": penalty}
-    recipe = Recipe("tcr-era", options, hidden, settings, recorded, own_score=score is not None)
-    return fit_network(rows, sample, tasks, recipe, require_key(key, "tcr_era"), then)
+    training = Training("tcr-era", options, hidden, settings, recorded, own_score=score is not None)
+    passed = {"concept": concept, "task": task, "weights": weights, "validation": validation}
+    key = require_key(key, "tcr_era")
+    return fit_network(sample, tasks, training, key, then, features, **passed)

@@ -17,6 +17,7 @@ from tcrjax.core import (
     as_settings,
     check_count,
     gram_rows,
+    padded,
     promptly_compiled,
     require_key,
     safe_divide,
@@ -40,8 +41,8 @@ from ._rows import (
     each_concept,
     independent_columns,
     nan_unless_finite,
-    padded_for_batches,
     require_classes,
+    require_one_label,
 )
 
 # At strength 1: the share of variance that sets the rank, and the weight of MMD² in the loss.
@@ -62,7 +63,6 @@ NEGLIGIBLE = 1e-5  # of the largest variance; what LEACE removed is below this
     conditional=True,
     stronger="double its strength, which is 1 by default",
     compared=7,
-    old_names={"max_rank": "max_keep"},
 )
 def tcr_guard(
     features: Any,
@@ -104,11 +104,8 @@ def tcr_guard(
     """
     sample, tasks = concept_and_task(features, concept, task, weights)
     require_classes(sample.layout, "tcr_guard")
-    if tasks is not None and (len(tasks.layout) > 1 or tasks.layout[0].classes is None):
-        raise ValueError(
-            "`tcr_guard` compares rows within task classes, so `task` must be one label with "
-            "classes. Bin continuous values, or combine labels with `tcr.evaluation.intersect`."
-        )
+    if tasks is not None:
+        require_one_label(tasks, "task", "tcr_guard")
     key = require_key(key, "tcr_guard")
     settings = as_settings(strength=strength, learning_rate=learning_rate)
     sizes = {
@@ -117,7 +114,7 @@ def tcr_guard(
         "max_keep": check_count(max_keep, "max_keep"),
     }
     linear = fit_rows(sample.features, sample, tasks)
-    sample, tasks = padded_for_batches((sample, tasks), batch_size)
+    sample, tasks = padded((sample, tasks), batch_size=batch_size)
     return warn_if_imprecise(_fit(linear, sample, tasks, sizes, settings, key))
 
 

@@ -1,4 +1,4 @@
-"""The rows after LEACE, in coordinates that are white within task classes. All is in NumPy."""
+"""What BLUR, CELLS and CLUSTERS start from: rows after LEACE, white within task classes."""
 
 import copy
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ from tcrjax.core import (
     as_concepts,
     gram_rows,
     hosted,
-    is_traced,
+    require_concrete,
     safe_divide,
     to_jax,
     widen,
 )
 from tcrjax.editing import Affine, Scale, Transform, common_units
-from tcrjax.numerics import pca_whitening, principal_axes
+from tcrjax.numerics import pca_whitening, predicted, principal_axes
 
 from ._eraser import Eraser, concept_and_task, make_eraser
 from ._leace import leace
@@ -28,6 +28,7 @@ BETWEEN = 0.01  # of the variance between classes is whitened too, for a task th
 NEGLIGIBLE = 1e-7  # of the largest variance of standardised columns; what LEACE removed is below it
 NARROW = 16  # columns for each further class of the label
 TASK_WEIGHT = 0.5  # of its best direction, where all the variance counts 1
+MOST_TASK_CLASSES, MOST_CONCEPT_CLASSES = 9, 17
 
 Matrix = Float[np.ndarray, "a b"]
 
@@ -42,7 +43,7 @@ class Whitened(NamedTuple):
         sizes: the size to which each column's rounding is relative, in the units of `scale`.
         sample: the concepts and weights, with what the label leaves of `rows` as features.
         given, task: the label within which they are white, and the one to keep.
-        worth: a quadratic form, for the share of variance and of the task that a direction holds.
+        importance: a quadratic form, for a direction's share of the variance and of the task.
         task_axes: orthonormal directions of the task, the clearest first.
     """
 
@@ -55,13 +56,28 @@ class Whitened(NamedTuple):
     sample: Any
     given: Any
     task: Any
-    worth: Matrix
+    importance: Matrix
     task_axes: Matrix
 
     @property
     def centred(self) -> Matrix:
         """The rows as `scale` gives them."""
         return self.rows @ self.write
+
+    @property
+    def task_classes(self) -> Int[np.ndarray, "n"]:
+        """The `class_numbers` of the given label, or one class for all rows if it has none."""
+        if self.given is None or self.given.layout[0].classes is None:
+            return np.zeros(len(self.rows), int)
+        return class_numbers(self.given, MOST_TASK_CLASSES)
+
+    def concept_classes(self, index: int) -> Int[np.ndarray, "n"]:
+        return class_numbers(self.sample.concepts.select([index]), MOST_CONCEPT_CLASSES)
+
+    def settings(self, customised: bool) -> dict[str, Any]:
+        """What `Eraser.options` and `Eraser.conditional` need to know of these rows."""
+        flags = {"customised": customised, "unconditional": self.given is None}
+        return {name: True for name, raised in flags.items() if raised}
 
     def stages_into(self, matrix: Matrix, bias: Any = 0.0) -> list[Transform]:
         """From the eraser's input to `rows @ matrix + bias`."""
@@ -77,6 +93,11 @@ class Whitened(NamedTuple):
         return to_jax(jax.tree.map(lambda leaf: np.asarray(leaf, dtype), trees))
 
 
+def host_eraser(method: str, *parts: Any, **settings: Any) -> Eraser:
+    """`make_eraser`, without compiling."""
+    return to_jax(hosted(make_eraser)(method, *parts, **settings))
+
+
 def whitened(
     caller: str,
     features: Any,
@@ -88,8 +109,7 @@ def whitened(
     after_leace: bool = True,
 ) -> Whitened:
     """`given` is the task by default. `units` is what counts as 1 in each column."""
-    if is_traced(features, concept, task, given, weights):
-        raise ValueError(f"`{caller}` is fitted on the host. Call it outside `jit` and `vmap`.")
+    require_concrete(caller, features, concept, task, given, weights)
     sample: Any
     sample, tasks = concept_and_task(features, concept, task, weights)
     shape = np.shape(features)[:-1]
@@ -108,7 +128,7 @@ def whitened(
         linear = leace(sample.features, sample.concepts, **how)
     else:
         zeros = 0 * widen(sample.features[0])
-        linear = to_jax(hosted(make_eraser)("identity", [Scale(zeros, zeros + 1)]))
+        linear = host_eraser("identity", [Scale(zeros, zeros + 1)])
     erased = np.asarray(linear(widen(sample.features)), float)
     spread = np.linalg.norm(
         hosted(gram_rows)(sample.features.astype(float), sample.weights), axis=0
@@ -143,21 +163,20 @@ def _coordinates(sample: Any, spread: Any, given: Any, task: Any, units: Any) ->
     ratios, task_axes = leading((between.T * shares) @ between)
     clarity = (ratios / (1 + ratios))[ratios > NEGLIGIBLE]
     task_axes = task_axes[:, : len(clarity)]
-    worth = write @ write.T / (np.trace(whole) or 1)
-    worth += TASK_WEIGHT * (task_axes * clarity / clarity.max(initial=NEGLIGIBLE)) @ task_axes.T
+    importance = write @ write.T / (np.trace(whole) or 1)
+    importance += (
+        TASK_WEIGHT * (task_axes * clarity / clarity.max(initial=NEGLIGIBLE)) @ task_axes.T
+    )
     sample = Sample(left @ read, sample.concepts, sample.weights)
-    return scale, read, write, rows, sample, given, task, worth, task_axes
+    return scale, read, write, rows, sample, given, task, importance, task_axes
 
 
-def _explained(rows: Matrix, label: Concepts | None, shares: np.ndarray) -> Matrix:
+def _explained(rows: Any, label: Concepts | None, shares: Any) -> Any:
     """The centred rows' regression on a label, and 0 where that is unknown."""
     if label is None:
         return np.zeros_like(rows)
-    columns: Any = Sample(rows, label, shares).clean().pooled().concepts.columns  # type: ignore[arg-type]
-    columns = columns - shares @ columns
-    columns = columns * safe_divide(1, np.sqrt(shares @ columns**2))
-    weighted = columns.T * shares
-    return columns @ (np.linalg.pinv(weighted @ columns, 1e-9, hermitian=True) @ (weighted @ rows))
+    sample = Sample(rows, label, shares).clean().pooled()
+    return predicted(sample.concepts.columns, rows, shares)
 
 
 def leading(matrix: Matrix, most: int | None = None) -> tuple[Any, Any]:

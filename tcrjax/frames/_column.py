@@ -25,7 +25,7 @@ from tcrjax.core import (
 MOST_CATEGORIES, MANY_CATEGORIES, FEW_CATEGORIES = 1000, 50, 20
 SINGLE_SHARE = 0.25  # of a column's values. If more occur only once, it has no fixed list
 # New rows may hold this many times the expected share of new values, and this many more by chance.
-MARGIN, STRAYS = 3, 10
+MARGIN, CHANCE_ROWS = 3, 10
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = re.compile(
     rf"(\d{{1,4}}([-/.])\d\d?\2\d{{1,4}}|\d\d?[- ]{MONTH}[- ]\d{{2,4}}|{MONTH} \d\d?, \d{{4}})"
@@ -68,7 +68,7 @@ class Column:
             return [f"{self.name}={category or '(empty)'}" for category in self.categories]
         if self.size > 1:
             return [f"{self.name}_{index}" for index in range(self.size)]
-        return [self.name, *[f"{self.name}=(empty)"] * self.marked]
+        return [self.name, f"{self.name}=(empty)"] if self.marked else [self.name]
 
     def encode(self, cells: np.ndarray) -> Float[np.ndarray, "n outputs"]:
         if self.categories is not None:
@@ -85,9 +85,11 @@ class Column:
         if np.isinf(numbers).any():
             raise CellError(np.isinf(numbers).argmax(), "infinity")
         gaps = np.isnan(numbers)
-        if not self.marked:
-            self._check_new(gaps[:, 0], "an empty cell", "Fill such cells")
-        return np.hstack([np.where(gaps, self.fill, numbers), *[gaps] * self.marked])
+        filled = np.where(gaps, self.fill, numbers)
+        if self.marked:
+            return np.hstack([filled, gaps])
+        self._check_new(gaps[:, 0], "an empty cell", "Fill such cells")
+        return filled
 
     def _indicators(self, cells: np.ndarray, categories: tuple[str, ...]) -> np.ndarray:
         words, rows = _distinct(cells)
@@ -110,7 +112,7 @@ class Column:
         mend += ", or fit again on rows that have them."
         if self.new_share is None:
             warn(f"Column {self.name!r} has values that the fit never saw, which may leak. {mend}")
-        elif not self.new_share or new.sum() > MARGIN * self.new_share * len(new) + STRAYS:
+        elif not self.new_share or new.sum() > MARGIN * self.new_share * len(new) + CHANCE_ROWS:
             found = f"what the fit never saw in {new.sum()} of {len(new)} rows, such as {example}"
             raise CellError(-1, found, mend)
 
@@ -165,8 +167,8 @@ def no_feature(cells: np.ndarray, asked_for: bool = True) -> str | None:
     if len(counts) > min(MOST_CATEGORIES, _total(filled) / 2):
         return "identifiers or free text"
     single = sum(count == 1 for count in counts.values())
-    sprawling = len(counts) > MANY_CATEGORIES and single > SINGLE_SHARE * len(counts)
-    return "text with many rare values" if sprawling and not asked_for else None
+    open_ended = len(counts) > MANY_CATEGORIES and single > SINGLE_SHARE * len(counts)
+    return "text with many rare values" if open_ended and not asked_for else None
 
 
 def learn_column(name: str, cells: np.ndarray, fills: bool, classes: bool) -> Column:

@@ -18,7 +18,7 @@ MOST_LISTED = 8
 
 Cells = Mapping[str, np.ndarray]
 # From a column's name to a context that says where a `CellError` is.
-Locating = Callable[[str], contextlib.AbstractContextManager[None]]
+ErrorContext = Callable[[str], contextlib.AbstractContextManager[None]]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -90,11 +90,11 @@ class Encoding:
             f"{few(names)}. Columns are matched by name: add or rename them."
         )
 
-    def encode(self, cells: Cells, locating: Locating) -> Float[np.ndarray, "n d"]:
+    def encode(self, cells: Cells, in_column: ErrorContext) -> Float[np.ndarray, "n d"]:
         """The features of the inputs' cells."""
         blocks = []
         for column in self.columns:
-            with locating(column.name):
+            with in_column(column.name):
                 blocks.append(column.encode(cells[column.name]))
         return np.hstack(blocks)
 
@@ -168,7 +168,7 @@ def from_frame(frame: Any, encoding: Encoding | None = None) -> tuple[Any, Encod
     encoding, faults = learn_encoding(cells, declared, fills=False)
     if faults:
         raise ValueError(
-            f"`features`: {' '.join(_complaint(*pair) for pair in faults.items())} Leave such "
+            f"`features`: {' '.join(_message(*pair) for pair in faults.items())} Leave such "
             f"columns out with `.drop(columns={list(faults)})`. If one holds categories, use "
             "`.astype('category')`."
         )
@@ -177,7 +177,7 @@ def from_frame(frame: Any, encoding: Encoding | None = None) -> tuple[Any, Encod
 
 def few(names: Sequence[str]) -> str:
     more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + f" and {more} more" * (more > 0)
+    return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _is_one_row(value: Any) -> bool:
@@ -217,9 +217,9 @@ def _in_frame(name: str) -> Iterator[None]:
     try:
         yield
     except CellError as error:
-        raise ValueError(f"`features`: {_complaint(name, error)}") from error
+        raise ValueError(f"`features`: {_message(name, error)}") from error
 
 
-def _complaint(name: str, error: CellError) -> str:
+def _message(name: str, error: CellError) -> str:
     place = f" in row {error.row}" if error.row >= 0 else ""
     return f"Column {name!r} has {error.found}{place}. {error.mend}".strip()

@@ -1,7 +1,18 @@
 """Arrays in, arrays out: moments, solves, probes and kernels."""
 
 from ._batches import batch_drawer, descend, random_order, row_drawer, source_places
-from ._given import GIVEN, MANY_CLASSES, beyond, partialled, pools_by_default, separate, with_given
+from ._given import (
+    GIVEN,
+    MANY_CLASSES,
+    Blocks,
+    beyond,
+    partialled,
+    pools_by_default,
+    separate,
+    supported,
+    with_given,
+    with_members,
+)
 from ._kernels import (
     fourier_features,
     gaussian_kernel,
@@ -11,6 +22,14 @@ from ._kernels import (
     unit_rows,
 )
 from ._layers import Layer, random_layer, random_layers, relu_network
+from ._leace import (
+    Removal,
+    leace_removal,
+    regularised_removal,
+    shrinkage_share,
+    shrunk,
+    surviving_columns,
+)
 from ._logistic import (
     Probe,
     cold_start,
@@ -27,17 +46,13 @@ from ._rates import check_normalisable, coding_rate, kernel_rate, layer_norm, ra
 from ._regression import (
     LARGE_ROUNDING_ERROR,
     Regression,
-    Removal,
     above_rounding,
     explained_covariance,
-    leace_removal,
     least_squares,
+    predicted,
     regress,
     ridge_regression,
     rounding_error_of,
-    surviving_columns,
 )
 from ._resolve import from_rows, resolved, resolved_alike, warn_if_imprecise
-from ._restraint import restrained_removal, shrinkage_share, shrunk
 from ._streaming import labels_only, lazy_features, moments, on_disk, summarise
-from ._supported import Blocks, supported, with_members

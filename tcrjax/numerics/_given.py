@@ -1,8 +1,9 @@
-"""What is left of concepts once another label is known."""
+"""What is left of concepts once another label is known, and how much of that the rows support."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from tcrjax.core import (
@@ -12,17 +13,26 @@ from tcrjax.core import (
     Sample,
     as_concepts,
     centre,
+    epsilon,
     gram_rows,
     map_rows,
     safe_divide,
+    shares,
+    stop_gradient,
     xp,
 )
 
-from ._regression import least_squares
+from ._psd import principal_axes, solve_psd, whitener
+from ._regression import Regression, predicted
 
 GIVEN = "(given)"  # the name of a label that is in a sample only to be conditioned on
 # With more classes than this, of fewer rows on average than this, a block each would fit noise.
 MANY_CLASSES, SMALL_CLASS = 20, 50
+# Noise exceeds `√d + √m` by this much in under 1 draw of 20 (Davidson and Szarek, 2001).
+MARGIN = 2.5
+# An exact guard is worth this share of what is explained of `given` if it takes one more
+# direction, and 1/m of it if it takes m.
+AFFORDABLE = 0.25
 
 
 def with_given(sample: Sample, given: Any, rows: tuple[int, ...]) -> Sample:
@@ -83,8 +93,7 @@ def partialled(sample: Sample, given: Concepts) -> Sample:
     weights, centred = sample.weights, sample.centred_features()
     used: Any
     if given.layout[0].classes is None:
-        slopes = least_squares(gram_rows(given.columns, weights), gram_rows(centred, weights))
-        left, used = centred - centre(given.columns, weights)[0] @ slopes, len(slopes)
+        left, used = centred - predicted(given.columns, centred, weights), given.columns.shape[1]
     else:
         members = given.one_hot()
         sizes = weights @ members
@@ -100,5 +109,72 @@ def partialled(sample: Sample, given: Concepts) -> Sample:
 def _residual(
     given: Float[Array, "n g"], column: Float[Array, "n"], weights: Float[Array, "n"]
 ) -> Float[Array, "n"]:
-    slopes = least_squares(gram_rows(given, weights), gram_rows(column[:, None], weights))
-    return (centre(column[:, None], weights)[0] - centre(given, weights)[0] @ slopes)[:, 0]
+    return (centre(column[:, None], weights)[0] - predicted(given, column[:, None], weights))[:, 0]
+
+
+class Blocks(NamedTuple):
+    """Of the columns that `beyond` gives: their covariance, their rows' weight, and the classes."""
+
+    covariance: Float[Array, "m m"]
+    weight: Float[Array, ""]
+    classes: int
+
+
+def with_members(blocks: Sample, given: Concepts) -> tuple[Sample, Blocks]:
+    """The unmasked result of `beyond`, followed by a column for each class of `given`."""
+    members = given.one_hot()
+    columns = gram_rows(blocks.concepts.columns, blocks.weights)
+    last = Concepts(members, None, Layout([Concept(given.layout[0].name, members.shape[1], None)]))
+    # Weights that add up to 1 still stand for many rows.
+    total = blocks.weights.sum()
+    rows = xp.maximum(total, safe_divide(1, (shares(blocks.weights) ** 2).sum()))
+    described = Blocks(columns.T @ columns, rows, members.shape[1])
+    return blocks.with_concepts(blocks.concepts, last), described
+
+
+def supported(
+    fit: Regression, blocks: Blocks, also_harmless: bool = True
+) -> tuple[Regression, Float[Array, ""]]:
+    """From the regression of `with_members`, that of the columns which should be erased.
+
+    They are the sums over classes, and then each mixture of blocks whose canonical correlation
+    with what those leave of the features is more than noise reaches. With `also_harmless`, so are
+    the others if they hold little of the given label. The share that is spared comes second.
+    """
+    size, dtype = len(blocks.covariance), fit.cross.dtype
+    sums = np.kron(np.eye(size // blocks.classes), np.ones((blocks.classes, 1))).astype(dtype)
+    spare = size - sums.shape[1]
+    explained = fit.cross.T @ fit.coefficients
+    shared = explained[:, :size] @ sums
+    left = explained - shared @ solve_psd(sums.T @ shared[:size], shared.T)
+    root = whitener(blocks.covariance)
+    edge = (len(fit.cross) ** 0.5 + spare**0.5 + MARGIN) ** 2 / blocks.weight
+    values, vectors = _leading(root.T @ left[:size, :size] @ root, edge)
+    values, mixtures = values[:spare], root @ vectors[:, :spare]
+
+    each = safe_divide(1, fit.concept_variance[size:])
+    whole = xp.diag(explained)[size:] @ each
+    real = values > 100 * epsilon(dtype) * xp.trace(root.T @ explained[:size, :size] @ root)
+    costs = safe_divide((mixtures.T @ left[:size, size:]) ** 2 @ each, xp.where(real, values, 0))
+    # As many directions as the features have would leave nothing, whatever they say of `given`.
+    harmless_allowed = also_harmless and spare < len(fit.cross) / 2
+    kept = (values > edge) | (
+        harmless_allowed & (spare * costs @ (values <= edge) <= AFFORDABLE * whole)
+    )
+    mix = xp.where(kept.all(), xp.eye(size, dtype=dtype), xp.hstack([sums, mixtures * kept]))
+    chosen = Regression(
+        fit.cross[:, :size] @ mix,
+        fit.coefficients[:, :size] @ mix,
+        fit.feature_variance,
+        (mix * (blocks.covariance @ mix)).sum(axis=0),
+    )
+    return chosen, ((~kept).sum() / max(spare, 1)).astype(dtype)
+
+
+def _leading(matrix: Float[Array, "m m"], edge: Float[Array, ""]) -> tuple[Array, Array]:
+    """Eigenvalues from the largest down, and vectors whose span above `edge` has its derivative."""
+    fixed = stop_gradient(matrix)
+    values, vectors = principal_axes(fixed)
+    across = (values[:, None] <= edge) & (values[None] > edge)
+    rates = safe_divide(1, xp.where(across, values[None] - values[:, None], 0))
+    return values, vectors + vectors @ (rates * (vectors.T @ (matrix - fixed) @ vectors))

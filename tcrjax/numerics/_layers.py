@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import on_host, xp
+from tcrjax.core import relu
 
 Layer = tuple[Float[Array, "d e"], Float[Array, "e"]]  # a matrix and a bias
 
@@ -25,7 +25,6 @@ def random_layers(widths: Sequence[int], key: PRNGKeyArray) -> list[Layer]:
 
 
 def relu_network(layers: Sequence[Layer], rows: Float[Array, "n d"]) -> Float[Array, "n e"]:
-    relu = (lambda rows: xp.maximum(rows, 0)) if on_host() else jax.nn.relu
     for index, (matrix, bias) in enumerate(layers):
         rows = (relu(rows) if index else rows) @ matrix + bias[None]
     return rows

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -19,16 +17,18 @@ from tcrjax.core import (
     Sample,
     closed_form,
     epsilon,
+    float64_error,
     gram_rows,
     indicated,
     is_traced,
-    jitter,
     on_host,
+    run_of,
     safe_divide,
     safe_sqrt,
     shares,
     split_mean,
     stop_gradient,
+    sum_over,
     to_numpy,
     widen,
     xp,
@@ -87,7 +87,7 @@ class Moments(eqx.Module):
         if not self.wide or is_traced(self):
             return self, None
         mean, spread = np.asarray(self.mean, float), np.sqrt(np.diag(self.covariance))
-        far = (4 * np.abs(mean) > FARTHEST * spread) & (spread > jitter(mean))
+        far = (4 * np.abs(mean) > FARTHEST * spread) & (spread > float64_error(mean))
         if not far.any():
             return self, None
         origin = np.where(far, mean, 0)
@@ -149,9 +149,7 @@ class Moments(eqx.Module):
         uncertain = rounding_variance(self.covariance, root, self.cross, least)
         # Float32's sums can leave a constant mix of columns just enough variance to pass for real.
         inflation = ((root**2).sum(axis=1) * xp.diag(self.covariance)).max(initial=0)
-        suspect = xp.where(inflation > NEARLY_DEPENDENT, 2 * SMALL_ROUNDING_ERROR, 0).astype(
-            root.dtype
-        )
+        suspect = (inflation > NEARLY_DEPENDENT).astype(root.dtype) * 2 * SMALL_ROUNDING_ERROR
         return Regression(
             self.cross,
             solve_psd(self.covariance, self.cross, root=root),
@@ -166,11 +164,6 @@ class Moments(eqx.Module):
         return (rank < (variances(self.covariance) > 0).sum()) & (rank != self.count - 1)
 
 
-def _keeping_digits(function: Callable[..., Moments]) -> Callable[..., Moments]:
-    """`closed_form`, but the host's sums stay with NumPy, since JAX would round float64."""
-    return closed_form(function, returned=lambda sums: sums)
-
-
 def check_alone(**arguments: Any) -> None:
     """Refuse arguments that describe rows, when `Moments` stand in for the rows."""
     for name, value in arguments.items():
@@ -181,7 +174,7 @@ def check_alone(**arguments: Any) -> None:
             )
 
 
-@_keeping_digits
+@functools.partial(closed_form, keep_numpy=True)
 def sample_moments(sample: Sample, exact: bool = False) -> Moments:
     """The moments of a sample, which need not be clean. If `exact`, the host sums in float64."""
     features = sample.features
@@ -231,26 +224,15 @@ def _in_runs(
     def sum_run(index: Any) -> list[Array]:
         start = xp.minimum(index * size, count - size)
         rows, kept, root, targets = (
-            part[start : start + size]
-            if on_host()
-            else jax.lax.dynamic_slice_in_dim(part, start, size)
-            for part in (features, used, roots, columns)
+            run_of(part, start, size) for part in (features, used, roots, columns)
         )
         root = xp.where(start + xp.arange(size) < index * size, 0, root)  # the last run overlaps
         rows = _masked(rows - origin[None], kept)
         rows *= root[:, None]
         return [root @ rows, root @ targets, gram(rows), cross_product(rows, targets)]
 
-    def add_run(index: Any, sums: list[Array]) -> list[Array]:
-        return list(map(operator.iadd, sums, sum_run(index)))
-
-    if on_host():
-        sums = functools.reduce(lambda sums, run: add_run(run, sums), range(1, runs), sum_run(0))
-    else:
-        nothing = [xp.zeros_like(shape) for shape in jax.eval_shape(sum_run, 0)]
-        sums = jax.lax.fori_loop(0, runs, add_run, nothing)
     # `leftover` is what rounding left of the labels' mean. Times `shift`, it would cost two digits.
-    shift, leftover, second, cross = sums
+    shift, leftover, second, cross = sum_over(sum_run, runs)
     second -= xp.outer(shift, shift)
     return (origin, shift), second, cross - xp.outer(shift, leftover)
 
@@ -292,7 +274,7 @@ def _relabel(old: Moments, layout: Layout) -> Moments:
     return _take(old, index, sign.astype(old.cross.dtype), layout)
 
 
-@_keeping_digits
+@functools.partial(closed_form, keep_numpy=True)
 def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> Moments:
     width = len(old.covariance)
 
@@ -310,7 +292,7 @@ def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> 
     )
 
 
-@_keeping_digits
+@functools.partial(closed_form, keep_numpy=True)
 def _merge(a: Moments, b: Moments, layout: Layout) -> Moments:
     if on_host() and a.cross.dtype != b.cross.dtype:  # float64 would claim digits that one lacks
         a, b = jax.tree.map(lambda leaf: leaf.astype(np.float32), (a, b))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float
@@ -73,46 +72,37 @@ def predictions(rows: Float[Array, "n d"], slopes: Float[Array, "d m"]) -> Float
 def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
     if on_host():
-        return _on_host(matrix)
+        return _by_halves(matrix, _by_cholesky, WIDEST_LAPACK)
     if len(matrix) < 2 * BLOCK:
         return _by_cholesky(matrix)
-    return jax.lax.platform_dependent(matrix, cpu=_by_halves, default=_by_cholesky)
+    halves = functools.partial(_by_halves, root=_by_blocks, widest=WIDEST_ELIMINATION)
+    return jax.lax.platform_dependent(matrix, cpu=precise(halves), default=_by_cholesky)
 
 
 @in_turn
 def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    identity = xp.eye(len(matrix), dtype=matrix.dtype)
+    if on_host():
+        try:
+            return xp.linalg.inv(xp.linalg.cholesky(matrix).T)
+        except np.linalg.LinAlgError:
+            return xp.full_like(matrix, np.nan)
     # LAPACK reads by columns, so handing it the transpose of a symmetric matrix saves a copy.
     lower = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-    return solve_triangular(lower, identity, lower=True).T
+    return solve_triangular(lower, xp.eye(len(matrix), dtype=matrix.dtype), lower=True).T
 
 
-def _on_host(matrix: Any) -> Any:
-    if len(matrix) > WIDEST_LAPACK:
-        return _from_halves(matrix, _on_host)
-    try:
-        return np.linalg.inv(np.linalg.cholesky(matrix).T)
-    except np.linalg.LinAlgError:
-        return np.full_like(matrix, np.nan)
-
-
-@jax.jit
-@precise
-def _by_halves(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    if len(matrix) <= WIDEST_ELIMINATION:
-        return _by_blocks(matrix)
-    return _from_halves(matrix, _by_halves)
-
-
-def _from_halves(matrix: Float[Array, "d d"], root: Callable[[Array], Array]) -> Array:
-    """The same result from the roots of one corner and of its Schur complement."""
+def _by_halves(matrix: Float[Array, "d d"], root: Callable[[Array], Array], widest: int) -> Array:
+    """`root(matrix)`, from the roots of one corner and of its Schur complement if it is wide."""
+    if len(matrix) <= widest:
+        return root(matrix)
     half = len(matrix) // 2
-    first = root(matrix[:half, :half])
+    first = _by_halves(matrix[:half, :half], root, widest)
     edge = first.T @ matrix[:half, half:]
-    second = root(matrix[half:, half:] - gram(edge))
+    second = _by_halves(matrix[half:, half:] - gram(edge), root, widest)
     return xp.block([[first, -first @ edge @ second], [xp.zeros_like(edge.T), second]])
 
 
+@jax.jit  # so that equal halves are traced once
 def _by_blocks(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """The same result by block elimination, which turns `[matrix | I]` into `[Lᵀ | L⁻¹]`."""
     width = len(matrix)
@@ -177,16 +167,11 @@ def _singular_root(
     root = vectors * safe_divide(1, safe_sqrt(xp.where(kept, values, 0)))[None]
     # Make the result orthogonal to the null space in the original units, as Moore–Penrose is.
     stretch = xp.minimum(spread.max() / spread, WIDEST_UNITS)[:, None]
-    null = vectors[:, ~kept] if on_host() else xp.where(kept[None], 0, vectors)
-    overlaps = gram(stretch * null) + (0 if on_host() else xp.diag(kept.astype(root.dtype)))
-    solved = _solve_definite(overlaps, (stretch**2 * null).T @ root)
-    return root - null @ solved
-
-
-def _solve_definite(matrix: Float[Array, "d d"], right: Float[Array, "d m"]) -> Array:
-    if on_host():
-        return xp.linalg.solve(matrix, right)
-    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
+    null = xp.where(kept[None], 0, vectors)
+    if on_host():  # where shapes may depend on values, which halves the time
+        null, kept = null[:, ~kept], kept[~kept]
+    overlaps = gram(stretch * null) + xp.diag(kept.astype(root.dtype))
+    return root - null @ xp.linalg.solve(overlaps, (stretch**2 * null).T @ root)
 
 
 def value_noise(covariance: Float[Array, "d d"], mean: Float[Array, "d"]) -> ArrayLike:

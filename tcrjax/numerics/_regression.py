@@ -1,4 +1,4 @@
-"""Least squares of concepts on features, and the LEACE map that follows from it."""
+"""Least squares of concepts on features, and the rounding error in it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,15 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from tcrjax.core import epsilon, on_host, precise, safe_divide, safe_sqrt, stop_gradient, xp
+from tcrjax.core import (
+    centre,
+    epsilon,
+    gram_rows,
+    precise,
+    safe_divide,
+    stop_gradient,
+    xp,
+)
 
 from ._psd import cross_product, gram, predictions, rank_of, rounding_variance, solve_psd, whitener
 
@@ -23,6 +31,14 @@ def least_squares(
 ) -> Float[Array, "d m"]:
     """Minimum-norm coefficients for `gram_rows`. The gradient costs n·d·m, not n·d²."""
     return _solved(features, targets)[0]
+
+
+def predicted(
+    inputs: Float[Array, "n d"], targets: Float[Array, "n m"], weights: Float[Array, "n"]
+) -> Float[Array, "n m"]:
+    """What least squares predicts of the centred targets."""
+    slopes = least_squares(gram_rows(inputs, weights), gram_rows(targets, weights))
+    return centre(inputs, weights)[0] @ slopes
 
 
 def _solved(
@@ -112,53 +128,5 @@ def regress(features: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Regr
     """The regression of `gram_rows`."""
     coefficients, diagnose = _solved(features, targets)
     variance = (targets**2).sum(axis=0)
-    cross, rounding_error = (
-        cross_product(features, targets),
-        rounding_error_of(diagnose()[0], variance),
-    )
-    return Regression(cross, coefficients, (features**2).sum(axis=0), variance, rounding_error)
-
-
-def surviving_columns(
-    read: Float[Array, "d m"], write: Float[Array, "m d"], variance: Float[Array, "d"]
-) -> Bool[Array, "d"]:
-    """The columns of which a projection leaves more than rounding error.
-
-    The rest must be set to their mean: that error follows the concept, and a probe that
-    standardises its input would read the concept from it.
-    """
-    spread = safe_sqrt(variance)
-    # Only a diagonal entry near 0 allows that, which spares the host the whole matrix.
-    kept = 1 - (read * write.T).sum(axis=1)
-    if on_host() and (xp.abs(kept) > 0.01).all():
-        return xp.ones(len(read), bool)
-    projection = xp.eye(len(read), dtype=read.dtype) - read @ write
-    remainder = xp.abs(projection * spread[:, None]).max(axis=0)
-    return ~(remainder < 500 * epsilon(read.dtype) * spread)
-
-
-class Removal(NamedTuple):
-    """The map `x - x @ read @ write` of centred rows, with 0 in columns that do not survive."""
-
-    read: Float[Array, "d m"]
-    write: Float[Array, "m d"]
-    survives: Bool[Array, "d"]
-
-    def __call__(self, centred: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        return xp.where(self.survives[None], centred - centred @ self.read @ self.write, 0)
-
-
-def unit_columns(fit: Regression) -> tuple[Float[Array, "d m"], Float[Array, "d m"]]:
-    """Covariances and coefficients of predictions with variance 1, or 0 if it is only rounding."""
-    explained = (fit.cross * fit.coefficients).sum(axis=0)
-    encoded = above_rounding(explained, fit.concept_variance)
-    # The map does not depend on the columns' lengths, so they are normalised without a gradient.
-    unit = stop_gradient(safe_divide(1, safe_sqrt(xp.where(encoded, explained, 0))))
-    return fit.cross * unit[None], fit.coefficients * unit[None]
-
-
-def leace_removal(fit: Regression) -> Removal:
-    """LEACE, for centred rows."""
-    cross, read = unit_columns(fit)
-    write = solve_psd(cross.T @ read, cross.T)
-    return Removal(read, write, surviving_columns(read, write, fit.feature_variance))
+    cross, error = cross_product(features, targets), rounding_error_of(diagnose()[0], variance)
+    return Regression(cross, coefficients, (features**2).sum(axis=0), variance, error)

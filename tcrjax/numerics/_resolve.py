@@ -25,16 +25,13 @@ def from_rows(solve: Callable[[Moments], tuple[T, ArrayLike]], features: Any, la
 
     Sums in float32 take half the time, and are repeated in float64 only if that is large.
     """
-    result, rounding_error = solve(
-        summary := summarise(features, labels, on_disk(features), checked=True)
-    )
-    if (
-        is_traced(rounding_error)
-        or on_disk(features)
-        or not getattr(features, "is_fully_addressable", True)
-    ):
+    summary = summarise(features, labels, exact=on_disk(features), checked=True)
+    result, rounding_error = solve(summary)
+    if is_traced(rounding_error, features) or on_disk(features):
         return result
-    if np.asarray(rounding_error) > SMALL_ROUNDING_ERROR or _overlooks(summary, features):
+    if not getattr(features, "is_fully_addressable", True):  # other processes hold some rows
+        return result
+    if np.asarray(rounding_error) > SMALL_ROUNDING_ERROR or _underflows(summary, features):
         again = hosted(lambda rows, own: solve(summarise(rows, own, checked=True))[0])
         result = to_jax(again(features, labels))
     return result
@@ -52,15 +49,14 @@ def resolved_alike(
     if not fits_host(samples):
         return samples
     rough = sample_moments(samples[0])
-    if not (
-        float(_rounding_error(rough)) > rounding_error or _overlooks(rough, samples[0].features)
-    ):
+    imprecise = float(_rounding_error(rough)) > rounding_error
+    if not (imprecise or _underflows(rough, samples[0].features)):
         return samples
     summary = sample_moments(samples[0], exact=True)
     return [_whitened(sample, summary) for sample in samples]
 
 
-def _overlooks(summary: Moments, features: Any) -> bool:
+def _underflows(summary: Moments, features: Any) -> bool:
     """Whether a column that is too small to square in float32 says much of a concept.
 
     One that does not is left unread, as befits a dead unit, though LEACE still edits it.
@@ -89,10 +85,10 @@ def warn_if_imprecise(result: T) -> T:
     status = getattr(result, "status")  # noqa: B009
     if not is_traced(status) and np.any(np.asarray(status) == Status.IMPRECISE):
         warn(
-            "Precision was lost: part of the concept lies in a direction that is too faint beside "
-            "the largest for float32, so this result may miss it. A language model's first token "
-            "often does that. Give such rows weight 0, or turn on `jax_enable_x64` and pass "
-            "float64. If this ran under `jit` or on an accelerator, it may be enough to pass the "
-            "rows, or make their `moments`, on a CPU outside `jit`.",
+            "Precision was lost: part of the concept lies in a direction whose variance is too "
+            "small beside the largest for float32, so this result may miss it. Outlying rows, such "
+            "as a language model's first token, often cause this. Give them weight 0, or turn on "
+            "`jax_enable_x64` and pass float64. If this ran under `jit` or on an accelerator, it "
+            "may be enough to run it on a CPU outside `jit`, where sums are made in float64."
         )
     return result

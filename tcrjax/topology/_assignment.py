@@ -5,6 +5,7 @@ last row and column for the diagonal.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jaxtyping import Array, Float, Int
 from optax.assignment import hungarian_algorithm
 
 from tcrjax.core import safe_divide, safe_power
+
+SINKHORN_STEPS = 20_000
 
 
 def optimal_pairs(lengths: Float[Array, "k+1 l+1"], q: float) -> tuple[Array, Array]:
@@ -81,3 +84,22 @@ def _least_maximum(lengths: Float[Array, "n n"]) -> tuple[Int[Array, "n"], Int[A
     start = jnp.array(0), jnp.array(len(candidates) - 1), anyhow
     *_, best = jax.lax.while_loop(lambda state: state[0] < state[1], halve, start)
     return best[0], best[1]
+
+
+def entropic_cost(costs: Float[Array, "k+1 l+1"], total: int, epsilon: Any) -> Float[Array, ""]:
+    """The Sinkhorn cost, NaN if the iterations do not converge.
+
+    Every point has mass 1, and the diagonal, last on both axes, brings each side up to `total`.
+    """
+    from ott.geometry.geometry import Geometry  # OTT takes seconds to import
+    from ott.solvers.linear import solve
+
+    source, sink = (
+        jnp.ones(size, costs.dtype).at[-1].set(total - size + 1) / total for size in costs.shape
+    )
+    geometry = Geometry(cost_matrix=jax.lax.stop_gradient(costs), epsilon=epsilon)
+    solved: Any = solve(geometry, source, sink, threshold=1e-4, max_iterations=SINKHORN_STEPS)
+    value, plan = jax.lax.stop_gradient((solved.reg_ot_cost, solved.matrix))
+    # The gradient of the optimum in the costs is the plan, so the iterations need none.
+    value = value + (plan * (costs - jax.lax.stop_gradient(costs))).sum()
+    return total * value * jnp.where(solved.converged, 1, jnp.nan)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from tcrjax.core import as_numbers, as_setting, check_finite, compiled, safe_power, widen
 
-from ._assignment import norm, optimal_pairs
+from ._assignment import entropic_cost, norm, optimal_pairs
 
 Pairs = Iterable[tuple[int, int]]
 
@@ -115,7 +115,7 @@ class _Problem(NamedTuple):
         a, b = self.a.astype(dtype), self.b.astype(dtype)
         return _length(a[paired_a] - b[paired_b], self.q), a[free_a], b[free_b]
 
-    def poison(self) -> Array:
+    def nan_unless_finite(self) -> Array:
         """A factor of 1, or NaN if any point is not finite."""
         return jnp.where(jnp.isfinite(self.a).all() & jnp.isfinite(self.b).all(), 1, jnp.nan)
 
@@ -178,18 +178,16 @@ def _matched_lengths(problem: _Problem) -> Float[Array, "moves"]:
 
 @compiled
 def _distance(problem: _Problem) -> Float[Array, ""]:
-    return norm(_matched_lengths(problem), problem.q) * problem.poison()
+    return norm(_matched_lengths(problem), problem.q) * problem.nan_unless_finite()
 
 
 @compiled
 def _exact_cost(problem: _Problem) -> Float[Array, ""]:
-    return safe_power(_matched_lengths(problem), problem.q).sum() * problem.poison()
+    return safe_power(_matched_lengths(problem), problem.q).sum() * problem.nan_unless_finite()
 
 
 @compiled
 def _smooth_cost(problem: _Problem, epsilon: Array) -> Float[Array, ""]:
-    from ._sinkhorn import entropic_cost  # OTT takes seconds to import
-
     known, a, b = problem.split()
     if not len(a) or not len(b):
         return _exact_cost(problem)
@@ -199,7 +197,7 @@ def _smooth_cost(problem: _Problem, epsilon: Array) -> Float[Array, ""]:
         return entropic_cost(table, len(a) + len(b), epsilon.astype(a.dtype))
 
     divergence = jnp.maximum(cost(a, b) - (cost(a, a) + cost(b, b)) / 2, 0)
-    return (divergence + safe_power(known, problem.q).sum()) * problem.poison()
+    return (divergence + safe_power(known, problem.q).sum()) * problem.nan_unless_finite()
 
 
 @compiled
@@ -209,4 +207,6 @@ def _partners(problem: _Problem) -> Int[Array, "k"]:
     rows, columns = optimal_pairs(_length_table(a, b, problem.q), problem.q)
     sources, partners = jnp.append(free_a, len(problem.a))[rows], jnp.append(free_b, -1)[columns]
     result = jnp.full(len(problem.a), -1).at[paired_a].set(paired_b)
-    return jnp.where(problem.poison() == 1, result.at[sources].set(partners, mode="drop"), -2)
+    return jnp.where(
+        problem.nan_unless_finite() == 1, result.at[sources].set(partners, mode="drop"), -2
+    )

@@ -4,10 +4,12 @@ A new kind needs a file in the newest folder, saved with `notes={"rows": x, "out
 A scrubber's notes also name a "site", and an oracle eraser's hold the rows' "concept".
 """
 
+import dataclasses
 import json
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +17,7 @@ import safetensors.numpy
 
 import tcrjax as tcr
 from tcrjax.data._saved import KINDS, read_notes
+from tests.rows import correlated
 
 FILES = sorted(Path(__file__).parent.glob("format-*/*.safetensors"))
 
@@ -39,10 +42,31 @@ def test_opens_whole(path, tmp_path):
     """Saved again in the newest format, it holds all that the released file did."""
     tcr.save(tmp_path / path.name, tcr.load(path), notes=read_notes(path))
     (old, old_tensors), (new, new_tensors) = contents(path), contents(tmp_path / path.name)
+    if old["method"] == "leopard":
+        old["settings"]["keep"] = old["settings"].pop("rank")
+        old_tensors["settings/keep"] = old_tensors.pop("settings/rank")
     for part in ("method", "settings", "notes"):
         assert new[part] == old[part]
     for name, tensor in old_tensors.items():
         np.testing.assert_array_equal(new_tensors[name], tensor, strict=True)
+
+
+def test_a_released_leopard_refits_with_the_rank_that_it_kept():
+    path = Path(__file__).parent / "format-1/leopard.safetensors"
+    features, concept, *_ = correlated()
+    eraser, wider = tcr.load(path), np.hstack([features, features**2])  # whose default is 4
+    assert eraser.options["leopard"]["keep"] == 2
+    again = eraser.refit(wider, concept, key=jax.random.key(0))
+    assert np.trace(again.matrix) == pytest.approx(2, abs=1e-3)
+    assert tcr.load(path, like=eraser).options == eraser.options
+
+
+def test_only_leopards_rank_is_migrated_wherever_it_stands(tmp_path):
+    eraser = tcr.load(Path(__file__).parent / "format-1/leopard.safetensors")
+    settings = dict.fromkeys(["rank", "leopard+leace.rank"], eraser.settings["keep"])
+    old = dataclasses.replace(eraser, method="rlace+leopard+leace", settings=settings)
+    tcr.save(tmp_path / "old.safetensors", old)
+    assert set(tcr.load(tmp_path / "old.safetensors").settings) == {"rank", "leopard+leace.keep"}
 
 
 def contents(path):

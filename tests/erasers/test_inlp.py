@@ -106,8 +106,8 @@ def test_dropout_finds_the_copy_that_a_probe_of_unprojected_features_never_needs
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"by_class": True, "key": KEY}, "task="),
-        ({"by_class": True, "key": KEY, "task": FEATURES[:, 0]}, "has classes"),
+        ({"by_class": True, "key": KEY}, "needs `task`"),
+        ({"by_class": True, "key": KEY, "task": FEATURES[:, 0]}, "one label with classes"),
         ({"by_class": True, "task": THREE}, "key="),
         ({"dropout": 0.1}, "key="),
         ({"dropout": 2, "key": KEY}, "dropout"),

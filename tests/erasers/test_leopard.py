@@ -16,7 +16,7 @@ from tests.erasers.methods import (
     matrix_of,
 )
 
-PLAIN = {"key": KEY, "rank": 3, "cascade": False, "steps": 100}
+PLAIN = {"key": KEY, "keep": 3, "cascade": False, "steps": 100}
 
 
 def test_the_cascade_guards():
@@ -62,4 +62,4 @@ def test_constant_features_and_a_class_of_one_row_stay_finite():
 
 def test_refuses_to_keep_more_than_the_cascade_leaves():
     with pytest.raises(ValueError, match="only 3 of 4"):
-        leopard(FEATURES, CONCEPT, key=KEY, rank=4)
+        leopard(FEATURES, CONCEPT, key=KEY, keep=4)

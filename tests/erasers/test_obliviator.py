@@ -9,7 +9,7 @@ from scipy.linalg import null_space
 import tcrjax as tcr
 from tcrjax.core import precise
 from tcrjax.erasers import first_rounds
-from tcrjax.erasers._kernel_stage import eigen_step, encode
+from tcrjax.erasers._obliviator import eigen_step, encode
 from tcrjax.numerics import fourier_features
 from tests.erasers.methods import (
     CONCEPT,

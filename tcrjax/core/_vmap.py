@@ -1,15 +1,58 @@
-"""Take a `vmap` batch in groups, so that the arrays of a long loop stay in a CPU's cache."""
+"""Rules for `vmap`, where its own would waste work, deadlock or outgrow a CPU's cache."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-from jax.custom_batching import custom_vmap
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool
+
+from ._host import on_host
 
 T = TypeVar("T")
 Leaves = Sequence[Any]
+
+
+def replace_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if needed, else `otherwise`.
+
+    Under `vmap`, `lax.cond` runs both branches, while this skips one that no element needs.
+    """
+    if on_host():
+        return compute() if needed else otherwise
+
+    def replace() -> T:
+        return jax.tree.map(functools.partial(jnp.where, needed), compute(), otherwise)
+
+    return jax.lax.cond(_anywhere(needed), replace, lambda: otherwise)
+
+
+@custom_vmap
+def _anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    return flag
+
+
+_anywhere.def_vmap(lambda size, batched, flags: (_anywhere(flags.any()), False))
+
+
+def in_turn(decompose: Callable[..., T]) -> Callable[..., T]:
+    """For a function that calls LAPACK: under `vmap`, a CPU takes the elements one at a time.
+
+    A batched call makes one of XLA's threads wait for the others, so as many such calls at once as
+    there are cores never end. Use this wherever two may be independent of each other.
+    """
+    looped = sequential_vmap(lambda *arrays: decompose(*arrays))  # which would trace its defaults
+
+    @jax.custom_jvp
+    def call(*arrays: Array) -> T:
+        return jax.lax.platform_dependent(*arrays, cpu=looped, default=decompose)
+
+    call.defjvp(functools.partial(jax.jvp, decompose))  # the loop has no reverse-mode derivative
+    return lambda *arrays: (decompose if on_host() else call)(*arrays)
 
 
 def in_groups(work: Callable[[], T], most: int) -> T:

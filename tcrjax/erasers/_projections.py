@@ -1,11 +1,19 @@
-"""The linear probe that INLP removes, and by which RLACE judges its progress."""
+"""What INLP, RLACE and LEOPARD share: a linear probe, and the projection that they return."""
 
 import jax.numpy as jnp
 from jax.scipy.special import entr
 from jaxtyping import Array, ArrayLike, Float
 
 from tcrjax.core import Sample, column_means, gram_rows, safe_divide
-from tcrjax.numerics import above_rounding, fit_logistic, log_losses, logits, ridge_regression
+from tcrjax.editing import Projection
+from tcrjax.numerics import (
+    above_rounding,
+    fit_logistic,
+    log_losses,
+    logits,
+    ridge_regression,
+    surviving_columns,
+)
 
 Probe = Float[Array, "m d+1"]  # a row per output, with the intercept last
 
@@ -43,3 +51,10 @@ def probe_score(probe: Probe, one: Sample) -> Float[Array, ""]:
     else:
         constant = entr(jnp.clip(column_means(one.concepts.one_hot(), one.weights), 0, 1)).sum()
     return safe_divide(constant - probe_loss(probe, one), constant)
+
+
+def project_out(basis: Float[Array, "d r"]) -> Projection:
+    """`x - x B Bᵀ`, for columns that are orthonormal or zero."""
+    ones = jnp.ones(len(basis), basis.dtype)
+    survives = surviving_columns(basis, basis.T, ones).astype(basis.dtype)
+    return Projection(0 * ones, basis, basis.T, survives)

@@ -1,6 +1,10 @@
-"""What an eraser remembers of its scorecard, so that the verdict travels with the file."""
+"""What a saved eraser remembers: how it was judged, and how its rows were embedded."""
 
+import base64
 import dataclasses
+
+import numpy as np
+from jaxtyping import Float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,3 +45,36 @@ class Judgement:
         causes = [f'the verdict on {name} is "{own}"' for name, own in pairs if own != "removed"]
         cause = " and ".join(causes) or "it keeps too little to be of use"
         return f"This eraser missed its budget of {100 * self.limit:g}% leakage: {cause}."
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How `tcrjax embed` turned texts or images into rows. It holds none of the user's inputs.
+
+    Attributes:
+        model: its name on the Hugging Face hub, or its folder.
+        pooling: "mean", "cls" or "last". With `None`, the model makes its own vector.
+        normalize: whether rows are scaled to length 1. With `None`, the model decides.
+        max_tokens, prefix: where a text is cut, and what is put before it.
+        modality: "text" or "image".
+        weights: a SHA-256 of the weights that make a row.
+        probes: the rows of a few fixed inputs of tcrjax's, by which a change to anything else
+            shows, such as the tokenizer. They are float32, in base64.
+    """
+
+    model: str
+    pooling: str | None = None
+    normalize: bool | None = None
+    max_tokens: int | None = None
+    prefix: str | None = None
+    modality: str = "text"
+    weights: str | None = None
+    probes: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def probe_rows(self) -> Float[np.ndarray, "probes d"]:
+        return np.stack([np.frombuffer(base64.b64decode(row), "<f4") for row in self.probes])
+
+    def with_fingerprint(self, weights: str, rows: Float[np.ndarray, "probes d"]) -> "Recipe":
+        probes = tuple(base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows)
+        return dataclasses.replace(self, weights=weights, probes=probes)

@@ -1,20 +1,66 @@
-"""Make LEACE less oblique, so that it is safe on rows unlike those that it was fitted on.
+"""The LEACE map of a regression, and its regularised forms.
 
-A projection along the cross-covariance guards exactly, whatever it reads. Only that changes here.
+A projection along the cross-covariance guards exactly, whatever it reads. Shrinkage and a cap on
+the norm change only what it reads, to make it safe on rows unlike those that it was fitted on.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from tcrjax.core import epsilon, in_turn, safe_divide, safe_sqrt, stop_gradient, xp
+from tcrjax.core import epsilon, in_turn, on_host, safe_divide, safe_sqrt, stop_gradient, xp
 
 from ._moments import Moments
 from ._psd import solve_psd, value_noise, whitener
-from ._regression import Regression, Removal, surviving_columns, unit_columns
+from ._regression import Regression, above_rounding
 
 
-def restrained_removal(
+def surviving_columns(
+    read: Float[Array, "d m"], write: Float[Array, "m d"], variance: Float[Array, "d"]
+) -> Bool[Array, "d"]:
+    """The columns of which a projection leaves more than rounding error.
+
+    The rest must be set to their mean: that error follows the concept, and a probe that
+    standardises its input would read the concept from it.
+    """
+    spread = safe_sqrt(variance)
+    # Only a diagonal entry near 0 allows that, which spares the host the whole matrix.
+    kept = 1 - (read * write.T).sum(axis=1)
+    if on_host() and (xp.abs(kept) > 0.01).all():
+        return xp.ones(len(read), bool)
+    projection = xp.eye(len(read), dtype=read.dtype) - read @ write
+    remainder = xp.abs(projection * spread[:, None]).max(axis=0)
+    return ~(remainder < 500 * epsilon(read.dtype) * spread)
+
+
+class Removal(NamedTuple):
+    """The map `x - x @ read @ write` of centred rows, with 0 in columns that do not survive."""
+
+    read: Float[Array, "d m"]
+    write: Float[Array, "m d"]
+    survives: Bool[Array, "d"]
+
+    def __call__(self, centred: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        return xp.where(self.survives[None], centred - centred @ self.read @ self.write, 0)
+
+
+def unit_columns(fit: Regression) -> tuple[Float[Array, "d m"], Float[Array, "d m"]]:
+    """Covariances and coefficients of predictions with variance 1, or 0 if it is only rounding."""
+    explained = (fit.cross * fit.coefficients).sum(axis=0)
+    encoded = above_rounding(explained, fit.concept_variance)
+    # The map does not depend on the columns' lengths, so they are normalised without a gradient.
+    unit = stop_gradient(safe_divide(1, safe_sqrt(xp.where(encoded, explained, 0))))
+    return fit.cross * unit[None], fit.coefficients * unit[None]
+
+
+def leace_removal(fit: Regression) -> Removal:
+    """LEACE, for centred rows."""
+    cross, read = unit_columns(fit)
+    write = solve_psd(cross.T @ read, cross.T)
+    return Removal(read, write, surviving_columns(read, write, fit.feature_variance))
+
+
+def regularised_removal(
     moments: Moments, fit: Regression, shrinkage: Any = None, max_norm: Any = None
 ) -> Removal:
     """`leace_removal` with the options of `leace`, each `None` if it is not used."""
