@@ -117,6 +117,7 @@ def job(
             inspect.Parameter("overwrite", keyword, default=False, annotation=option.Overwrite),
             inspect.Parameter("json", keyword, default=False, annotation=option.Json),
         ]
+        flags.sort(key=lambda one: one.default is not one.empty)  # the required ones come first
         command.__signature__ = inspect.Signature([one.replace(kind=keyword) for one in flags])  # type: ignore[attr-defined]
         command.__annotations__ = {one.name: one.annotation for one in flags}
         return command

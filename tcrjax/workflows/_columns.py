@@ -66,7 +66,7 @@ def _check_labels(data: Dataset) -> None:
         )
     if data.names.given in data.concepts:
         raise ValueError(
-            f"{data.names.given!r} is both --given and a concept. Give --given another."
+            f"{data.names.given!r} is both given and a concept. Name another with --given."
         )
     for name, labels in data.concepts.items():
         if is_constant(labels):
