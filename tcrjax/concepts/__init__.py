@@ -7,9 +7,9 @@ from ._covariance import Covariance
 from ._describe import describe, describe_rows, describe_sample
 from ._held_out import PENALTIES, describe_folds
 from ._hsic import HSIC
-from ._interactions import Interaction, Interference, Overlap, overlap
+from ._interactions import Interaction, Interference, Overlap
 from ._mmd import MMD
 from ._mse import MSE
 from ._rate_distortion import RateDistortion
-from ._record import TCR, assemble
+from ._record import TCR
 from ._score import JointScore, Measurement, Score

@@ -67,7 +67,6 @@ from ._inputs import (
 from ._labels import PADDING, AmbiguousLabelError, Kind, Labels, encode, labels
 from ._limits import MOST_ATTACKED_CLASSES, MOST_CLASSES, check_width
 from ._origin import FARTHEST, Origin, float64_error, is_wide, less, origin_of
-from ._renamed import alias, renamed
 from ._sample import Sample, as_rows, as_sample, checked_concepts, closely_padded, padded
 from ._shown import Shown
 from ._sources import equal_rows, row_identities, source_codes, with_copies
