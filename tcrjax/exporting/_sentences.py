@@ -1,9 +1,11 @@
-"""Write a sentence-transformers model that ends in an eraser."""
+"""Rebuild the encoder of a recipe, refusing any other, and write it with an eraser at its end."""
 
+import copy
 import dataclasses
 import json
 import textwrap
 from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +13,32 @@ import numpy as np
 
 from tcrjax.editing import Noise, Transform, apply_on_host
 from tcrjax.erasers import Recipe, parts
-from tcrjax.pretrained import encoded, modality_of, probe_inputs, transformers_library
+from tcrjax.pretrained import (
+    configure,
+    encoded,
+    fingerprint,
+    has_modules,
+    modality_of,
+    probe_inputs,
+    require_vocabulary,
+    sentence_transformer,
+    transformers_library,
+)
 from tcrjax.translation import to_torch
 
 from ._card import FOLDER_CARD, eraser_card
 from ._check import ExportCheck, Vectors, check_export, disagreement, tolerance
 from ._dense import dense_layers
-from ._encoder import rebuilt
 
 SENTENCES = "sentence-transformers"
 TRIED_TEXTS = 32
-SAME_ENCODER = 3e-2  # of the rows' spread, with room for rows that were made or kept in 16 bits
+SAME_RUN = 1e-2  # of the rows' spread, with room for an accelerator's lower precision
+SAME_ENCODER = 3e-2  # with room for rows that were made or kept in 16 bits
 
 SOURCE = '''"""The concept eraser that this model ends in. Its arrays are in the folder {folder}."""
 
 import shutil
+from os import PathLike
 from pathlib import Path
 
 import torch
@@ -76,7 +89,7 @@ def write_encoder(
     from sentence_transformers import SentenceTransformer
 
     recipe = recipe or Recipe("the given encoder", modality=modality_of(texts[0]))
-    encoder, built = rebuilt(recipe, model)
+    encoder, built = _rebuilt(recipe, model)
     # The shortest, the longest and an even choice between them.
     order = np.argsort([len(str(text)) for text in texts], kind="stable")
     chosen = order[np.linspace(0, len(texts) - 1, min(len(texts), TRIED_TEXTS)).astype(int)]
@@ -136,6 +149,81 @@ def _check_sources(
     if features is not None and len(features) != len(texts):
         raise ValueError(
             f"There are {len(texts)} texts for {len(features)} rows. Give one text per row."
+        )
+
+
+def _rebuilt(recipe: Recipe, model: Any = None) -> tuple[Any, Recipe]:
+    """A model whose plain `encode` follows the recipe, and the recipe with its blanks filled.
+
+    `model` may be another name or folder for the recipe's, or a loaded one, which is copied.
+    """
+    import torch
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize
+
+    if model is None or isinstance(model, str | PathLike):
+        recipe = dataclasses.replace(recipe, model=str(model or recipe.model))
+        encoder = sentence_transformer(recipe.model)
+        if not has_modules(recipe.model):
+            _undo_defaults(encoder, recipe)
+    else:
+        encoder = copy.deepcopy(model)
+    encoder.to("cpu").float()
+    prefix = configure(encoder, recipe)
+
+    # `encode_query` and `encode_document` look for these names, and no other prompt was judged.
+    encoder.prompts = {"query": prefix, "document": prefix}
+    encoder.default_prompt_name = "document" if prefix else None
+    if recipe.max_tokens:
+        encoder.max_seq_length = recipe.max_tokens
+    if hasattr(tokenizer := getattr(encoder[0], "tokenizer", None), "padding_side"):
+        _pad_on_the_right(tokenizer, getattr(encoder[0], "transformer_task", None))
+    if recipe.weights:
+        _require_fingerprint(encoder, recipe)
+
+    if encoder.truncate_dim:  # which the library would apply last, after the eraser
+        kept, encoder.truncate_dim = encoder.get_embedding_dimension(), None
+        width = encoder.get_embedding_dimension()
+        encoder.append(Dense(width, kept, False, torch.nn.Identity(), torch.eye(kept, width)))
+    if recipe.normalize:
+        encoder.append(Normalize())
+    return encoder, dataclasses.replace(recipe, prefix=prefix)
+
+
+def _undo_defaults(encoder: Any, recipe: Recipe) -> None:
+    """Make the library run a plain transformers model as `embed` does."""
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    network = encoder[0]
+    if recipe.modality == "text" and network.tokenizer is not None:
+        require_vocabulary(recipe.model, network.tokenizer)
+    # A chat model's texts would be put in its template.
+    network.modality_config = {k: v for k, v in network.modality_config.items() if k != "message"}
+    if network.module_output_name == "token_embeddings":
+        mode: Any = "mean" if recipe.modality == "text" else "cls"
+        encoder[1] = Pooling(network.get_embedding_dimension(), mode)
+
+
+def _pad_on_the_right(tokenizer: Any, task: str | None) -> None:
+    """`embed` pads nothing, and a server must. On the left, padding would move the positions."""
+    if tokenizer.pad_token is None and tokenizer.all_special_tokens:
+        tokenizer.pad_token = tokenizer.all_special_tokens[0]
+    if task == "feature-extraction":
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+
+
+def _require_fingerprint(encoder: Any, recipe: Recipe) -> None:
+    fault: str | None = f"it does not encode {recipe.modality}"
+    if encoder.supports(recipe.modality):
+        weights, rows = fingerprint(encoder, lambda own: encoded(encoder, own, 1), recipe)
+        fault = disagreement(rows, recipe.probe_rows, SAME_RUN)
+        if weights != recipe.weights:
+            fault = "it runs other weights"
+    if fault:
+        raise ValueError(
+            f"This is not the encoder that the eraser was fitted on: {fault}. Drop --model, or "
+            "give it a copy of the model as it was then. If it is the same model, then "
+            "sentence-transformers cannot run it as `tcrjax embed` did, so export the eraser "
+            "alone, to onnx or torch."
         )
 
 

@@ -6,7 +6,6 @@ from ._load import (
     configure,
     has_modules,
     load_network,
-    loading,
     most_positions,
     pretrained,
     require_packages,

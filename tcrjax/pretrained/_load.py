@@ -28,7 +28,7 @@ def transformers_library() -> Any:
 
 
 @contextlib.contextmanager
-def loading(name: str) -> Iterator[None]:
+def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the type depends on which of the model's files is at fault
@@ -42,7 +42,7 @@ def loading(name: str) -> Iterator[None]:
 def pretrained(kind: str, name: str, **options: Any) -> Any:
     """What the class `kind` of transformers loads."""
     library = transformers_library()
-    with loading(name):
+    with _loading(name):
         return getattr(library, kind).from_pretrained(name, trust_remote_code=False, **options)
 
 
@@ -64,7 +64,7 @@ def sentence_transformer(name: str) -> Any:
     from sentence_transformers import SentenceTransformer
 
     weights = {"dtype": torch.float32, "use_safetensors": True}
-    with loading(name):
+    with _loading(name):
         return SentenceTransformer(name, trust_remote_code=False, model_kwargs=weights)
 
 

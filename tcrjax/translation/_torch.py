@@ -35,7 +35,8 @@ def to_torch(transform: Transform) -> Any:
     *stack, width = transform.widths
     if stack:
         raise ValueError("A stack of erasers is no one module. Take one of them.")
-    dtype = np.result_type(np.float32, *(leaf.dtype for leaf in _floats(transform)))
+    floats = (leaf.dtype for leaf in jax.tree.leaves(transform) if leaf.dtype.kind == "f")
+    dtype = np.result_type(np.float32, *floats)
     shape = jax.export.symbolic_shape(f"rows, {width}")
     program = jax.make_jaxpr(transform.apply)(jax.ShapeDtypeStruct(shape, dtype))
 
@@ -78,10 +79,6 @@ class _Operand(np.ndarray):
         args, kwargs = jax.tree.map(converted, operands)
         result = function(*args, **kwargs)
         return result.to(kept) if product else result
-
-
-def _floats(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind == "f"]
 
 
 def _dtype(torch: Any, dtype: Any) -> Any:
