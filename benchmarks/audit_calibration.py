@@ -75,7 +75,7 @@ def cross_fit_run(seed):
             concept[rows],
             key=jax.random.key(seed),
             roles=np.repeat([0, 1, 2], [2 * half, ATTACKER, EVALUATION]),
-            standardise=False,  # the paper does so before the edit only
+            standardize=False,  # the paper does so before the edit only
             resamples=1,
             draws=0,
         ).auroc

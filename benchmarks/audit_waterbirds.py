@@ -12,7 +12,7 @@ ERASERS = {"LEACE": tcr.erasers.leace, "INLP": tcr.erasers.inlp}
 def show(name, result):
     print(f"\n{name}: equivariant {result.equivariant}, control passes {result.control_passes}")
     print(f"largest change of an MSE score: {result.score_change:.1e}")
-    print("ranks", result.ranks, "AUROC in the original coordinates", result.baseline_auroc)
+    print("depths", result.depths, "AUROC in the original coordinates", result.baseline_auroc)
     for index, condition in enumerate(result.conditions):
         low, high = result.auroc_interval[index, -1]
         print(

@@ -78,8 +78,7 @@ def test_packages_import_only_from_earlier_layers():
             path.read_text("utf-8"),
         )
         assert not imports_out_of_order(package, source), path
-        by_name = root / "core/_shown.py", root / "transfer/__init__.py"
-        assert "import_module" not in source or path in by_name, path
+        assert "import_module" not in source or path == root / "core/_shown.py", path
 
 
 @pytest.mark.parametrize(

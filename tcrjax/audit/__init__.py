@@ -13,7 +13,6 @@ from ._equivariance import (
 from ._examine import Examination, examine
 from ._fresh_attacker import Attack, attack_rows, attack_summary, attack_table, fresh_attacker
 from ._maps import random_map, shear
-from ._problem import _judge
 from ._procedure import Procedure
 from ._sweep import AXES, ShearSweep, shear_sweep, sweep_table
 

@@ -64,7 +64,7 @@ def embed(
     prefix: Prefix = None,
 ) -> Summary:
     """Turn texts or images into features. Needs the 'embed' extra."""
-    from tcrjax import workflows
+    from tcrjax import erasers, workflows
 
-    encoding = workflows.Encoding(model, pooling, normalize, max_tokens, batch_size, prefix)
-    return workflows.embed(source, text, images, encoding, out, progress)
+    asked = erasers.Recipe(model or "", pooling, normalize, max_tokens, prefix)
+    return workflows.embed(source, text, images, asked, batch_size, out, progress)

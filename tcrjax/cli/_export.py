@@ -57,8 +57,10 @@ def export(
     prefix: Prefix = None,
 ) -> Summary:
     """Write an eraser that runs without tcrjax. Needs the 'embed' and 'export' extras."""
-    from tcrjax import data, workflows
+    from tcrjax import data, erasers, workflows
 
-    encoding = workflows.Encoding(model, pooling, normalize, max_tokens, prefix=prefix)
-    rows = workflows.Sample(data.read_table(sample, labels), features, text) if sample else None
-    return workflows.export(eraser, to.value, encoding, rows, out, accept_leakage, with_secret)
+    asked = erasers.Recipe(model or "", pooling, normalize, max_tokens, prefix)
+    rows = data.read_table(sample, labels or ()) if sample else None
+    return workflows.export(
+        eraser, to.value, asked, rows, features, text, out, accept_leakage, with_secret
+    )

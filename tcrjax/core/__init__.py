@@ -72,7 +72,7 @@ from ._shown import Shown
 from ._sources import equal_rows, row_identities, source_codes, with_copies
 from ._staging import Private, staging, write_files
 from ._sweep import sweep
-from ._text import Grid, fields, parse_cells, percent, plain, rounded_up, settings_text
+from ._text import Grid, fields, percent, plain, rounded_up, settings_text
 from ._threads import threads
 from ._vmap import in_groups, in_turn, replace_if
 from ._warn import warn
@@ -85,6 +85,7 @@ from ._words import (
     folded,
     is_gap,
     is_number,
+    parse_cells,
     shown,
     unfloated,
 )

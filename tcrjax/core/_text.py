@@ -1,14 +1,9 @@
 """Results as text and as the plain values that JSON holds, for printing and for reports."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from jaxtyping import Bool, Float
 from rich.cells import cell_len
-
-from ._words import ANSWERS, folded, is_gap, is_number
 
 MOST_PRINTED = 30
 
@@ -75,21 +70,3 @@ def rounded_up(count: float) -> int:
     """A count of rows as it is printed, with two digits."""
     step = 10 ** max(len(str(math.ceil(count))) - 2, 0)
     return math.ceil(count / step) * step
-
-
-def parse_cells(
-    cells: Sequence[str], answers: bool = False
-) -> tuple[Float[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
-    """Each cell's number or else NaN, and which cells hold text: neither a number nor a gap.
-
-    With `answers`, yes and no in any of their spellings are 1 and 0.
-    """
-    numbers, is_text = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
-    for index, cell in enumerate(cells):
-        if is_number(cell):
-            numbers[index] = float(cell)
-        elif answers and folded(cell) in ANSWERS:
-            numbers[index] = ANSWERS[folded(cell)] == "yes"
-        else:
-            is_text[index] = not is_gap(cell)
-    return numbers, is_text

@@ -2,7 +2,11 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
 
 NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 LONGEST_SHOWN = 40
@@ -50,3 +54,21 @@ def is_gap(text: str) -> bool:
 def unfloated(text: str) -> str:
     """7 for 7.0, as pandas writes a column of whole numbers once it has a gap."""
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)
+
+
+def parse_cells(
+    cells: Sequence[str], answers: bool = False
+) -> tuple[Float[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
+    """Each cell's number or else NaN, and which cells hold text: neither a number nor a gap.
+
+    With `answers`, yes and no in any of their spellings are 1 and 0.
+    """
+    numbers, is_text = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
+    for index, cell in enumerate(cells):
+        if is_number(cell):
+            numbers[index] = float(cell)
+        elif answers and folded(cell) in ANSWERS:
+            numbers[index] = ANSWERS[folded(cell)] == "yes"
+        else:
+            is_text[index] = not is_gap(cell)
+    return numbers, is_text

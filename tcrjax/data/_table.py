@@ -61,10 +61,6 @@ class Table:
             file_of |= {name: other.stored for name in other.columns if folded(name) not in taken}
         return file_of
 
-    @property
-    def homes(self) -> dict[str, Stored]:
-        return self.file_of
-
     def find(self, name: str) -> str | None:
         """The column of that name, or else the only one that differs in case or padding."""
         if name in self.file_of:

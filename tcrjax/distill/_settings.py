@@ -24,7 +24,7 @@ PAPER_BETAS = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The defaults are the paper's. docs/distill.md explains each field."""
+    """The defaults are the paper's. docs/transfer.md explains each field."""
 
     teacher: str = "resnet32x4"
     teacher_epochs: int = 240

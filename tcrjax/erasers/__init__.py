@@ -21,7 +21,6 @@ from ._clusters import clusters as clusters
 from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
 from ._erasure import Erasure, first_screen, provisos
-from ._inlp import _validation_task as _held_out
 from ._inlp import inlp as inlp
 from ._kram import kram as kram
 from ._labelled import Oracle

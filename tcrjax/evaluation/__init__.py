@@ -22,7 +22,6 @@ from ._figures import (
     seeing_rare_classes,
     verdict_fields,
 )
-from ._fresh import linear_scores
 from ._groups import intersect, resample
 from ._selection import Selection, leakage_utility_curve, select
 from ._stronger import conditional_leakage, mlp_leakage

@@ -17,6 +17,7 @@ from tcrjax.core import (
     folded,
     is_gap,
     is_number,
+    parse_cells,
     shown,
     unfloated,
     warn,
@@ -269,16 +270,11 @@ def _numbers(cells: np.ndarray) -> Float[np.ndarray, "n size"]:
     if cells.dtype.kind not in "OSUT":
         return cells.reshape(len(cells), -1).astype(float)
     words, rows = _distinct(cells)
-    values = []
-    for index, word in enumerate(words):
-        if is_number(word):
-            values.append(float(word))
-        elif is_gap(word) or folded(word) in ANSWERS:
-            values.append(np.nan if is_gap(word) else ANSWERS[folded(word)] == "yes")
-        else:
-            answers = any(folded(own) in ANSWERS and not is_number(own) for own in words)
-            wanted = "yes or no" if answers else "a number"
-            found = f"the text {shown(word)} in place of {wanted}"
-            mend = "Write one of those, or leave it empty." if answers else "Write plain numbers."
-            raise CellError((rows == index).argmax(), found, mend)
-    return np.array(values, float)[rows, None]
+    numbers, is_text = parse_cells(words, answers=True)
+    if is_text.any():
+        answers = any(folded(own) in ANSWERS and not is_number(own) for own in words)
+        wanted = "yes or no" if answers else "a number"
+        found = f"the text {shown(words[is_text.argmax()])} in place of {wanted}"
+        mend = "Write one of those, or leave it empty." if answers else "Write plain numbers."
+        raise CellError(is_text[rows].argmax(), found, mend)
+    return numbers[rows, None]

@@ -1,6 +1,6 @@
 """Hugging Face encoders and models: load them safely, run them, and recognise them again."""
 
-from ._encoders import Encoder, Encoding, encoded, load_encoder
+from ._encoders import Encoder, encoded, load_encoder
 from ._fingerprint import fingerprint, modality_of, probe_inputs
 from ._load import (
     configure,

@@ -30,22 +30,6 @@ UNSTATED_LIMIT = 512
 ROUNDING = 1e-2  # of a row's length, with room for an accelerator's lower precision
 
 
-@dataclasses.dataclass(frozen=True)
-class Encoding:
-    """How to encode. What is `None` is left to the model."""
-
-    model: str | None = None
-    pooling: str | None = None
-    normalize: bool | None = None
-    max_tokens: int | None = None
-    batch_size: int = 32
-    prefix: str | None = None
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(self.model or "", self.pooling, self.normalize, self.max_tokens, self.prefix)
-
-
 class Encoder(abc.ABC):
     """Runs a model as the user `asked`, where whatever is `None` is left to the model.
 

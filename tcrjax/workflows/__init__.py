@@ -1,7 +1,5 @@
 """Whole jobs on the host, as the command line runs them: select settings, resume, write outputs."""
 
-from tcrjax.pretrained import Encoding
-
 from ._apply import apply, check_arguments
 from ._audit import audit
 from ._check import check
@@ -12,7 +10,7 @@ from ._describe import describe
 from ._distill import distill
 from ._embed import embed
 from ._erase import erase
-from ._export import Sample, export
+from ._export import export
 from ._fitted import with_split
 from ._models import scrub, trace
 from ._output import Options

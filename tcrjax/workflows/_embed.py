@@ -16,7 +16,8 @@ from tcrjax.data import (
     recipe_file,
     write_rows,
 )
-from tcrjax.pretrained import Encoder, Encoding, load_encoder
+from tcrjax.erasers import Recipe
+from tcrjax.pretrained import Encoder, load_encoder
 from tcrjax.search import Progress, quiet
 
 from ._output import carried_notes
@@ -34,12 +35,12 @@ def embed(
     source: Path,
     text: str | None,
     images: str | None,
-    encoding: Encoding,
+    asked: Recipe,
+    batch_size: int,
     out: Path,
     progress: Progress = quiet,
 ) -> dict[str, Any]:
     """Write `features` beside the source's columns. `text` or `images` names the one to encode."""
-    asked, batch_size = encoding.recipe, encoding.batch_size
     table, column, folder = _inputs(source, text, images)
     others = carried_columns(table, [], out)
     if others and table.find("features"):

@@ -8,31 +8,22 @@ from tcrjax import models
 from tcrjax.data import Table, listed, load, read_notes, stored_recipe
 from tcrjax.erasers import Recipe, check_leakage, holds_secret
 from tcrjax.exporting import FOLDER_CARD, SENTENCES, card_path
-from tcrjax.pretrained import Encoding
 
 from ._fitted import fitted_features
-
-
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    """Some of the rows that fitted an eraser, and their columns as the user named them."""
-
-    table: Table
-    features: str | None = None
-    text: str = "text"
 
 
 def export(
     saved: Path,
     to: str,
-    encoding: Encoding,
-    sample: Sample | None,
+    asked: Recipe,
+    sample: Table | None,
+    features_name: str | None,
+    text: str,
     out: Path,
     accept_leakage: bool = False,
     with_secret: bool = False,
 ) -> dict[str, Any]:
     """`asked` says how rows from elsewhere were made, which the `sample` of them must confirm."""
-    asked, features_name, text = encoding.recipe, sample and sample.features, sample and sample.text
     eraser = load(saved)
     if isinstance(eraser, models.Scrubber):
         raise ValueError(
@@ -43,8 +34,7 @@ def export(
         raise ValueError(f"--to {to} writes no encoder. Drop --model and the encoder's options.")
     leaks, recipe = check_leakage(eraser, accept_leakage), getattr(eraser, "recipe", None)
     features = texts = None
-    if sample:
-        table = sample.table
+    if table := sample:
         names, columns = fitted_features(table, saved, eraser, read_notes(saved), features_name)
         features, _ = next(table.feature_batches(names, (), columns))
         if to == SENTENCES:

@@ -43,7 +43,7 @@ def scrub(
     progress: Progress = quiet,
 ) -> dict[str, Any]:
     """Write the scrubber, the folded `model`, `metrics.json` and `report.html`."""
-    as_limit(limit, "--limit")
+    as_limit(limit, "--max-leakage")
     options, folder = dict(settings or {}), out / "model"
     check_options({k: v for k, v in options.items() if k != "offset"}, plan_of("leace"))
     if folder.exists() and not (out / SCRUBBER_FILE).exists():

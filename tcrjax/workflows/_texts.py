@@ -63,7 +63,7 @@ def read_corpus(given: Texts) -> Corpus:
                 raise ValueError(
                     f"{table.origin}: {table.stored.place(row)} has {len(words)} words in "
                     f"{column!r}, but {len(labels)} labels in {name!r}. Give --text a column with "
-                    f"a list of words, one for each label. The columns are {listed(table.homes)}."
+                    f"a list of words, one for each label. The columns are {listed(table.file_of)}."
                 )
         concepts[name] = word_labels(table, name, lists, label.kind)
     source = given.source and table.require(given.source, "--source")

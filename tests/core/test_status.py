@@ -8,9 +8,8 @@ import pytest
 
 import tcrjax as tcr
 from tcrjax import Status
-from tcrjax.audit import _problem
+from tcrjax.audit import _attacker, _problem
 from tcrjax.core import worst
-from tcrjax.evaluation import _fresh
 from tests.rows import correlated
 
 FEATURES, CONCEPT, TASK, _ = correlated()
@@ -48,7 +47,7 @@ def unfinished(monkeypatch):
 
 @pytest.mark.slow
 def test_an_audit_has_its_attackers_status(unfinished):
-    unfinished(_fresh)
+    unfinished(_attacker)
     for audit in AUDITS:
         assert audit(tcr.erasers.leace, FEATURES, CONCEPT, key=KEY).status == Status.NOT_CONVERGED
 

@@ -12,8 +12,7 @@ from sklearn.model_selection import cross_val_predict
 
 import tcrjax as tcr
 from tcrjax.attackers import _trial
-from tcrjax.audit import _judge
-from tcrjax.judging import Judge
+from tcrjax.judging import Judge, _judge
 from tcrjax.judging._verdict import decide
 from tests.rows import correlated
 

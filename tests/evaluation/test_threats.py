@@ -7,7 +7,7 @@ from scipy.stats import norm
 from sklearn.dummy import DummyClassifier
 
 import tcrjax as tcr
-from tcrjax.erasers import _held_out
+from tcrjax.judging import _held_out
 from tests.evaluation.test_scorecard import draw, finding, panel, shifted
 
 SPLIT = np.repeat(["train", "val", "test"], [1000, 200, 800])
@@ -120,5 +120,5 @@ def test_a_concept_with_more_classes_than_are_attacked_is_never_removed(monkeypa
     noise, _, concept = draw(2000, tasks=4)
     rows = shifted(noise, 4 * concept), noise, concept
     assert finding(*rows).verdict == "removed"
-    monkeypatch.setattr(_held_out, "MOST_CLASSES", 3)
+    monkeypatch.setattr(_held_out, "MOST_ATTACKED_CLASSES", 3)
     assert finding(*rows)[:2] == ("reduced", "classes")
