@@ -13,10 +13,7 @@ from scipy.linalg import cholesky, solve_triangular
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from tcrjax.core import promptly_compiled
-
 from ._network import BATCH, ROUNDS, STEPS, WIDTH, network_scores
-from ._probes import Labelled
 from ._trial import FOLDS, Trial, at_most
 from ._views import Table, Views, sum_by
 
@@ -30,8 +27,6 @@ KERNEL_STOPS = 6, 15
 TREE_ROUNDS, MOST_TREES, TREE_BINS = 50, 300, 48
 MOST_HEADS = 64
 NETWORK_EFFORT = (500, 0.25), (5000, 1), (8192, 2)  # up to so many rows, times the usual steps
-
-_network_scores = promptly_compiled(network_scores)
 
 
 class Fold(NamedTuple):
@@ -367,12 +362,13 @@ def network(views: Views, trial: Trial, seed: int) -> Scores:
     ]
 
     def scores(fold: Fold) -> list[Table]:
-        rows = Labelled(features, columns, 1 + 0 * columns[:, 0])
         shares = fold.weights.astype(float) / fold.weights.sum(dtype=float)
         batches: Any = random.choice(len(task), schedule, p=shares).astype(np.int32)
 
         def trained(batches: Any, rounds: list[int]) -> list[Table]:
-            found = _network_scores(start, rows, trial.continuous, task_rows, batches, count)
+            found = network_scores(
+                start, features, columns, task_rows, trial.continuous, batches, count
+            )
             return list(np.asarray(found)[rounds, : len(task)][:, fold.scored])
 
         found = trained(batches, [0, 2, -1])

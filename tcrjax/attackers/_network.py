@@ -1,88 +1,53 @@
-"""The ReLU network that attacks a concept."""
-
-from collections.abc import Callable
-from typing import Any, TypeVar
+"""The ReLU network that attacks a concept, with an output layer for each task class."""
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from tcrjax.core import cast_like
-from tcrjax.numerics import Layer, log_losses, random_layers, relu_network
-
-from ._probes import Labelled
-
-T = TypeVar("T")
+from tcrjax.core import promptly_compiled
+from tcrjax.numerics import Layer, log_losses, relu_network, training_step
 
 WIDTH = 128
 ROUNDS, STEPS, BATCH = 6, 100, 128  # the steps are those of a round, on few rows
 LEARNING_RATE, WEIGHT_DECAY = 4e-3, 1.0
 
-# From features, and the task class of each row if the network has heads, to its outputs.
-Network = Callable[[Float[Array, "n d"], Int[Array, "n"] | None], Float[Array, "n m"]]
+
+def row_losses(
+    outputs: Float[Array, "n m"], targets: Float[Array, "n m"], continuous: bool
+) -> Float[Array, "n"]:
+    if continuous:
+        return ((outputs - targets) ** 2).sum(axis=1)
+    return log_losses(outputs.T, targets.T)
 
 
-def new_network(rows: Labelled, key: PRNGKeyArray, depth: int) -> list[Layer]:
-    widths = rows.features.shape[1], *[WIDTH] * depth, rows.columns.shape[1]
-    return cast_like(random_layers(widths, key), rows.features)
-
-
-def train_network(
-    start: list[Layer],
-    rows: Labelled,
-    continuous: bool,
-    optimizer: optax.GradientTransformation,
-    rounds: Array,
-    batches: Callable[[Array], Int[Array, "steps size"]],
-    observe: Callable[[Network], T],
-    task: Int[Array, "n"] | None = None,
-) -> T:
-    """What `observe` finds after each of `rounds`, from which `batches` makes its row numbers."""
-
-    def run(network: list[Layer], features: Array, task: Array | None) -> Array:
-        found, outputs = relu_network(network, features), rows.columns.shape[1]
-        found = found.reshape(len(found), found.shape[1] // outputs, outputs)
-        if task is None:
-            return found[:, 0]
-        head = jnp.arange(found.shape[1], dtype=task.dtype)[None, :, None]
-        return jnp.where((head == 0) | (head == task[:, None, None] + 1), found, 0).sum(axis=1)
-
-    def loss(network: list[Layer], chosen: Array) -> Float[Array, ""]:
-        batch = rows.take(chosen)
-        found = run(network, batch.features, None if task is None else task[chosen])
-        if continuous:
-            return batch.weights @ ((found - batch.columns) ** 2).sum(axis=1) / len(found)
-        return batch.weights @ log_losses(found.T, batch.columns.T) / len(found)
-
-    def update(state: tuple[Any, Any], chosen: Array) -> tuple[tuple[Any, Any], None]:
-        updates, moments = optimizer.update(jax.grad(loss)(state[0], chosen), state[1], state[0])
-        return (optax.apply_updates(state[0], updates), moments), None
-
-    def play(state: tuple[Any, Any], plan: Array) -> tuple[tuple[Any, Any], T]:
-        state, _ = jax.lax.scan(update, state, batches(plan))
-        return state, observe(lambda features, task: run(state[0], features, task))
-
-    return jax.lax.scan(play, (start, optimizer.init(start)), rounds)[1]  # type: ignore[arg-type]
-
-
+@promptly_compiled
 def network_scores(
     start: list[Layer],
-    rows: Labelled,
-    continuous: bool,
+    features: Float[Array, "n d"],
+    targets: Float[Array, "n m"],
     task: Int[Array, "n"],
+    continuous: bool,
     batches: Int[Array, "rounds steps size"],
     scored: int,
 ) -> Float[Array, "rounds scored m"]:
     """The first rows' outputs after each round. The batches were drawn by the rows' weights."""
+
+    def run(network: list[Layer], rows: Array | slice) -> Float[Array, "b m"]:
+        found = relu_network(network, features[rows])
+        found = found.reshape(len(found), -1, targets.shape[1])
+        # All classes share the first output layer, and each adds its own.
+        layer = jnp.arange(found.shape[1], dtype=task.dtype)[None, :, None]
+        used = (layer == 0) | (layer == task[rows][:, None, None] + 1)
+        return jnp.where(used, found, 0).sum(axis=1)
+
+    def loss(network: list[Layer], rows: Array) -> Float[Array, ""]:
+        return row_losses(run(network, rows), targets[rows], continuous).mean()
+
+    def one_round(carry: tuple, steps: Array) -> tuple[tuple, Array]:
+        carry, _ = jax.lax.scan(training_step(loss, optimizer), carry, steps)
+        return carry, run(carry[0], slice(scored))
+
     rate = optax.cosine_decay_schedule(LEARNING_RATE, batches.shape[0] * batches.shape[1])
-    return train_network(
-        start,
-        rows,
-        continuous,
-        optax.adamw(rate, weight_decay=WEIGHT_DECAY),
-        batches,
-        lambda drawn: drawn,
-        lambda network: network(rows.features[:scored], task[:scored]),
-        task,
-    )
+    optimizer = optax.adamw(rate, weight_decay=WEIGHT_DECAY)
+    return jax.lax.scan(one_round, (start, optimizer.init(start), None), batches)[1]  # type: ignore[arg-type]

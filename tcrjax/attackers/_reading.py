@@ -2,23 +2,42 @@
 
 from collections.abc import Mapping
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
 from ._blend import Guesses
-from ._counts import Estimate, Z, wilson
 from ._trial import Trial
 from ._views import sum_by
 
+Z = 1.959964  # the normal quantile of a 95% interval
 RISK = 0.05  # that an end of an interval is wrong
 # Where nothing leaks, each pair of folds meets twice, and a blend has seen the folds that it mixes.
 CHANCE_SPREAD = 2**0.5
 QUARTERS = "lowest quarter", "second quarter", "third quarter", "highest quarter"
 MOST_SEARCHED = 100  # classes, for one that leaks more than the others
 FAR_MORE = 0.1
+
+
+class Estimate(NamedTuple):
+    """A figure and the ends of its interval.
+
+    >>> tcr.evaluation.Estimate(0.5, 0.4, 0.6).high
+    0.6
+    """
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def wilson(rate: Any, count: Any, z: float = Z) -> tuple[Any, Any]:
+    """The ends of Wilson's interval for a rate among `count` rows, in NumPy or JAX."""
+    middle = (rate * count + z**2 / 2) / (count + z**2)
+    half = z * abs(count * rate * (1 - rate) + z**2 / 4) ** 0.5 / (count + z**2)
+    return middle - half, middle + half
 
 
 class Hotspot(NamedTuple):

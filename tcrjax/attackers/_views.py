@@ -1,12 +1,13 @@
 """The coordinates in which attackers see the features. None of them depends on the concept."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
-from tcrjax.core import check_width
+from tcrjax.core import check_width, hosted
+from tcrjax.numerics import pca_whitening
 
 OUTLYING = 10.0  # times the median row's distance from the centre
 FARTHEST = 8.0  # standard deviations, beyond which a whitened or outlying value is cut
@@ -96,17 +97,15 @@ def views_of(features: Table, task: Int[np.ndarray, "n"], outliers: Bool[np.ndar
     scaled = centred * _inverse(np.where(spread > 1e-9 * rows.std(axis=0), spread, 0))
     plain = centred * _inverse(np.sqrt((centred**2).mean()))
 
-    values, vectors = _axes(scaled[inliers])
-    real = values > ROUNDING**2
+    components = _whitening(scaled[inliers], ROUNDING**2)
+    real = components.variances > 0
     real[0] = True
-    white = scaled @ (vectors[:, real] * _inverse(np.sqrt(values[real])))
-    residue = scaled @ vectors[:, ~real]
+    white, residue = scaled @ components.read[:, real], scaled @ components.axes[:, ~real]
     if residue.size and inliers.sum() > rows.shape[1]:
         # One decomposition cannot tell the directions of rounding apart, so they get their own.
-        values, vectors = _axes(residue[inliers])
         # Below float32's rounding, all that varies is this function's own.
-        kept = values > max(FAINTEST**2 * values[0], 1e-22)
-        residue = residue @ (vectors[:, kept] / np.sqrt(values[kept]))
+        components = _whitening(residue[inliers], 1e-22, FAINTEST**2)
+        residue = residue @ components.read[:, components.variances > 0]
     else:
         residue = residue[:, :0]
     white, residue = (np.clip(part, -FARTHEST, FARTHEST) for part in (white, residue))
@@ -126,9 +125,8 @@ def with_unedited(
     return views._replace(unedited=rows.astype(np.float32))
 
 
-def _axes(centred: Table) -> tuple[Float[np.ndarray, "d"], Float[np.ndarray, "d d"]]:
-    values, vectors = np.linalg.eigh(centred.T @ centred / len(centred))
-    return np.maximum(values[::-1], 0), vectors[:, ::-1]
+def _whitening(centred: Table, least: float, least_share: float = 0.0) -> Any:
+    return hosted(pca_whitening)(centred.T @ centred / len(centred), least, least_share)
 
 
 def _class_means(rows: Table, task: Int[np.ndarray, "n"], used: Bool[np.ndarray, "n"]) -> Table:

@@ -9,13 +9,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.core import compiled, safe_sqrt
 from tcrjax.editing import MLP, mlp
-from tcrjax.numerics import descend, squared_distances
+from tcrjax.numerics import squared_distances, training_step
 from tcrjax.topology import unchecked_persistence
 
 RESOLUTION = 20
 CLOUDS_AT_ONCE = 64
 PATIENCE = 50
-LEARNING_RATE = 5e-4
+OPTIMIZER = optax.adamax(5e-4)
 
 
 class RipsNet(eqx.Module):
@@ -77,10 +77,10 @@ def fit_rips_net(
     held_out, trained = np.split(np.arange(batches), [batches // 4])
 
     rows = jax.device_put((features, members, profiles))
-    net = best = rips_net(features.shape[1], key := jax.random.key(seed))
-    least, waited = np.inf, 0
+    net = best = rips_net(features.shape[1], jax.random.key(seed))
+    moments, least, waited = jax.jit(OPTIMIZER.init)(net), np.inf, 0
     for _ in range(epochs):
-        net, error = _epoch(net, rows, random.permutation(trained), held_out, key)
+        net, moments, error = _epoch(net, moments, rows, random.permutation(trained), held_out)
         best, least, waited = (net, error, 0) if error < least else (best, least, waited + 1)
         if waited == PATIENCE:
             break
@@ -89,8 +89,8 @@ def fit_rips_net(
 
 @jax.jit
 def _epoch(
-    net: RipsNet, rows: tuple, order: Int[Array, "steps"], held_out: Array, key: PRNGKeyArray
-) -> tuple[RipsNet, Float[Array, ""]]:
+    net: RipsNet, moments: optax.OptState, rows: tuple, order: Int[Array, "steps"], held_out: Array
+) -> tuple[RipsNet, optax.OptState, Float[Array, ""]]:
     """The network after one pass over the batches in `order`, and its held-out error."""
     features, members, profiles = rows
 
@@ -98,8 +98,7 @@ def _epoch(
         images = jax.vmap(net)(features[members[batch]]).reshape(-1, RESOLUTION, RESOLUTION)
         return ((images - profiles[batch][..., None]) ** 2).mean()
 
-    def loss(net: RipsNet, _: PRNGKeyArray, step: Array) -> tuple[Array, Array]:
-        return error(net, order[step]), step + 1
-
-    net, _ = descend(loss, net, optax.adamax(LEARNING_RATE), len(order), key, state=0)
-    return net, jax.lax.map(lambda batch: error(net, batch), held_out).mean()
+    (net, moments, _), _ = jax.lax.scan(
+        training_step(error, OPTIMIZER), (net, moments, None), order
+    )
+    return net, moments, jax.lax.map(lambda batch: error(net, batch), held_out).mean()

@@ -11,15 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tcrjax.attackers import (
-    Tally,
-    labelled,
-    labelled_splits,
-    least_squares_probe,
-    logistic_probe,
-    standardised,
-    tally,
-)
 from tcrjax.core import (
     Grid,
     Layout,
@@ -37,6 +28,16 @@ from tcrjax.frames import takes_frames
 from tcrjax.judging import retained
 from tcrjax.numerics import resolved_alike
 from tcrjax.wording import negative_note
+
+from ._probes import (
+    Tally,
+    labelled,
+    labelled_splits,
+    least_squares_probe,
+    logistic_probe,
+    standardised,
+    tally,
+)
 
 MOST_GROUPS = 100_000
 

@@ -8,23 +8,30 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.attackers import (
+from tcrjax.attackers import WIDTH, row_losses
+from tcrjax.core import (
+    as_setting,
+    cast_like,
+    check_count,
+    lightly_compiled,
+    promptly_compiled,
+    require_key,
+)
+from tcrjax.datasets import Splits, as_splits
+from tcrjax.frames import takes_frames
+from tcrjax.numerics import Layer, random_layers, relu_network, training_step
+
+from ._probes import (
     Labelled,
-    Network,
     Tally,
     class_balanced,
     explained_share,
     labelled_splits,
     logistic_probe,
-    new_network,
     some_rows,
     standardised,
     standardised_targets,
-    train_network,
 )
-from tcrjax.core import as_setting, check_count, lightly_compiled, promptly_compiled, require_key
-from tcrjax.datasets import Splits, as_splits
-from tcrjax.frames import takes_frames
 
 BATCH = 256
 
@@ -150,22 +157,28 @@ def _train_probe(
     # Small sets take smaller batches, so that an epoch is always several updates.
     size = min(BATCH, max(count // 8, 1))
 
-    def judge(network: Network, part: Labelled) -> tuple[Array, Array]:
-        outputs = network(part.features, None)
+    def judge(network: list[Layer], part: Labelled) -> tuple[Array, Array]:
+        outputs = relu_network(network, part.features)
         if continuous:
             return explained_share(part, outputs), jnp.maximum(explained_share(part, outputs), 0)
         recalls = part.recalls(part.right(outputs.T))
         return recalls.pooled().rate, recalls.leakage()[0]
 
-    merits, leakages = train_network(
-        new_network(train, start_key, depth),
-        train,
-        continuous,
-        optax.adam(rate.astype(train.features.dtype)),
-        jax.random.split(order_key, epochs),
-        lambda key: jax.random.permutation(key, count)[: count // size * size].reshape(-1, size),
-        lambda network: (judge(network, val)[0], judge(network, test)[1]),
-    )
+    def loss(network: list[Layer], rows: Array) -> Float[Array, ""]:
+        batch = train.take(rows)
+        outputs = relu_network(network, batch.features)
+        return batch.weights @ row_losses(outputs, batch.columns, continuous) / size
+
+    def epoch(carry: tuple, key: PRNGKeyArray) -> tuple[tuple, tuple[Array, Array]]:
+        batches = jax.random.permutation(key, count)[: count // size * size].reshape(-1, size)
+        carry, _ = jax.lax.scan(training_step(loss, optimizer), carry, batches)
+        return carry, (judge(carry[0], val)[0], judge(carry[0], test)[1])
+
+    widths = train.features.shape[1], *[WIDTH] * depth, train.columns.shape[1]
+    start: Any = cast_like(random_layers(widths, start_key), train.features)
+    optimizer = optax.adam(rate.astype(train.features.dtype))
+    carry = start, optimizer.init(start), None
+    _, (merits, leakages) = jax.lax.scan(epoch, carry, jax.random.split(order_key, epochs))
     # Of equal epochs the last is kept, as it is without validation rows, where merits are NaN.
     best = epochs - 1 - merits[::-1].argmax()
     return jnp.stack([merits[best], leakages[best]])

@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from tcrjax.attackers import (
     MOST_ROWS,
-    PENALTY_GRID,
     QUARTERS,
     RARE,
     UNREAD,
@@ -43,6 +42,7 @@ from ._similarity import retained
 from ._utility import Head, combined, equalised, judge_head, predict, uselessness
 from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
 
+PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)  # the TCR paper's values of C
 BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
 OUTLIER_GAP = 3.0  # times as far as any other row, for a row to be left out of the heads
 

@@ -1,6 +1,6 @@
 """Arrays in, arrays out: moments, solves, probes and kernels."""
 
-from ._batches import batch_drawer, descend, random_order, row_drawer, source_places
+from ._batches import batch_drawer, descend, random_order, row_drawer, source_places, training_step
 from ._given import (
     GIVEN,
     MANY_CLASSES,

@@ -60,6 +60,34 @@ def batch_drawer(sample: Sample, size: int) -> Callable[[PRNGKeyArray], Sample]:
     return draw
 
 
+def training_step(loss: Callable[..., Any], optimizer: optax.GradientTransformation) -> Any:
+    """One update, for `scan` over batches or keys. It carries (parameters, moments, state).
+
+    `loss` and `state` are as for `descend`, with the batch in the key's place.
+    """
+    update = optax.with_extra_args_support(optimizer).update  # a line search needs the loss
+
+    def objective(own: Any, batch: Any, state: Any) -> tuple[Array, Any]:
+        return (loss(own, batch), None) if state is None else loss(own, batch, state)
+
+    def step(carry: tuple[Any, ...], batch: Any) -> tuple[tuple[Any, ...], Array]:
+        own, moments, state = carry
+        (value, following), gradient = jax.value_and_grad(objective, has_aux=True)(
+            own, batch, state
+        )
+        updates, moments = update(
+            gradient,
+            moments,
+            own,
+            value=value,
+            grad=gradient,
+            value_fn=lambda trial: objective(trial, batch, state)[0],
+        )
+        return (optax.apply_updates(own, updates), moments, following), value
+
+    return step
+
+
 def descend(
     loss: Callable[..., Any],
     parameters: T,
@@ -75,22 +103,7 @@ def descend(
     `done` is asked every `CHECK_EVERY` steps. Once it holds, updates end and the last loss repeats.
     With a first `state`, `loss(parameters, key, state)` returns the loss and the next state.
     """
-    objective = (lambda own, key, _: (loss(own, key), None)) if state is None else loss
-    update = optax.with_extra_args_support(optimizer).update  # a line search needs the loss
-
-    def step(carry: tuple[Any, ...], key: PRNGKeyArray) -> tuple[tuple[Any, ...], Array]:
-        own, moments, state = carry
-        (value, following), gradient = jax.value_and_grad(objective, has_aux=True)(own, key, state)
-        updates, moments = update(
-            gradient,
-            moments,
-            own,
-            value=value,
-            grad=gradient,
-            value_fn=lambda trial: objective(trial, key, state)[0],
-        )
-        return (optax.apply_updates(own, updates), moments, following), value
-
+    step = training_step(loss, optimizer)
     start = parameters, optimizer.init(parameters), state  # type: ignore[arg-type]
     keys = jax.random.split(key, steps)
     if done is None:
@@ -103,7 +116,7 @@ def descend(
         stopped = replace_if(due & ~stopped, lambda: done(reached[0]), stopped)
         return (last, stopped), value
 
-    first = start, jnp.zeros((), jax.eval_shape(objective, parameters, key, state)[0].dtype)
+    first = start, jnp.zeros((), jax.eval_shape(step, start, key)[1].dtype)
     due = jnp.arange(1, steps + 1) % CHECK_EVERY == 0
     (last, _), history = jax.lax.scan(step_until_done, (first, jnp.array(False)), (keys, due))
     return last[0][0], history

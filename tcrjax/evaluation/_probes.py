@@ -1,4 +1,4 @@
-"""Probes of one concept, and the rows that they learn from."""
+"""The TCR paper's probes of one concept, the rows that they learn from, and their tallies."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,21 +7,61 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from tcrjax.attackers import Z, wilson
 from tcrjax.core import Sample, gram_rows, safe_divide, standardise
 from tcrjax.datasets import Splits
+from tcrjax.judging import PENALTY_GRID
 from tcrjax.numerics import (
     Probe,
     cold_start,
     least_squares,
     logits,
     predicted_class,
+    random_order,
     refit_logistic,
 )
 
-from ._counts import Tally, tally
-
-PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)
 MOST_ROWS = 8192  # of one task class, for a probe that is fitted to each of them
+
+
+class Tally(NamedTuple):
+    """The weight of the rows in each group, and of those that were predicted correctly."""
+
+    correct: Float[Array, "..."]
+    total: Float[Array, "..."]
+
+    @property
+    def rate(self) -> Float[Array, "..."]:
+        """NaN for an empty group."""
+        return self.correct / self.total
+
+    def pooled(self) -> "Tally":
+        return Tally(self.correct.sum(), self.total.sum())
+
+    def interval(self) -> Float[Array, "... 2"]:
+        """Wilson's interval for each rate."""
+        return jnp.stack(wilson(self.rate, self.total), axis=-1)
+
+    def leakage(self) -> tuple[Float[Array, ""], Float[Array, "2"]]:
+        """Balanced accuracy over the non-empty groups, with chance at 0, and its interval."""
+        classes = (self.total > 0).sum().astype(self.total.dtype)
+        spare = jnp.where(classes > 1, classes - 1, jnp.nan)
+        value = (jnp.where(self.total == 0, 0, self.rate).sum() - 1) / spare
+        # Agresti and Caffo's added successes and failures keep the interval open at 0 and 1.
+        rate = (self.correct + 1) / (self.total + 2)
+        variance = jnp.where(self.total == 0, 0, rate * (1 - rate) / (self.total + 2)).sum()
+        half = Z * jnp.sqrt(variance) / spare
+        return value, jnp.clip(jnp.stack([value - half, value + half]), -1 / spare, 1)
+
+
+def tally(
+    right: Bool[Array, "n"] | Float[Array, "n"],
+    groups: Int[Array, "n"],
+    count: int,
+    weights: Float[Array, "n"],
+) -> Tally:
+    correct = jnp.where(weights == 0, 0, right.astype(weights.dtype) * weights)
+    return Tally(*(jax.ops.segment_sum(part, groups, count) for part in (correct, weights)))
 
 
 class Labelled(NamedTuple):
@@ -51,13 +91,11 @@ class Labelled(NamedTuple):
         return Labelled(*(part[rows] for part in self))
 
 
-def some_rows(part: Labelled, most: int = MOST_ROWS) -> Labelled:
-    """At most `most` and `MOST_ROWS` rows: the unmasked ones, or a fixed random choice of them."""
-    most = min(most, MOST_ROWS)
-    if len(part.weights) <= most:
+def some_rows(part: Labelled) -> Labelled:
+    """At most `MOST_ROWS` rows: the unmasked ones, or a fixed random choice of them."""
+    if len(part.weights) <= MOST_ROWS:
         return part
-    lots = jax.random.uniform(jax.random.key(0), part.weights.shape)
-    return part.take(jnp.argsort(jnp.where(part.weights == 0, 2, lots))[:most])
+    return part.take(random_order(part.weights != 0, jax.random.key(0))[:MOST_ROWS])
 
 
 def class_balanced(part: Labelled) -> Float[Array, "n"]:
