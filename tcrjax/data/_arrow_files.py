@@ -45,6 +45,9 @@ class Tabular(Stored):
         super().__init__(origin, self.fields)
         self.rows, self.class_names = rows, _class_names(schema)
         self.fetched: Batch = {}
+        for index in (schema.pandas_metadata or {}).get("index_columns", []):
+            if isinstance(index, dict):
+                self.row_numbers = range(index["start"], index["stop"], index["step"])
         if self.fields != schema.names:
             self._merge_duplicates(schema.names)
 

@@ -1,5 +1,6 @@
 """Pair the rows of two files: by a key, or by position if nothing in them speaks against it."""
 
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -12,11 +13,14 @@ import pyarrow as pa
 
 from tcrjax.core import CellError, folded, is_gap, shown, unfloated
 
-from ._cells import Cells, label_values, plain_arrow
+from ._cells import Cells, as_numpy, holds_vectors, label_values, plain_arrow
 from ._names import ROW_INDEX
 from ._stored import Stored
 from ._table import Table
 
+# The search for keys that nobody named stays small beside the job.
+SAMPLED_ROWS, MOST_COLUMNS, LONGEST_KEY = 200, 20, 200
+FEWEST_KEYS = 20
 FORMULA_GUARD = re.compile(r"^'(?=[=+\-@])")  # written before text that a spreadsheet would run
 
 
@@ -101,6 +105,8 @@ def check_order(table: Table, features: Collection[str]) -> None:
     """Refuse two files that disagree in a column that both have, since their rows do not match."""
     for one, other in itertools.combinations([table, *table.label_files], 2):
         own = {_identity(name): name for name in one.columns if name not in features}
+        if not table.key and own.keys().isdisjoint(map(_identity, other.columns)):
+            _check_unshared_keys(one, other, features)
         for other_name in other.columns:
             name = own.get(_identity(other_name))
             # Rows that were matched by a key have kept their old numbers.
@@ -119,6 +125,36 @@ def check_order(table: Table, features: Collection[str]) -> None:
                     f"{other.stored.place(row)}, where {one.origin} has {shown(here[row])}. "
                     f"{mend}If the columns only share a name, rename one."
                 )
+
+
+def _check_unshared_keys(one: Table, other: Table, features: Collection[str]) -> None:
+    """Refuse files whose differently named keys hold the same values in different orders."""
+    theirs = _possible_keys(other, features)
+    ours = _possible_keys(one, features) if theirs else {}
+    for (name, here), (other_name, there) in itertools.product(ours.items(), theirs.items()):
+        if here != there and len(here) == len(there) and set(here) == set(there):
+            raise ValueError(
+                f"Rows are matched by position, but {name} in {one.origin} and {other_name} in "
+                f"{other.origin} hold the same values in different orders. If those identify the "
+                "rows, save both as columns of one name, and give it to --on. If position is "
+                "right, give both files a column of one name with the row's number."
+            )
+
+
+def _possible_keys(table: Table, features: Collection[str]) -> dict[str, list[str]]:
+    """The columns whose every value is different, by what a message calls them."""
+    found, numbers = {}, table.stored.row_numbers
+    if numbers is not None and len(numbers) >= FEWEST_KEYS:
+        found["pandas' index"] = list(map(str, numbers))
+    for name in [own for own in table.columns if own not in features][:MOST_COLUMNS]:
+        with contextlib.suppress(ValueError, StopIteration):  # an unused column stops nothing
+            cells = next(table.stored.batches([name], SAMPLED_ROWS))[name]
+            first = [] if holds_vectors(cells) else list(map(str, as_numpy(cells).tolist()))
+            distinct = FEWEST_KEYS <= len(set(first)) == len(first)
+            if distinct and max(map(len, first)) <= LONGEST_KEY:
+                title = f"column {name!r}" if _identity(name) else "pandas' index"
+                found[title] = _keys(table, name)
+    return found
 
 
 def _identity(name: str) -> str:

@@ -20,6 +20,7 @@ class Stored(Mapping[str, np.ndarray]):
     nameless = False  # whether it is one array, whose name is not the file's own
     headerless = False  # whether it is a text file whose columns are only numbered
     parts: Sequence[str] = ()  # the values of a `split` column that stands for its folders
+    row_numbers: range | None = None  # pandas' index, if it was saved as a range and no column
     faults: tuple[type[Exception], ...] = ()  # what the format's library raises for a damaged file
     mend = "It is cut short, damaged or of another format than its name says. Save it again."
 

@@ -176,6 +176,20 @@ def test_rows_are_matched_by_a_key_or_refused(run):
     assert "x.npy is one array, with no column 'key'" in error("x.npy --labels labels.csv --on key")
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_keys_of_different_names_are_not_passed_over_in_silence(run, shuffle):
+    labels = PEOPLE.sample(frac=1, random_state=0) if shuffle else PEOPLE
+    PEOPLE[["id", "age", "role"]].to_parquet("x.parquet")  # whose index is saved as a range
+    labels[["id", "sex"]].rename(columns={"id": "who"}).to_csv("named.csv", index=False)
+    labels[["sex"]].to_parquet("indexed.parquet")
+    for file, said in [
+        ("named.csv", "'id' in x.parquet and column 'who' in named.csv hold the same values"),
+        ("indexed.parquet", "pandas' index in x.parquet and pandas' index in"),
+    ]:
+        result = run(f"describe x.parquet --drop id --labels {file} --concepts sex")
+        assert result.status == 2 * shuffle and (said in result.err if shuffle else not result.err)
+
+
 def test_rows_that_share_no_column_are_matched_by_position_with_a_note(run):
     PEOPLE[["age", "role"]].to_parquet("x.parquet")
     PEOPLE[["sex"]].to_csv("sex.csv", index=False)
