@@ -1,6 +1,5 @@
 """Outside judges, in float64."""
 
-import gudhi
 import numpy as np
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
@@ -42,6 +41,8 @@ def leace_map(features, values):
 
 def gudhi_diagram(scores, saddles):
     """The (death, birth) points of the concept mesh, sorted."""
+    import gudhi
+
     mesh = gudhi.SimplexTree()
     for i, score in enumerate(scores):
         mesh.insert([i], -score)
