@@ -49,7 +49,7 @@ def test_the_budget_holds_against_an_outside_attacker_with_more_rows(strict):
     assert after < 0.15 < 0.4 < before
     assert found.scorecard.retained > 0.45 and found.scorecard.accuracy > 0.9
     assert sum(doing.startswith("trying") for doing, *_ in shown) == len(found.candidates)
-    assert "The choice" in [text.get_text() for text in found.plot().legends[0].texts]
+    assert "Chosen" in [text.get_text() for text in found.plot().legends[0].texts]
 
 
 def test_the_first_screen_is_five_sentences_and_holds_no_secret(strict):

@@ -92,7 +92,10 @@ def test_no_code_outside_the_erasers_tests_a_methods_name():
     )
     assert compared.search('if "tcr-guard" in parts') and compared.search("method == 'inlp'")
     for path in Path(tcr.__file__).parent.rglob("*.py"):
-        assert path.parent.name == "erasers" or not compared.search(path.read_text("utf-8")), path
+        ours = (
+            path.parent.name == "erasers" or path.name == "_auto.py"
+        )  # which names its candidates
+        assert ours or not compared.search(path.read_text("utf-8")), path
 
 
 def test_compare_without_a_task_leaves_out_the_conditional_methods():
