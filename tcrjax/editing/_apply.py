@@ -85,7 +85,7 @@ def serve(transform: Any, row: Any) -> jax.Array | None:
         if not math.isfinite(np.vdot(row, row)):
             return None
         edited = view.apply(rows).astype(np.float32, copy=False)
-        transform._inspect(rows, edited)
+        transform._inspect(rows)
     return _unchanged(edited if row.ndim == 2 else edited[0])
 
 

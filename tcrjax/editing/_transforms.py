@@ -109,17 +109,18 @@ class Transform(eqx.Module):
             check_finite(features, "features")
             edited = apply_compiled(self.with_encoding(None), features)  # whatever the names
             if not is_traced(edited) and len(edited.devices()) == 1 and features.size:
-                self._inspect(*(np.asarray(as_rows(x)[:FIRST_ROWS]) for x in (features, edited)))
+                self._inspect(np.asarray(as_rows(features)[:FIRST_ROWS]))
             return edited
         features = np.asarray(features)
         if not np.isfinite(features).all():
             check_finite(features, "features")
         rows = features.reshape(-1, features.shape[-1])
-        self._inspect(rows, edited := apply_on_host(self, rows))
+        edited = apply_on_host(self, rows)
+        self._inspect(rows)
         return jax.device_put(edited.reshape(*features.shape[:-1], edited.shape[-1]))
 
-    def _inspect(self, rows: np.ndarray, edited: np.ndarray) -> None:
-        """Warn of anything amiss in what a call made of concrete rows."""
+    def _inspect(self, rows: np.ndarray) -> None:
+        """Warn of anything amiss in the concrete rows of a call."""
 
 
 class Shift(Transform):

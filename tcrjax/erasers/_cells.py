@@ -6,7 +6,6 @@ import numpy as np
 from jaxtyping import Int
 
 from tcrjax.core import check_count
-from tcrjax.editing import Cells
 
 from ._catalogue import catalogued
 from ._eraser import Eraser
@@ -75,9 +74,7 @@ def quantiser(white: Whitened, levels: int) -> Eraser:
             codes[own] += np.searchsorted(edges, leads[own])
         points = means(rows, codes)
     points, codes = nearest_cells(rows, points)
-    *stages, last = white.stages_into(white.task_axes @ points.T, -(points**2).sum(axis=1) / 2)
-    centres, origin = map(np.asarray, white.restoring(means(white.rows, codes)))
-    stages.append(Cells(last, *white.cast(centres + origin)))  # type: ignore[arg-type]
+    stages = white.cell_stages(white.task_axes, points, means(white.rows, codes))
     return host_eraser("cells", stages, levels=levels)
 
 

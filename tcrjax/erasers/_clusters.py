@@ -6,7 +6,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tcrjax.core import as_scalar, require_concrete, row_identities
-from tcrjax.editing import Cells
 
 from ._catalogue import catalogued
 from ._cells import nearest_cells
@@ -69,7 +68,7 @@ class SmallCells:
         rows, shares = white.rows @ metric, white.sample.weights / white.sample.weights.sum()
         points, codes = nearest_cells(rows, class_means(rows, _bisected(rows, shares), shares))
         self.white, self.sizes = white, np.bincount(codes, shares)
-        self.stages = white.stages_into(metric @ points.T, -(points**2).sum(axis=1) / 2)
+        self.metric, self.points = metric, points
         hidden = _concept_beyond_task(white)
         self.means, self.kept, self.hidden = (
             class_means(own, codes, shares) for own in (white.rows, rows, hidden)
@@ -83,9 +82,8 @@ class SmallCells:
     def eraser(self, strength: float) -> Eraser:
         price = PRICE * strength**2
         cluster = merged(self.kept, np.sqrt(price) * self.hidden, self.sizes, price * self.chance)
-        centres, origin = self.white.restoring(class_means(self.means, cluster, self.sizes))
-        centres = (np.asarray(centres) + np.asarray(origin))[cluster]
-        stages = [*self.stages[:-1], Cells(self.stages[-1], *self.white.cast(centres))]  # type: ignore[arg-type]
+        outputs = class_means(self.means, cluster, self.sizes)[cluster]
+        stages = self.white.cell_stages(self.metric, self.points, outputs)
         settings: Any = {"strength": strength, "clusters": cluster.max() + 1} | self.settings
         return host_eraser("clusters", stages, **settings)
 

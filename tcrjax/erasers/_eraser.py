@@ -144,7 +144,7 @@ class Eraser(Shown, Transform):
         kept = tuple(stage for stage in stages if not isinstance(stage, Shift))
         return dataclasses.replace(self, stages=kept)
 
-    def _inspect(self, rows: Any, edited: Any) -> None:
+    def _inspect(self, rows: Any) -> None:
         check_edit(self.method, numpy_view(self).stages, rows)
 
     @property

@@ -70,7 +70,8 @@ def apply_labelled(stages: Sequence[Transform], features: Any, concept: Any) -> 
     return edited.reshape(*features.shape[:-1], edited.shape[-1])
 
 
-def _edit(stages: Sequence[Transform], sample: Sample) -> Array:
+@closed_form
+def _apply(stages: Sequence[Transform], sample: Sample) -> Array:
     rows = original = widen(sample.features)
     for stage in stages:
         labelled = isinstance(stage, Oracle)
@@ -78,6 +79,3 @@ def _edit(stages: Sequence[Transform], sample: Sample) -> Array:
     if (known := sample.concepts.known) is not None:
         rows = xp.where(known.all(axis=1, keepdims=True), rows, xp.nan)
     return rows.astype(sample.features.dtype)
-
-
-_apply = closed_form(_edit)

@@ -18,7 +18,7 @@ from tcrjax.core import (
     to_jax,
     widen,
 )
-from tcrjax.editing import Affine, Scale, Transform, common_units
+from tcrjax.editing import Affine, Cells, Scale, Transform, common_units
 from tcrjax.numerics import pca_whitening, predicted, principal_axes
 
 from ._eraser import Eraser, concept_and_task, make_eraser
@@ -79,10 +79,12 @@ class Whitened(NamedTuple):
         flags = {"customised": customised, "unconditional": self.given is None}
         return {name: True for name, raised in flags.items() if raised}
 
-    def stages_into(self, matrix: Matrix, bias: Any = 0.0) -> list[Transform]:
-        """From the eraser's input to `rows @ matrix + bias`."""
-        into = Affine(*self.cast(self.read @ matrix, bias + np.zeros(matrix.shape[1])))
-        return [*self.linear.stages, *self.cast(self.scale), into]
+    def cell_stages(self, axes: Matrix, points: Matrix, outputs: Matrix) -> list[Transform]:
+        """Stages that replace a row by the output of the point nearest to `rows @ axes`."""
+        scores = Affine(*self.cast(self.read @ (axes @ points.T), -(points**2).sum(axis=1) / 2))
+        centres, origin = map(np.asarray, self.restoring(outputs))
+        cells = Cells(scores, *self.cast(centres + origin))
+        return [*self.linear.stages, *self.cast(self.scale), cells]
 
     def restoring(self, matrix: Matrix) -> tuple[Any, Any]:
         """A matrix and bias that take `x` to `x @ matrix`, in the coordinates of the input."""
