@@ -84,7 +84,7 @@ def test_packages_import_only_from_earlier_layers():
 @pytest.mark.parametrize(
     "source",
     [
-        "from tcrjax.editing import mlp",
+        "from tcrjax.erasers import leace",
         "def late():\n    from tcrjax import report",
         "import tcrjax.erasers",
         "from ..audit import shear",
