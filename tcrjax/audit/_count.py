@@ -51,7 +51,7 @@ class Count(Run, Stated):
 
     def edit_after(self, steps: int) -> Float[Array, "d d"]:
         """The edit after that many steps, or the final one if there were fewer."""
-        return compose(self.reads, self.writes, jnp.asarray(check_count(steps, "steps", 0)))
+        return _compose(self.reads, self.writes, jnp.asarray(check_count(steps, "steps", 0)))
 
     def _text(self) -> list[str | Grid]:
         def counted(count: Array, rank: Array, censored: Array) -> str:
@@ -64,7 +64,7 @@ class Count(Run, Stated):
 
 
 @compiled
-def compose(reads: Array, writes: Array, steps: Any) -> Array:
+def _compose(reads: Array, writes: Array, steps: Any) -> Array:
     def step(index: Array, edit: Array) -> Array:
         return edit - edit @ reads[index] @ writes[index]
 

@@ -1,6 +1,6 @@
 """Does an eraser make the same edit when the features are written in other coordinates?"""
 
-import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,6 @@ from tcrjax.concepts import describe
 from tcrjax.core import (
     Grid,
     Shown,
-    as_sample,
     as_setting,
     check_count,
     fields,
@@ -28,22 +27,17 @@ from tcrjax.erasers import Eraser, first_rounds
 from tcrjax.frames import takes_frames
 
 from ._attacker import PAPER_C, Audit, interval
-from ._count import compose, on_rows
 from ._float64 import NEGLIGIBLE
-from ._fresh_attacker import Edit, apply, fit, is_method, parameters
+from ._fresh_attacker import apply, fit, is_method
 from ._maps import WORST_CONDITION, random_map
-from ._problem import check_rows
-from ._procedure import Procedure, as_procedure
 
 WIDEST_UNITS = 1e3  # mixing columns whose spreads differ by more would drown the small ones
 ROUNDING = 1e-5  # of a column's spread, below which an edit has left nothing of it
-USUAL_DEPTHS = (1, 2, 5, 10, 20)
-DEPTH_OPTIONS = "rounds", "rank", "keep"
+MEASURED_ROUNDS = (1, 2, 5, 10, 20)
 
 Table = Float[np.ndarray, "n d"]
-# From the features and a map, to each depth (`None` if the eraser has none to set) and the output.
+# Each number of rounds, or `None` for an eraser that has none, with the output after them.
 Outputs = list[tuple[int | None, Float[np.ndarray, "n e"]]]
-Stages = Callable[[np.ndarray, np.ndarray], Outputs]
 
 
 class Equivariance(Shown):
@@ -59,7 +53,6 @@ class Equivariance(Shown):
         auroc_interval: the paired 95% interval of `auroc_change`, which resamples whole sources.
         score_change: the most that any map moved an MSE score of `describe`. It should be 0.
         standardized: whether the columns' units were so unequal that they were removed first.
-        departures: those of a `Procedure`; empty for any other eraser.
         warnings: what makes the figures unreliable. They were also issued as warnings.
         status: a `Status` code, over every eraser, attacker and score that was fitted.
 
@@ -78,7 +71,6 @@ class Equivariance(Shown):
     auroc_interval: Float[Array, "conditions depths 2"]
     score_change: Float[Array, ""]
     standardized: bool = eqx.field(static=True)
-    departures: tuple[str, ...] = eqx.field(static=True)
     warnings: tuple[str, ...] = eqx.field(static=True)
     status: Any = 0
 
@@ -107,14 +99,13 @@ class Equivariance(Shown):
 
 @takes_frames
 def equivariance(
-    eraser: Callable[..., Any] | Procedure | str,
+    eraser: Callable[..., Any],
     features: Any,
     concept: Any,
     *,
     key: PRNGKeyArray | None = None,
     conditions: Sequence[float] = (10, 100, 1000),
     maps: int = 3,
-    depths: Sequence[int] | None = None,
     tolerance: float = 1e-3,
     groups: Any = None,
     roles: Any = None,
@@ -129,12 +120,10 @@ def equivariance(
     Maps are made one at a time.
 
     Args:
-        eraser: a method as for `fresh_attacker`, a `Procedure`, or the name of a preset.
+        eraser: a method as for `fresh_attacker`. One that runs in rounds, such as `inlp`, is also
+            measured after 1, 2, 5, 10 and 20 of them.
         conditions: the maps' condition numbers. The orthogonal control is always added.
         maps: how many maps to draw for each.
-        depths: where to measure AUROC: the steps of a procedure, or the values of the method's
-            `rounds`, `rank` or `keep`. Procedures and `inlp` have a default series; others are
-            fitted once.
         tolerance: the largest discrepancy that counts as none.
         key, groups, roles, task, weights, C, resamples: as for `fresh_attacker`.
 
@@ -149,6 +138,11 @@ def equivariance(
     if len(numbers) < 2:
         raise ValueError("`conditions` needs a number above 1: rotations alone are the control.")
     tolerance = as_setting(tolerance, "tolerance")
+    if not is_method(eraser):
+        raise ValueError(
+            "`eraser` is already fitted, but this audit refits it in new coordinates. Pass the "
+            "method, such as `tcr.erasers.leace`, or a function of `(features, concept)`."
+        )
     audit = Audit(features, concept, task, groups, weights, C)
     audit.assign(roles, seed_of(role_key, "equivariance"))
     *_, cautions = audit.overlap(audit.data.features[:0])
@@ -156,19 +150,12 @@ def equivariance(
         warn(caution)
 
     intact, standardized = _well_scaled(audit.data.features.astype(np.float64))
-    departures: tuple[str, ...] = ()
-    if isinstance(eraser, Procedure | str):
-        procedure = as_procedure(eraser, intact.shape[1])
-        stages = _procedure_stages(procedure, audit, depths, fit_key)
-        departures = procedure.departures
-    else:
-        on_device = isinstance(features, jax.Array)
-        stages = _method_stages(eraser, audit, depths, fit_key, on_device)
+    refit = functools.partial(_refitted, eraser, audit, fit_key, isinstance(features, jax.Array))
 
     def attacked(versions: list[Table]) -> Float[np.ndarray, "depths 1+resamples"]:
         return np.stack([audit.attack(version, keys) for version in versions])
 
-    comparison = _Comparison(stages, intact, audit.roles[0])
+    comparison = _Comparison(refit, intact, audit.roles[0])
     untouched, scores = attacked([intact]), _scores(intact, audit)
     baseline = np.vstack([untouched, attacked(comparison.originals)])
     discrepancies, aurocs, score_change = np.zeros((len(numbers), maps)), [], 0.0
@@ -194,86 +181,34 @@ def equivariance(
         auroc_interval=jnp.asarray(interval((auroc - baseline)[..., 1:])),
         score_change=jnp.asarray(score_change),
         standardized=standardized,
-        departures=departures,
         warnings=cautions,
         status=worst(audit.statuses),
     )
 
 
-def _as_depths(depths: Sequence[int]) -> list[int]:
-    wanted = sorted({check_count(depth, "depths", 0) for depth in np.ravel(depths)} - {0})
-    if not wanted:
-        raise ValueError("`depths` must hold a number above 0. Pass, say, `depths=(1, 2, 5)`.")
-    return wanted
-
-
-def _method_stages(
-    method: Any, audit: Audit, depths: Sequence[int] | None, key: PRNGKeyArray, on_device: bool
-) -> Stages:
-    if not is_method(method):
-        raise ValueError(
-            "`eraser` is already fitted, but this audit refits it in new coordinates. Pass the "
-            "method, such as `tcr.erasers.leace`, or a function of `(features, concept)`."
-        )
-    option = next((name for name in DEPTH_OPTIONS if name in parameters(method)), "")
-    if depths is not None and not option:
-        raise ValueError("`depths` needs an `eraser` that takes `rounds` or `rank`. Leave it out.")
-    wanted: list[Any] = [None] if depths is None else _as_depths(depths)
-    fitting, labels = audit.roles[0], audit.eraser_labels()
-
-    def edits(features: Any) -> list[tuple[int | None, Edit]]:
-        def fitted(depth: int | None) -> Edit:
-            setting = {} if depth is None else {option: depth}
-            return audit.record_status(fit(method, features[fitting], key=key, **labels, **setting))
-
-        whole = fitted(wanted[-1])
-        if (
-            isinstance(whole, Eraser)
-            and whole.probe_scores is not None
-            and "rounds" in whole.settings
-        ):
-            last = int(whole.settings["rounds"])
-            usual = [*(depth for depth in USUAL_DEPTHS if depth < last), last]
-            return [(n, first_rounds(whole, n)) for n in (usual if depths is None else wanted)]
-        return [*((depth, fitted(depth)) for depth in wanted[:-1]), (wanted[-1], whole)]
-
-    def stages(intact: np.ndarray, mapping: np.ndarray) -> Outputs:
-        with jax.enable_x64(True):
-            features = jnp.asarray(intact @ mapping) if on_device else intact @ mapping
-            return [(depth, apply(edit, features)) for depth, edit in edits(features)]
-
-    return stages
-
-
-def _procedure_stages(
-    procedure: Procedure, audit: Audit, depths: Sequence[int] | None, key: PRNGKeyArray
-) -> Stages:
-    """Each depth is that many steps, whatever the stopping rule would say."""
-    fitting, width = audit.roles[0], audit.data.features.shape[1]
-    usual = [depth for depth in USUAL_DEPTHS[:-1] if depth < width] or [1]
-    wanted = _as_depths(usual if depths is None else depths)
-    unscored: Any = {"stop": "cross-covariance", "threshold": None, "max_angle": None, "holdout": 0}
-    fixed = dataclasses.replace(procedure, max_steps=wanted[-1], **unscored)
-    labels, sources = audit.eraser_labels(), np.arange(len(fitting))
-
-    def stages(intact: np.ndarray, mapping: np.ndarray) -> Outputs:
-        centred = (intact - intact[fitting].mean(axis=0)) @ mapping
-        with jax.enable_x64(True):
-            sample = as_sample(intact[fitting], labels["concept"], labels.get("weights"), "concept")
-            check_rows(sample, sources, fixed)
-            run = audit.record_status(on_rows(sample, sources, (), fixed, mapping, key)[0])
-            edits = [np.asarray(compose(run.reads, run.writes, np.array(n))) for n in wanted]
-        return [(depth, centred @ edit) for depth, edit in zip(wanted, edits, strict=True)]
-
-    return stages
+def _refitted(
+    method: Any, audit: Audit, key: PRNGKeyArray, on_device: bool, rows: Table
+) -> Outputs:
+    """Fit the method on the eraser's share of these rows, and edit them all."""
+    with jax.enable_x64(True):
+        features = jnp.asarray(rows) if on_device else rows
+        edit = fit(method, features[audit.roles[0]], key=key, **audit.eraser_labels())
+        audit.record_status(edit)
+        if isinstance(edit, Eraser) and edit.probe_scores is not None and "rounds" in edit.settings:
+            last = int(edit.settings["rounds"])
+            depths = [*(rounds for rounds in MEASURED_ROUNDS if rounds < last), last]
+            return [(rounds, apply(first_rounds(edit, rounds), features)) for rounds in depths]
+        return [(None, apply(edit, features))]
 
 
 class _Comparison:
     """An eraser's outputs in the original coordinates, and after a map."""
 
-    def __init__(self, stages: Stages, intact: Table, fitting: Int[np.ndarray, "..."]) -> None:
-        self.stages, self.intact, self.fitting = stages, intact, fitting
-        fitted = stages(intact, np.eye(intact.shape[1]))
+    def __init__(
+        self, refit: Callable[[Table], Outputs], intact: Table, fitting: Int[np.ndarray, "..."]
+    ) -> None:
+        self.refit, self.intact, self.fitting = refit, intact, fitting
+        fitted = refit(intact)
         self.originals = [output for _, output in fitted]
         self.in_place = self._keeps_coordinates(self.originals[0])
         self.depths = [
@@ -283,7 +218,7 @@ class _Comparison:
         self.originals = [self._without_rounding(output) for output in self.originals]
 
     def after(self, mapping: Float[np.ndarray, "d d"]) -> list[Table]:
-        outputs = [output for _, output in self.stages(self.intact, mapping)]
+        outputs = [output for _, output in self.refit(self.intact @ mapping)]
         if not self.in_place:
             return outputs
         inverse = np.linalg.inv(mapping)
@@ -359,7 +294,7 @@ def equivariance_summary(result: Equivariance) -> dict[str, Any]:
     verdicts = fields(result, "equivariant", "discrepancy", "control_passes", "auroc_change")
     edits = fields(result, "conditions", "discrepancies", "tolerance", "depths")
     attacks = fields(result, "baseline_auroc", "auroc", "auroc_interval")
-    return verdicts | edits | attacks | fields(result, "score_change", "standardized", "departures")
+    return verdicts | edits | attacks | fields(result, "score_change", "standardized")
 
 
 def changes_table(result: dict[str, Any]) -> Grid:

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import tcrjax as tcr
-from tcrjax.audit import Procedure
 from tests.rows import correlated
 
 FEATURES, CONCEPT, *_ = correlated()
@@ -39,7 +38,7 @@ def test_leace_is_equivariant(features):
 
 
 def test_inlp_passes_the_orthogonal_control_and_nothing_more():
-    result = equivariance(tcr.erasers.inlp, FEATURES, CONCEPT, depths=(1, 2))
+    result = equivariance(functools.partial(tcr.erasers.inlp, rounds=2), FEATURES, CONCEPT)
     assert result.control_passes
     assert not result.equivariant
     assert result.conditions.tolist() == [1, 10, 100, 1000]
@@ -80,20 +79,12 @@ def test_an_edit_is_mapped_back_however_large_unless_it_makes_new_coordinates():
     assert (squashed.equivariant, squashed.depths.tolist()) == (False, [0, -1])
 
 
-def test_a_procedure_is_equivariant_unless_it_departs():
-    assert equivariance("euclidean", FEATURES, CONCEPT).equivariant
-    departing = equivariance(Procedure.preset("euclidean", transport="neither"), FEATURES, CONCEPT)
-    assert not departing.equivariant
-    assert departing.departures == ("the metric is not transported",)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"eraser": lambda rows: rows}, "already fitted"),
         ({"conditions": [1]}, "above 1"),
         ({"conditions": [1e9]}, "at most"),
-        ({"depths": [1, 2]}, "takes `rounds` or `rank`"),
     ],
 )
 def test_bad_settings_are_refused(change, message):

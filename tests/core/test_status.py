@@ -53,9 +53,9 @@ def test_an_audit_has_its_attackers_status(unfinished):
 
 
 @pytest.mark.slow
-def test_equivariance_has_its_procedures_status(unfinished):
+def test_a_count_has_its_probes_status(unfinished):
     unfinished(_problem)
-    result = tcr.audit.equivariance("logistic", FEATURES, CONCEPT, key=KEY, depths=[1], maps=1)
+    result = tcr.audit.erasure_count(FEATURES, CONCEPT, "logistic", key=KEY)
     assert result.status == Status.NOT_CONVERGED
 
 
