@@ -82,12 +82,11 @@ def cross_fit_run(seed):
 
 
 def cross_fit_table(seeds):
-    print("eraser rows | AUROC: ours, paper | closed form | runs inside its envelope")
+    print("eraser rows | AUROC: ours, paper | closed form")
     aurocs = np.array([list(cross_fit_run(seed)) for seed in range(seeds)]).T
     for (count, published), own in zip(CROSS_FIT.items(), aurocs, strict=True):
-        envelope = tcr.audit.residual_envelope(WIDTH, count, ATTACKER, EVALUATION)
-        inside = f"{envelope.contains(own).sum()}/{seeds}"
-        print(f"{count:11} | {beside(own, published, 10)}| {envelope.expected:.3f} | {inside}")
+        expected = tcr.audit.expected_residual_auroc(WIDTH, count, ATTACKER)
+        print(f"{count:11} | {beside(own, published, 10)}| {expected:.3f}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from ._count import Count, erasure_count, population_erasure
 from ._dimensions import Dimensions, dimensions
-from ._envelope import Envelope, expected_residual_auroc, residual_envelope
+from ._envelope import Envelope, expected_residual_auroc
 from ._equivariance import (
     Equivariance,
     changes_table,
@@ -33,7 +33,6 @@ __all__ = [
     "fresh_attacker",
     "population_erasure",
     "random_map",
-    "residual_envelope",
     "shear",
     "shear_sweep",
 ]

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tcrjax.attackers import Z
 from tcrjax.core import Grid, Shown, as_setting, compiled, hosted, seed_of
@@ -26,8 +26,9 @@ SIGN_VARIANCE = 2 / np.pi  # the share of sign(x)'s variance that a normal x exp
 class Envelope(Shown):
     """The AUROC to expect from estimation error alone, and the range that holds 95% of runs.
 
-    >>> tcr.audit.residual_envelope(1024, 2000, 2000, 2000).verdict(0.68)
-    'inside'
+    >>> key = jax.random.key(0)
+    >>> tcr.audit.fresh_attacker(tcr.erasers.leace, features, concept, key=key).envelope.verdict(1)
+    'above'
     """
 
     expected: Float[Array, "..."]
@@ -35,13 +36,10 @@ class Envelope(Shown):
     high: Float[Array, "..."]
     _unstacked: ClassVar[tuple[str, int]] = ("low", 0)
 
-    def contains(self, auroc: Any) -> Bool[Array, "..."]:
-        return (self.low <= auroc) & (auroc <= self.high)
-
     def verdict(self, auroc: Any) -> str:
         """Where one AUROC lies. Only "above" is evidence that the eraser missed something."""
         auroc = as_setting(auroc, "auroc", 0, 1)
-        return "inside" if self.contains(auroc) else "above" if auroc > self.high else "below"
+        return "above" if auroc > self.high else "inside" if auroc >= self.low else "below"
 
     def _text(self) -> list[str | Grid]:
         usual = f"{self.low:.3f} to {self.high:.3f} in 95% of runs"
@@ -64,28 +62,10 @@ def expected_residual_auroc(
     >>> round(float(tcr.audit.expected_residual_auroc(1024, 2000, 2000)), 2)
     0.68
     """
-    return residual_envelope(dim, eraser_rows, attacker_rows, C=C).expected
-
-
-def residual_envelope(
-    dim: Any,
-    eraser_rows: Any,
-    attacker_rows: Any,
-    evaluation_rows: Any = np.inf,
-    *,
-    C: Any = PAPER_C,
-) -> Envelope:
-    """`expected_residual_auroc` with its spread from run to run, to judge a reported AUROC by.
-
-    >>> envelope = tcr.audit.residual_envelope(1024, 2000, 2000, evaluation_rows=2000)
-    >>> round(float(envelope.low), 2), round(float(envelope.high), 2)
-    (0.65, 0.71)
-    """
-    return _envelope(
+    return _expected_auroc(
         as_setting(dim, "dim", 1),
         _row_count(eraser_rows, "eraser_rows"),
         _row_count(attacker_rows, "attacker_rows"),
-        _row_count(evaluation_rows, "evaluation_rows"),
         as_setting(C, "C", strict=True),
     )
 
@@ -97,28 +77,16 @@ def _row_count(count: Any, name: str) -> Any:
 
 
 @compiled
-def _envelope(dim: Array, erasing: Array, attacking: Array, judging: Array, C: Array) -> Envelope:
-    def auroc(eraser_z: Array, attacker_z: Array) -> Array:
-        # The eraser's squared error is a chi-square, and the attacker's error along the signal
-        # is normal. The arguments are their z-scores.
-        error = dim - 1 + eraser_z * jnp.sqrt(2 * (dim - 1))
-        surviving = error / (erasing * SIGN_VARIANCE + error)
-        signal, ratio, ridge = SIGN_VARIANCE * surviving, dim / attacking, 4 / (C * attacking)
-        excess = ridge + ratio - 1
-        kappa = (excess + jnp.sqrt(excess**2 + 4 * ridge)) / 2
-        noise = ratio * (1 - signal + signal * (kappa / (1 + kappa)) ** 2)
-        noise = noise / (1 - ratio / (1 + kappa) ** 2)
-        learnt = jnp.sqrt(signal) + attacker_z * jnp.sqrt(noise / dim)
-        correlation = jnp.sqrt(surviving) * learnt / jnp.sqrt(learnt**2 + noise)
-        return 0.5 + 2 / jnp.pi * jnp.arcsin(correlation / jnp.sqrt(2))
-
-    zero = jnp.zeros_like(dim)
-    expected, slope = jax.linearize(auroc, zero, zero)
-    fitting = jnp.where(dim == 1, 0, slope(zero + 1, zero) ** 2 + slope(zero, zero + 1) ** 2)
-    # Hanley and McNeil's variance of an AUROC, for two classes of equal size.
-    pairs = expected / (2 - expected) + 2 * expected**2 / (1 + expected) - 2 * expected**2
-    margin = Z * jnp.sqrt(fitting + 2 * pairs / judging)
-    return Envelope(expected, jnp.maximum(expected - margin, 0), jnp.minimum(expected + margin, 1))
+def _expected_auroc(dim: Array, erasing: Array, attacking: Array, C: Array) -> Array:
+    surviving = (dim - 1) / (erasing * SIGN_VARIANCE + (dim - 1))
+    # The attacker is taken to be a ridge regression, whose noise follows from random matrix theory.
+    signal, ratio, ridge = SIGN_VARIANCE * surviving, dim / attacking, 4 / (C * attacking)
+    excess = ridge + ratio - 1
+    kappa = (excess + jnp.sqrt(excess**2 + 4 * ridge)) / 2
+    noise = ratio * (1 - signal + signal * (kappa / (1 + kappa)) ** 2)
+    noise = noise / (1 - ratio / (1 + kappa) ** 2)
+    correlation = jnp.sqrt(surviving) * jnp.sqrt(signal / (signal + noise))
+    return 0.5 + 2 / jnp.pi * jnp.arcsin(correlation / jnp.sqrt(2))
 
 
 class _Model(NamedTuple):

@@ -3,7 +3,7 @@ import pytest
 from sklearn import covariance
 from sklearn.metrics import roc_auc_score
 
-from tcrjax.audit import expected_residual_auroc, residual_envelope
+from tcrjax.audit import expected_residual_auroc
 from tcrjax.audit._envelope import oas
 from tests.oracles import logistic
 from tests.rows import correlated
@@ -22,7 +22,7 @@ def mean_difference(features, labels):
     return features[labels].mean(axis=0) - features[~labels].mean(axis=0)
 
 
-def test_the_envelope_holds_most_simulated_runs():
+def test_the_closed_form_is_the_mean_of_simulated_runs():
     random, aurocs = np.random.default_rng(0), []
     for _ in range(100):
         features = random.normal(size=(3, 400, 64))
@@ -31,15 +31,11 @@ def test_the_envelope_holds_most_simulated_runs():
         edited = features - (features @ removed)[..., None] * removed / (removed @ removed)
         probe = logistic(C=0.01).fit(edited[1], labels[1]).coef_[0]
         aurocs.append(roc_auc_score(labels[2], edited[2] @ probe))
-    envelope = residual_envelope(64, 100, 400, 400)
-    assert np.mean(aurocs) == pytest.approx(float(envelope.expected), abs=0.01)
-    assert (envelope.high - envelope.expected) / 1.96 == pytest.approx(np.std(aurocs), rel=0.25)
-    assert envelope.contains(np.array(aurocs)).mean() >= 0.9
-    assert [envelope.verdict(auroc) for auroc in (0.5, 0.99)] == ["below", "above"]
+    assert np.mean(aurocs) == pytest.approx(float(expected_residual_auroc(64, 100, 400)), abs=0.01)
 
 
 def test_one_feature_leaves_nothing_and_bad_counts_are_refused():
-    assert residual_envelope(1, 100, 100, 100).verdict(0.5) == "inside"
+    assert expected_residual_auroc(1, 100, 100) == 0.5
     for arguments, name in (((0, 9, 9), "dim"), ((9, -1, 9), "eraser_rows")):
         with pytest.raises(ValueError, match=name):
             expected_residual_auroc(*arguments)

@@ -102,6 +102,7 @@ def test_a_high_auroc_from_estimation_error_alone_is_inside_the_envelope():
     closed_form = float(expected_residual_auroc(48, 200, 400))
     assert attack.envelope.expected == pytest.approx(closed_form, abs=0.03)
     assert attack.envelope.verdict(attack.intact_auroc) == "above"
+    assert attack.envelope.verdict(0.5) == "below"
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ MAKERS = {
     "is equivariant": lambda: tcr.audit.equivariance(tcr.erasers.leace, FEATURES, CONCEPT, key=KEY),
     "Mean count": lambda: tcr.audit.shear_sweep([0, 1], jax.random.split(KEY, 2)),
     "guarding rank": lambda: tcr.audit.dimensions(FEATURES, CONCEPT, key=KEY),
-    "95% of runs": lambda: tcr.audit.residual_envelope(1024, 2000, 2000),
+    "95% of runs": lambda: RESULTS["inside"]().envelope,
     "Merges into": lambda: tcr.describe(FEATURES, PAIR),
     "TPR gap": lambda: tcr.evaluation.evaluate(FEATURES, CONCEPT, task=TASK, split=SPLIT),
     "euclidean metric": lambda: tcr.audit.erasure_count(FEATURES, CONCEPT, "covariance", key=KEY),
@@ -92,11 +92,6 @@ def test_each_member_of_a_stack_shows_its_own_figures_and_status():
     assert f"{stack.scores[0, 0]:.4f}" in first and f"{stack.scores[2, 0]:.4f}" in last
     assert "NON_FINITE" in broken and "Status" not in first + last
     assert [panel.get_suptitle() for panel in stack.plot().subfigs] == ["[0]", "[2]"]
-
-
-def test_an_envelope_of_arrays_is_a_stack():
-    envelope = tcr.audit.residual_envelope(np.array([8, 64, 512]), 2000, 2000, [[100], [2000]])
-    assert f"{envelope.expected[2]:.3f}, or {envelope.low[0, 2]:.3f}" in str(envelope)
 
 
 def test_printing_loads_no_report_and_no_matplotlib(tmp_path):
