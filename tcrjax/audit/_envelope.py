@@ -120,7 +120,7 @@ def _fit_model(audit: Audit) -> _Model:
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=live)
     shifts, residuals = shifts * scale, residuals * scale
     covariance = residuals.T @ residuals / count
-    definite = hosted(oas)(covariance, count) + 1e-6 * np.eye(len(covariance))
+    definite = oas(covariance, count) + 1e-6 * np.eye(len(covariance))
 
     sums, sizes = _by_source(residuals, sources), np.bincount(sources)
     pairs, energy = (sizes * (sizes - 1)).sum(), (residuals**2).sum()
@@ -137,6 +137,7 @@ def _fit_model(audit: Audit) -> _Model:
     return _Model(shifts, (np.linalg.cholesky(definite).T * live).astype(np.float32), correlation)
 
 
+@hosted
 def oas(covariance: Any, count: int) -> Any:
     """Oracle approximating shrinkage, as in scikit-learn."""
     error = ((covariance**2).sum() + covariance.trace() ** 2) / (count + 1)

@@ -169,7 +169,7 @@ class Procedure(eqx.Module):
             "metric": f"{self.metric}, {self._followed('metric')}",
             "probe loss": losses[self.probe],
             "regulariser": penalty if np.any(self.ridge > 0) else "none (Moore–Penrose)",
-            "covariance estimator": "the user's" if self.metric == "user" else "unshrunk",
+            "covariance estimator": "the user's matrix" if self.metric == "user" else "unshrunk",
             "sample": sample,
             "orientation": f"{self.recurrence} removal of {ORIENTATIONS[self.orientation]}",
             "stopping rule": f"{rules[self.stop]}{angle}; at most {self.max_steps} steps",
