@@ -1,8 +1,4 @@
-"""The plot of each result of the library, alone or in a stack."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""The plot of each result of the library."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -22,16 +18,15 @@ from tcrjax.concepts import TCR, Bands
 from tcrjax.core import Shown, Status
 from tcrjax.editing import Fit
 from tcrjax.erasers import Comparison, Eraser, Erasure
-from tcrjax.evaluation import Evaluation
 from tcrjax.judging import Scorecard
 from tcrjax.models import Effects, Trace, effects_summary, trace_summary
 from tcrjax.wording import titled_summary
 
 from ._audit import auroc_figure, coordinates_figure, sweep_figure
 from ._comparison import frontier_figure
-from ._erasure import budget_figure, group_figure, series_figure
+from ._erasure import budget_figure, series_figure
 from ._models import effects_figure, trace_figure
-from ._page import as_png, drawing, label, new_figure
+from ._page import as_png, drawing
 from ._scorecard import scorecard_figure
 from ._topology import diagram_figure, overview_figure
 
@@ -39,7 +34,10 @@ from ._topology import diagram_figure, overview_figure
 @drawing()
 def result_figure(result: Shown) -> Figure:
     if (figure := _figure(result)) is None:
-        raise ValueError("This result is traced, or has nothing to plot. Print it outside `jit`.")
+        raise ValueError(
+            "This result is traced, is a stack, or has nothing to plot. Print it outside `jit`, or "
+            "take one member of a stack with `jax.tree.map(lambda leaf: leaf[0], stack)`."
+        )
     return figure
 
 
@@ -49,74 +47,49 @@ def result_png(result: Shown) -> bytes | None:
 
 
 def _figure(result: Shown) -> Figure | None:
-    heading, members = result._members()
-    drawers = {position: draw for position, one in members.items() if (draw := _drawer(one))}
-    if not heading or not drawers:
-        return drawers[""](None) if drawers else None
-    figure = new_figure(1, 1)
-    figure.suptitle(heading)
-    panels = figure.subfigures(len(drawers), squeeze=False)[:, 0]
-    for panel, (position, draw) in zip(panels, drawers.items(), strict=True):
-        draw(panel).suptitle(position)
-    return figure
-
-
-def _drawer(one: Any) -> Callable[[Any], Figure] | None:
-    """What draws one result on a panel, or on a new figure if given `None`."""
+    one = result._members()[1].get("")  # `None` if it is a stack or traced
     match one:
         case _ if np.any(getattr(one, "status", 0) == Status.NON_FINITE):
             return None
         case TCR():
-            return partial(overview_figure, one, type(one.score).__name__)
+            return overview_figure(one, type(one.score).__name__)
         case Bands():
-            return partial(_bands_figure, one)
+            return _bands_figure(one)
         case Fit():
             stages = {"Before": one.before, "After": one.after}
-            return partial(diagram_figure, stages, type(one.before.score).__name__)
+            return diagram_figure(stages, type(one.before.score).__name__)
         case Eraser() if one.history is not None:
-            return partial(series_figure, one.history, "Step", "Objective")
-        case Evaluation() if np.isfinite(one.wga):
-            return partial(_groups_figure, one)
+            return series_figure(one.history, "Step", "Objective")
         case Scorecard():
-            return partial(scorecard_figure, titled_summary(one))
+            return scorecard_figure(titled_summary(one))
         case Erasure() if one.auto:
             card = titled_summary(one.scorecard)
-            return partial(budget_figure, {"candidates": one.candidates, "scorecard": card})
+            return budget_figure({"candidates": one.candidates, "scorecard": card})
         case Comparison():
-            return lambda _: frontier_figure(vars(one))
+            return frontier_figure(vars(one))
         case Trace():
-            return partial(trace_figure, trace_summary(one))
+            return trace_figure(trace_summary(one))
         case Effects():
-            return partial(effects_figure, effects_summary(one))
+            return effects_figure(effects_summary(one))
         case Attack():
-            return partial(auroc_figure, attack_rows(attack_summary(one)))
+            return auroc_figure(attack_rows(attack_summary(one)))
         case Envelope():
-            return partial(auroc_figure, {"Estimation error": (one.expected, one.low, one.high)})
+            return auroc_figure({"Estimation error": (one.expected, one.low, one.high)})
         case Equivariance():
-            return partial(coordinates_figure, equivariance_summary(one))
+            return coordinates_figure(equivariance_summary(one))
         case ShearSweep():
-            return partial(sweep_figure, one._summary())
+            return sweep_figure(one._summary())
         case Dimensions():
-            return partial(series_figure, one.correlations, "Direction", "Canonical correlation")
+            return series_figure(one.correlations, "Direction", "Canonical correlation")
         case Count() if np.isfinite(one.r2[0]):
             scores = one.r2[: int(one.count) + 1]
-            return partial(series_figure, scores, "Erasures", "R² of the next probe", first=0)
-    return _drawer(one._drawn()) if hasattr(one, "_drawn") else None
+            return series_figure(scores, "Erasures", "R² of the next probe", first=0)
+    return _figure(one._drawn()) if hasattr(one, "_drawn") else None
 
 
-def _bands_figure(bands: Bands, panel: Any) -> Figure:
+def _bands_figure(bands: Bands) -> Figure:
     stages = {"Points in the band may be noise": bands.described}
-    figure = diagram_figure(stages, type(bands.described.score).__name__, panel)
+    figure = diagram_figure(stages, type(bands.described.score).__name__)
     ends = np.array(figure.axes[0].get_xlim())
     figure.axes[0].fill_between(ends, ends, ends + 2 * float(bands.radius), alpha=0.15)
     return figure
-
-
-def _groups_figure(result: Evaluation, panel: Any) -> Figure:
-    names = [
-        label(" / ".join(map(str, (task, *group))))
-        for task in result.task_classes
-        for group in result.concept_groups
-    ]
-    accuracy, intervals = result.test.group_accuracy, result.test.group_intervals
-    return group_figure(names, accuracy.reshape(1, -1), intervals.reshape(1, -1, 2), panel)
