@@ -70,8 +70,7 @@ def overlap(explained: Float[Array, "m m"], layout: Layout) -> Float[Array, "k k
             return shared[0] * safe_divide(shared[0], shared[0, columns[0]])
         return (shared * solve_psd(shared[:, columns], shared)).sum(axis=0)
 
-    tables = [layout.columns_of(group).reshape(len(group), -1) for group in layout.groups()]
-    taken = layout.ungroup([map_rows(taken_by, table) for table in tables])
+    taken = layout.ungroup([map_rows(taken_by, table) for table in layout.group_columns()])
     return safe_divide(layout.total(taken.T), layout.total(xp.diag(explained))[:, None]).T
 
 

@@ -27,10 +27,12 @@ from ._compile import (
 )
 from ._concepts import Concept, Concepts, Layout, as_concepts, indicated
 from ._host import (
+    by_backend,
     epsilon,
     fits_host,
     hosted,
     map_rows,
+    masked,
     on_host,
     relu,
     run_of,
@@ -40,6 +42,7 @@ from ._host import (
     to_jax,
     to_numpy,
     using_numpy,
+    widest_float,
     xp,
 )
 from ._indexes import check_aligned

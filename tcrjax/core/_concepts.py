@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ._compile import is_traced
-from ._host import on_host, xp
+from ._host import xp
 from ._inputs import as_numbers, centred, spread_over
 from ._labels import Classes, Labels, encode, label_array
 from ._origin import check_narrowing
@@ -55,6 +55,10 @@ class Layout(tuple[Concept, ...]):
             members.setdefault((concept.width, concept.classes is None), []).append(index)
         return [np.array(group) for group in members.values()]
 
+    def group_columns(self) -> list[np.ndarray]:
+        """For each of the `groups`, a table with a row of columns for each of its concepts."""
+        return [self.columns_of(group).reshape(len(group), -1) for group in self.groups()]
+
     def ungroup(self, results: Sequence[Array]) -> Array:
         """Put results that are stacked per group back in the order of the concepts."""
         return xp.concatenate(results)[np.argsort(np.concatenate(self.groups()))]
@@ -63,9 +67,7 @@ class Layout(tuple[Concept, ...]):
         """Sum over the columns of each concept."""
         if len(per_column) == len(self):
             return per_column
-        if on_host():
-            return np.add.reduceat(per_column, np.searchsorted(self.owners, range(len(self))))  # type: ignore[return-value]
-        return jax.ops.segment_sum(per_column, self.owners, len(self), indices_are_sorted=True)
+        return self.ungroup([per_column[table].sum(axis=1) for table in self.group_columns()])
 
 
 class Concepts(eqx.Module):

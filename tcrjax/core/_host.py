@@ -1,6 +1,7 @@
 """Run a formula in NumPy when its arrays are concrete and on the CPU, so that nothing compiles.
 
-Such a formula is written once, with `xp` in place of `jnp`.
+Such a formula is written once, with `xp` in place of `jnp`. The few operations that the two
+libraries spell differently are here, so that a formula need not ask which of them runs it.
 """
 
 import contextvars
@@ -97,6 +98,25 @@ def hosted(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def by_backend(
+    *arrays: Any,
+    numpy: Callable[..., T],
+    default: Callable[..., T],
+    cpu: Callable[..., T] | None = None,
+) -> T:
+    """One result from `arrays`, by NumPy or else by JAX, which may have a faster way on a CPU."""
+    if on_host():
+        return numpy(*arrays)
+    if cpu is None:
+        return default(*arrays)
+    return jax.lax.platform_dependent(*arrays, cpu=cpu, default=default)
+
+
+def widest_float() -> np.dtype:
+    """Float64, unless JAX computes and has it turned off."""
+    return np.dtype(float if on_host() else jax.dtypes.canonicalize_dtype(float))
+
+
 def stop_gradient(tree: T) -> T:
     return tree if on_host() else jax.lax.stop_gradient(tree)
 
@@ -110,6 +130,11 @@ def map_rows(function: Callable[..., Any], *arrays: Any) -> Any:
 
 def relu(rows: Any) -> Any:
     return np.maximum(rows, 0) if on_host() else jax.nn.relu(rows)
+
+
+def masked(rows: Any, used: Any) -> Any:
+    """The rows, with zeros in those that are not used. NumPy copies them only if it must."""
+    return rows if on_host() and used.all() else xp.where(used[:, None], rows, 0)
 
 
 def run_of(rows: Any, start: Any, size: int) -> Any:

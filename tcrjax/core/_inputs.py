@@ -146,11 +146,10 @@ def check_finite(array: Any, name: str, used: Any = True, start: int = 0) -> Non
 
 
 def _peak(features: Any) -> float:
-    """The largest magnitude, or NaN if there is any."""
-    if isinstance(features, jax.Array) and [d.platform for d in features.devices()] != ["cpu"]:
+    """The largest magnitude. It is not finite if some value is not."""
+    if isinstance(features, jax.Array):
         return float(_device_peak(features))
-    held = np.asarray(features)  # without a copy
-    return float(np.maximum(held.max(), -held.min()))
+    return float(np.maximum(features.max(), -features.min()))
 
 
 @jax.jit
@@ -160,20 +159,15 @@ def _device_peak(features: Array) -> Float[Array, ""]:
 
 def check_range(features: Any, name: str, used: Any = True, start: int = 0) -> None:
     """Refuse concrete features that are not finite, or whose covariance float32 cannot hold."""
-    if is_traced(features, used):
+    if is_traced(features, used) or features.dtype != jnp.float32:
+        check_finite(features, name, used, start)
         return
     features = np.asarray(features) if fits_host(features) else features
-    single = features.dtype == jnp.float32
     with jax.ensure_compile_time_eval():
-        # Two quick reductions clear nearly every input, and move no rows between devices.
-        if single and np.all(used) and SMALLEST <= (peak := _peak(features)) <= LARGEST:
-            _refuse_sentinels(features, used, peak, name)
-            return
-        check_finite(features, name, used, start)
-        if not single:
-            return
-        peaks = np.maximum(features.max(-1), -features.min(-1))
-    peak = peaks.max(where=used, initial=0)
+        # One number clears nearly every input, and moves no rows between devices.
+        if not (np.all(used) and np.isfinite(peak := _peak(features))):
+            check_finite(features, name, used, start)
+            peak = np.maximum(features.max(-1), -features.min(-1)).max(where=used, initial=0)
     if peak > LARGEST or 0 < peak < SMALLEST:
         raise ValueError(
             f"`{name}` peaks at {peak:.1e}, outside the {SMALLEST:g} to {LARGEST:g} that float32 "

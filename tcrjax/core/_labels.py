@@ -25,16 +25,6 @@ MANY_CLASSES, MOST_FLOAT_CLASSES = 100, 50
 LONG_RUN, LATE_START = 20, 10
 
 
-class MissingLabelError(ValueError):
-    """`args[0]` is the cause alone, for callers that have another mend to offer."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} Mend it, or mask such rows with `tcr.labels(values, ignore=...)`: "
-            f"`float('nan')` names missing labels and {PADDING} names padding."
-        )
-
-
 class AmbiguousLabelError(ValueError):
     """Labels that could be read in two ways. Files word the mend in their own terms."""
 
@@ -172,8 +162,10 @@ def encode(
         missing = missing | (array == PADDING)
     # With traced weights a gap cannot be judged here; it becomes NaN unless its weight is 0.
     if (missing & wanted).any() and not is_traced(used):
-        raise MissingLabelError(
-            f"`{name}` has a missing, infinite or padding label in {first_row(missing & wanted)}."
+        raise ValueError(
+            f"`{name}` has a missing, infinite or padding label in {first_row(missing & wanted)}. "
+            "Mend it, or mask such rows with `tcr.labels(values, ignore=...)`: `float('nan')` "
+            f"names missing labels and {PADDING} names padding."
         )
     present = wanted & ~missing
     if kind is None and classes is None:

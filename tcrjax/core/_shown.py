@@ -51,7 +51,14 @@ class Shown(eqx.Module):
         return heading, {str(list(at)): member(at) for at in first}
 
     def __repr__(self) -> str:
-        return result_text(self) or eqx.tree_pformat(self)
+        heading, members = self._members()
+        lines: list[str | Grid] = [heading] if heading else []
+        for position, one in members.items():
+            lines += ["", position, *one._text()] if heading else one._text()
+            if code := int(np.max(getattr(one, "status", 0))):
+                lines.append(f"Status: {Status(code).name}")
+            lines += [f"Warning: {text}" for text in getattr(one, "warnings", ())]
+        return "\n".join(map(str, lines)) or eqx.tree_pformat(self)
 
     def plot(self) -> "Figure":
         """The Matplotlib figure that a notebook shows for this result.
@@ -66,18 +73,6 @@ class Shown(eqx.Module):
         print(self)
         if (image := _report().result_png(self)) is not None:
             display_png(image, raw=True)
-
-
-def result_text(result: Shown) -> str | None:
-    """What a result prints, or `None` if it is traced."""
-    heading, members = result._members()
-    lines: list[str | Grid] = [heading] if heading else []
-    for position, one in members.items():
-        lines += ["", position, *one._text()] if heading else one._text()
-        if code := int(np.max(getattr(one, "status", 0))):
-            lines.append(f"Status: {Status(code).name}")
-        lines += [f"Warning: {text}" for text in getattr(one, "warnings", ())]
-    return "\n".join(map(str, lines)) or None
 
 
 def _report() -> Any:

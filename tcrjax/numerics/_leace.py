@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float
 
-from tcrjax.core import epsilon, in_turn, on_host, safe_divide, safe_sqrt, stop_gradient, xp
+from tcrjax.core import epsilon, in_turn, safe_divide, safe_sqrt, stop_gradient, xp
 
 from ._moments import Moments
 from ._psd import solve_psd, value_noise, whitener
@@ -24,10 +24,6 @@ def surviving_columns(
     standardises its input would read the concept from it.
     """
     spread = safe_sqrt(variance)
-    # Only a diagonal entry near 0 allows that, which spares the host the whole matrix.
-    kept = 1 - (read * write.T).sum(axis=1)
-    if on_host() and (xp.abs(kept) > 0.01).all():
-        return xp.ones(len(read), bool)
     projection = xp.eye(len(read), dtype=read.dtype) - read @ write
     remainder = xp.abs(projection * spread[:, None]).max(axis=0)
     return ~(remainder < 500 * epsilon(read.dtype) * spread)

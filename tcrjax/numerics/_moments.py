@@ -15,13 +15,14 @@ from tcrjax.core import (
     Layout,
     Origin,
     Sample,
+    by_backend,
     closed_form,
     epsilon,
     float64_error,
     gram_rows,
     indicated,
     is_traced,
-    on_host,
+    masked,
     run_of,
     safe_divide,
     safe_sqrt,
@@ -31,6 +32,7 @@ from tcrjax.core import (
     sum_over,
     to_numpy,
     widen,
+    widest_float,
     xp,
 )
 from tcrjax.frames import Encoding
@@ -50,6 +52,9 @@ from ._regression import SMALL_ROUNDING_ERROR, Regression, rounding_error_of
 ROWS_AT_ONCE = 2048
 PICKED_ROWS, FEW_PICKED_ROWS = 512, 16  # in float32, and in float64
 NEARLY_DEPENDENT = 1e4  # a column's variance inflation factor
+
+# The features' `split_mean`, their covariance, and their covariance with the concept columns.
+Sums = tuple[tuple[Array, Array], Float[Array, "d d"], Float[Array, "d m"]]
 
 
 class Moments(eqx.Module):
@@ -179,45 +184,47 @@ def sample_moments(sample: Sample, exact: bool = False) -> Moments:
     """The moments of a sample, which need not be clean. If `exact`, the host sums in float64."""
     features = sample.features
     dtype = widen(features[:0]).dtype
-    if on_host() and exact and epsilon(float) == epsilon(dtype):  # else the rows' type is chosen
-        dtype = np.dtype(float)
-    nothing = features[:, :0].astype(float if on_host() else dtype)
+    if exact and epsilon(float) == epsilon(dtype):  # else the rows' type is chosen
+        dtype = widest_float()
+    nothing = features[:, :0].astype(widest_float())
     labels = sample.with_features(nothing).clean().pooled()
     count = labels.weights.sum()
     # A batch that is all padding has finite moments, to which `merge` gives no weight.
     weights, used = xp.where(count == 0, 1, labels.weights), labels.weights != 0
     columns = gram_rows(labels.concepts.columns, weights)
     # With several devices, slices would gather the shards.
-    if on_host() or (len(weights) >= 4 * ROWS_AT_ONCE and jax.device_count() == 1):
-        mean, covariance, cross = _in_runs(features, used, shares(weights), columns.astype(dtype))
-    else:
-        features = _masked(widen(features), used)
-        mean, rows = split_mean(features, weights), gram_rows(features, weights)
-        covariance, cross = gram(rows), cross_product(rows, columns)
+    in_jax = _in_runs if len(used) >= 4 * ROWS_AT_ONCE and jax.device_count() == 1 else _at_once
+    mean, covariance, cross = by_backend(
+        features, used, weights, columns.astype(dtype), numpy=_in_runs, default=in_jax
+    )
     means = zip(mean, split_mean(labels.concepts.columns, weights), strict=True)
     origin, shift = map(xp.concatenate, means)
     sums = count, origin, shift, covariance, cross, (columns**2).sum(axis=0)
     return Moments(*(xp.asarray(part, dtype) for part in sums), labels.layout)  # type: ignore[call-arg, arg-type]
 
 
-def _masked(rows: Float[Array, "n d"], used: Bool[Array, "n"]) -> Float[Array, "n d"]:
-    return rows if on_host() and used.all() else xp.where(used[:, None], rows, 0)
+def _at_once(
+    features: Array, used: Bool[Array, "n"], weights: Float[Array, "n"], columns: Array
+) -> Sums:
+    features, weights = masked(widen(features), used), weights.astype(columns.dtype)
+    rows = gram_rows(features, weights)
+    return split_mean(features, weights), gram(rows), cross_product(rows, columns)
 
 
 def _in_runs(
-    features: Array, used: Bool[Array, "n"], share: Float[Array, "n"], columns: Float[Array, "n m"]
-) -> tuple[tuple[Array, Array], Float[Array, "d d"], Float[Array, "d m"]]:
-    """The split mean, covariance and cross-covariance, in one pass and without copying all rows.
+    features: Array, used: Bool[Array, "n"], weights: Float[Array, "n"], columns: Array
+) -> Sums:
+    """The sums of `_at_once`, in one pass and without copying all rows.
 
     Sums have the type of `columns`, and are taken about the mean of rows picked evenly by weight.
     That is so close to the true mean that correcting for the difference costs no digits.
     """
-    count, dtype = len(features), columns.dtype
+    count, dtype, share = len(features), columns.dtype, shares(weights)
     runs = max(count // ROWS_AT_ONCE, 1)
     size = -(-count // runs)
     picks = min(count, PICKED_ROWS if dtype == np.float32 else FEW_PICKED_ROWS)
     picked = xp.searchsorted(share.cumsum(), (xp.arange(picks) + 0.5) / picks)
-    sampled = _masked(features[picked].astype(dtype), used[picked])
+    sampled = masked(features[picked].astype(dtype), used[picked])
     origin = stop_gradient(xp.add(*split_mean(sampled, xp.sign(share[picked]).astype(dtype))))
     roots = safe_sqrt(share).astype(dtype)
 
@@ -227,7 +234,7 @@ def _in_runs(
             run_of(part, start, size) for part in (features, used, roots, columns)
         )
         root = xp.where(start + xp.arange(size) < index * size, 0, root)  # the last run overlaps
-        rows = _masked(rows - origin[None], kept)
+        rows = masked(rows - origin[None], kept)
         rows *= root[:, None]
         return [root @ rows, root @ targets, gram(rows), cross_product(rows, targets)]
 
@@ -294,7 +301,7 @@ def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> 
 
 @functools.partial(closed_form, keep_numpy=True)
 def _merge(a: Moments, b: Moments, layout: Layout) -> Moments:
-    if on_host() and a.cross.dtype != b.cross.dtype:  # float64 would claim digits that one lacks
+    if a.cross.dtype != b.cross.dtype:  # float64 would claim digits that one lacks
         a, b = jax.tree.map(lambda leaf: leaf.astype(np.float32), (a, b))
     a, b = _relabel(a, layout), _relabel(b, layout)
     count = a.count + b.count

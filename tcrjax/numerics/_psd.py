@@ -10,10 +10,10 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float
 
 from tcrjax.core import (
+    by_backend,
     check_width,
     epsilon,
     in_turn,
-    on_host,
     precise,
     replace_if,
     safe_divide,
@@ -29,7 +29,7 @@ WIDEST_UNITS = 100.0
 # On larger blocks OpenBLAS wakes its threads, which then spin for far longer than the work took,
 # on the cores that XLA needs. In a training loop that was a third of each step.
 BLOCK = 16
-WIDEST_LAPACK = 64  # on the host
+WIDEST_LAPACK = 64  # in NumPy
 WIDEST_ELIMINATION = 200  # halving takes fewer operations, but longer to compile
 
 WIDE, STRIPS = 512, 4
@@ -41,7 +41,10 @@ UNSEEN_MARGIN = 100
 
 
 def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
-    """`rowsᵀ rows`. XLA has no symmetric product, so a CPU skips blocks below the diagonal."""
+    """`rowsᵀ rows`. XLA lacks NumPy's symmetric product, so a CPU skips the lower blocks."""
+
+    def whole(rows: Array) -> Array:
+        return rows.T @ rows
 
     def by_blocks(rows: Array) -> Array:
         strips = xp.array_split(rows, STRIPS, axis=1)
@@ -50,9 +53,8 @@ def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
         return xp.block([left + right for left, right in zip(lower, upper, strict=True)])
 
     check_width(rows.shape[1])
-    if on_host() or rows.shape[1] < WIDE:  # NumPy has one
-        return rows.T @ rows
-    return jax.lax.platform_dependent(rows, cpu=by_blocks, default=lambda rows: rows.T @ rows)
+    on_cpu = by_blocks if rows.shape[1] >= WIDE else None
+    return by_backend(rows, numpy=whole, default=whole, cpu=on_cpu)
 
 
 def cross_product(rows: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Float[Array, "d m"]:
@@ -71,21 +73,21 @@ def predictions(rows: Float[Array, "n d"], slopes: Float[Array, "d m"]) -> Float
 
 def inverse_root(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
     """`W` with `W Wᵀ = matrix⁻¹`, by Cholesky; NaN unless the matrix is positive definite."""
-    if on_host():
-        return _by_halves(matrix, _by_cholesky, WIDEST_LAPACK)
-    if len(matrix) < 2 * BLOCK:
-        return _by_cholesky(matrix)
+    in_numpy = functools.partial(_by_halves, root=_by_numpy, widest=WIDEST_LAPACK)
     halves = functools.partial(_by_halves, root=_by_blocks, widest=WIDEST_ELIMINATION)
-    return jax.lax.platform_dependent(matrix, cpu=precise(halves), default=_by_cholesky)
+    on_cpu = precise(halves) if len(matrix) >= 2 * BLOCK else None
+    return by_backend(matrix, numpy=in_numpy, default=_by_cholesky, cpu=on_cpu)
+
+
+def _by_numpy(matrix: Any) -> Any:
+    try:
+        return np.linalg.inv(np.linalg.cholesky(matrix).T)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
 
 
 @in_turn
 def _by_cholesky(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    if on_host():
-        try:
-            return xp.linalg.inv(xp.linalg.cholesky(matrix).T)
-        except np.linalg.LinAlgError:
-            return xp.full_like(matrix, np.nan)
     # LAPACK reads by columns, so handing it the transpose of a symmetric matrix saves a copy.
     lower = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     return solve_triangular(lower, xp.eye(len(matrix), dtype=matrix.dtype), lower=True).T
@@ -167,9 +169,9 @@ def _singular_root(
     root = vectors * safe_divide(1, safe_sqrt(xp.where(kept, values, 0)))[None]
     # Make the result orthogonal to the null space in the original units, as Moore–Penrose is.
     stretch = xp.minimum(spread.max() / spread, WIDEST_UNITS)[:, None]
-    null = xp.where(kept[None], 0, vectors)
-    if on_host():  # where shapes may depend on values, which halves the time
-        null, kept = null[:, ~kept], kept[~kept]
+    # NumPy's shapes may depend on values, which saves a sixth of a singular fit.
+    among: Any = by_backend(kept, numpy=np.logical_not, default=lambda _: slice(None))
+    null, kept = xp.where(kept[None], 0, vectors)[:, among], kept[among]
     overlaps = gram(stretch * null) + xp.diag(kept.astype(root.dtype))
     return root - null @ xp.linalg.solve(overlaps, (stretch**2 * null).T @ root)
 
@@ -199,10 +201,11 @@ def solve_psd(
     def solve(_: Any, block: Array) -> Array:
         return root @ (root.T @ block)
 
-    if on_host():
-        return solve(None, right)
-    apply = precise(multiply or (lambda block: matrix @ block))
-    return jax.lax.custom_linear_solve(apply, right, precise(solve), symmetric=True)
+    def differentiably(block: Array) -> Array:
+        apply = precise(multiply or (lambda own: matrix @ own))
+        return jax.lax.custom_linear_solve(apply, block, precise(solve), symmetric=True)
+
+    return by_backend(right, numpy=functools.partial(solve, None), default=differentiably)
 
 
 def rounding_variance(
