@@ -14,7 +14,7 @@ from typing import Any
 from rich.console import Console
 
 GRACE = 1.0  # seconds in which a command may tidy up and end by itself
-RESUMING = ("compare", "distill")
+RESUMING = ("compare", "distill", "sweep")
 
 
 @contextlib.contextmanager

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import typer
 
+import tcrjax
+
 from . import _options as option
+from ._interrupt import RESUMING
 from ._printing import print_headlines, print_lines, progress_bar
 
 Summary = dict[str, Any]
@@ -89,7 +92,8 @@ def job(
                 from tcrjax import workflows
 
                 if out:
-                    held.enter_context(workflows.claim(out, name, _paths(flags), overwrite))
+                    asked = _paths(flags), overwrite, _work(name, flags)
+                    held.enter_context(workflows.claim(out, name, *asked))
                 flags |= {"progress": progress} | ({"inputs": read(**flags)} if shared else {})
                 summary = run(**{flag: flags[flag] for flag in own})
             if as_json:
@@ -128,3 +132,19 @@ def _paths(flags: dict[str, Any]) -> list[Path]:
         values = value if isinstance(value, list | tuple) else [value]
         found += [own for own in values if isinstance(own, Path)]
     return found
+
+
+def _work(command: str, flags: dict[str, Any]) -> Any:
+    """What a command that may be run again in its folder was asked for, and else `None`."""
+    from tcrjax import workflows
+
+    if command == "demo":
+        return workflows.Work(command)
+    if command not in RESUMING:
+        return None
+    methods = option.comma_list(flags.get("methods")) or ["usual"]
+    runs = [f"{method} {seed}" for method in methods for seed in range(flags["seeds"])]
+    fixed = {k: v for k, v in flags.items() if k not in ("methods", "seeds", "chunk", "out")}
+    fixed["version"] = tcrjax.__version__
+    # A file counts by its contents, which `claim` reads, and not by its path.
+    return workflows.Work(json.dumps(fixed, sort_keys=True, default=lambda path: "file"), runs)

@@ -56,11 +56,13 @@ def sweep(
     ] = None,
     chunk: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="The most runs that a device holds at a time."),
+        typer.Option(
+            metavar="N", min=1, help="Seeds between saves. By default, 1,000 runs' worth."
+        ),
     ] = None,
     out: option.Out = Path("tcrjax-sweep"),
 ) -> Summary:
-    """Show how an erasure count changes when features are sheared."""
+    """Show how an erasure count changes when features are sheared. Run it again to resume."""
     try:
         strengths = [float(text) for text in option.comma_list(shears)]
     except ValueError as error:

@@ -44,10 +44,10 @@ def _metrics_table(count: dict[str, Any]) -> Grid:
     return Grid(["Metric", "Count", "Directions changed", "Stopped at the limit"], rows)
 
 
-def auroc_figure(rows: dict[str, Any]) -> Figure:
+def auroc_figure(rows: dict[str, Any], panel: Any = None) -> Figure:
     """Each AUROC with its range. A third is an envelope, which is drawn behind the others."""
     values, lows, highs = np.array(list(rows.values())).T
-    figure = new_figure(8, 2.1)
+    figure = new_figure(8, 2.1, panel)
     axes = figure.subplots()
     if len(rows) > 2:
         axes.axvspan(lows[-1], highs[-1], color=BEFORE, alpha=0.25, linewidth=0)
@@ -61,8 +61,8 @@ def auroc_figure(rows: dict[str, Any]) -> Figure:
     return figure
 
 
-def coordinates_figure(result: dict[str, Any]) -> Figure:
-    figure = new_figure(9.5, 3.6)
+def coordinates_figure(result: dict[str, Any], panel: Any = None) -> Figure:
+    figure = new_figure(9.5, 3.6, panel)
     edits, attacks = figure.subplots(1, 2)
     conditions = np.array(result["conditions"])
     discrepancies = np.maximum(np.array(result["discrepancies"], float), SMALLEST_DRAWN)
@@ -97,10 +97,10 @@ def sweep_page(summary: dict[str, Any]) -> str:
     )
 
 
-def sweep_figure(summary: dict[str, Any]) -> Figure:
+def sweep_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
     order = np.argsort(summary["shears"])
     shears = np.array(summary["shears"], float)[order]
-    figure = new_figure(9.5, 3.6)
+    figure = new_figure(9.5, 3.6, panel)
     panels = {"counts": "Erasure count", "r2_after_first_edit": "Held-out R² after the first edit"}
     for axes, (name, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         values = np.array(summary[name], float)[order]

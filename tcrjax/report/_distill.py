@@ -34,6 +34,7 @@ def distill_page(summary: dict[str, Any], crops: np.ndarray, teacher: TCR) -> st
         "distill.html",
         summary=summary,
         results=distill_table(summary),
+        trade_off=_trade_off_figure(summary),
         gains=gains_table(summary),
         validation=_table(summary, summary["validation"]),
         crops=_crops_figure(crops),
@@ -84,6 +85,19 @@ def gains_table(summary: dict[str, Any]) -> Grid:
         if r["method"] == "tcr" and baselines and len(counts) > 1
     ]
     return Grid(["Trained on", *(f"Scored on {count}" for count in counts)], rows)
+
+
+def _trade_off_figure(summary: dict[str, Any]) -> Figure:
+    count = str(summary["settings"]["concepts"][0])
+    figure = new_figure(7.5, 4)
+    axes = figure.subplots()
+    for row, marker in zip(summary["table"], "osD^vP*Xh" * len(summary["table"]), strict=False):
+        runs = [run for run in summary["runs"] if _title(run) == _title(row)]
+        points = np.array([(run["top1"], run["recoverability"][count]) for run in runs], float)
+        axes.plot(*100 * points.T, marker, label=_title(row))
+    axes.set(xlabel="Top-1 (%)", ylabel=f"Recoverability of {count} concepts (%)")
+    figure.legend(loc="outside right center")
+    return figure
 
 
 def _crops_figure(crops: np.ndarray) -> Figure:

@@ -10,9 +10,11 @@ from tcrjax.concepts import BCE, TCR
 from tcrjax.core import Grid, percent, settings_text
 from tcrjax.wording import ranged
 
-from ._page import AFTER, BEFORE, INK, drawing, new_figure, render
+from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 from ._scorecard import caveats, scorecard_parts
 from ._topology import diagram_figure, merge_tree_figure
+
+MOST_GROUPS_DRAWN = 16
 
 
 def erasure_verdict(summary: dict[str, Any]) -> list[str]:
@@ -44,13 +46,14 @@ def _paper_parts(summary: dict[str, Any], stages: Mapping[str, TCR]) -> dict[str
     unit = "nats" if isinstance(next(iter(stages.values())).score, BCE) else "adjusted R²"
     return {
         "figures": _protocol_table(summary),
-        "groups": _groups_table(summary),
+        "groups": groups_table(summary, {"Before": summary["before"], "After": summary["after"]}),
+        "group_accuracy": _groups_before_and_after(summary) if summary["task"] else None,
         "diagram": diagram_figure(stages, unit),
         "merge_tree": merge_tree_figure(stages, unit),
     }
 
 
-def budget_figure(summary: dict[str, Any]) -> Figure:
+def budget_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
     """What each candidate of `auto` leaks and keeps, with the budget and the choice marked."""
     tried, card = summary["candidates"], summary["scorecard"]
     read, allowed, kept = (
@@ -60,7 +63,7 @@ def budget_figure(summary: dict[str, Any]) -> Figure:
     chosen = [own["chosen"] for own in tried]
     tested = [found["after"]["value"] for found in card["findings"].values()]
     final = 100 * np.array(tested, float).max(), 100 * np.array(card["retained"], float)
-    figure = new_figure(8, 3.6)
+    figure = new_figure(8, 3.6, panel)
     axes = figure.subplots()
     axes.axvline(100 * card["limit"], color=INK, linewidth=1, linestyle=":", label="The budget")
     axes.plot(read, kept, "o", color=BEFORE, label="Measured on validation rows")
@@ -73,9 +76,42 @@ def budget_figure(summary: dict[str, Any]) -> Figure:
     return figure
 
 
-def series_figure(values: Any, step: str, title: str, first: int = 1) -> Figure:
+def group_figure(names: list[str], accuracy: Any, intervals: Any, panel: Any = None) -> Figure:
+    """Bars for the worst groups, from one row of test accuracy, or a row before and one after."""
+    values, ends = 100 * np.array(accuracy, float), 100 * np.array(intervals, float)
+    drawn = np.sort(np.argsort(values[-1])[:MOST_GROUPS_DRAWN])
+    which = f" of the {len(drawn)} worst groups" if len(drawn) < len(names) else ""
+    names, values, ends = [names[index] for index in drawn], values[:, drawn], ends[:, drawn]
+    sides = [("Before", BEFORE), ("After", AFTER)][-len(values) :]
+    figure = new_figure(8, 1.1 + 0.5 * len(names), panel)
+    axes = figure.subplots()
+    for side, (title, colour) in enumerate(sides):
+        rows = np.arange(len(names)) + 0.38 * (side - (len(sides) - 1) / 2)
+        axes.barh(rows, values[side], 0.36, color=colour, label=title)
+        axes.hlines(rows, *ends[side].T, color=INK, linewidth=1)
+        for row, value, (_, high) in zip(rows, values[side], ends[side], strict=True):
+            text = "no rows" if np.isnan(value) else str(round(value))
+            axes.text(np.fmax(high, 0) + 1, row, text, va="center")
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlim=(np.nanmin(ends, initial=0), 106), ylim=(len(names) - 0.5, -0.5))
+    axes.set_xlabel(f"Test accuracy{which} (%), with 95% intervals")
+    if len(sides) > 1:
+        figure.legend(loc="outside upper right", ncols=2)
+    return figure
+
+
+def _groups_before_and_after(summary: dict[str, Any]) -> Figure:
+    sides = [summary[side]["test"]["groups"] for side in ("before", "after")]
+    return group_figure(
+        [f"{label(group['name'])}  (n = {group['count']})" for group in sides[0]],
+        [[group["accuracy"] for group in side] for side in sides],
+        [[group["interval"] for group in side] for side in sides],
+    )
+
+
+def series_figure(values: Any, step: str, title: str, panel: Any = None, first: int = 1) -> Figure:
     """One value for each step, with markers if the steps are few enough to tell apart."""
-    figure = new_figure(8, 2.6)
+    figure = new_figure(8, 2.6, panel)
     axes = figure.subplots()
     axes.plot(first + np.arange(len(values)), values, "o-" if len(values) < 20 else "-", c=AFTER)
     axes.set(xlabel=step, ylabel=title)
@@ -83,8 +119,10 @@ def series_figure(values: Any, step: str, title: str, first: int = 1) -> Figure:
     return figure
 
 
-def _with_interval(value: float | None, low: float | None, high: float | None) -> str:
-    return percent(value) if low is None else ranged({"value": value, "low": low, "high": high})
+def _with_interval(metrics: dict[str, Any], name: str) -> str:
+    low, high = metrics[f"{name}_interval"]
+    estimate = {"value": metrics[name], "low": low, "high": high}
+    return percent(metrics[name]) if low is None else ranged(estimate)
 
 
 def _protocol_table(summary: dict[str, Any]) -> Grid:
@@ -92,13 +130,13 @@ def _protocol_table(summary: dict[str, Any]) -> Grid:
         test = card["test"]
         each = test["leakages"] if len(test["leakages"]) > 1 else {}
         return {
-            "The paper's WGA": _with_interval(test["wga"], *test["wga_interval"]),
-            "Accuracy": _with_interval(test["accuracy"], *test["accuracy_interval"]),
+            "The paper's WGA": _with_interval(test, "wga"),
+            "Accuracy": _with_interval(test, "accuracy"),
             "Majority baseline": percent(summary["scorecard"]["majority"]),
             "True-positive-rate gap": percent(card["tpr_gap"]),
             "Linear leakage, train rows": percent(card["train"]["leakage"]),
             "Linear leakage, validation rows": percent(card["val"]["leakage"]),
-            "Linear leakage": _with_interval(test["leakage"], *test["leakage_interval"]),
+            "Linear leakage": _with_interval(test, "leakage"),
             **{f"Linear leakage of {name}": percent(value) for name, value in each.items()},
             "Linear leakage given the task": percent(card["conditional_leakage"]),
             "MLP leakage": percent(card["mlp_leakage"]),
@@ -112,17 +150,14 @@ def _protocol_table(summary: dict[str, Any]) -> Grid:
     return Grid(["On test rows (95% interval)", "Before", "After"], rows)
 
 
-def _groups_table(summary: dict[str, Any]) -> Grid:
-    """Each group's rows by split, and with a task its test accuracy before and after."""
-
-    def accuracy(group: dict[str, Any]) -> str:
-        return _with_interval(group["accuracy"], *group["interval"])
-
-    first, shown = summary["before"], ["Before", "After"] if summary["task"] else []
+def groups_table(summary: dict[str, Any], cards: dict[str, dict[str, Any]]) -> Grid:
+    """Each group's rows by split, and its test accuracy in each of the named scorecards."""
+    first = next(iter(cards.values()))
+    shown = cards if summary["task"] else {}
     rows = [
         [group["name"]]
         + [str(first[split]["groups"][index]["count"]) for split in ("train", "val", "test")]
-        + [accuracy(summary[side.lower()]["test"]["groups"][index]) for side in shown]
+        + [percent(card["test"]["groups"][index]["accuracy"]) for card in shown.values()]
         for index, group in enumerate(first["test"]["groups"])
     ]
     title = " / ".join(filter(None, [summary["task"], *summary["concepts"]]))

@@ -31,12 +31,12 @@ def _along_sites(axes: Any, sites: Sequence[str]) -> None:
     axes.set_xticks(range(len(sites))[::every], _short(sites)[::every], rotation=40, ha="right")
 
 
-def trace_figure(summary: dict[str, Any]) -> Figure:
+def trace_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
     """The strongest concepts' scores along the sites, and what the closest pairs share."""
     names, sites, scores = summary["concepts"], summary["sites"], np.array(summary["scores"])
     strongest = sorted(np.argsort(-scores.max(axis=0))[:MOST_LINES])
     shared, pairs = np.array(summary["interactions"]), list(itertools.combinations(strongest, 2))
-    figure = new_figure(9 if pairs else 6, 3.6)
+    figure = new_figure(9 if pairs else 6, 3.6, panel)
     row = figure.subplots(1, 1 + bool(pairs), squeeze=False)[0]
     for index in strongest:
         (line,) = row[0].plot(scores[:, index], "-o", markersize=3, label=label(names[index]))
@@ -56,11 +56,11 @@ def trace_figure(summary: dict[str, Any]) -> Figure:
     return figure
 
 
-def effects_figure(summary: dict[str, Any]) -> Figure:
+def effects_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
     """The cost of the scrubber beside its controls, and of erasing at each layer alone."""
     measure = next(name for name in MEASURES if summary["unedited"][name] is not None)
     layers = summary["layers"]
-    figure = new_figure(9 if layers else 5.5, 3.2)
+    figure = new_figure(9 if layers else 5.5, 3.2, panel)
     row = figure.subplots(1, 1 + bool(layers), squeeze=False)[0]
     values = [summary[name][measure] for name in TITLES]
     bars = row[0].barh(list(TITLES.values()), values, color=[INK, AFTER, BEFORE, BEFORE])

@@ -37,8 +37,12 @@ def drawing() -> Iterator[None]:
         yield
 
 
-def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")
+def new_figure(width: float, height: float, panel: Any = None) -> Figure:
+    """A figure of that size, or else the `panel` of a stack's figure, which grows to hold it."""
+    if panel is None:
+        return Figure(figsize=(width, height), layout="constrained")
+    panel.figure.set_size_inches(width, (height + 0.4) * len(panel.figure.subfigs))
+    return panel
 
 
 def label(text: Any) -> str:

@@ -56,11 +56,11 @@ def _proxies_table(card: dict[str, Any]) -> Grid:
     return Grid(["Column", "Concept", "Share explained"], rows)
 
 
-def scorecard_figure(card: dict[str, Any]) -> Figure:
+def scorecard_figure(card: dict[str, Any], panel: Any = None) -> Figure:
     """For each of the leakiest concepts, what each attacker reads before and after."""
     findings = sorted(card["findings"].items(), key=lambda item: -(item[1]["after"]["value"] or 0))
     findings = findings[:MOST_DRAWN]
-    figure = new_figure(8, 0.5 + 2.3 * len(findings))
+    figure = new_figure(8, 0.5 + 2.3 * len(findings), panel)
     panels = figure.subplots(len(findings), squeeze=False)[:, 0]
     for axes, (name, found) in zip(panels, findings, strict=True):
         attackers = list(found["before"]["attackers"] | found["after"]["attackers"])

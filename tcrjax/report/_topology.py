@@ -16,21 +16,21 @@ MOST_NAMED = 20
 Draw = Callable[[Axes, TCR, float], None]
 
 
-def diagram_figure(stages: Mapping[str, TCR], unit: str) -> Figure:
-    return _panels([(title, one, _diagram) for title, one in stages.items()], unit)
+def diagram_figure(stages: Mapping[str, TCR], unit: str, panel: Any = None) -> Figure:
+    return _panels([(title, one, _diagram) for title, one in stages.items()], unit, panel)
 
 
 def merge_tree_figure(stages: Mapping[str, TCR], unit: str) -> Figure:
     return _panels([(title, one, _merge_tree) for title, one in stages.items()], unit)
 
 
-def overview_figure(described: TCR, unit: str) -> Figure:
+def overview_figure(described: TCR, unit: str, panel: Any = None) -> Figure:
     both = [("Merge tree", described, _merge_tree), ("Diagram", described, _diagram)]
-    return _panels(both, unit)
+    return _panels(both, unit, panel)
 
 
-def _panels(panels: Sequence[tuple[str, TCR, Draw]], unit: str) -> Figure:
-    figure = new_figure(max(3.1 * len(panels), 5), 3.2 if len(panels) > 1 else 4.2)
+def _panels(panels: Sequence[tuple[str, TCR, Draw]], unit: str, panel: Any = None) -> Figure:
+    figure = new_figure(max(3.1 * len(panels), 5), 3.2 if len(panels) > 1 else 4.2, panel)
     top = 1.15 * max(max(float(described.scores.max()) for _, described, _ in panels), 1e-3)
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (title, described, draw) in zip(row, panels, strict=True):

@@ -3,7 +3,7 @@
 from ._apply import apply, check_arguments
 from ._audit import audit
 from ._check import check
-from ._claim import claim, outputs
+from ._claim import Work, claim, outputs
 from ._columns import Columns, load_dataset
 from ._compare import compare
 from ._describe import describe

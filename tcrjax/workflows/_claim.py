@@ -2,16 +2,17 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
-from tcrjax.core import write_files
 from tcrjax.data import ERASER_FILE, SCRUBBER_FILE, recipe_file
 from tcrjax.exporting import card_path
 
-from ._output import REPORT_FILE, SPLIT_FILE, prepare_folder
+from ._output import REPORT_FILE, SPLIT_FILE, prepare_folder, read_finished, write_finished
 
 # What each command may write in its folder, beside the report. Any other writes `--out` itself.
 # The first name tells whose folder it is, so one that several write comes after their own.
@@ -27,16 +28,27 @@ OUTPUTS = {
     "sweep": ("sweep.json",),
     "check": ("metrics.json",),
 }
-LOCK_FILE, DEMO_FILE = ".tcrjax.lock", ".tcrjax-demo"
+LOCK_FILE, WORK_FILE = ".tcrjax.lock", ".tcrjax-work.json"
+
+
+class Work(NamedTuple):
+    """What a command that may be run again was asked for: some `runs`, with the same `options`."""
+
+    options: str
+    runs: Sequence[str] = ()
 
 
 @contextlib.contextmanager
 def claim(
-    out: Path, command: str, inputs: Sequence[Path] = (), overwrite: bool = False
+    out: Path,
+    command: str,
+    inputs: Sequence[Path] = (),
+    overwrite: bool = False,
+    work: Work | None = None,
 ) -> Iterator[None]:
     """Lock `out`, and refuse if the command would replace an input, or anything unasked.
 
-    The demo needs no `overwrite` to replace its own files, which it knows by their digest.
+    Results need no `overwrite` if this `work` includes all that made them, since nothing is lost.
     """
     in_folder = command in OUTPUTS
     beside = {"embed": [recipe_file(out)], "export": [card_path(out)]} if out.name else {}
@@ -46,16 +58,17 @@ def claim(
         _refuse_inputs(targets, inputs)
         if in_folder:
             _refuse_other_output(out, command)
-        record = out / DEMO_FILE
-        own = command == "demo" and record.is_file() and record.read_bytes() == _digest(targets)
-        if existing and not (overwrite or own):
+        setup = _digest(inputs, work.options) if work else None
+        if existing and not overwrite and not (work and _includes(work, setup, out, targets)):
+            other = ", from other rows or options" if work and (out / WORK_FILE).exists() else ""
             raise ValueError(
-                f"{existing[0]} already exists. Give another --out, or add --overwrite to "
+                f"{existing[0]} already exists{other}. Give another --out, or add --overwrite to "
                 "replace it."
             )
         yield
-        if command == "demo":
-            write_files({record: _digest(targets)})
+        if work:
+            done = {"setup": setup, "runs": work.runs, "results": _digest(targets)}
+            write_finished(out / WORK_FILE, done)
 
 
 def outputs(out: Path, command: str) -> list[Path]:
@@ -124,6 +137,15 @@ def _refuse_other_output(folder: Path, command: str) -> None:
         )
 
 
-def _digest(paths: Iterable[Path]) -> bytes:
-    files = filter(Path.is_file, paths)
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest().encode()
+def _includes(work: Work, setup: str | None, out: Path, targets: Sequence[Path]) -> bool:
+    done = read_finished(out / WORK_FILE)
+    same = done and (done["setup"], done["results"]) == (setup, _digest(targets))
+    return bool(same) and set(done["runs"]) <= set(work.runs)
+
+
+def _digest(paths: Iterable[Path], text: str = "") -> str:
+    parts = [text]
+    for path in filter(Path.is_file, _contents(paths).values()):
+        with path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

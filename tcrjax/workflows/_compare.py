@@ -7,9 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 import tcrjax
 from tcrjax import report, search
 from tcrjax.datasets import Dataset
@@ -18,7 +15,7 @@ from tcrjax.search import Progress, quiet
 from ._output import (
     Options,
     about,
-    digest,
+    fingerprint,
     prepare_folder,
     read_finished,
     write_finished,
@@ -44,8 +41,7 @@ def compare(
     setup = json.dumps([vars(options), tcrjax.__version__, RUN_FORMAT], sort_keys=True)
     rows = data.features, data.concepts, data.task, data.given, data.split, data.source
     setup += f"copies={data.copies}"
-    leaves, structure = jax.tree.flatten(rows)
-    tag, reused = digest(np.array(f"{structure}{setup}"), *map(np.asarray, leaves))[:12], []
+    tag, reused = fingerprint(rows, setup)[:12], []
 
     def remember(name: str, seed: int, make: Callable[[], Any]) -> Any:
         path = out / "runs" / f"{name}-seed{seed}-{tag}.json"

@@ -1,6 +1,7 @@
 """Run the distillation experiment in a folder, from which it can resume, and write its report."""
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,6 @@ from tcrjax.search import Progress, quiet
 from ._output import digest, prepare_folder, write_outputs
 
 FORMAT = 1
-CHECKPOINT = ".checkpoint"
 
 
 def distill(
@@ -53,7 +53,7 @@ def distill(
 
 
 class Folder(Store):
-    """Keeps networks and checkpoints as safetensors files."""
+    """Results as safetensors, and checkpoints by Orbax, which is imported only when needed."""
 
     digest, load = staticmethod(digest), staticmethod(load)
 
@@ -72,7 +72,7 @@ class Folder(Store):
 
     def save(self, path: Path, value: Any, **notes: Any) -> None:
         save(path, value, notes=notes)
-        path.with_suffix(CHECKPOINT).unlink(missing_ok=True)
+        shutil.rmtree(path.with_suffix(".checkpoints"), ignore_errors=True)
 
     def load_network(self, path: Path, architecture: str, num_classes: int) -> Network:
         like = network(architecture, num_classes, key=jax.random.key(0))
@@ -94,14 +94,43 @@ class Folder(Store):
         return load(path, like)
 
     def save_checkpoint(self, path: Path, epochs_done: int, state: Any) -> None:
-        save(path.with_suffix(CHECKPOINT), state, notes={"epochs_done": epochs_done})
+        """The earlier checkpoint is deleted only once this one is whole."""
+        import orbax.checkpoint as ocp
+
+        with _manager(path.with_suffix(".checkpoints")) as manager:
+            manager.save(epochs_done, args=ocp.args.StandardSave(_by_name(state)))
 
     def restore_checkpoint(self, path: Path, fresh: Any) -> tuple[int, Any]:
-        if not (checkpoint := path.with_suffix(CHECKPOINT)).exists():
+        folder, wanted = path.with_suffix(".checkpoints"), _by_name(fresh)
+        if not folder.exists():
             return 0, fresh
-        try:
-            return read_notes(checkpoint)["epochs_done"], load(checkpoint, fresh)
-        except ValueError as error:
-            raise ValueError(
-                f"The checkpoint {checkpoint} cannot be read. Delete it to start that run again."
-            ) from error
+        import orbax.checkpoint as ocp
+
+        with _manager(folder) as manager:
+            if (epochs_done := manager.latest_step()) is None:
+                return 0, fresh
+            try:
+                found = manager.restore(epochs_done, args=ocp.args.StandardRestore(wanted))
+            except Exception as error:  # Orbax's type depends on which of its files is damaged
+                raise ValueError(
+                    f"The checkpoint {folder} cannot be read. Delete it to start that run again."
+                ) from error
+        # Through the host, or the restored arrays' placement would compile the step a second time.
+        leaves = jax.device_put(jax.device_get([found[name] for name in wanted]))
+        return epochs_done, jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+
+
+def _manager(folder: Path) -> Any:
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+    )
+    return ocp.CheckpointManager(folder.resolve(), options=options)
+
+
+def _by_name(state: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-"): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }

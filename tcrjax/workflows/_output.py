@@ -116,6 +116,12 @@ def prepare_folder(folder: Path) -> None:
     tempfile.TemporaryFile(dir=folder).close()
 
 
+def fingerprint(arrays: Any, setup: str) -> str:
+    """A digest that changes with any leaf or name in a pytree, or with the text."""
+    leaves, structure = jax.tree.flatten(arrays)
+    return digest(np.array(f"{structure}{setup}"), *map(np.asarray, leaves))
+
+
 def digest(*arrays: np.ndarray) -> str:
     result = hashlib.sha256()
     for array in arrays:

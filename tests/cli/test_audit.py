@@ -66,6 +66,18 @@ def test_sweep_runs_the_papers_construction_or_a_file(run):
     assert "No condition number changed the count" in run(f"{own} --shears 1,1000 --seeds 2").out
 
 
+def test_sweep_resumes_from_its_finished_chunks(run):
+    line = "sweep --shears 0,1 --seeds 4 --chunk 2 --out swept --json"
+    whole = run(line).json()
+    first, second = sorted(Path("swept/chunks").iterdir())
+    kept = first.stat().st_mtime_ns
+    second.write_bytes(second.read_bytes()[:20])
+    resumed = run(line).json()
+    assert resumed.pop("notes") == [*whole.pop("notes"), "Reused 1 finished chunks."]
+    assert resumed == whole and first.stat().st_mtime_ns == kept
+    assert "Reused" not in " ".join(run(line.replace("0,1", "0,2"), "--overwrite").json()["notes"])
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -56,7 +56,7 @@ def test_all_six_methods_learn_and_are_reported(finished):
     page = (out / "report.html").read_text("utf-8")
     assert "TCR, 3 concepts" in page and "not the paper&#39;s scale" in page
     assert (out / "concepts.png").read_bytes().startswith(b"\x89PNG")
-    assert not list(out.glob("runs/*.checkpoint"))
+    assert not list(out.glob("runs/*.checkpoints"))
 
 
 @pytest.mark.slow
@@ -99,8 +99,9 @@ def test_an_interrupted_run_resumes_to_the_same_weights(finished, tmp_path, with
     assert resumed == summary["runs"][-1]
     assert (tmp_path / resumed["file"]).read_bytes() == (out / resumed["file"]).read_bytes()
 
-    for path in tmp_path.with_suffix(".damaged").glob("runs/*.checkpoint"):
-        path.write_bytes(b"")
+    for path in tmp_path.with_suffix(".damaged").glob("runs/*.checkpoints/**/*"):
+        if path.is_file():
+            path.write_bytes(b"")
     with pytest.raises(ValueError, match="Delete it to start that run again"):
         distill(tmp_path.with_suffix(".damaged"), ["tcr"])
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import typer
 
@@ -115,6 +116,25 @@ def test_overwrite_replaces_output_even_beside_the_eraser(run):
     touch("e/x.npy")
     assert run("apply e rows.npz --out e/x.npy --overwrite").status == 0
     assert np.load("e/x.npy").shape == (200, 4)
+
+
+def test_results_are_extended_but_never_lost_to_another_job(run, refused, monkeypatch):
+    def compare(data, methods, seeds, options, out, progress):
+        touch(*workflows.outputs(out, "compare"))
+        return {"table": [{}, {"runs": 1}]}
+
+    monkeypatch.setattr(workflows, "compare", compare)
+    line = "compare rows.npz --concept concept --out c --json --methods"
+    for more in ["leace", "leace", "sal,leace", "leace,sal --seeds 2"]:
+        assert run(f"{line} {more}").status == 0
+    same = f"{line} leace,sal --seeds 2"
+    for other in [f"{line} leace --seeds 2", f"{line} leace,sal", f"{same} --max-leakage 0.2"]:
+        refused(other, "from other rows or options")
+    np.savez("rows.npz", **correlated(seed=1)._asdict())
+    refused(same, "from other rows or options")
+    assert run(f"{same} --overwrite").status == run(same).status == 0
+    pd.DataFrame({"my": ["notes"]}).to_csv("c/results.csv")
+    refused(same, "already exists")
 
 
 def test_the_demo_replaces_only_what_it_wrote(run, refused, monkeypatch):

@@ -1,6 +1,7 @@
 """What results print and plot. The shapes are those of other tests, so little is compiled."""
 
 import functools
+import io
 import pickle
 import sys
 from types import SimpleNamespace
@@ -26,9 +27,11 @@ def test_a_tcr_prints_its_scores_and_plots_its_diagram():
     np.testing.assert_array_equal(points, described.diagram)
 
 
-def test_an_evaluation_prints_its_figures():
+def test_an_evaluation_prints_its_figures_and_plots_its_groups():
     result = tcr.evaluation.evaluate(FEATURES, CONCEPT, task=TASK, split=SPLIT)
     assert str(result).splitlines()[2].split()[-1] == f"{result.wga:.1%}"
+    widths = [bar.get_width() for bar in result.plot().axes[0].patches]
+    np.testing.assert_allclose(widths, 100 * result.test.group_accuracy.ravel(), 1e-6)
 
 
 MAKERS = {
@@ -61,7 +64,7 @@ def in_a_notebook(monkeypatch, capsys):
     return show
 
 
-@pytest.mark.parametrize("phrase", [phrase for phrase in RESULTS if phrase != "TPR gap"])
+@pytest.mark.parametrize("phrase", RESULTS)
 @pytest.mark.slow
 def test_a_notebook_shows_text_and_a_plot(phrase, in_a_notebook):
     text, (image,) = in_a_notebook(RESULTS[phrase]())
@@ -70,15 +73,16 @@ def test_a_notebook_shows_text_and_a_plot(phrase, in_a_notebook):
 
 @pytest.mark.parametrize("phrase", RESULTS)
 @pytest.mark.parametrize("shape", [(2,), (2, 3)])
-def test_a_stack_prints_its_first_members(phrase, shape):
+def test_a_stack_prints_and_plots_its_first_members(phrase, shape):
     one = RESULTS[phrase]()
     stack = one
     for size in reversed(shape):
         stack = jax.vmap(lambda inner=stack: inner, axis_size=size)()
     heading, shown = ("A stack of 2\n", 2) if len(shape) == 1 else ("A stack of 2 × 3,", 3)
     assert str(stack).startswith(heading) and repr(stack).count(str(one)) == shown
-    with pytest.raises(ValueError, match="one member of a stack"):
-        stack.plot()
+    figure = stack.plot()
+    assert len(figure.axes) == shown * len(one.plot().axes)
+    figure.savefig(io.BytesIO(), dpi=20)
 
 
 def test_each_member_of_a_stack_shows_its_own_figures_and_status():
@@ -87,7 +91,7 @@ def test_each_member_of_a_stack_shows_its_own_figures_and_status():
     _, first, broken, last = str(stack).split("\n\n")
     assert f"{stack.scores[0, 0]:.4f}" in first and f"{stack.scores[2, 0]:.4f}" in last
     assert "NON_FINITE" in broken and "Status" not in first + last
-    assert jax.tree.map(lambda leaf: leaf[0], stack).plot().axes
+    assert [panel.get_suptitle() for panel in stack.plot().subfigs] == ["[0]", "[2]"]
 
 
 def test_printing_loads_no_report_and_no_matplotlib(tmp_path):
