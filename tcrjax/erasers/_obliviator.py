@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from tcrjax.core import (
     Concepts,
     Sample,
+    as_setting,
     as_settings,
     cast_like,
     centre,
@@ -29,11 +30,12 @@ from tcrjax.core import (
     standardise,
 )
 from tcrjax.editing import Affine, Scale, Transform, linear
+from tcrjax.judging import Judge
 from tcrjax.numerics import descend, fourier_features, principal_axes, row_drawer, unit_rows
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, concept_and_task, make_eraser
-from ._rows import each_concept
+from ._rows import each_concept, validation_sample
 
 MEDIAN_PAIRS = 1024
 LABEL_FEATURES = 100  # the fewest random features of a label
@@ -123,6 +125,7 @@ def obliviator(
     random_features: int | tuple[int, int] = 384,
     learning_rate: Any = 5e-3,
     weight_decay: Any = 0.05,
+    leakage_limit: float | None = None,
 ) -> Eraser:
     """Erase gradually, by rounds of a trained encoder and a kernel eigen step.
 
@@ -135,14 +138,16 @@ def obliviator(
         features, concept, weights: as for `leace`.
         task: the labels to keep, of any kind. Optional.
         key: the source of randomness. Required.
-        validation: not used.
-        rounds: the number of rounds. More leak less and keep less.
+        validation: `(features, concept)`, used only for `leakage_limit`.
+        rounds: the most rounds. More leak less and keep less.
         steps: the updates of each round's encoder.
         batch_size: the rows in each update.
         hidden: the width of the encoders.
         random_features: the size of each kernel approximation, or the `(least, most)` between
             which it follows the width of its input.
         learning_rate, weight_decay: of the encoders' NAdam, whose decay is decoupled.
+        leakage_limit: stop once the scorecard's attackers, fitted and scored on `validation`,
+            read no more than this: the upper end of their interval, so few rows never stop it.
 
     >>> eraser = tcr.erasers.obliviator(
     ...     features, concept, task=task, key=jax.random.key(0), rounds=2, random_features=64
@@ -164,9 +169,14 @@ def obliviator(
             "`obliviator` chooses its widths from the data, so it cannot be fitted under `jit` or "
             "`vmap`. Fit it in a Python loop; the eraser that it returns can be traced."
         )
+    stop = None
+    if leakage_limit is not None:
+        if validation is None:
+            raise ValueError("`leakage_limit` is judged on held-out rows. Pass `validation=`.")
+        stop = validation_sample(validation, sample), as_setting(leakage_limit, "leakage_limit")
     if len(sample.weights) >= batch_size:  # or padding would change the batches
         sample, tasks = closely_padded((sample, tasks))
-    return _fit(sample, tasks, rounds, sizes, settings, key)
+    return _fit(sample, tasks, stop, rounds, sizes, settings, key)
 
 
 def _feature_range(random_features: Any) -> list[int]:
@@ -180,6 +190,7 @@ def _feature_range(random_features: Any) -> list[int]:
 def _fit(
     sample: Sample,
     tasks: Concepts | None,
+    stop: tuple[Sample, Any] | None,
     rounds: int,
     sizes: _Sizes,
     settings: dict[str, Any],
@@ -188,6 +199,7 @@ def _fit(
     scale, stage, rows, count, weights, concept, task = _begin(sample, tasks, sizes, key)
     width = _checked_width(count, rows)
     stages = [scale, _trimmed(stage, len(scale.origin), width)]
+    held_out = None if stop is None else stage(scale(stop[0].features))
     histories = []
 
     def lift(rows: Array, width: int, kernel: _Kernel, key: PRNGKeyArray) -> Array:
@@ -211,7 +223,12 @@ def _fit(
         before, width = width, _checked_width(count, rows)
         stages.append(_trimmed(stage, before, width))
         histories.append(history)
-    settings = settings | sizes._asdict() | {"rounds": rounds}
+        if stop is not None:
+            held_out = stage(held_out)
+            found = Judge(held_out, stop[0].concepts, key=keys[3]).leakage()
+            if all(leakage.high <= stop[1] for leakage in found.values()):
+                break
+    settings = settings | sizes._asdict() | {"rounds": len(histories)}
     return compiled(make_eraser)(
         "obliviator", stages, jax.device_put(np.concatenate(histories)), **settings
     )

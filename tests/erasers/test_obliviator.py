@@ -77,6 +77,14 @@ def test_first_rounds_is_the_shorter_fit():
 
 
 @pytest.mark.slow
+def test_validation_is_tested_again_after_each_round():
+    (train, concept, task), (test, test_concept, _) = independent(0), independent(1)
+    options = {"task": task, "validation": (test, test_concept), "rounds": 12}
+    assert obliviator(train, concept, leakage_limit=1, **options).settings["rounds"] == 1
+    assert 1 < obliviator(train, concept, leakage_limit=0.5, **options).settings["rounds"] < 12
+
+
+@pytest.mark.slow
 def test_several_concepts_of_any_kind_without_a_task():
     values, known = FEATURES[:, 1], PARTLY >= 0
     concepts = {"a": THREE, "b": tcr.labels(PARTLY, ignore=-100), "c": values}
@@ -94,6 +102,8 @@ def test_refusals():
         jax.jit(lambda: obliviator(FEATURES, CONCEPT))()
     with pytest.raises(ValueError, match="Python loop"):
         jax.vmap(lambda key: obliviator(FEATURES, CONCEPT, key=key))(KEY[None])
+    with pytest.raises(ValueError, match="Pass `validation=`"):
+        obliviator(FEATURES, CONCEPT, leakage_limit=0.2)
     with pytest.raises(ValueError, match="`random_features`"):
         obliviator(FEATURES, CONCEPT, random_features=(64, 32))
     with pytest.raises(ValueError, match="nothing to keep"):
