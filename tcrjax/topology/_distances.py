@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from tcrjax.core import as_numbers, as_setting, check_finite, compiled, safe_power, widen
 
@@ -82,6 +82,19 @@ def transport_cost(
     return _exact_cost(problem)
 
 
+def matching(
+    a: Any, b: Any, q: float = 2, *, pairs: Pairs = (), signatures: tuple[Any, Any] | None = None
+) -> Int[Array, "k"]:
+    """For each row of `a`, its partner in `b` under `wasserstein`, or -1 for the diagonal.
+
+    In traced code, a point that is not finite makes every entry -2.
+
+    >>> tcr.topology.matching([(0, 5), (3, 3.1)], [(0, 0.1), (0, 4)]).tolist()
+    [1, -1]
+    """
+    return _partners(_check(a, b, q, pairs, signatures))
+
+
 class _Problem(NamedTuple):
     """Two diagrams; columns after the first two are the signature."""
 
@@ -90,12 +103,17 @@ class _Problem(NamedTuple):
     q: float
     pairs: tuple[tuple[int, int], ...]
 
+    def rows(self, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """The paired rows of one diagram, and the others."""
+        paired = np.array([pair[side] for pair in self.pairs], int)
+        return paired, np.setdiff1d(np.arange(len((self.a, self.b)[side])), paired)
+
     def split(self) -> tuple[Array, Array, Array]:
         """The lengths of the known pairs, and the unpaired points of each diagram."""
-        in_a, in_b = np.array(self.pairs, int).reshape(-1, 2).T
+        (paired_a, free_a), (paired_b, free_b) = self.rows(0), self.rows(1)
         dtype = jnp.promote_types(widen(self.a).dtype, widen(self.b).dtype)
         a, b = self.a.astype(dtype), self.b.astype(dtype)
-        return _length(a[in_a] - b[in_b], self.q), jnp.delete(a, in_a, 0), jnp.delete(b, in_b, 0)
+        return _length(a[paired_a] - b[paired_b], self.q), a[free_a], b[free_b]
 
     def nan_unless_finite(self) -> Array:
         """A factor of 1, or NaN if any point is not finite."""
@@ -180,3 +198,15 @@ def _smooth_cost(problem: _Problem, epsilon: Array) -> Float[Array, ""]:
 
     divergence = jnp.maximum(cost(a, b) - (cost(a, a) + cost(b, b)) / 2, 0)
     return (divergence + safe_power(known, problem.q).sum()) * problem.nan_unless_finite()
+
+
+@compiled
+def _partners(problem: _Problem) -> Int[Array, "k"]:
+    _, a, b = problem.split()
+    (paired_a, free_a), (paired_b, free_b) = problem.rows(0), problem.rows(1)
+    rows, columns = optimal_pairs(_length_table(a, b, problem.q), problem.q)
+    sources, partners = jnp.append(free_a, len(problem.a))[rows], jnp.append(free_b, -1)[columns]
+    result = jnp.full(len(problem.a), -1).at[paired_a].set(paired_b)
+    return jnp.where(
+        problem.nan_unless_finite() == 1, result.at[sources].set(partners, mode="drop"), -2
+    )

@@ -6,7 +6,7 @@ from gudhi import hera
 from gudhi.wasserstein import wasserstein_distance
 from numpy.testing import assert_allclose
 
-from tcrjax.topology import bottleneck, transport_cost, wasserstein
+from tcrjax.topology import bottleneck, matching, transport_cost, wasserstein
 from tests.oracles import directional_slope
 
 
@@ -91,6 +91,9 @@ def test_known_pairs_are_fixed_and_the_rest_assigned():
     expected = ((a[0] - b[3]) ** 2).sum() + gudhi_wasserstein(a[1:], np.delete(b, 3, 0), 2) ** 2
     assert_allclose(transport_cost(a, b, pairs=[(0, 3)]), expected, rtol=1e-5)
     assert expected > gudhi_wasserstein(a, b, 2) ** 2 + 1e-3
+    _, pairs = wasserstein_distance(a[1:], b[:4], matching=True, order=2, internal_p=2)
+    partners = [4] + [j for i, j in sorted(pairs.tolist()) if i >= 0]
+    assert matching(a, b, pairs=[(0, 4)]).tolist() == partners
     with pytest.raises(ValueError, match="at most once"):
         wasserstein(a, b, pairs=[(0, 1), (2, 1)])
 
@@ -110,3 +113,10 @@ def test_sinkhorn_tends_to_the_exact_cost_and_has_its_own_gradient():
 def test_bad_settings_are_named(arguments):
     with pytest.raises(ValueError, match=f"`{list(arguments)[-1]}`"):
         wasserstein([(0, 1)], [(0, 2)], **arguments)
+
+
+def test_a_traced_matching_flags_a_point_that_is_not_finite():
+    a, b = np.float32([(0, 5), (3, 3.1)]), np.float32([(0, 0.1), (0, 4)])
+    traced = jax.jit(matching)
+    assert traced(a, b).tolist() == [1, -1]
+    assert traced(a * np.float32([[1], [np.nan]]), b).tolist() == [-2, -2]
