@@ -38,6 +38,9 @@ class Dimensions(Shown):
     """The result of `dimensions`. No erasure count estimates any of these.
 
     Attributes:
+        generating_dimension: how many latents the label uses, if declared; else `None`.
+        sufficient_dimension: a lower bound on the fewest linear features that hold all there is
+            about the concept, if the features were declared Gaussian; else `None`.
         cross_covariance_rank: a lower confidence bound on the rank of Cov(features, concept).
         largest_possible_rank: the only upper bound there is, from the number of columns.
         p_values: entry k tests "the rank is at most k". NaN after the first that is not rejected.
@@ -47,10 +50,12 @@ class Dimensions(Shown):
         status: a `Status` code.
 
     >>> found = tcr.audit.dimensions(features, concept, key=jax.random.key(0))
-    >>> int(found.guarding_rank), bool(found.censored)
-    (1, False)
+    >>> int(found.guarding_rank), found.sufficient_dimension
+    (1, None)
     """
 
+    generating_dimension: Int[Array, ""] | None
+    sufficient_dimension: Int[Array, ""] | None
     cross_covariance_rank: Int[Array, ""]
     largest_possible_rank: Int[Array, ""]
     p_values: Float[Array, "ranks"]
@@ -72,7 +77,7 @@ class Dimensions(Shown):
 
     @property
     def statements(self) -> dict[str, str]:
-        """What the sample can and cannot tell about each meaning of "dimension", in words."""
+        """What the sample can and cannot tell about each of the four, in words."""
         bounds = (
             f"At least {self.cross_covariance_rank} with {1 - float(self.significance):.0%} "
             f"confidence, and at most {self.largest_possible_rank} by construction."
@@ -85,9 +90,13 @@ class Dimensions(Shown):
         if self.censored:
             rank += f" Ranks above {MOST_TESTED} were not tested."
         return {
-            "generating dimension": "Unknown: no sample reveals how many latents made the label.",
+            "generating dimension": "Unknown: no sample reveals how many latents made the label."
+            if self.generating_dimension is None
+            else f"{self.generating_dimension}, as declared. No sample can confirm it.",
             "sufficient linear dimension": "Unknown without a model of the features. If they are "
-            "Gaussian, it is at least the cross-covariance rank.",
+            "Gaussian, it is at least the cross-covariance rank."
+            if self.sufficient_dimension is None
+            else f"At least {self.sufficient_dimension}, given that the features are Gaussian.",
             "cross-covariance rank": rank,
             "guarding rank": f"{bounds} That is for linear least-squares attackers, against which "
             "LEACE attains it. Nonlinear attackers may need more directions removed.",
@@ -104,6 +113,8 @@ def dimensions(
     *,
     key: PRNGKeyArray | None = None,
     significance: Any = 0.05,
+    generating: int | None = None,
+    gaussian: bool = False,
     groups: Any = None,
     weights: Any = None,
     draws: int = 999,
@@ -116,6 +127,8 @@ def dimensions(
         features, concept, weights: as for `describe`.
         key: the source of randomness. Required.
         significance: the chance of overstating the rank.
+        generating: the number of latents that the label uses, if you know it.
+        gaussian: declares the features Gaussian, overall or in each class with one covariance.
         groups: the source of each row. No source is in both halves.
         draws: from the null distribution, for each p-value.
 
@@ -132,10 +145,12 @@ def dimensions(
     few_rows = count <= 2 * (sample.features.shape[1] + sample.concepts.columns.shape[1] + 1)
     if not is_traced(sources) and sources.max() < 9:
         raise ValueError("The rank test needs at least 10 rows or sources. Pass more of them.")
+    declared = None if generating is None else jnp.asarray(check_count(generating, "generating", 0))
     key = require_key(key, "dimensions")
     grouped = groups is not None or np.ndim(features) > 2
-    *figures, status = _bound(sample, sources, grouped, significance, draws, key)
-    return Dimensions(*figures, significance, status, few_rows)  # type: ignore[call-arg, arg-type]
+    rank, *figures, status = _bound(sample, sources, grouped, significance, draws, key)
+    arrays: Any = declared, rank if gaussian else None, rank, *figures, significance, status
+    return Dimensions(*arrays, few_rows)  # type: ignore[call-arg]
 
 
 @in_float64

@@ -34,7 +34,10 @@ def test_the_four_dimensions_are_kept_apart():
     concept = (features[:, 0] * features[:, 1] > 0).astype(int)
     found = dimensions(features, concept, key=KEY)
     assert (found.cross_covariance_rank, found.guarding_rank) == (0, 0)
+    assert (found.generating_dimension, found.sufficient_dimension) == (None, None)
     assert str(found).count("Unknown") == 2
+    declared = dimensions(FEATURES, CONCEPT, key=KEY, generating=2, gaussian=True)
+    assert (declared.generating_dimension, declared.sufficient_dimension) == (2, 1)
 
 
 def test_copies_of_a_source_are_not_evidence():
