@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from tcrjax.core import Grid, Sample, check_count, compiled, require_key, worst
+from tcrjax.core import Grid, Sample, as_setting, check_count, compiled, require_key, worst
 from tcrjax.frames import takes_frames
 
 from ._float64 import in_float64
 from ._maps import as_exact, as_form, as_maps
 from ._problem import Problem, check_rows, sample_problem, sourced_sample
-from ._procedure import METRICS, Procedure, Stated, as_procedure
+from ._procedure import EXACT_METRICS, METRICS, Procedure, Stated, as_procedure
 from ._recurrence import Run, Scores
 
 SEQUENTIAL_STEPS = 200  # raw projectors may approach their limit without ever reaching it
@@ -85,17 +85,18 @@ def population_erasure(
     orientation: str = "all",
     tolerance: Any = None,
     max_steps: int | None = None,
+    concept_variance: Any = 1.0,
 ) -> Count:
     """Erase with ridge probes until no cross-covariance is left, from exact moments.
 
     Args:
         cov: the features' covariance, of shape (d, d).
-        cross_cov: their covariance with the concept, of shape (d,) or (d, q). The result's
-            `r2` takes each of the concept's columns to have variance 1.
+        cross_cov: their covariance with the concept, of shape (d,) or (d, q).
         metric, penalty: "euclidean" (the default), "covariance" or a positive-definite matrix.
         mapping: an invertible `A`, to erase `X @ A`. The other arguments still describe `X`.
         tolerance: 1e-10 by default, or 1e-5 if a matrix arrives in float32.
         max_steps: by default, enough that a cumulative count is never censored.
+        concept_variance: of each concept column. It only scales `r2`.
         ridge, transport, recurrence, orientation: as for `Procedure`.
 
     >>> sheared = tcr.audit.shear(1.0, 2)
@@ -115,6 +116,11 @@ def population_erasure(
             f"Give it shape ({width},) or ({width}, q)."
         )
     cross = cross.reshape(width, -1)
+    variance = as_setting(concept_variance, "concept_variance", strict=True)
+    if variance.shape not in ((), cross.shape[1:]):
+        raise ValueError(
+            f"`concept_variance` must be one number or {cross.shape[1]}, one a column."
+        )
     metric, penalty = ("euclidean" if form is None else form for form in (metric, penalty))
     if tolerance is None:
         named = {"metric": metric, "penalty": penalty}
@@ -135,8 +141,10 @@ def population_erasure(
         holdout=0,
         transport=transport,
     )
+    if procedure.metric not in (*EXACT_METRICS, "user"):
+        raise ValueError(f"The {metric!r} `metric` is estimated from rows. Use `erasure_count`.")
     mapping = _as_mapping(mapping, width)
-    run, table = _on_moments(cov, cross, as_procedure(procedure, width), mapping)
+    run, table = _on_moments(cov, cross, variance, as_procedure(procedure, width), mapping)
     return Count(procedure, "population moments", **vars(run), across_metrics=table)
 
 
@@ -168,7 +176,7 @@ def erasure_count(
     procedure = as_procedure(procedure, sample.features.shape[1])
     described = check_rows(sample, sources, procedure)
     mapping, key = _as_mapping(mapping, sample.features.shape[1]), require_key(key, "erasure_count")
-    run, table = _on_rows(sample, sources, procedure, mapping, key)
+    run, table = on_rows(sample, sources, METRICS, procedure, mapping, key)
     return Count(procedure, described, **vars(run), across_metrics=table)
 
 
@@ -178,26 +186,29 @@ def _as_mapping(mapping: Any, width: int) -> Any:
 
 @in_float64
 def _on_moments(
-    cov: Array, cross: Array, procedure: Procedure, mapping: Array
+    cov: Array, cross: Array, variance: Array, procedure: Procedure, mapping: Array
 ) -> tuple[Run, Table]:
     cov = (cov + cov.T) / 2
 
     def judge(slopes: Array, _: Array) -> Scores:
-        return Scores((slopes * (2 * cross - cov @ slopes)).sum(axis=0).mean())
+        return Scores(((slopes * (2 * cross - cov @ slopes)).sum(axis=0) / variance).mean())
 
-    return _across_metrics(Problem(cov, cross, judge), procedure, mapping)
+    return _across_metrics(Problem(cov, cross, judge), EXACT_METRICS, procedure, mapping)
 
 
 @in_float64
-def _on_rows(
-    sample: Sample, sources: Array, procedure: Procedure, mapping: Array, key: Array
+def on_rows(
+    sample: Sample, sources: Array, names: Any, procedure: Procedure, mapping: Array, key: Array
 ) -> tuple[Run, Table]:
-    return _across_metrics(sample_problem(sample, sources, procedure, key), procedure, mapping)
+    """The procedure's run, and the counts in its own metric and in those of `names`."""
+    problem = sample_problem(sample, sources, procedure, key)
+    return _across_metrics(problem, names, procedure, mapping)
 
 
-def _across_metrics(problem: Problem, procedure: Procedure, mapping: Array) -> tuple[Run, Table]:
-    """The procedure's run, and the counts in its own metric and in the others."""
-    names = tuple(dict.fromkeys((procedure.metric, *METRICS)))
+def _across_metrics(
+    problem: Problem, names: tuple[str, ...], procedure: Procedure, mapping: Array
+) -> tuple[Run, Table]:
+    names = tuple(dict.fromkeys((procedure.metric, *names)))
     metrics = jnp.stack([problem.form("metric", name, procedure, mapping) for name in names])
     runs = jax.lax.map(lambda metric: problem.run(procedure, mapping, metric), metrics)
     table = {

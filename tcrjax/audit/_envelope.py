@@ -16,9 +16,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from tcrjax.attackers import Z
 from tcrjax.core import Grid, Shown, as_setting, compiled, hosted, seed_of
 from tcrjax.erasers import leace
-from tcrjax.numerics import shrinkage_share, shrunk
 
 from ._attacker import PAPER_C, Audit
+from ._problem import oas
 
 SIGN_VARIANCE = 2 / np.pi  # the share of sign(x)'s variance that a normal x explains
 
@@ -120,7 +120,8 @@ def _fit_model(audit: Audit) -> _Model:
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=live)
     shifts, residuals = shifts * scale, residuals * scale
     covariance = residuals.T @ residuals / count
-    definite = oas(covariance, count) + 1e-6 * np.eye(len(covariance))
+    shrunk = np.array(hosted(oas)(covariance, count))  # type: ignore[arg-type]
+    shrunk += 1e-6 * np.eye(len(shrunk))
 
     sums, sizes = _by_source(residuals, sources), np.bincount(sources)
     pairs, energy = (sizes * (sizes - 1)).sum(), (residuals**2).sum()
@@ -130,18 +131,11 @@ def _fit_model(audit: Audit) -> _Model:
     # Sampling error lengthens the estimated shifts, so they are shortened by as much.
     pooled = _by_source(targets, sources) @ precision
     error = (1 - correlation) * np.diag(precision) + correlation * (pooled**2).sum(axis=0)
-    inverse = np.linalg.inv(definite)
+    inverse = np.linalg.inv(shrunk)
     length = (shifts @ inverse * shifts).sum(axis=1)
     true_length = np.maximum(length - error * np.vdot(inverse, covariance), 0)
     shifts *= np.sqrt(true_length / np.maximum(length, 1e-30))[:, None]
-    return _Model(shifts, (np.linalg.cholesky(definite).T * live).astype(np.float32), correlation)
-
-
-@hosted
-def oas(covariance: Any, count: int) -> Any:
-    """Oracle approximating shrinkage, as in scikit-learn."""
-    error = ((covariance**2).sum() + covariance.trace() ** 2) / (count + 1)
-    return shrunk(covariance, shrinkage_share(covariance, error))
+    return _Model(shifts, (np.linalg.cholesky(shrunk).T * live).astype(np.float32), correlation)
 
 
 def _by_source(values: Float[np.ndarray, "n k"], sources: Int[np.ndarray, "n"]) -> np.ndarray:

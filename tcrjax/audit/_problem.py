@@ -22,7 +22,7 @@ from tcrjax.core import (
     shares,
     source_codes,
 )
-from tcrjax.numerics import fit_logistic, source_places, whitener
+from tcrjax.numerics import fit_logistic, shrinkage_share, shrunk, source_places, whitener
 
 from ._adam import Trainer, adam_trainer
 from ._attacker import auroc
@@ -45,13 +45,19 @@ class Problem(NamedTuple):
 
     def form(self, part: str, name: str, procedure: Procedure, mapping: Array) -> Array:
         """The metric or penalty called `name`, for the features after `mapping`."""
-        if name == "covariance":
-            return transport(self.covariance, mapping)
-        matrix = jnp.eye(len(mapping))
-        if name == "user":
-            matrix = getattr(procedure, f"{part}_matrix")
+        identity = jnp.eye(len(mapping))
+        follows = procedure.transports(part)
+        before = identity if follows else mapping
+        if name in ("euclidean", "user"):
+            matrix = identity if name == "euclidean" else getattr(procedure, f"{part}_matrix")
             matrix = matrix + 0 * in_turn(jnp.linalg.cholesky)(matrix).sum()  # NaN unless definite
-        return transport(matrix, mapping) if procedure.transports(part) else matrix
+        else:
+            matrix = transport(self.covariance, before)
+        if self.rows is not None and name == "oas":
+            matrix = oas(matrix, self.rows.weights.sum())
+        if self.rows is not None and name == "ledoit-wolf":
+            matrix = ledoit_wolf(matrix, self.rows.features @ before, self.rows.weights)
+        return transport(matrix, mapping) if follows else matrix
 
     def run(self, procedure: Procedure, mapping: Array, metric: Array | None = None) -> Run:
         """Erase the features after `mapping`. `metric` is a `form` in place of the procedure's."""
@@ -78,6 +84,21 @@ class Problem(NamedTuple):
             return slopes, scores, converged
 
         return erase_repeatedly(frame, probe, procedure)
+
+
+def ledoit_wolf(
+    covariance: Float[Array, "d d"], centred: Float[Array, "n d"], weights: Float[Array, "n"]
+) -> Float[Array, "d d"]:
+    """Ledoit and Wolf's shrinkage towards a multiple of the identity, as in scikit-learn."""
+    fourth = shares(weights) @ (centred**2).sum(axis=1) ** 2
+    error = (fourth - (covariance**2).sum()) / weights.sum()
+    return shrunk(covariance, shrinkage_share(covariance, error))
+
+
+def oas(covariance: Float[Array, "d d"], count: Float[Array, ""]) -> Float[Array, "d d"]:
+    """Oracle approximating shrinkage, as in scikit-learn."""
+    error = ((covariance**2).sum() + covariance.trace() ** 2) / (count + 1)
+    return shrunk(covariance, shrinkage_share(covariance, error))
 
 
 def _logistic(

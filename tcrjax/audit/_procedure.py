@@ -11,12 +11,14 @@ from tcrjax.core import Shown, as_scalar, check_count
 
 from ._maps import as_form
 
-METRICS = ("euclidean", "covariance")
+EXACT_METRICS = ("euclidean", "covariance")
+METRICS = (*EXACT_METRICS, "ledoit-wolf", "oas")
 MOST_STEPS = 10_000
 THRESHOLDS = {"r2": 0.1, "auroc": 0.6, "cross-covariance": 0.0}
 ORIENTATIONS = {
     "all": "every direction of the probe",
     "leading": "the probe's leading direction; ties go to the earliest concept column",
+    "leading-by-axis": "the probe's leading direction; ties go to the earliest feature axis",
 }
 _ADAM_QR = {
     "metric": "euclidean",
@@ -38,14 +40,15 @@ class Procedure(eqx.Module):
     """How to erase repeatedly: fit a probe, remove its directions, and go on while one succeeds.
 
     Args:
-        metric: the inner product in which directions are removed: "euclidean", the "covariance" of
-            the intact rows, or a positive-definite matrix, such as a shrunk covariance.
+        metric: the inner product in which directions are removed: "euclidean", "covariance",
+            "ledoit-wolf", "oas" or a positive-definite matrix. It is fixed from the intact rows.
         probe: "ridge" (least squares, in closed form), "logistic" or "adam" (least squares).
         ridge: the weight of the penalty beside the mean loss. For Adam, its weight decay.
         penalty: the matrix of that penalty: "euclidean", "covariance" or a matrix.
         recurrence: "cumulative" makes new directions orthogonal to those already removed;
             "sequential" multiplies the raw projectors.
         orientation: remove "all" of a probe's directions or only the "leading" one.
+            "leading-by-axis" breaks ties by the feature axes, which is not equivariant.
         stop: a probe succeeds while its held-out "r2" or "auroc" reaches `threshold`, or while
             any "cross-covariance" is left in the fitting rows.
         threshold: 0.1 for R² and 0.6 for AUROC by default.
@@ -57,7 +60,7 @@ class Procedure(eqx.Module):
             coordinates: "both", "metric", "penalty" or "neither".
         learning_rate, epochs, batch: for Adam.
 
-    >>> procedure = tcr.audit.Procedure(metric="euclidean", probe="ridge", transport="penalty")
+    >>> procedure = tcr.audit.Procedure(metric="oas", probe="ridge", ridge=0.1, transport="penalty")
     >>> procedure.departures
     ('the metric is not transported',)
     """
@@ -84,8 +87,8 @@ class Procedure(eqx.Module):
     batch: int = eqx.field(default=128, static=True)
 
     def __post_init__(self) -> None:
-        self.metric, self.metric_matrix = self._named_form("metric")
-        self.penalty, self.penalty_matrix = self._named_form("penalty")
+        self.metric, self.metric_matrix = self._named_form("metric", METRICS)
+        self.penalty, self.penalty_matrix = self._named_form("penalty", EXACT_METRICS)
         one_of(self.probe, "probe", ("ridge", "logistic", "adam"))
         one_of(self.recurrence, "recurrence", ("cumulative", "sequential"))
         one_of(self.orientation, "orientation", ORIENTATIONS)
@@ -106,13 +109,13 @@ class Procedure(eqx.Module):
         if self.max_steps > MOST_STEPS:
             raise ValueError(f"`max_steps` must be at most {MOST_STEPS}, but is {self.max_steps}.")
 
-    def _named_form(self, name: str) -> tuple[str, Any]:
+    def _named_form(self, name: str, choices: tuple[str, ...]) -> tuple[str, Any]:
         value, matrix = getattr(self, name), getattr(self, f"{name}_matrix")
         if not isinstance(value, str):
             return "user", as_form(value, name)
         if value == "user" and matrix is not None:
             return value, as_form(matrix, name)
-        return one_of(value, name, METRICS), None
+        return one_of(value, name, choices), None
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "Procedure":
@@ -140,6 +143,7 @@ class Procedure(eqx.Module):
             "the metric is not transported": not metric_follows,
             "the penalty is not transported": not penalty_follows and np.any(self.ridge > 0),
             "Adam's start and steps depend on the axes": self.probe == "adam",
+            "ties are broken by the feature axes": self.orientation == "leading-by-axis",
             "new directions are not made orthogonal to old ones": self.recurrence == "sequential",
         }
         return tuple(departure for departure, holds in found.items() if holds)
@@ -160,6 +164,7 @@ class Procedure(eqx.Module):
         angle = (
             "" if self.max_angle is None else f" or angular error above {_text(self.max_angle)}°"
         )
+        estimators = {"ledoit-wolf": "Ledoit–Wolf", "oas": "OAS"}
         penalty = f"{_text(self.ridge)} × {self.penalty}, {self._followed('penalty')}"
         test_use = "no rows are held out"
         if self.holdout:
@@ -169,7 +174,7 @@ class Procedure(eqx.Module):
             "metric": f"{self.metric}, {self._followed('metric')}",
             "probe loss": losses[self.probe],
             "regulariser": penalty if np.any(self.ridge > 0) else "none (Moore–Penrose)",
-            "covariance estimator": "the user's matrix" if self.metric == "user" else "unshrunk",
+            "covariance estimator": estimators.get(self.metric, "unshrunk"),
             "sample": sample,
             "orientation": f"{self.recurrence} removal of {ORIENTATIONS[self.orientation]}",
             "stopping rule": f"{rules[self.stop]}{angle}; at most {self.max_steps} steps",

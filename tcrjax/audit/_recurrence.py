@@ -85,7 +85,7 @@ def erase_repeatedly(frame: Frame, probe: Probe, procedure: Procedure) -> Run:
 
     def advance(now: _State) -> _State:
         coefficients, scores, converged = probe(now.trial, now.step)
-        block = _directions(coefficients, now.trial, procedure)
+        block = _directions(coefficients, now.trial, frame, procedure)
         left = jnp.linalg.norm(now.trial.T @ frame.cross)
         succeeded = (now.successes == now.step) & block.any() & _passes(scores, procedure)
         succeeded &= left > procedure.tolerance * jnp.linalg.norm(frame.cross)
@@ -142,7 +142,7 @@ def _passes(scores: Scores, procedure: Procedure) -> Bool[Array, ""]:
 
 
 def _directions(
-    coefficients: Float[Array, "d q"], edit: Float[Array, "d d"], procedure: Procedure
+    coefficients: Float[Array, "d q"], edit: Float[Array, "d d"], frame: Frame, procedure: Procedure
 ) -> Float[Array, "d r"]:
     """Orthonormal columns to remove, with zeros in place of those that are negligible."""
     cumulative = procedure.recurrence == "cumulative"
@@ -153,7 +153,8 @@ def _directions(
         basis = jnp.where((values > procedure.tolerance * values[0])[None], left, 0)
     else:
         # The concept's columns are the same in all coordinates, so they settle a tie equivariantly.
-        votes = jnp.where((values >= (1 - TIED) * values[0])[None], right.T, 0)
+        judges = right.T if procedure.orientation == "leading" else frame.root @ left
+        votes = jnp.where((values >= (1 - TIED) * values[0])[None], judges, 0)
         strength = jnp.linalg.norm(votes, axis=1)
         earliest = jnp.argmax(strength > 0.3 * strength.max())
         basis = jnp.where(values[0] > 0, left @ votes[earliest] / strength[earliest], 0)[:, None]

@@ -171,7 +171,7 @@ def _chunk_shape(
     shears: int, rows: int, width: int, outputs: int, procedure: Procedure, chunk: int | None
 ) -> tuple[int, int]:
     """How many shears and keys to run at once, from a rough count of the bytes that each holds."""
-    edits_rows = procedure.probe == "logistic"
+    edits_rows = procedure.probe == "logistic" or procedure.metric == "ledoit-wolf"
     per_run = 8 * (16 * width**2 + rows * (outputs + 3 * width * edits_rows))
     per_key = 32 * rows * (width + outputs)
     if procedure.probe == "adam":

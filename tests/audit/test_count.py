@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 import tcrjax as tcr
 from tcrjax.audit import Procedure, erasure_count
-from tcrjax.audit._problem import sample_problem
+from tcrjax.audit._problem import ledoit_wolf, oas, sample_problem
 from tcrjax.core import as_sample
 from tests.oracles import logistic
 from tests.rows import correlated
@@ -30,7 +30,7 @@ def test_a_count_needs_a_procedure_and_states_all_of_it():
         "test use",
     ]
     assert all(text in str(counted) for text in counted.specification.values())
-    assert set(counted.across_metrics) == {"euclidean", "covariance"}
+    assert set(counted.across_metrics) == {"euclidean", "covariance", "ledoit-wolf", "oas"}
     with pytest.raises(TypeError):
         int(counted)
 
@@ -69,14 +69,13 @@ def test_the_logistic_probe_and_its_auroc_are_scikit_learns():
     assert counted.censored == (counted.auroc[1] >= 0.6)
 
 
-def test_a_shrunk_covariance_serves_as_the_metric():
-    shrunk = covariance.ledoit_wolf(FEATURES.astype(float))[0]
-    procedure = Procedure(metric=shrunk, probe="ridge", holdout=0)
-    counted = erasure_count(FEATURES, CONCEPT, procedure, key=KEY)
-    slopes = np.linalg.lstsq(FEATURES - FEATURES.mean(axis=0), CONCEPT)[0]
-    removed = np.outer(slopes, slopes @ shrunk) / (slopes @ shrunk @ slopes)
-    np.testing.assert_allclose(counted.edit_after(1), np.eye(4) - removed, atol=1e-4)
-    assert set(counted.across_metrics) == {"user", "euclidean", "covariance"}
+def test_shrunk_metrics_are_scikit_learns():
+    centred = FEATURES[:30] - FEATURES[:30].mean(axis=0)
+    plain = centred.T @ centred / 30
+    shrunk = jax.jit(ledoit_wolf)(plain, centred, np.ones(30)), jax.jit(oas)(plain, 30.0)
+    for ours, estimate in zip(shrunk, (covariance.ledoit_wolf, covariance.oas), strict=True):
+        np.testing.assert_allclose(ours, estimate(centred)[0], atol=1e-5)
+        assert np.abs(ours - plain).max() > 0.1
 
 
 def test_held_out_rows_are_whole_sources():

@@ -1,12 +1,9 @@
 import numpy as np
 import pytest
-from sklearn import covariance
 from sklearn.metrics import roc_auc_score
 
 from tcrjax.audit import expected_residual_auroc
-from tcrjax.audit._envelope import oas
 from tests.oracles import logistic
-from tests.rows import correlated
 
 
 def test_the_closed_form_gives_the_papers_calibration():
@@ -39,10 +36,3 @@ def test_one_feature_leaves_nothing_and_bad_counts_are_refused():
     for arguments, name in (((0, 9, 9), "dim"), ((9, -1, 9), "eraser_rows")):
         with pytest.raises(ValueError, match=name):
             expected_residual_auroc(*arguments)
-
-
-def test_the_simulations_shrinkage_is_scikit_learns():
-    rows = correlated()[0][:30]
-    plain = np.cov(rows.T, ddof=0)
-    np.testing.assert_allclose(oas(plain, 30), covariance.oas(rows)[0], atol=1e-5)
-    assert np.abs(oas(plain, 30) - plain).max() > 0.1

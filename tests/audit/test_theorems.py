@@ -114,8 +114,8 @@ def test_proposition_2_needs_both_the_metric_and_the_penalty_transported():
             assert error < (1e-10 if condition == 10 else 1e-6) if case == "both" else error > 0.1
 
 
-def leading(cov, cross):
-    return population_erasure(cov, cross, orientation="leading", tolerance=1e-9)
+def leading(cov, cross, orientation="leading"):
+    return population_erasure(cov, cross, orientation=orientation, tolerance=1e-9)
 
 
 @pytest.mark.parametrize("condition", [1, 3, 10, 100, 1000])
@@ -128,12 +128,18 @@ def test_ambient_eight_a_rank_two_concept_is_counted_as_eight(condition):
         assert counted.across_metrics["covariance"]["count"] == 2
 
 
-def test_ties_are_broken_equivariantly():
-    edits = []
-    for rotation in ortho_group.rvs(8, 4, random_state=0):
-        counted = leading(np.eye(8), rotation.T[:, :2])
-        edits.append(rotation @ np.asarray(counted.edit_after(1)) @ rotation.T)
-    assert (np.ptp(edits, axis=0).max(), counted.departures) == (pytest.approx(0, abs=1e-6), ())
+def test_ties_are_broken_equivariantly_unless_the_axes_are_asked_to():
+    def spread(orientation):
+        edits = []
+        for rotation in ortho_group.rvs(8, 4, random_state=0):
+            counted = leading(np.eye(8), rotation.T[:, :2], orientation)
+            edits.append(rotation @ np.asarray(counted.edit_after(1)) @ rotation.T)
+        return np.ptp(edits, axis=0).max(), counted.departures
+
+    assert spread("leading") == (pytest.approx(0, abs=1e-6), ())
+    difference, departures = spread("leading-by-axis")
+    assert difference > 0.1
+    assert departures == ("ties are broken by the feature axes",)
 
 
 @pytest.mark.filterwarnings("error")
@@ -167,7 +173,7 @@ def test_singular_and_empty_problems():
         ({"cross_cov": [1, 0, 0]}, "`cross_cov` has shape"),
         ({"ridge": -1}, "`ridge`"),
         ({"metric": np.zeros((2, 2))}, "`metric` must be positive definite"),
-        ({"metric": "oas"}, "`metric` must be one of"),
+        ({"metric": "oas"}, "estimated from rows"),
         ({"penalty": np.eye(3)}, "`penalty` has shape"),
         ({"mapping": np.ones((2, 2))}, "singular"),
     ],

@@ -60,13 +60,7 @@ def test_a_count_has_its_probes_status(unfinished):
 
 
 def test_a_count_has_the_status_of_every_metric(monkeypatch):
-    form = _problem.Problem.form
-
-    def spoiled(problem, part, name, *rest):
-        broken = (part, name) == ("metric", "euclidean")
-        return form(problem, part, name, *rest) * (jnp.nan if broken else 1)
-
-    monkeypatch.setattr(_problem.Problem, "form", spoiled)
+    monkeypatch.setattr(_problem, "oas", lambda covariance, count: covariance * jnp.nan)
     rows = FEATURES[:57], CONCEPT[:57]  # a shape that no other test has compiled
     counted = tcr.audit.erasure_count(*rows, "covariance", key=KEY)
     assert (counted.count, counted.status) == (1, Status.NON_FINITE)
