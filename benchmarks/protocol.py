@@ -5,11 +5,11 @@ import sys
 
 import numpy as np
 
-from tcrjax.core import plain
+from tcrjax.core import plain, quiet
 from tcrjax.datasets import as_dataset
 from tcrjax.erasers import CATALOGUE
 from tcrjax.evaluation import evaluate_rows, leakage_utility_curve, paper_figures
-from tcrjax.search import plan_for, quiet
+from tcrjax.search import plan_for
 from tcrjax.search._search import Search, edited_rows
 
 LIMIT = 0.1

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from tcrjax.core import Grid, Shown, as_features, seed_of, threads
+from tcrjax.core import Grid, Progress, Shown, as_features, quiet, seed_of, threads
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset, as_dataset, check_keywords, split_codes
 from tcrjax.erasers import Eraser, check_options
 from tcrjax.judging import Scorecard, scorecard
-from tcrjax.search import Progress, plan_for, quiet
+from tcrjax.search import plan_for
 
 from ._count import Count, erasure_count
 from ._dimensions import Dimensions, dimensions

@@ -75,8 +75,8 @@ from ._shown import Shown
 from ._sources import equal_rows, row_identities, source_codes, with_copies
 from ._staging import Private, staging, write_files
 from ._sweep import sweep
-from ._text import Grid, fields, percent, plain, rounded_up, settings_text
-from ._threads import threads
+from ._text import Grid, few, fields, percent, plain, rounded_up, settings_text
+from ._threads import Progress, quiet, threads
 from ._vmap import in_groups, in_turn, replace_if
 from ._warn import warn
 from ._words import (

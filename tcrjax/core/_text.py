@@ -1,6 +1,7 @@
 """Results as text and as the plain values that JSON holds, for printing and for reports."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rich.cells import cell_len
@@ -43,6 +44,12 @@ def _paddings(cells: tuple[str, ...]) -> list[str]:
 def percent(fraction: float | None, sign: str = "%") -> str:
     # Adding 0.0 turns a rounded -0.0 into 0.0.
     return "–" if fraction is None else f"{round(100 * fraction, 1) + 0.0:.1f}{sign}"
+
+
+def few(names: Sequence[str], most: int = 8) -> str:
+    """The first names, and how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def settings_text(settings: dict[str, Any]) -> str:

@@ -1,8 +1,15 @@
-"""Threads for work on the host."""
+"""Long work on the host: its threads, and its reports of progress."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+
+# Called with what is being done, the steps finished and the steps in all.
+Progress = Callable[[str, int, int], None]
+
+
+def quiet(doing: str, done: int, total: int) -> None:
+    """The `Progress` that shows nothing."""
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
-from tcrjax.core import folded
+from tcrjax.core import few, folded
 
 ROW_INDEX = re.compile(r"unnamed: \d+|__index_level_\d+__")  # as pandas saves its index
 MOST_LISTED = 30
@@ -58,5 +58,4 @@ def listed(names: Iterable[str]) -> str:
     for _, group in itertools.groupby(names, family):
         run = [name if name.isprintable() else repr(name) for name in group]
         parts += run if len(run) <= 4 else [*run[:2], "...", run[-1]]
-    more = len(parts) - MOST_LISTED
-    return ", ".join(parts[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+    return few(parts, MOST_LISTED)

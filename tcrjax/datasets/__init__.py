@@ -14,12 +14,4 @@ from ._dataset import (
     known_rows,
 )
 from ._draw import draw_split, split_units
-from ._splits import (
-    SPELLINGS,
-    SPLITS,
-    Splits,
-    as_splits,
-    labelled_sample,
-    split_codes,
-    split_sample,
-)
+from ._splits import SPELLINGS, SPLITS, Splits, as_splits, split_codes, split_sample

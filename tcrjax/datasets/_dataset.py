@@ -21,13 +21,14 @@ from tcrjax.core import (
     check_aligned,
     check_finite,
     equal_rows,
+    few,
     is_traced,
     is_wide,
     row_identities,
     source_codes,
     spread_over,
 )
-from tcrjax.frames import Encoding, few, from_frame, is_frame
+from tcrjax.frames import Encoding, from_frame, is_frame
 
 from ._draw import SHARES, draw_split, split_units
 from ._proxies import MOST_ROWS, proxy_shares

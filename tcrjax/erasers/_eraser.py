@@ -20,6 +20,7 @@ from tcrjax.core import (
     as_features,
     as_sample,
     check_aligned,
+    few,
     hosted,
     is_traced,
     precise,
@@ -42,7 +43,6 @@ from tcrjax.editing import (
     joined,
     numpy_view,
 )
-from tcrjax.frames import few
 from tcrjax.numerics import LARGE_ROUNDING_ERROR, labels_only, lazy_features, on_disk
 from tcrjax.translation import to_torch, usable_with_tensors
 

@@ -24,13 +24,7 @@ from tcrjax.numerics import batch_drawer, descend, pair_bandwidths, summed_mmd
 from ._catalogue import Options, catalogued
 from ._eraser import Eraser, make_eraser
 from ._projections import project_out
-from ._rows import (
-    each_concept,
-    independent_columns,
-    isotropic,
-    nan_unless_finite,
-    require_classes,
-)
+from ._rows import each_concept, independent_columns, isotropic, nan_unless_finite, require_classes
 
 
 @catalogued(

@@ -23,13 +23,7 @@ from tcrjax.numerics import batch_drawer
 from ._catalogue import Options, catalogued
 from ._eraser import Eraser, make_eraser
 from ._projections import Probe, fit_probe, probe_loss, probe_score, project_out
-from ._rows import (
-    each_concept,
-    independent_columns,
-    isotropic,
-    nan_unless_finite,
-    require_classes,
-)
+from ._rows import each_concept, independent_columns, isotropic, nan_unless_finite, require_classes
 
 CHECK_EVERY = 500  # steps between fresh probes of the rounded projection
 JUDGE_PENALTY = 1e-4  # of those probes, on the mean loss

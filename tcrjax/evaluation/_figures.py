@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tcrjax.attackers import RARE
-from tcrjax.core import plain
+from tcrjax.core import few, plain
 from tcrjax.datasets import SPLITS, TEST, TRAIN, Dataset, class_codes
 from tcrjax.judging import Scorecard, equalised, linear_cka
 from tcrjax.wording import scorecard_summary
@@ -128,5 +128,4 @@ def group_warnings(card: dict[str, Any]) -> list[str]:
 
 
 def _listed(groups: list[str]) -> str:
-    more = f" and {len(groups) - MOST_LISTED} more" if len(groups) > MOST_LISTED else ""
-    return f"group{'s' if len(groups) > 1 else ''} {', '.join(groups[:MOST_LISTED])}{more}"
+    return f"group{'s' if len(groups) > 1 else ''} {few(groups, MOST_LISTED)}"

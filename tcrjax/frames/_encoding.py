@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from tcrjax.core import CellError, folded
+from tcrjax.core import CellError, few, folded
 
 from ._column import Column, holds_text, learn_column
-
-MOST_LISTED = 8
 
 Cells = Mapping[str, np.ndarray]
 # From a column's name to a context that says where a `CellError` is.
@@ -173,11 +171,6 @@ def from_frame(frame: Any, encoding: Encoding | None = None) -> tuple[Any, Encod
             "`.astype('category')`."
         )
     return encoding.encode(cells, _in_frame), encoding
-
-
-def few(names: Sequence[str]) -> str:
-    more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _is_one_row(value: Any) -> bool:

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tcrjax.attackers import MOST_ROWS, Trial, clipped, independent_rows, sum_by
+from tcrjax.core import few
 from tcrjax.datasets import Dataset, known_rows
-from tcrjax.frames import few
 
 from ._held_out import HeldOut
 from ._utility import NEXT_TO_NOTHING
@@ -102,15 +102,10 @@ def cautions(
             "Expect more leakage on new rows. Fit it on the train rows alone."
         )
     if len(outliers):
-        places = outliers[:MOST_NAMED].tolist()
-        if len(rows.data.shape) > 1:
-            places = list(
-                map(tuple, np.transpose(np.unravel_index(places, rows.data.shape)).tolist())
-            )
-        names = ", ".join(map(str, places))
-        more = f" and {len(outliers) - MOST_NAMED} more" * (len(outliers) > MOST_NAMED)
+        places = np.transpose(np.unravel_index(outliers, rows.data.shape)).tolist()
+        names = few([str(tuple(own) if own[1:] else own[0]) for own in places], MOST_NAMED)
         found.append(
-            f"Outliers, far from all others as a sentinel value would be: {names}{more}, counting "
+            f"Outliers, far from all others as a sentinel value would be: {names}, counting "
             "from 0. They are scored, but train no classifier and do not count as variance."
         )
     for name, concept in rows.data.concepts.items():

@@ -7,9 +7,19 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from tcrjax.core import PADDING, Grid, Labels, Shown, encode, plain, seed_of, spread_over
+from tcrjax.core import (
+    PADDING,
+    Grid,
+    Labels,
+    Progress,
+    Shown,
+    encode,
+    plain,
+    quiet,
+    seed_of,
+    spread_over,
+)
 from tcrjax.judging import Scorecard, scorecard
-from tcrjax.search import Progress, quiet
 from tcrjax.wording import headlines, scorecard_summary
 
 from ._batches import Batch, Documents, for_tokens, is_torch, on_host, tokens_at

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import check_count
+from tcrjax.core import Progress, check_count, quiet
 from tcrjax.erasers import Eraser
-from tcrjax.search import Progress, quiet
 
 from ._batches import STATES
 from ._moments import SiteMoments

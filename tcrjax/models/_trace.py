@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tcrjax.concepts import PENALTIES, TCR, describe_folds
-from tcrjax.core import Grid, Shown, check_count, hosted, plain, to_jax
-from tcrjax.search import Progress, quiet
+from tcrjax.core import Grid, Progress, Shown, check_count, hosted, plain, quiet, to_jax
 
 from ._batches import Documents, rows_at, take
 from ._moments import RunningMoments, merged, require_labels

@@ -6,15 +6,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from tcrjax.core import (
-    centre,
-    epsilon,
-    gram_rows,
-    precise,
-    safe_divide,
-    stop_gradient,
-    xp,
-)
+from tcrjax.core import centre, epsilon, gram_rows, precise, safe_divide, stop_gradient, xp
 
 from ._psd import cross_product, gram, predictions, rank_of, rounding_variance, solve_psd, whitener
 

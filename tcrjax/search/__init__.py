@@ -2,4 +2,4 @@
 
 from ._compare import compare
 from ._fit import fit
-from ._search import Progress, plan_for, quiet
+from ._search import plan_for

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from tcrjax.attackers import MOST_ROWS, Leakage
-from tcrjax.core import settings_text
+from tcrjax.core import Progress, settings_text
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset
 from tcrjax.erasers import (
     Channels,
@@ -21,7 +21,6 @@ from tcrjax.erasers import (
 from tcrjax.judging import Head, Judge
 
 from ._forecast import Reading, forecasts, goal, linear_residual
-from ._search import Progress
 
 MILDEST, HARSHEST = -4, 9  # log strengths, to base 2
 USUAL_STEPS = 6

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from tcrjax.core import plain, seed_of
+from tcrjax.core import Progress, plain, quiet, seed_of
 from tcrjax.datasets import Dataset, as_dataset, as_limit, check_keywords
 from tcrjax.erasers import (
     CATALOGUE,
@@ -29,7 +29,7 @@ from tcrjax.evaluation import (
 from tcrjax.judging import VERDICTS, Judge
 from tcrjax.wording import negative_note
 
-from ._search import Progress, Search, edited_rows, plan_for, quiet, reduce_width
+from ._search import Search, edited_rows, plan_for, reduce_width
 
 UNEDITED = "unedited"
 FIGURES = (

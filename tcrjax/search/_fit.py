@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
-from tcrjax.core import plain, seed_of, threads
+from tcrjax.core import Progress, plain, quiet, seed_of, threads
 from tcrjax.datasets import TRAIN, Dataset, as_dataset, as_limit
 from tcrjax.editing import Cells
 from tcrjax.erasers import AUTO, Eraser, Erasure, Judgement, Plan, as_secret, check_options
@@ -20,13 +20,11 @@ from ._auto import REDEALT, Choice, meet_budget
 from ._search import (
     MOST_JUDGED,
     Outcome,
-    Progress,
     Search,
     applied,
     edited_rows,
     is_costly,
     plan_for,
-    quiet,
     reduce_width,
     settings_to_try,
 )

@@ -1,13 +1,13 @@
 """Fit a method at each of its settings on train rows, and choose one on validation rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tcrjax.core import Status, settings_text, threads
+from tcrjax.core import Progress, Status, settings_text, threads
 from tcrjax.datasets import TRAIN, VAL, Dataset
 from tcrjax.erasers import (
     USUAL_BATCH,
@@ -26,13 +26,6 @@ from ._stopwatch import Seconds, timed
 
 MOST_JUDGED = 16_384  # rows of each split that decide between networks
 COSTLY = 30_000_000  # rows × width × classes in a step, which then takes about a second
-
-# Called with what is being done, the steps finished and the steps in all.
-Progress = Callable[[str, int, int], None]
-
-
-def quiet(doing: str, done: int, total: int) -> None:
-    """The `Progress` that shows nothing."""
 
 
 class Candidate(NamedTuple):

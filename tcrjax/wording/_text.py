@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tcrjax.core import Grid, percent, plain
+from tcrjax.core import Grid, few, percent, plain
 
 MOST_CARRIERS = 5
 HEADS = {"plain": "Plain classifier", "balanced": "Balanced classifier"}
@@ -35,10 +35,9 @@ def remarks(card: dict[str, Any]) -> list[str]:
     lines = []
     for name, shares in card["carriers"].items():
         named = [f"{column} ({share:.0%})" for column, share in shares.items()]
-        more = f" and {len(named) - MOST_CARRIERS} more" * (len(named) > MOST_CARRIERS)
         lines.append(
             f"Columns that carried {name}, by the share of it that each explained alone: "
-            f"{', '.join(named[:MOST_CARRIERS])}{more}."
+            f"{few(named, MOST_CARRIERS)}."
             if named
             else f"No column carried {name} by itself, though several together may."
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tcrjax.core import Progress, quiet
 from tcrjax.data import (
     Table,
     carried_columns,
@@ -18,7 +19,6 @@ from tcrjax.data import (
     write_rows,
 )
 from tcrjax.erasers import Oracle, check_leakage
-from tcrjax.search import Progress, quiet
 
 from ._columns import features_note
 from ._fitted import erased_concepts, fitted_features

@@ -10,10 +10,9 @@ import numpy as np
 
 from tcrjax import report
 from tcrjax.audit import examine
-from tcrjax.core import folded, plain
+from tcrjax.core import Progress, folded, plain, quiet
 from tcrjax.data import DEFAULT_FEATURES, Table, listed, load_eraser, read_notes
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset
-from tcrjax.search import Progress, quiet
 
 from ._columns import Columns, find_concepts, load_dataset
 from ._fitted import (

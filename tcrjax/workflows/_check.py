@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tcrjax import report
-from tcrjax.core import folded, plain, row_identities
+from tcrjax.core import Progress, folded, plain, quiet, row_identities
 from tcrjax.data import (
     DEFAULT_FEATURES,
     FeatureRequest,
@@ -21,7 +21,6 @@ from tcrjax.data import (
 )
 from tcrjax.datasets import TEST, Dataset
 from tcrjax.judging import scorecard
-from tcrjax.search import Progress, quiet
 
 from ._columns import Columns, features_note, load_dataset, require_room
 from ._fitted import require_held_out

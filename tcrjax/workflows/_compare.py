@@ -9,8 +9,8 @@ from typing import Any
 
 import tcrjax
 from tcrjax import report, search
+from tcrjax.core import Progress, quiet
 from tcrjax.datasets import Dataset
-from tcrjax.search import Progress, quiet
 
 from ._output import (
     Options,

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from tcrjax import report
+from tcrjax.core import Progress, quiet
 from tcrjax.data import load, read_notes, save
 from tcrjax.distill import Images, Network, OtherNetworkError, Store, load_torch, network, run
-from tcrjax.search import Progress, quiet
 
 from ._output import digest, prepare_folder, write_outputs
 

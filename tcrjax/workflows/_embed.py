@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tcrjax.core import Progress, quiet
 from tcrjax.data import (
     Table,
     carried_columns,
@@ -18,7 +19,6 @@ from tcrjax.data import (
 )
 from tcrjax.erasers import Recipe
 from tcrjax.pretrained import Encoder, load_encoder
-from tcrjax.search import Progress, quiet
 
 from ._output import carried_notes
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tcrjax import erasers, report, search
-from tcrjax.core import plain
+from tcrjax.core import Progress, plain, quiet
 from tcrjax.data import ERASER_FILE, Features, Table, listed, serialise, stored_recipe
 from tcrjax.datasets import Dataset
 from tcrjax.evaluation import group_warnings, panel_figures, verdict_fields
-from tcrjax.search import Progress, quiet
 
 from ._fitted import fitting_notes, order_digest, split_file
 from ._output import SPLIT_FILE, Options, about, where_the_rest_is, write_outputs

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import folded
+from tcrjax.core import few, folded
 from tcrjax.data import (
     DEFAULT_FEATURES,
     ERASER_FILE,
@@ -23,7 +23,7 @@ from tcrjax.data import (
     unnumbered,
 )
 from tcrjax.datasets import SPLITS, TRAIN, VAL, Dataset
-from tcrjax.frames import Column, Encoding, few
+from tcrjax.frames import Column, Encoding
 
 from ._output import SPLIT_FILE
 

@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from tcrjax import models, report
-from tcrjax.core import plain, staging
+from tcrjax.core import Progress, plain, quiet, staging
 from tcrjax.data import SCRUBBER_FILE, serialise
 from tcrjax.datasets import as_limit
 from tcrjax.erasers import check_options, plan_of
 from tcrjax.evaluation import verdict_fields
 from tcrjax.exporting import FOLDER_CARD, scrubbed_card
-from tcrjax.search import Progress, quiet
 
 from ._output import write_outputs
 from ._texts import Corpus, Texts, at_most, load_model, read_corpus, split_rows

@@ -11,9 +11,8 @@ import jax
 import tcrjax
 from tcrjax import report
 from tcrjax.audit import Procedure, shear_sweep
-from tcrjax.core import plain
+from tcrjax.core import Progress, plain, quiet
 from tcrjax.data import Table
-from tcrjax.search import Progress, quiet
 
 from ._columns import Columns, read_features, select
 from ._output import (

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcrjax.core import source_codes
+from tcrjax.core import Progress, source_codes
 from tcrjax.data import Table, listed, word_labels, word_lists
 from tcrjax.datasets import TEST, TRAIN, VAL, draw_split
 from tcrjax.models import TextBatches, TextModel, is_chat
 from tcrjax.pretrained import token_limit
-from tcrjax.search import Progress
 
 from ._columns import _label_note, _split, find_concepts
 

@@ -8,9 +8,9 @@ import pytest
 
 import tcrjax as tcr
 from tcrjax import report, workflows
+from tcrjax.core import quiet
 from tcrjax.distill import Images
 from tcrjax.distill._networks import ARCHITECTURES
-from tcrjax.search import quiet
 from tests.distill.tiny import DATA, SETTINGS, TINY
 
 OPTIONS = " ".join(f"--set {name}={value}" for name, value in SETTINGS.items())

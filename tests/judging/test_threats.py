@@ -8,7 +8,7 @@ from sklearn.dummy import DummyClassifier
 
 import tcrjax as tcr
 from tcrjax.judging import _held_out
-from tests.evaluation.test_scorecard import draw, finding, panel, shifted
+from tests.judging.test_scorecard import draw, finding, panel, shifted
 
 SPLIT = np.repeat(["train", "val", "test"], [1000, 200, 800])
 
