@@ -69,5 +69,17 @@ def sweep(
         raise ValueError(f"--shears must be numbers, such as 0,0.5,1, but {error}.") from error
     from tcrjax import workflows
 
-    runs = strengths, random_maps, seeds, count, procedure
-    return workflows.sweep(*inputs, *runs, out, progress, chunk)
+    table, columns, options = inputs
+    return workflows.sweep(
+        table,
+        columns,
+        options,
+        strengths,
+        random_maps,
+        seeds,
+        count,
+        procedure,
+        out,
+        progress,
+        chunk,
+    )

@@ -80,6 +80,7 @@ def describe(
                 "Held-out scores need the rows, the plain R² of `MSE()` with `Overlap()`, and no "
                 "`given`. For other probes, or beyond a task, use the scorecard (`tcrjax check`)."
             )
+        assert isinstance(score, MSE)
         features = as_features(features)
         sample = as_sample(features, concepts, weights)
         folds = source_folds(source_codes(source, features.shape[:-1], "source"), sample.weights)

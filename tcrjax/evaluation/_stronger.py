@@ -169,7 +169,7 @@ def _train_probe(
         outputs = relu_network(network, batch.features)
         return batch.weights @ row_losses(outputs, batch.columns, continuous) / size
 
-    def epoch(carry: tuple, key: PRNGKeyArray) -> tuple[tuple, tuple[Array, Array]]:
+    def epoch(carry: tuple, key: PRNGKeyArray) -> tuple[tuple, Any]:
         batches = jax.random.permutation(key, count)[: count // size * size].reshape(-1, size)
         carry, _ = jax.lax.scan(training_step(loss, optimizer), carry, batches)
         return carry, (judge(carry[0], val)[0], judge(carry[0], test)[1])

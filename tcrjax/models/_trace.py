@@ -20,7 +20,7 @@ LEAST_R2 = 0.01  # an R² below which a concept is not said to be born
 LEAST_PENALTY = 1e-10
 
 
-class Trace(Shown, Mapping[str, TCR]):
+class Trace(Shown, Mapping[str, TCR]):  # type: ignore[misc]
     """A mapping from each site to its TCR, from `trace`.
 
     Attributes:

@@ -104,7 +104,7 @@ def descend(
     With a first `state`, `loss(parameters, key, state)` returns the loss and the next state.
     """
     step = training_step(loss, optimizer)
-    start = parameters, optimizer.init(parameters), state  # type: ignore[arg-type]
+    start: Any = parameters, optimizer.init(parameters), state  # type: ignore[arg-type]
     keys = jax.random.split(key, steps)
     if done is None:
         (parameters, *_), history = jax.lax.scan(step, start, keys)

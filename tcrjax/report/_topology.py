@@ -65,7 +65,7 @@ def _merge_tree(axes: Axes, described: TCR, top: float) -> None:
         axes.plot([place[index]] * 2, [saddle, score], "-o", markevery=[1], color=colour)
         if elders[index] >= 0:
             axes.plot(place[[index, elders[index]]], [saddle] * 2, color=INK, linewidth=1)
-    named = order if len(order) <= MOST_NAMED else []
+    named = order if len(order) <= MOST_NAMED else order[:0]
     slant: Any = {"rotation": 40, "ha": "right"} if len(order) > 3 else {}
     axes.set_xticks(range(len(named)), [label(described.names[i]) for i in named], **slant)
     axes.set_xlim(-0.6, len(order) - 0.4)

@@ -18,7 +18,7 @@ def replay(
 
     def read(variable: Any) -> Any:
         if isinstance(variable, Literal):
-            return np.array(variable.val, variable.aval.dtype)
+            return np.array(variable.val, variable.aval.dtype)  # type: ignore[attr-defined, unused-ignore]
         return values[variable]
 
     for step in jaxpr.eqns:

@@ -38,7 +38,8 @@ def apply(
 
     By default the features come from the columns of the fit.
     """
-    eraser, fit = load_eraser(saved), read_notes(saved)
+    eraser: Any = load_eraser(saved)
+    fit = read_notes(saved)
     leaks = check_leakage(eraser, accept_leakage)
     names, encoding = chosen = fitted_features(table, saved, eraser, fit, features)
     erased = erased_concepts(eraser, fit)
