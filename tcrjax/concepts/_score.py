@@ -103,7 +103,12 @@ class Score(JointScore):
         def measure_one(one: Sample, _: None) -> tuple[Array, Array | None]:
             arguments = one.features, one.concepts.columns, one.weights
             signature = self.signature(*arguments)
-            return self(*arguments), None if signature is None else signature.ravel()
+            if jnp.ndim(score := self(*arguments)):
+                raise ValueError(
+                    f"`{type(self).__name__}.__call__` must return one number, but returned shape "
+                    f"{score.shape}. Sum or average it."
+                )
+            return score, None if signature is None else signature.ravel()
 
         groups: list[Any] = sample.map_concepts(measure_one)
         scores, signatures = zip(*groups, strict=True)

@@ -101,7 +101,7 @@ def compiled(function: Callable[P, T], options: dict[str, Any] | None = None) ->
 def lightly_compiled(function: Callable[P, T]) -> Callable[P, T]:
     """`compiled`, for a program of many small steps that runs briefly, on a CPU and few rows.
 
-    Its machine code is then not optimised: it compiles in a quarter of the time, and runs in twice.
+    Its machine code is then not optimised: it compiles four times as fast, and runs half as fast.
     """
     return _eagerly_with(UNOPTIMISED, function, FEW_ENTRIES)
 

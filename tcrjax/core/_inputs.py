@@ -288,7 +288,7 @@ def as_settings(**values: Any) -> dict[str, Any]:
 def as_scalar(value: Any, name: str, *bounds: float, strict: bool = False) -> Any:
     """`as_setting`, for one number."""
     if np.ndim(value):
-        raise ValueError(f"`{name}` must be one number. Use `jax.vmap` to try several.")
+        raise ValueError(f"`{name}` must be one number. To try several, make a call for each.")
     return as_setting(value, name, *bounds, strict=strict)
 
 

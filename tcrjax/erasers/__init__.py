@@ -1,4 +1,4 @@
-"""Erasers behind one signature, their catalogue, and `fit`. An eraser enters it by its import."""
+"""Erasers behind one signature, and their catalogue. An eraser enters it by its import."""
 
 from ._blur import Channels
 from ._blur import blur as blur

@@ -142,7 +142,10 @@ class TextBatches:
             encoded["labels"] = self.tokenizer(text_target=targets, **cut)["input_ids"]
         spans = encoded.pop("offset_mapping", None)
         if self.by_word and spans is None:
-            raise ValueError("Labels for words need a fast tokenizer, which gives their offsets.")
+            raise ValueError(
+                "Labels for words need each token's place in the text, which only a fast tokenizer "
+                "gives. Load one with `use_fast=True`, or give one label for each text."
+            )
         # On the right, whatever the tokenizer prefers, since not every model moves its positions.
         filler = {"input_ids": self.tokenizer.pad_token_id or 0, "labels": PADDING}
         inputs = {n: torch.tensor(_padded(own, filler.get(n, 0))) for n, own in encoded.items()}

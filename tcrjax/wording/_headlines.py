@@ -56,6 +56,8 @@ def _gone(card: Summary, name: str, within: str | None) -> str:
             f"{before['value']:.0%} before the edit and a limit of {100 * card['limit']:g}%"
             f"{_hotspots(after)}"
         )
+        if found["obstacle"] == "rows" and after["value"] <= card["limit"]:
+            line += ", but the rows are too few to confirm that it is under the limit"
     if within and found["task_reveals"] is not None:
         line += f"; {within} itself reveals {found['task_reveals']:.0%}, and that much stays"
     return line
@@ -134,7 +136,10 @@ def next_step(card: Summary, advice: Advice, held_out_share: float = 1.0) -> str
 def _mend(card: Summary, name: str, advice: Advice, held_out_share: float) -> str:
     found = card["findings"][name]
     more = f"about {rounded_up(found['more_rows'] / held_out_share):,} more"
-    more += " held-out rows" if held_out_share == 1 else " rows"
+    if held_out_share == 1:
+        more += " held-out rows"
+    else:
+        more += f" rows, of which {held_out_share:.0%} will be held out"
     match found["obstacle"]:
         case "rows" if found["scarcest"]:
             scarcest, count = found["scarcest"]
@@ -142,7 +147,7 @@ def _mend(card: Summary, name: str, advice: Advice, held_out_share: float) -> st
         case "rows":
             return f"label {more}"
         case "constant":
-            return f"label {more} in which it does vary, in even shares"
+            return f"label {more}, with its classes in even shares"
         case "width":
             return (
                 "narrow the features, as with principal components, or merge classes, since a leak "

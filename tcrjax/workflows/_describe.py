@@ -52,7 +52,7 @@ def describe(table: Table, columns: Columns, score: str | None, out: Path | None
     if score is None and np.isnan(r_squared).any():
         raise ValueError(
             f"{table.origin} has too few rows to tell a concept from noise in {width} columns. "
-            "Add rows, use fewer features, or drop --given."
+            f"Add rows, or use fewer features{', or drop --given' if columns.given else ''}."
         )
     described, unit = fair, fair_unit
     if score is not None and not (score == "mse" and columns.source):

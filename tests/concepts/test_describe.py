@@ -92,3 +92,12 @@ def test_vmap_over_weights_with_one_bad_element():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         tcr.describe(**{"features": X, "concepts": C} | arguments)
+
+
+def test_a_score_of_ones_own_must_be_one_number():
+    class ByColumn(tcr.Score):
+        def __call__(self, features, concept, weights):
+            return (concept[:, 0] @ features) ** 2
+
+    with pytest.raises(ValueError, match=r"ByColumn.__call__` must return one number.*\(4,\)"):
+        tcr.describe(FEATURES, CONCEPT, ByColumn())

@@ -1,1 +1,1 @@
-"""Everything that imports PyTorch. It is loaded only when such a model is passed."""
+"""Run and edit PyTorch models. This is loaded only when such a model is passed."""
