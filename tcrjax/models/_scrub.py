@@ -13,7 +13,7 @@ from tcrjax.erasers import Eraser
 from ._batches import STATES
 from ._moments import SiteMoments
 from ._passes import passes_of
-from ._scrubber import METHODS, Scrubber, site_eraser
+from ._scrubber import METHODS, ORTHOGONAL, Scrubber, site_eraser
 
 CACHE = 2**30
 CHECK_MEMORY = 2**32  # bytes for the moments of one pass of the check
@@ -72,7 +72,7 @@ def scrub(
         )
     check_count(cache, "cache", 0)
     total = operator.length_hint(batches)
-    options = LEACE_DEFAULTS | options if method == "leace" else options
+    options = options if ORTHOGONAL[method] else LEACE_DEFAULTS | options
     passes = passes_of(model, batches, sites, call, stream=not in_turn)
     erasers: dict[str, Eraser] = {}
 

@@ -19,7 +19,8 @@ from tcrjax.numerics import Moments, sample_moments
 from ._batches import as_batch, is_torch, tokens_at
 from ._jax._passes import activations, family_of, wrap
 
-METHODS = "leace", "sal"
+ORTHOGONAL = {"leace": False, "sal": True}  # for each method that can scrub
+METHODS = tuple(ORTHOGONAL)
 
 
 def site_eraser(found: Moments, method: str, offset: Any, **options: Any) -> Eraser:
@@ -28,7 +29,7 @@ def site_eraser(found: Moments, method: str, offset: Any, **options: Any) -> Era
     # Without an offset, the least edit is that of rows whose mean is taken to be 0.
     kept = xp.asarray(offset, found.origin.dtype)
     covariance = found.covariance + (1 - kept) * xp.outer(found.mean, found.mean)
-    if method == "sal":  # LEACE is orthogonal if the covariance is a multiple of the identity
+    if ORTHOGONAL[method]:  # LEACE is orthogonal if the covariance is a multiple of the identity
         covariance = xp.eye(len(covariance), dtype=covariance.dtype) * covariance.diagonal().mean()
     found = dataclasses.replace(
         found, origin=kept * found.origin, shift=kept * found.shift, covariance=covariance
