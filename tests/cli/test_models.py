@@ -91,7 +91,8 @@ def test_scrub_writes_a_model_that_transformers_loads(run, language_model):
         hooked = stock(ids).logits
     assert (folded(ids).logits - hooked).abs().max() < 1e-4 < (stock(ids).logits - hooked).max()
     assert "ships inside its model" in run("export out --to onnx --out eraser.onnx").err
-    assert "holds the output of `tcrjax scrub`" in run(line.replace("scrub", "trace")).err
+    tracing = line.replace("scrub", "trace").replace("--concept", "--concepts")
+    assert "holds the output of `tcrjax scrub`" in run(tracing).err
 
     before = {path: path.read_bytes() for path in Path("out").rglob("*.*")}
     unfoldable = f"{line} --sites transformer.h.0 --no-layers"

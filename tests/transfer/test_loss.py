@@ -143,7 +143,7 @@ def test_seeds_under_vmap_do_not_spoil_each_other(teacher, full):
 def test_eight_devices_give_the_loss_bank_and_gradient_of_one(teacher, full, tmp_path):
     fields = tuple(getattr(teacher, field.name) for field in dataclasses.fields(teacher))
     inputs = {"bank": tuple(full[0]), "features": FEATURES, "concepts": CODES}
-    tcr.save(tmp_path / "inputs.safetensors", inputs | {"teacher": fields[:-2]})
+    tcr.save(tmp_path / "inputs.safetensors", inputs | {"teacher": fields[:6]})
     # The number of devices is fixed when JAX starts, so this needs a process of its own.
     command = [sys.executable, "-m", "tests.transfer.eight_devices", tmp_path]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
