@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tcrjax.attackers import Z
+from tcrjax.attackers import Z, sum_by
 from tcrjax.core import Grid, Shown, as_setting, compiled, hosted, seed_of
 from tcrjax.erasers import leace
 
@@ -123,25 +123,19 @@ def _fit_model(audit: Audit) -> _Model:
     shrunk = np.array(hosted(oas)(covariance, count))  # type: ignore[arg-type]
     shrunk += 1e-6 * np.eye(len(shrunk))
 
-    sums, sizes = _by_source(residuals, sources), np.bincount(sources)
+    sums, sizes = sum_by(sources, residuals), np.bincount(sources)
     pairs, energy = (sizes * (sizes - 1)).sum(), (residuals**2).sum()
     correlation = ((sums**2).sum() / energy - 1) * count / pairs if pairs and energy else 0
     correlation = float(np.clip(correlation, 0, 1))
 
     # Sampling error lengthens the estimated shifts, so they are shortened by as much.
-    pooled = _by_source(targets, sources) @ precision
+    pooled = sum_by(sources, targets) @ precision
     error = (1 - correlation) * np.diag(precision) + correlation * (pooled**2).sum(axis=0)
     inverse = np.linalg.inv(shrunk)
     length = (shifts @ inverse * shifts).sum(axis=1)
     true_length = np.maximum(length - error * np.vdot(inverse, covariance), 0)
     shifts *= np.sqrt(true_length / np.maximum(length, 1e-30))[:, None]
     return _Model(shifts, (np.linalg.cholesky(shrunk).T * live).astype(np.float32), correlation)
-
-
-def _by_source(values: Float[np.ndarray, "n k"], sources: Int[np.ndarray, "n"]) -> np.ndarray:
-    sums = np.zeros((sources.max() + 1, values.shape[1]))
-    np.add.at(sums, sources, values)
-    return sums
 
 
 def simulated_envelope(audit: Audit, eraser_rows: int, draws: int, key: PRNGKeyArray) -> Envelope:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from tcrjax.concepts import MSE, TCR, describe
-from tcrjax.core import check_count, warn
+from tcrjax.core import Progress, check_count, quiet, warn
 from tcrjax.datasets import draw_split
 from tcrjax.transfer import Dictionary, discover, recoverability
 
@@ -62,7 +62,7 @@ def run(
     seeds: Sequence[int] = (0,),
     teacher: Network | Path | None = None,
     store: Store | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Train a teacher, discover its concepts, and train and score a student by each method.
 
@@ -103,7 +103,7 @@ def run(
     trials = sum(len(group) for group in groups if len(group) > 1)
     _warn_if_long(data, chosen, shapes, len(groups) * len(seeds) + trials, teacher is None)
 
-    experiment = Experiment(Trainer(data, chosen, store, progress or (lambda *_: None)), teacher)
+    experiment = Experiment(Trainer(data, chosen, store, progress or quiet), teacher)
     variants, validation = experiment.choose(groups, seeds[0])
     runs = [experiment.students(variants, seed) for seed in seeds]
     table = [_row(variant, own) for variant, *own in zip(variants, *runs, strict=True)]

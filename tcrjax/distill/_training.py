@@ -3,7 +3,7 @@
 import dataclasses
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, UInt8
 
+from tcrjax.core import Progress
 from tcrjax.transfer import init_bank
 
 from ._images import Images, augmented_batches
@@ -123,7 +124,7 @@ class Trainer(NamedTuple):
     data: Images
     settings: Settings
     store: Store
-    progress: Callable[[str, int, int], None]
+    progress: Progress
     teacher: Network | None = None
 
     def train(self, title: str, objectives: Mapping[Path, Objective], rows: Any, seed: int) -> None:
