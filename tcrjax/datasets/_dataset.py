@@ -78,6 +78,7 @@ class Dataset:
     copies: bool | None = None
     drew_split: bool = False
     origin: Origin | None = None  # what was subtracted from the features, as by `centred`
+    pairs: Int[np.ndarray, "n"] | None = None  # shared by rows that mean the same
 
     def with_features(self, rows: np.ndarray) -> "Dataset":
         """The same labels with these rows, each `centred` and in the float type that JAX keeps."""
@@ -88,7 +89,7 @@ class Dataset:
 
     def take(self, rows: np.ndarray) -> "Dataset":
         fields = "features", "concepts", "task", "given", "split", "source", "weights", "places"
-        columns = {name: getattr(self, name) for name in fields}
+        columns = {name: getattr(self, name) for name in (*fields, "pairs")}
         return dataclasses.replace(self, **jax.tree.map(lambda column: column[rows], columns))
 
     def part(self, code: int) -> "Dataset":
@@ -277,6 +278,7 @@ def as_dataset(
     weights: Any = None,
     copies: bool | None = None,
     encoding: Encoding | None = None,
+    pairs: Any = None,
 ) -> Dataset:
     """Check a whole job's arguments. A `Dataset` in place of the features stands for them all.
 
@@ -287,7 +289,7 @@ def as_dataset(
     if is_traced(features, concept, task, given, split, source, weights):
         raise ValueError(ON_THE_HOST)
     others = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
-    check_aligned(**{name: features}, concept=concept, **others)
+    check_aligned(**{name: features}, concept=concept, pairs=pairs, **others)
     provisional = encoding is None
     features, encoding = from_frame(features, encoding if is_frame(features) else None)
     features, origin = centred(features, name)
@@ -320,6 +322,7 @@ def as_dataset(
         provisional=provisional,
         copies=copies,
         origin=origin,
+        pairs=None if pairs is None else source_codes(pairs, shape, "pairs"),
     )
     if isinstance(title := getattr(concept, "name", None), str) and [*data.concepts] == ["concept"]:
         data = data.with_notes(names=data.names._replace(concept=title))

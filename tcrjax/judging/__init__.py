@@ -1,7 +1,8 @@
 """The scorecard: a verdict for each concept, beside what the edit cost."""
 
+from ._call import scorecard
 from ._certify import certify
-from ._judge import PENALTY_GRID, Judge, scorecard
+from ._judge import PENALTY_GRID, Judge
 from ._scorecard import Scorecard
 from ._similarity import linear_cka, retained
 from ._utility import Fairness, Head, equalised

@@ -24,7 +24,7 @@ from tcrjax.attackers import (
     with_quarters,
     workers,
 )
-from tcrjax.core import check_aligned, row_identities, seed_of
+from tcrjax.core import row_identities, seed_of
 from tcrjax.datasets import TEST, as_dataset, as_limit, class_codes, known_rows
 
 from ._cautions import (
@@ -47,57 +47,6 @@ BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations a
 OUTLIER_GAP = 3.0  # times as far as any other row, for a row to be left out of the heads
 
 Table = Float[np.ndarray, "n d"]
-
-
-def scorecard(
-    original: Any,
-    edited: Any,
-    concept: Any,
-    *,
-    task: Any = None,
-    split: Any = None,
-    key: PRNGKeyArray | None = None,
-    limit: float = 0.1,
-    source: Any = None,
-    given: Any = None,
-    weights: Any = None,
-    score_val: bool = False,
-    copies: bool | None = None,
-) -> Scorecard:
-    """Say whether an edit removed each concept, and what it cost. It runs on the host.
-
-    Linear, quadratic, kernel, tree and network attackers learn from all labelled rows, and are
-    scored on the held-out ones, before and after the edit.
-    "Removed" needs the strongest one's interval to end under `limit`,
-    the same panel to read the unedited features, and enough rows to have found a leak.
-
-    Args:
-        original, edited: the same rows before and after any eraser, as (..., d) and (..., e).
-        concept: one concept, which is then called "concept", or several as for `describe`. A
-            named Series is printed by its name, which also serves as a key.
-        task: the classes to keep. Leakage is then what the features say beyond them.
-        split: "train", "val" or "test" for each row. The test rows must not have fitted or
-            chosen the eraser. Leave it out only if none of these rows did.
-        key: the source of randomness. By default, that of seed 0.
-        limit: the leakage that can be borne, where 0 is guessing and 1 is never wrong.
-        source: each row's text, person or video, whose rows stay on one side of every split.
-            By default the first axis, so that the tokens of a sequence do.
-        given: classes within which to measure leakage, in place of the task's.
-        weights: one per row. 0 masks it, as for padding.
-        score_val: whether the validation rows are held out too, having chosen nothing.
-        copies: whether equal rows are one person's. By default they may be different people's, so
-            an attacker who has the label of one reads the others.
-
-    >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
-    >>> tcr.scorecard(features, erased, concept, split=split, score_val=True).verdicts
-    {'concept': 'reduced'}
-    """
-    rows = {"task": task, "split": split, "source": source, "given": given, "weights": weights}
-    check_aligned(original=original, edited=edited, concept=concept, **rows)
-    judge = Judge(
-        original, concept, key=key, limit=limit, score_val=score_val, copies=copies, **rows
-    )
-    return judge.scorecard(edited)
 
 
 class Side(NamedTuple):

@@ -20,6 +20,7 @@ from tcrjax.erasers import (
 )
 from tcrjax.judging import Head, Judge
 
+from ._choose import Choice
 from ._forecast import Reading, forecasts, goal, linear_residual
 
 MILDEST, HARSHEST = -4, 9  # log strengths, to base 2
@@ -51,17 +52,6 @@ class Step(NamedTuple):
     @property
     def settings(self) -> Options:
         return {} if self.log_strength is None else {"strength": 2**self.log_strength}
-
-
-class Choice(NamedTuple):
-    """An eraser, and for `Erasure` how it was arrived at."""
-
-    eraser: Eraser
-    method: str
-    settings: Options
-    candidates: tuple[dict[str, Any], ...]
-    feasible: bool | None
-    notes: tuple[str, ...] = ()
 
 
 class Tried(NamedTuple):

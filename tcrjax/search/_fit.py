@@ -16,7 +16,8 @@ from tcrjax.erasers import AUTO, Eraser, Erasure, Judgement, Plan, as_secret, ch
 from tcrjax.evaluation import evaluate_rows, paper_figures
 from tcrjax.judging import Judge, Scorecard
 
-from ._auto import REDEALT, Choice, meet_budget
+from ._auto import REDEALT, meet_budget
+from ._choose import Choice
 from ._search import (
     MOST_JUDGED,
     Outcome,
