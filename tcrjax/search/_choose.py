@@ -14,7 +14,7 @@ class Candidate(NamedTuple):
 
     Attributes:
         method, settings: its name and options, as the result will give them.
-        shortfall: how far it is from the job's constraint, such as a budget. At most 0 if it is met.
+        shortfall: how far it is from the job's constraint, such as a budget. 0 or less meets it.
         merit: what the job wants most of. Tuples are compared from their first entry.
         figures: what else is reported of it.
     """
