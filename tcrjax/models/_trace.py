@@ -11,13 +11,14 @@ from jaxtyping import Float, Int
 from tcrjax.concepts import PENALTIES, TCR, describe_folds
 from tcrjax.core import Grid, Progress, Shown, check_count, hosted, plain, quiet, to_jax
 
-from ._batches import Documents, rows_at, take
-from ._moments import RunningMoments, merged, require_labels
+from ._batches import Batch, Documents, TokenRows, for_tokens, rows_at, take
+from ._moments import RunningMoments, _pooled, merged, require_labels
 from ._passes import passes_of
 
 LEAST_R2 = 0.01  # an R² below which a concept is not said to be born
 # Beside a massive first token, the others vary by a tiny share of a column's variance.
 LEAST_PENALTY = 1e-10
+POOLINGS = {"mean": "texts' means", "cls": "first tokens", "last": "last tokens", "none": ""}
 
 
 class Trace(Shown, Mapping[str, TCR]):  # type: ignore[misc]
@@ -27,6 +28,7 @@ class Trace(Shown, Mapping[str, TCR]):  # type: ignore[misc]
         tcrs, sites: in the order in which the model runs them.
         held_out: whether each score is from documents that its probe did not see.
         tokens, documents: how many the first site had.
+        pooling: the one that was used.
 
     >>> traced = tcr.models.trace(*tiny_model)
     >>> traced["layers.1"].names, traced.scores.shape
@@ -38,6 +40,7 @@ class Trace(Shown, Mapping[str, TCR]):  # type: ignore[misc]
     held_out: bool = eqx.field(static=True)
     tokens: int = eqx.field(static=True)
     documents: int = eqx.field(static=True)
+    pooling: str = eqx.field(static=True)
 
     def __getitem__(self, site: str) -> TCR:
         return dict(zip(self.sites, self.tcrs, strict=True))[site]
@@ -75,6 +78,7 @@ def trace(
     batches: Iterable[Any],
     sites: Sequence[str] | None = None,
     *,
+    pooling: str | None = None,
     held_out: bool = True,
     folds: int = 5,
     call: Any = None,
@@ -87,13 +91,17 @@ def trace(
             each sequence's document. By default each sequence is its own.
         sites: as for `scrub`. By default a PyTorch model's residual stream: what enters its first
             block, and what leaves each.
-        held_out: score each token by a ridge probe that was fitted on other documents. Otherwise
+        pooling: how a text's tokens become one row: their "mean", the first ("cls") or the "last".
+            With "none" each token is a row. By default "mean", unless tokens have their own labels.
+        held_out: score each row by a ridge probe that was fitted on other documents. Otherwise
             a probe can score by recognising documents, or by chance.
         folds: how many folds the documents are split into. Each keeps its own moments.
 
     >>> tcr.models.trace(*tiny_model).born
     {'concept': 'layers.1'}
     """
+    if pooling is not None and pooling not in POOLINGS:
+        raise ValueError(f"`pooling` must be one of {list(POOLINGS)}, but is {pooling!r}.")
     count = check_count(folds, "folds", 2) if held_out else 1
     total = operator.length_hint(batches)
     passes = passes_of(model, batches, sites, call, stream=True)
@@ -104,10 +112,13 @@ def trace(
         fold_of = None
         for site, own in moments.items():
             batch, values = found[site]
-            features, concepts, sequences, size = rows_at(site, batch, values)
+            of_tokens = rows_at(site, batch, values)
             if fold_of is None:
-                fold_of = assign_folds(documents.of(batch, size), count)
-                tokens += len(features)
+                fold_of = assign_folds(documents.of(batch, of_tokens.batch_size), count)
+                tokens += len(of_tokens.features)
+                of_texts = values.ndim == 3 and not any(map(for_tokens, batch.concept.values()))
+                pooling = pooling or ("mean" if of_texts else "none")
+            features, concepts, sequences, _ = _pooled_rows(of_tokens, batch, pooling)
             for fold, running in enumerate(own):
                 rows = fold_of[sequences] == fold
                 running.add(features[rows], take(concepts, rows))
@@ -120,7 +131,19 @@ def trace(
     for done, site in enumerate(passes.sites):
         progress("fitting probes", done, len(passes.sites))
         tcrs.append(_describe(moments.pop(site)))
-    return Trace(tuple(tcrs), tuple(passes.sites), held_out, tokens, documents.count)
+    return Trace(tuple(tcrs), tuple(passes.sites), held_out, tokens, documents.count, str(pooling))
+
+
+def _pooled_rows(rows: TokenRows, batch: Batch, pooling: Any) -> TokenRows:
+    if pooling == "none" or not len(rows.features):
+        return rows
+    if by_token := [name for name, labels in batch.concept.items() if for_tokens(labels)]:
+        raise ValueError(
+            f"The concept {by_token[0]!r} has a label for each token, so the tokens cannot be "
+            "pooled. Give each text one label, or set the pooling to 'none'."
+        )
+    features, concepts = _pooled(rows, list(batch.concept))[POOLINGS[pooling]]
+    return TokenRows(features, concepts, np.unique(rows.sequences), rows.batch_size)
 
 
 def assign_folds(documents: Int[np.ndarray, "n"], folds: int) -> Int[np.ndarray, "n"]:
@@ -154,9 +177,12 @@ def trace_summary(traced: Trace) -> dict[str, Any]:
         story = f"is born at {born}, {peak}, and ends at {own[-1]:.2f}"
         headlines.append(f"{name} {story if born else 'cannot be read linearly at any site'}.")
     rows = "held-out documents" if traced.held_out else "the fitting tokens"
+    title = f"R² on {rows}, of {traced.tokens:,} tokens in {traced.documents:,} documents"
+    pooled = POOLINGS[traced.pooling]
     return plain(
         {
-            "title": f"R² on {rows}, of {traced.tokens:,} tokens in {traced.documents:,} documents",
+            "title": f"{title}, from the {pooled} alone" if pooled else title,
+            "pooling": traced.pooling,
             "concepts": names,
             "sites": sites,
             "scores": scores,

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
+from sklearn.metrics import r2_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import tcrjax as tcr
 from tcrjax.models._trace import assign_folds
@@ -91,6 +93,58 @@ def test_a_massive_first_token_costs_the_others_nothing():
     batches, each = in_batches(rows, labels), np.repeat(labels, LENGTH)
     expected = r_squared(rows.reshape(-1, WIDTH).astype(float), each)
     assert expected > 0.2
-    found = tcr.models.trace(MODEL, batches, SITES, held_out=False).scores
+    found = tcr.models.trace(MODEL, batches, SITES, pooling="none", held_out=False).scores
     assert_allclose(found, expected, atol=1e-3)
-    assert_allclose(tcr.models.trace(MODEL, batches, SITES).scores, expected, atol=0.02)
+    found = tcr.models.trace(MODEL, batches, SITES, pooling="none").scores
+    assert_allclose(found, expected, atol=0.02)
+
+
+def padded_texts():
+    """Texts of any length, one of them empty, whose label shifts each token a little."""
+    rows, random = states()
+    labels, lengths = random.integers(0, 2, COUNT), random.integers(2, LENGTH + 1, COUNT)
+    lengths[7] = 0
+    mask = np.arange(LENGTH) < lengths[:, None]
+    rows[..., 0] += labels[:, None]
+    rows[~mask] = 100 * np.repeat(labels, LENGTH - lengths)[:, None]  # padding must not be read
+    used = lengths > 0
+    pooled = {
+        "mean": (rows * mask[..., None]).sum(1)[used] / lengths[used, None],
+        "cls": rows[used, 0],
+        "last": rows[used, lengths[used] - 1],
+    }
+    return {"rows": rows, "attention_mask": mask}, labels, pooled, used
+
+
+@pytest.mark.parametrize("framework", ["jax", pytest.param("torch", marks=pytest.mark.pytorch)])
+def test_a_texts_label_is_scored_on_its_pooled_states(framework):
+    inputs, labels, pooled, used = padded_texts()
+    model, how = MODEL, {"sites": SITES, "call": lambda model, own: model(own["rows"])}
+    if framework == "torch":
+        import torch
+
+        class Masked(torch.nn.Sequential):
+            def forward(self, rows, attention_mask):
+                return self[0](rows)
+
+        model, how = Masked(torch.nn.PReLU(init=1.0)), {"sites": ["0"]}
+    batches = in_batches(inputs, labels)
+    for pooling, rows in pooled.items():
+        found = tcr.models.trace(model, batches, pooling=pooling, held_out=False, **how)
+        assert_allclose(found.scores, r_squared(rows, labels[used]), atol=1e-4)
+
+    default, tokens = (tcr.models.trace(model, batches, pooling=p, **how) for p in (None, "none"))
+    x, y, fold = pooled["mean"], labels[used], assign_folds(np.arange(COUNT), 5)[used]
+    guess = cross_val_predict(LinearRegression(), x, y, cv=PredefinedSplit(fold))
+    assert_allclose(default.scores, r2_score(y, guess), atol=0.02)
+    assert default.scores > 2 * tokens.scores > 0.2
+    assert "texts' means" in str(default) and "means" not in str(tokens)
+
+
+def test_labels_of_tokens_are_not_pooled():
+    rows, random = states()
+    labels = {"text": np.arange(COUNT) % 2, "word": random.integers(0, 2, (COUNT, LENGTH))}
+    assert tcr.models.trace(MODEL, in_batches(rows, labels), SITES).pooling == "none"
+    for pooling, message in [("mean", "'word' has a label for each token"), ("max", "one of")]:
+        with pytest.raises(ValueError, match=message):
+            tcr.models.trace(MODEL, in_batches(rows, labels), SITES, pooling=pooling)
