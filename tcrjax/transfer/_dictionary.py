@@ -48,6 +48,7 @@ class Dictionary(Transform):
         alpha: the weight of the codes' sum.
         objective: the mean over the fitted rows of `|x - code @ atoms|² / 2 + alpha * sum(code)`.
         status: a `Status` code.
+        origin: what is first subtracted from the rows, if `tcr.discover` centred them.
 
     >>> tcr.transfer.discover(features, 3, key=jax.random.key(0)).atoms.shape
     (3, 4)
@@ -57,6 +58,7 @@ class Dictionary(Transform):
     alpha: Float[Array, ""]
     objective: Float[Array, ""]
     status: Int[Array, ""]
+    origin: Float[Array, "d"] | None = None
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -64,6 +66,7 @@ class Dictionary(Transform):
 
     def apply(self, rows: Float[Array, "n d"], key: PRNGKeyArray | None = None) -> Array:
         atoms = self.atoms.astype(rows.dtype)
+        rows = rows if self.origin is None else rows - self.origin.astype(rows.dtype)[None]
         return _best_codes(atoms @ atoms.T, atoms @ rows.T - self.alpha.astype(rows.dtype)).T
 
     def encode(self, features: Any) -> Float[Array, "... k"]:
@@ -80,6 +83,7 @@ def discover(
     alpha: Any = None,
     weights: Any = None,
     tolerance: Any = 1e-4,
+    start: Any = None,
 ) -> Dictionary:
     """Find `k` concepts whose sparse, non-negative sums best rebuild the features.
 
@@ -93,6 +97,7 @@ def discover(
             root mean square length of a row.
         weights: one per row.
         tolerance: stop when a round lowers the objective by less than this share.
+        start: the atoms to start from, of shape (k, d). By default they are random rows.
 
     >>> codes = tcr.transfer.discover(features, 3, key=jax.random.key(0)).encode(features)
     >>> codes.shape, float(codes.min())
@@ -101,6 +106,9 @@ def discover(
     features = as_features(teacher_features, "teacher_features")
     weights = as_weights(weights, features.shape[:-1])
     check_finite(features, "teacher_features", weights != 0)
+    start = None if start is None else as_numbers(start, "start")
+    if start is not None and start.shape != (k, features.shape[-1]):
+        raise ValueError(f"`start` has shape {start.shape}. Give {k} atoms as wide as the rows.")
     return _discover(
         *closely_padded((as_rows(features), weights.ravel())),
         check_count(k, "k"),
@@ -108,6 +116,7 @@ def discover(
         require_key(key, "discover"),
         None if alpha is None else as_setting(alpha, "alpha"),
         as_setting(tolerance, "tolerance", strict=True),
+        start,
     )
 
 
@@ -120,8 +129,9 @@ def _discover(
     key: PRNGKeyArray,
     alpha: Float[Array, ""] | None,
     tolerance: Float[Array, ""],
+    start: Float[Array, "k d"] | None,
 ) -> Dictionary:
-    features, weights, alpha = jax.lax.stop_gradient((features, weights, alpha))
+    features, weights, alpha, start = jax.lax.stop_gradient((features, weights, alpha, start))
     rows = jnp.where(weights[:, None] == 0, 0, widen(features))
     share = shares(jnp.where(weights < 0, jnp.nan, weights).astype(rows.dtype))
     if alpha is None:
@@ -129,7 +139,7 @@ def _discover(
     alpha, tolerance = alpha.astype(rows.dtype), tolerance.astype(rows.dtype)
 
     sample = rows[jax.random.choice(key, len(rows), (SAMPLED_PER_ATOM * count,), p=share)]
-    atoms = unit_rows(sample[:count])
+    atoms = unit_rows(sample[:count] if start is None else start.astype(rows.dtype))
     if sampled_first:
         even = jnp.full(len(sample), 1 / len(sample), rows.dtype)
         atoms = _alternate(sample, even, atoms, alpha, tolerance)[0]
