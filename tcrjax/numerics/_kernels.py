@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tcrjax.core import centre, safe_divide, safe_sqrt, shares
 
 BANDWIDTHS = 5  # in LEOPARD's kernel: from 4 times the mean squared distance, halving each time
+MOST_PAIRS = 2**20  # that `grouped_mmd` holds at once
 
 
 def unit_rows(rows: Float[Array, "n d"]) -> Float[Array, "n d"]:
@@ -52,6 +53,15 @@ def pair_bandwidths(rows: Float[Array, "n d"], members: Float[Array, "n k"]) -> 
     return safe_divide(2 * (squares - safe_divide((sums**2).sum(axis=2), counts)), counts - 1)
 
 
+def _five_gaussians(distances: Float[Array, "n m"], bandwidth: Array) -> Float[Array, "n m"]:
+    """LEOPARD's kernel of squared distances, whose mean is about `bandwidth`."""
+    kernel = term = jnp.exp(-distances * safe_divide(0.25, bandwidth))
+    for _ in range(BANDWIDTHS - 1):
+        term = term * term
+        kernel = kernel + term
+    return kernel
+
+
 def summed_mmd(
     rows: Float[Array, "n d"], members: Float[Array, "n k"], bandwidths: Float[Array, "k k"]
 ) -> Float[Array, ""]:
@@ -67,11 +77,7 @@ def summed_mmd(
     def against(shift: ArrayLike) -> Float[Array, ""]:
         rivals = (classes + shift) % class_count
         bandwidth = bandwidths[classes, rivals]
-        term = jnp.exp(-distances * safe_divide(0.25, bandwidth)[:, None])
-        kernel = term
-        for _ in range(BANDWIDTHS - 1):
-            term = term * term
-            kernel = kernel + term
+        kernel = _five_gaussians(distances, bandwidth[:, None])
         totals, row = kernel @ members, jnp.arange(len(rows))
         within = safe_divide(totals[row, classes] - BANDWIDTHS, counts[classes] - 1)
         between = safe_divide(totals[row, rivals], counts[rivals])
@@ -81,3 +87,47 @@ def summed_mmd(
     if class_count == 2:
         return against(1)
     return jax.lax.map(jax.checkpoint(against), jnp.arange(1, class_count)).sum()
+
+
+def grouped_mmd(
+    rows: Float[Array, "n d"], members: Float[Array, "n m k"], groups: Int[Array, "n"], count: int
+) -> tuple[Float[Array, "count m"], Bool[Array, "count m"]]:
+    """Within each group, the unbiased MMD² of m labels, and whether two classes had two rows.
+
+    It is the mean over the pairs of such classes. The rows are centred, with a total variance of 1.
+    All pairs of classes share that bandwidth, so one pass over the pairs of rows serves them all.
+    """
+
+    def by_group(values: Array) -> Array:
+        return jax.ops.segment_sum(values, groups, count)
+
+    # A row of weight w stands for w rows, and is left out of its own pairs once.
+    sizes = by_group(members)
+    alone = safe_divide(by_group(members * jnp.minimum(members, 1)), sizes**2)
+    present = (sizes > 0) & (alone < 1 - 1e-5)
+    parts = members * safe_divide(present.astype(rows.dtype), sizes)[groups]
+    totals = _kernel_product(rows, groups, parts.reshape(len(rows), -1)).reshape(parts.shape)
+
+    own = by_group(parts * totals)
+    within = safe_divide(own - BANDWIDTHS * alone, jnp.where(present, 1 - alone, 0)).sum(axis=2)
+    between = by_group(parts.sum(axis=2) * totals.sum(axis=2)) - own.sum(axis=2)
+    classes = present.sum(axis=2).astype(rows.dtype)
+    gaps = safe_divide((classes - 1) * within - between, classes * (classes - 1))
+    return 2 * gaps, classes > 1
+
+
+def _kernel_product(
+    rows: Float[Array, "n d"], groups: Int[Array, "n"], columns: Float[Array, "n k"]
+) -> Float[Array, "n k"]:
+    """The kernel within groups times `columns`. Neither it nor its gradient holds all pairs."""
+    squares = (rows**2).sum(axis=1)
+
+    def product(own: tuple[Array, Array, Array]) -> Float[Array, "k"]:
+        row, square, group = own
+        kernel = _five_gaussians(square + squares - 2 * (rows @ row), jnp.asarray(2, rows.dtype))
+        return (kernel * (groups == group).astype(rows.dtype)) @ columns
+
+    if len(rows) ** 2 <= MOST_PAIRS:
+        return jax.vmap(product)((rows, squares, groups))
+    block = max(MOST_PAIRS // len(rows), 16)
+    return jax.lax.map(jax.checkpoint(product), (rows, squares, groups), batch_size=block)
