@@ -18,7 +18,7 @@ from ._printing import print_headlines, print_lines, progress_bar
 
 Summary = dict[str, Any]
 NAMES_OR_PATHS = "model", "split"
-JUDGING_FLAGS = "task", "split", "intersect", "copies", "limit"
+JUDGING_FLAGS = "task", "split", "intersect", "copies", "pairs", "limit"
 
 
 class Inputs(NamedTuple):
@@ -48,6 +48,7 @@ def _read(
     source: option.Source = None,
     intersect: option.Intersect = False,
     copies: option.Copies = None,
+    pairs: option.Pairs = None,
     limit: option.Limit = 0.1,
     seed: option.Seed = 0,
     **own: Any,
@@ -60,7 +61,7 @@ def _read(
         table = data.read_table(file, labels or (), on, skip)
         table, split = workflows.with_split(table, split, skip)
     names = concept, features, task, split, source, intersect, given
-    columns = workflows.Columns(*names, skip, drop or (), copies)
+    columns = workflows.Columns(*names, skip, drop or (), copies, pairs)
     settings = option.parse_settings(own.get("settings"))
     return Inputs(table, columns, workflows.Options(seed, limit, own.get("pca"), settings))
 

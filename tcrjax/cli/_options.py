@@ -20,7 +20,7 @@ File = Annotated[
     Path,
     typer.Argument(
         metavar="FILE",
-        help="Rows as .npz, .npy, .safetensors, .parquet, .arrow, .csv, .tsv or .jsonl.",
+        help="Rows as .npz, .npy, .safetensors, .parquet, .arrow, .csv, .tsv, .jsonl or .h5ad.",
     ),
 ]
 Eraser = Annotated[Path, typer.Argument(metavar="ERASER", help="A saved eraser, or its folder.")]
@@ -86,6 +86,12 @@ Source = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="A column whose rows stay on one side of every split."),
 ]
+Pairs = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="A column of ids that rows with the same meaning share, for recall."
+    ),
+]
 Intersect = Annotated[
     bool, typer.Option("--intersect", help="Treat each combination of the concepts as a class.")
 ]
@@ -112,7 +118,9 @@ Set = Annotated[
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
 OutFile = Annotated[
     Path,
-    typer.Option(metavar="FILE", help="The .npy, .parquet, .csv or .tsv file to write."),
+    typer.Option(
+        metavar="FILE", help="The .npy, .parquet, .csv or .tsv to write, or from an .h5ad another."
+    ),
 ]
 AcceptLeakage = Annotated[
     bool, typer.Option("--accept-leakage", help="Use an eraser even though it missed its budget.")

@@ -76,9 +76,17 @@ def dominant_columns(data: Dataset, rows: Int[np.ndarray, "n"]) -> tuple[str, ..
     return (line,)
 
 
-def cautions(
-    rows: HeldOut, outliers: Int[np.ndarray, "..."], retained: float, fitted_here: Sequence[str]
-) -> tuple[str, ...]:
+def unpaired(data: Dataset, recall: float) -> tuple[str, ...]:
+    if data.pairs is None or not np.isnan(recall):
+        return ()
+    return (
+        "No two held-out rows share an id of the pairs, so there is no recall. Keep the rows that "
+        "mean the same on one side of the split.",
+    )
+
+
+def overlap(rows: HeldOut) -> tuple[str, ...]:
+    """What the attackers did about held-out rows that are not new."""
     found, held_out = [], rows.rows
     if (copied := rows.copied[held_out].mean()) > 0:
         found.append(
@@ -95,6 +103,13 @@ def cautions(
                 else "The attackers left them out."
             )
         )
+    return tuple(found)
+
+
+def cautions(
+    rows: HeldOut, outliers: Int[np.ndarray, "..."], retained: float, fitted_here: Sequence[str]
+) -> tuple[str, ...]:
+    found, held_out = [], rows.rows
     if fitted_here:
         found.append(
             "On rows that include the held-out ones, the edited features have no covariance at all "

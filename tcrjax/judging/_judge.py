@@ -1,5 +1,6 @@
 """Hold one set of unedited rows, and measure any number of edits against it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
@@ -32,12 +33,15 @@ from ._cautions import (
     ROWS_PER_COLUMN,
     cautions,
     dominant_columns,
+    overlap,
     trace_on_new_rows,
     understated,
+    unpaired,
 )
 from ._certify import certify
 from ._held_out import HeldOut
-from ._scorecard import Scorecard
+from ._neighbours import Neighbours
+from ._scorecard import Scorecard, by_concept
 from ._similarity import retained
 from ._utility import Head, combined, equalised, judge_head, predict, uselessness
 from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
@@ -58,7 +62,10 @@ class Side(NamedTuple):
 
 
 class Judge:
-    """Takes the arguments of `scorecard` but `edited`, and measures the original only once."""
+    """Takes the arguments of `scorecard` but `edited`, and measures the original only once.
+
+    Unless it is to `attack`, it judges an edit as an alignment, by its neighbours.
+    """
 
     def __init__(
         self,
@@ -69,6 +76,7 @@ class Judge:
         limit: float = 0.1,
         score_val: bool = False,
         copies: bool | None = None,
+        attack: bool = True,
         **labels: Any,
     ) -> None:
         self.limit, self.seed = as_limit(limit, "limit"), seed_of(key, "scorecard")
@@ -76,10 +84,10 @@ class Judge:
         if labels.get("given") is not None and data.within is not data.given:
             raise ValueError("`given` must be one column of classes. Bin continuous values.")
         self.rows = rows = HeldOut(data, score_val, data.keeps_copies_together, self.seed)
-        self.trials = {name: rows.trial(name, self.seed) for name in data.concepts}
+        self.trials = {name: rows.trial(name, self.seed) for name in data.concepts if attack}
         # Copies are parted only for the attacker who looks rows up: the others would just overfit.
         self.parted = {}
-        if data.copies is None and rows.copied.any():
+        if attack and data.copies is None and rows.copied.any():
             parted = HeldOut(data, score_val, False, self.seed)
             self.parted = {name: parted.trial(name, self.seed) for name in data.concepts}
         self.classed = {name: own for name, own in data.concepts.items() if own.classes}
@@ -100,6 +108,10 @@ class Judge:
                 data.evenly(self.used, numbers_only=True), OUTLIER_GAP
             )
 
+    @functools.cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours(self.data, self.rows.rows, self.seed)
+
     def scorecard(self, edited: Any) -> Scorecard:
         rows, data, edited = self.rows, self.data, self.data.like(edited, "edited")
         same = edited.shape == data.features.shape and all(
@@ -116,7 +128,9 @@ class Judge:
             few = [own for own in (outliers, own_outliers) if own.sum() <= self._few()]
             named = np.any([np.zeros_like(outliers), *few], axis=0)
             second = None if same else self._start([edited], own_outliers, pool)
-            share = self._retained(edited, named)
+            share = self._retained(edited, named) if self.trials else np.nan
+            search, title = self.neighbours, data.names.concept
+            usual, near = search.before, search.after(edited[search.rows])
             before = self.before = first() if first else self.before
             assert before is not None
             after = second() if second else before
@@ -141,15 +155,25 @@ class Judge:
             {name: own.classes for name, own in data.concepts.items()},
             data.places[named],
             float(rows.copied[rows.rows].mean()),
-            cautions(
+            (overlap(rows) if self.trials else ())
+            + cautions(
                 rows, data.places[named], share, [name for name, trace in traces.items() if trace]
             )
+            + unpaired(data, near.recall)
             + understated(share, len(self.parts[0][0]), edited)
             + dominant_columns(data, self.used[~named[self.used]]),
             data.carriers,
-            data.names.concept,
+            title,
             self._majority()[0],
             self.lost(heads[0], heads[1], share),
+            neighbours=near.neighbours,
+            mixing=by_concept(near.mixing, title),
+            mixing_before=by_concept(usual.mixing, title),
+            recall=near.recall,
+            recall_before=usual.recall,
+            searched=len(search.rows),
+            aligned={} if self.trials else search.verdicts(near),
+            scatter=search.scatter(edited[search.rows]),
         )
 
     def leakage(self) -> dict[str, Leakage]:
@@ -273,6 +297,8 @@ class Judge:
 
             return ended
 
+        if not self.trials:
+            return dict
         # Each concept holds several copies of its rows, so the next starts when one has ended.
         first, *others = self.trials
         started = start(first)

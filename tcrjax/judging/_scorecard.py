@@ -7,8 +7,16 @@ import numpy as np
 from jaxtyping import Int
 
 from tcrjax.core import Grid, Shown
-from tcrjax.wording import headlines, leakage_table, remarks, titled_summary, utility_table
+from tcrjax.wording import (
+    headlines,
+    leakage_table,
+    neighbours_table,
+    remarks,
+    titled_summary,
+    utility_table,
+)
 
+from ._neighbours import ClassScatter
 from ._utility import Head
 from ._verdict import Finding
 
@@ -24,6 +32,10 @@ class _ByConcept(dict[str, Any]):
         if name != self.title:
             raise KeyError(name)
         return self["concept"]
+
+
+def by_concept(values: dict[str, Any], title: str | None) -> dict[str, Any]:
+    return _ByConcept(values, title) if title else values
 
 
 class Scorecard(Shown):
@@ -48,6 +60,14 @@ class Scorecard(Shown):
         majority: the test accuracy of always answering the train rows' most common task class.
         lost: "task", if the edit took a task that could be learnt to about that baseline. With no
             such task, "variance" if under 5% is retained. Otherwise `None`.
+        neighbours: the share of a row's 10 nearest in its own concept class that are still so.
+        mixing, mixing_before: for each concept with classes, the share of a row's 30 nearest that
+            are of another class, where 1 is what chance gives.
+        recall, recall_before: with `pairs`, the share of a row's m nearest by cosine that are its
+            m partners.
+        searched: the number of held-out rows among which neighbours were sought.
+        aligned: after `fit("align")`, the verdicts. No attacker ran then, so `findings` is empty.
+        scatter: some held-out rows in two dimensions, from which reports draw the densities.
 
     >>> card = tcr.scorecard(features, features, concept, task=task, split=split)
     >>> card.findings["concept"].verdict, round(card.retained, 3)
@@ -70,21 +90,34 @@ class Scorecard(Shown):
     title: str | None = None
     majority: float = np.nan
     lost: str | None = None
+    neighbours: float = np.nan
+    mixing: dict[str, float] = eqx.field(default_factory=dict)
+    mixing_before: dict[str, float] = eqx.field(default_factory=dict)
+    recall: float = np.nan
+    recall_before: float = np.nan
+    searched: int = 0
+    aligned: dict[str, str] = eqx.field(default_factory=dict)
+    scatter: ClassScatter | None = None
 
     @property
     def met(self) -> bool:
-        """Whether every verdict is "removed", and the edited features are still of use."""
-        return self.lost is None and set(self.verdicts.values()) == {"removed"}
+        """Whether every verdict is "removed", or "aligned", and the features are still of use."""
+        return self.lost is None and set(self.verdicts.values()) in ({"removed"}, {"aligned"})
 
     @property
     def verdicts(self) -> dict[str, str]:
-        """By concept: "removed", "reduced", "not removed" or "not measurable"."""
-        return self._keyed({name: found.verdict for name, found in self.findings.items()})
+        """By concept: "removed", "reduced", "not removed" or "not measurable".
+
+        Those of an alignment are "aligned", "partly aligned", "not aligned" or "not measurable".
+        """
+        found = {name: own.verdict for name, own in self.findings.items()}
+        return by_concept(found | self.aligned, self.title)
 
     @property
     def leakage(self) -> dict[str, float]:
         """By concept, what the strongest attacker reads of the edited features."""
-        return self._keyed({name: found.after.value for name, found in self.findings.items()})
+        found = {name: own.after.value for name, own in self.findings.items()}
+        return by_concept(found | dict.fromkeys(self.aligned, np.nan), self.title)
 
     @property
     def accuracy(self) -> float:
@@ -104,14 +137,11 @@ class Scorecard(Shown):
     def within_text(self) -> str | None:
         return {"task": "the task", "given": "the given label"}.get(self.within or "")
 
-    def _keyed(self, values: dict[str, Any]) -> dict[str, Any]:
-        return _ByConcept(values, self.title) if self.title else values
-
     def _text(self) -> list[str | Grid]:
         card = titled_summary(self)
         utility = utility_table(card)
         # A line for each head is narrower than a column for each.
         heads, *figures = map(list, zip(utility.header, *utility.rows[:3], strict=True))
-        tables = [leakage_table(card), Grid(heads, figures)]
+        tables = [leakage_table(card), neighbours_table(card), Grid(heads, figures)]
         lines = headlines(card, self.within_text) + remarks(card)
         return [*lines, *(part for table in tables if table.rows for part in ("", table))]

@@ -3,14 +3,17 @@
 from typing import Any
 
 import numpy as np
+import scipy
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from tcrjax.core import Grid, percent
-from tcrjax.wording import leakage_table, ranged, remarks, utility_table
+from tcrjax.wording import leakage_table, neighbours_table, ranged, remarks, utility_table
 
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 
 MOST_DRAWN, MOST_GAPS, MOST_PROXIES = 6, 60, 30
+BINS, SMOOTHING, CONTOURS = 60, 2.5, (0.9, 0.5)  # the last are shares of a class
 NOT_FAIRNESS = (
     "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
     "proxies for it, biased labels and the way decisions are used are all still there. Check the "
@@ -83,10 +86,41 @@ def scorecard_figure(card: dict[str, Any], panel: Any = None) -> Figure:
     return figure
 
 
-def scorecard_parts(card: dict[str, Any]) -> dict[str, Any]:
+def density_figure(card: dict[str, Any], scatter: Any, panel: Any = None) -> Figure:
+    """Contours of the largest classes of the least mixed concept, before and after."""
+    mixing = np.array(list(card["mixing"].values()), float)
+    index = int(np.nan_to_num(mixing, nan=np.inf).argmin())
+    name, codes = list(card["mixing"])[index], list(scatter.classes.values())[index]
+    present, sizes = np.unique(codes[codes >= 0], return_counts=True)
+    drawn = np.sort(present[np.argsort(-sizes, kind="stable")[:MOST_DRAWN]])
+    figure = new_figure(8, 3.6, panel)
+    sides = {"Before": scatter.before, "After": scatter.after}
+    for axes, (title, points) in zip(figure.subplots(1, 2), sides.items(), strict=True):
+        low, high = np.quantile(points, [0.01, 0.99], axis=0)
+        room = 0.2 * np.maximum(high - low, 1e-3 * (high - low).max() or 1)
+        edges = np.linspace(low - room, high + room, BINS + 1).T
+        for place, code in enumerate(drawn):
+            counts = np.histogram2d(*points[codes == code].T, list(edges))[0]
+            density = scipy.ndimage.gaussian_filter(counts, SMOOTHING, mode="constant")
+            if density.any():
+                levels = np.quantile(
+                    density, 1 - np.array(CONTOURS), method="inverted_cdf", weights=density
+                )
+                middles = (edges[:, 1:] + edges[:, :-1]) / 2
+                axes.contour(*middles, density.T, np.unique(levels), colors=f"C{place}")
+        axes.set(title=title, xlabel="First component", ylabel="Second component")
+    keys = [Line2D([], [], color=f"C{place}") for place in range(len(drawn))]
+    names = [label(card["concept_classes"][name][code]) for code in drawn]
+    figure.legend(keys, names, title=label(name), loc="outside right center")
+    return figure
+
+
+def scorecard_parts(card: dict[str, Any], scatter: Any = None) -> dict[str, Any]:
     """What the template `scorecard.html` shows. Call it inside `drawing`."""
     return {
-        "figure": scorecard_figure(card),
+        "figure": scorecard_figure(card) if card["findings"] else None,
+        "densities": density_figure(card, scatter) if scatter else None,
+        "neighbours": neighbours_table(card),
         "leakage": leakage_table(card),
         "utility": utility_table(card),
         "proxies": _proxies_table(card),
@@ -95,5 +129,6 @@ def scorecard_parts(card: dict[str, Any]) -> dict[str, Any]:
 
 
 @drawing()
-def check_page(summary: dict[str, Any]) -> str:
-    return render("check.html", summary=summary, card=scorecard_parts(summary["scorecard"]))
+def check_page(summary: dict[str, Any], scatter: Any = None) -> str:
+    card = scorecard_parts(summary["scorecard"], scatter)
+    return render("check.html", summary=summary, card=card)

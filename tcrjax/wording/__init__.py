@@ -4,6 +4,7 @@ from ._headlines import AUTO_ADVICE, findings_text, headlines, next_step
 from ._text import (
     leakage_table,
     negative_note,
+    neighbours_table,
     ranged,
     remarks,
     scorecard_summary,

@@ -12,6 +12,10 @@ Advice = Callable[[bool, bool], str]
 MOST_SPOTS = 3
 AUTO_ADVICE = "try the method auto, which erases until the limit is met"
 WHEN_MET = "check the model that you train on these features, group by group"
+WHEN_ALIGNED = "search or cluster the edited rows"
+NOT_HIDDEN = (
+    "Alignment hides nothing: no attacker was run, and a probe may still name a row's class."
+)
 ATTACKERS = {
     "linear": "a linear probe",
     "quadratic": "a quadratic probe",
@@ -28,15 +32,31 @@ def headlines(
     card: Summary, within: str | None, advice: Advice = lambda *_: AUTO_ADVICE
 ) -> list[str]:
     """`advice` says what to try if an attacker still reads a concept."""
-    return [*findings_text(card, within), f"Next, {next_step(card, advice) or WHEN_MET}."]
+    step = next_step(card, advice) or (WHEN_ALIGNED if card["aligned"] else WHEN_MET)
+    return [*findings_text(card, within), f"Next, {step}."]
 
 
 def findings_text(card: Summary, within: str | None) -> list[str]:
     """The first three sentences. `within` names the label beyond which leakage is measured."""
+    if card["aligned"]:
+        mixed = "; ".join(_mixed(card, name, within) for name in card["aligned"])
+        return [f"{mixed}.", NOT_HIDDEN, _cost(card)]
     names = list(card["findings"])
     gone = "; ".join(_gone(card, name, within) for name in names)
     sure = "; ".join(_sure(card["findings"][n], f"of {n} " if names[1:] else "") for n in names)
     return [f"{gone}.", f"{sure[0].upper()}{sure[1:]}.", _cost(card)]
+
+
+def _mixed(card: Summary, name: str, within: str | None) -> str:
+    line = f"{name} is {card['aligned'][name].upper()}:"
+    if card["mixing"][name] is None:
+        return f"{line} too few held-out rows of different classes could be compared"
+    line += f" within each class of {within}," if within else ""
+    return (
+        f"{line} the mixing of its classes among a row's 30 nearest neighbours goes from "
+        f"{card['mixing_before'][name]:.0%} to {card['mixing'][name]:.0%}, where classes that do "
+        "not differ give 100%"
+    )
 
 
 def _gone(card: Summary, name: str, within: str | None) -> str:
@@ -93,9 +113,18 @@ def _sure(found: Summary, of: str) -> str:
 
 
 def _cost(card: Summary) -> str:
-    parts = []
+    kept = []
+    if card["neighbours"] is not None and (card["aligned"] or not card["after"]):
+        kept.append(
+            f"{card['neighbours']:.0%} of a row's 10 nearest neighbours (among "
+            f"{card['searched']:,} held-out rows)"
+        )
     if card["retained"] is not None:
-        parts.append(f"the edit keeps {card['retained']:.0%} of the variance")
+        kept.append(f"{card['retained']:.0%} of the variance")
+    parts = [f"the edit keeps {' and '.join(kept)}"] if kept else []
+    if card["recall"] is not None:
+        before, after = card["recall_before"], card["recall"]
+        parts.append(f"the recall of pairs goes from {before:.0%} to {after:.0%}")
     if card["before"] and card["after"] and card["majority"] is not None:
         sides = card["before"], card["after"]
         accuracy = " to ".join(f"{side['plain']['accuracy']['value']:.0%}" for side in sides)
@@ -122,6 +151,10 @@ def next_step(card: Summary, advice: Advice, held_out_share: float = 1.0) -> str
 
     `held_out_share` of any new rows would be held out.
     """
+    if "not measurable" in card["aligned"].values():
+        return "add rows of every class, since a verdict needs 150 that are held out"
+    if card["aligned"] and card["lost"]:
+        return "check whether the classes really differ in the task, which aligning them takes away"
     # Of several concepts, the one that needs most rows, since those serve the others too.
     unmet = {name: own for name, own in card["findings"].items() if own["obstacle"]}
     name = max(unmet, key=lambda name: unmet[name]["more_rows"], default=None)

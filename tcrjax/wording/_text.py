@@ -15,14 +15,15 @@ FAIRNESS = {
 
 
 def scorecard_summary(card: Any) -> dict[str, Any]:
-    """The scorecard as plain values, with the fields of its records by name."""
-    return plain(vars(card))
+    """The scorecard as plain values, with the fields of its records by name. It holds no row."""
+    return plain({name: value for name, value in vars(card).items() if name != "scatter"})
 
 
 def titled_summary(card: Any) -> dict[str, Any]:
     """The same for a reader, with a lone concept under its own name."""
     summary = scorecard_summary(card)
-    keyed = [summary[name] for name in ("findings", "concept_classes", "carriers")]
+    fields = "findings", "concept_classes", "carriers", "mixing", "mixing_before", "aligned"
+    keyed = [summary[name] for name in fields]
     heads = *summary["before"].values(), *summary["after"].values(), summary["alternative"]
     for own in [*keyed, *(head["fairness"] for head in heads if head)] if card.title else []:
         if "concept" in own:
@@ -80,6 +81,16 @@ def leakage_table(card: dict[str, Any]) -> Grid:
         if found["task_reveals"] is not None:
             rows.append([f"Leakage{of} from the task alone", *[percent(found["task_reveals"])] * 2])
     return Grid(["On held-out rows", "Before", "After"], rows)
+
+
+def neighbours_table(card: dict[str, Any]) -> Grid:
+    figures = {"Neighbours kept": (1.0, card["neighbours"])}
+    for name, after in card["mixing"].items():
+        of = f" of {name}" if len(card["mixing"]) > 1 else ""
+        figures[f"Mixing{of}"] = card["mixing_before"][name], after
+    figures["Recall of pairs"] = card["recall_before"], card["recall"]
+    rows = [[name, *map(percent, own)] for name, own in figures.items() if None not in own]
+    return Grid([f"Among {card['searched']:,} held-out rows", "Before", "After"], rows)
 
 
 def utility_table(card: dict[str, Any]) -> Grid:

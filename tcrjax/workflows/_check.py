@@ -61,12 +61,12 @@ def check(
     card = scorecard(data, rows, None, key=key, limit=options.limit, score_val=score_val)
     summary = about(data.with_notes(note), options) | verdicts(card, data, "")
     summary = plain(summary | {"edited": edited.origin, "warnings": card.warnings})
-    summary["unjudged"] = others
+    summary |= report.fields(card, "neighbours", "mixing", "recall") | {"unjudged": others}
     _judge_the_whole_file(summary)
     done = f"Compared {edited.origin} with {table.origin} {where_the_rest_is(out, card.warnings)}."
     summary["headlines"].insert(0, done)
     summary["verdict"] = summary["headlines"] + report.caveats(summary)
-    return write_outputs(out, "metrics.json", summary, report.check_page(summary))
+    return write_outputs(out, "metrics.json", summary, report.check_page(summary, card.scatter))
 
 
 def _judge_the_whole_file(summary: dict[str, Any]) -> None:

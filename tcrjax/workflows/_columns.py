@@ -31,6 +31,7 @@ class Columns:
     skip_missing: bool = False
     drop: Sequence[str] = ()
     copies: bool | None = None
+    pairs: str | None = None
 
 
 class Label(NamedTuple):
@@ -101,10 +102,11 @@ def select(
     task = _label(table, columns.task, "--task") if columns.task else None
     given = _label(table, columns.given, "--given") if columns.given else None
     source = table.require(columns.source, "--source") if columns.source else None
+    pairs = table.require(columns.pairs, "--pairs") if columns.pairs else None
     # Drawing a split over the file's own would put its test rows into training.
     split = table.require(columns.split, "--split") if columns.split else table.find("split")
     labelled = list(dict.fromkeys([*wanted.values(), *filter(None, [task, given])]))
-    grouping = list(filter(None, [source, split if splits else None]))
+    grouping = list(filter(None, [source, pairs, split if splits else None]))
     used = [label.name for label in labelled] + grouping
     taken = [*used, *filter(None, [split, table.key])]
     request = FeatureRequest(table, columns.features, taken, columns.drop)
@@ -161,6 +163,7 @@ def select(
         encoding=encoding,
         provisional=fitted is None,
         copies=columns.copies,
+        pairs=source_codes(keys[pairs][0], (count,))[kept] if pairs else None,
     )
 
 

@@ -22,7 +22,7 @@ from ._output import (
     write_outputs,
 )
 
-RUN_FORMAT = 3  # a kept run of another is done again
+RUN_FORMAT = 4  # a kept run of another is done again
 
 
 def compare(
@@ -39,9 +39,9 @@ def compare(
     """
     prepare_folder(out / "runs")
     setup = json.dumps([vars(options), tcrjax.__version__, RUN_FORMAT], sort_keys=True)
-    rows = data.features, data.concepts, data.task, data.given, data.split, data.source
+    labels = data.concepts, data.task, data.given, data.split, data.source, data.pairs
     setup += f"copies={data.copies}"
-    tag, reused = fingerprint(rows, setup)[:12], []
+    tag, reused = fingerprint((data.features, labels), setup)[:12], []
 
     def remember(name: str, seed: int, make: Callable[[], Any]) -> Any:
         path = out / "runs" / f"{name}-seed{seed}-{tag}.json"
