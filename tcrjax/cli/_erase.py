@@ -21,8 +21,9 @@ def erase(
         str,
         typer.Option(
             metavar="NAME",
-            help="auto finds the eraser that keeps most within --max-leakage. Or name one of "
-            "`tcrjax methods`, alone or after 'tcr-dis+', which then promises no budget.",
+            help="auto finds the eraser that keeps most within --max-leakage. align mixes the "
+            "classes for search or clustering, and hides nothing. Or name one of `tcrjax methods`, "
+            "alone or after 'tcr-dis+', which then promises no budget.",
         ),
     ] = "auto",
     pca: option.Pca = None,

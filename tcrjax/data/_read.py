@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ._anndata import AnnData
 from ._array_files import Npy, Npz, Safetensors, Sparse
 from ._arrow_files import Arrow, JsonLines, Parquet, ParquetFolder
 from ._match import joined
@@ -12,6 +13,7 @@ from ._table import Table
 from ._text_files import Delimited
 
 READERS: dict[str, Callable[[Path], Stored]] = {
+    ".h5ad": AnnData,
     ".safetensors": Safetensors,
     **dict.fromkeys([".parquet", ".pq"], Parquet),
     **dict.fromkeys([".arrow", ".feather"], Arrow),
@@ -66,7 +68,7 @@ def _open(path: Path, array_name: str) -> Stored:
     if suffix not in TEXT and (b"\0" in start or start.startswith(b"\x80")):
         raise ValueError(
             f"{path} is not of a format that tcrjax reads. Save it as .npz, .npy, .safetensors, "
-            ".parquet, .arrow, .csv, .tsv or .jsonl. Pickles, such as .pt and .pkl, can run code "
-            "and are never loaded."
+            ".parquet, .arrow, .csv, .tsv, .jsonl or .h5ad. Pickles, such as .pt and .pkl, can run "
+            "code and are never loaded."
         )
     return Delimited(path, array_name)

@@ -17,6 +17,7 @@ from tcrjax.core import NUMBER, staging
 from tcrjax.erasers import Recipe
 from tcrjax.frames import Encoding
 
+from ._anndata import AnnData
 from ._cells import is_text, plain_arrow
 from ._recipes import METADATA_KEY, checksum, recipe_file, recipe_text
 from ._stored import Batch
@@ -28,8 +29,9 @@ FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 
 def carried_columns(table: Table, replaced: Sequence[str], out: Path) -> list[str]:
     """The columns that go into `out` beside new features. It refuses an `out` that cannot be."""
-    if out.suffix.lower() not in WRITTEN:
-        raise ValueError(f"--out must end in one of {', '.join(WRITTEN)}, but is {out}.")
+    written = (*WRITTEN, ".h5ad") if replaced and isinstance(table.stored, AnnData) else WRITTEN
+    if out.suffix.lower() not in written:
+        raise ValueError(f"--out must end in one of {', '.join(written)}, but is {out}.")
     if out.is_dir():
         raise ValueError(f"{out} is a folder. Name a file to write.")
     if out.suffix.lower() == ".npy":
@@ -81,6 +83,37 @@ def write_rows(
         if recipe and suffix != ".parquet":
             recipe_file(staged / out.name).write_text(recipe_text(recipe, crc), "utf-8")
     return shape[0], shape[1]
+
+
+def write_anndata(
+    out: Path,
+    batches: Iterable[tuple[np.ndarray, Batch]],
+    table: Table,
+    names: Sequence[str],
+    kept: Sequence[str] | None,
+) -> tuple[tuple[int, int], str]:
+    """Write the edit of one matrix of an AnnData file, and return its shape and its name.
+
+    It stands beside all that the file holds, or else in that matrix's place beside what is `kept`.
+    """
+    file = table.stored
+    if not isinstance(file, AnnData) or names[1:] or names[0] not in file.matrices:
+        raise ValueError(
+            "An .h5ad is written only for features that are one matrix in the `obsm` of another. "
+            "Write a .parquet, .csv or .npy."
+        )
+    name = f"{names[0]}_aligned" if kept is None else names[0]
+    if kept is None and name in file:
+        raise ValueError(f"{table.origin} already has {name!r}. Rename it.")
+    if outside := [own for own in kept or () if own not in file]:
+        raise ValueError(f"{outside[0]!r} is not in {table.origin}. To keep it, write a .parquet.")
+    features = np.concatenate([rows for rows, _ in batches])
+    with staging(out.parent, str(out)) as staged:
+        if kept is None:
+            file.write_copy(staged / out.name, name, features)
+        else:
+            file.write_only(staged / out.name, name, features, kept)
+    return (len(features), features.shape[1]), name
 
 
 def _write_npy(file: BinaryIO, blocks: Iterable[np.ndarray]) -> None:

@@ -1,5 +1,8 @@
 """Erasers behind one signature, and their catalogue. An eraser enters it by its import."""
 
+from ._align import Offsets
+from ._align import align as align
+from ._align_edits import ClassMoments
 from ._blur import Channels
 from ._blur import blur as blur
 from ._catalogue import (
@@ -23,7 +26,7 @@ from ._eraser import Eraser, make_eraser
 from ._erasure import Erasure, first_screen, provisos
 from ._inlp import inlp as inlp
 from ._kram import kram as kram
-from ._labelled import Oracle
+from ._labelled import Oracle, layout_of
 from ._leace import leace as leace
 from ._leopard import leopard as leopard
 from ._network import USUAL_BATCH

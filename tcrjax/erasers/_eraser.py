@@ -48,7 +48,7 @@ from tcrjax.translation import to_torch, usable_with_tensors
 
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
-from ._labelled import Oracle, apply_labelled
+from ._labelled import Labelled, apply_by_id, apply_labelled, class_ids
 from ._provenance import Judgement, Recipe
 
 
@@ -111,7 +111,22 @@ class Eraser(Shown, Transform):
     @property
     def needs_label(self) -> bool:
         """Whether it is called as `eraser(features, concept)`, with each row's true label."""
-        return any(isinstance(stage, Oracle) for stage in self.stages)
+        return any(isinstance(stage, Labelled) for stage in self.stages)
+
+    @property
+    def class_ids(self) -> dict[Any, int]:
+        """If it takes one label with classes, the integer by which an export takes each class.
+
+        That is the class itself if all are integers, and otherwise its position.
+
+        >>> tcr.erasers.oracle_leace(features, np.array(["en", "de"])[concept]).class_ids
+        {'de': 0, 'en': 1}
+        """
+        return class_ids(self.stages)
+
+    def apply_by_id(self, rows: Float[Array, "n d"], ids: Int[Array, "n"]) -> Float[Array, "n e"]:
+        """`apply`, with each row's entry in `class_ids`. Any other integer gives a row of NaN."""
+        return apply_by_id(self.stages, rows, ids)
 
     def __call__(self, features: Any, concept: Any = None) -> Float[Array, "... e"]:
         if concept is None:
@@ -179,7 +194,8 @@ class Eraser(Shown, Transform):
     def to_torch(self) -> Any:
         """A `torch.nn.Module` with the same outputs, which needs only PyTorch to run or to load.
 
-        After a fit on a table, it takes the numbers that `encoding` makes of one.
+        After a fit on a table, it takes the numbers that `encoding` makes of one. If the
+        eraser takes each row's class, so does the module, as a tensor of `class_ids`.
         """
         return to_torch(self)
 

@@ -21,6 +21,10 @@ LABELS_GIVEN = (
     "This eraser was given each row's true concept when it was applied, held-out rows included. "
     "These figures hold only where that label is known, and the edit may itself carry it."
 )
+FOR_SEARCH = (
+    "for search or clustering, where the concept need not be hidden, the method align keeps "
+    "neighbours and adds no noise"
+)
 
 
 class Erasure(Shown):
@@ -30,7 +34,7 @@ class Erasure(Shown):
         eraser: the chosen one, with any reduction before it.
         scorecard: its verdicts and costs, on rows that neither fitted nor chose it.
         method, settings: its name, and the options that were chosen or fixed. After "auto",
-            they are those of the choice.
+            they are those of the choice. After "align", `settings["edit"]` names the choice.
         candidates: wherever there was a choice, each one's settings and validation figures.
         feasible: whether its linear leakage was within the limit on train and validation rows;
             `None` for a conditional method. After "auto", whether validation rows led it to
@@ -40,7 +44,7 @@ class Erasure(Shown):
             of the train rows at each stage.
         notes: what was decided on the caller's behalf.
         auto, drew_split: whether the method was "auto", and whether the split was drawn.
-        fitted_on_val: whether some validation rows fitted it, as the train rows were too few.
+        fitted_on_val: whether some validation rows fitted it, as they do for "align".
         bounds: for an eraser that ends in cells, by concept, a leakage beyond the task that no
             attacker exceeds, with probability 95%. See `tcr.evaluation.certify`.
 
@@ -68,7 +72,7 @@ class Erasure(Shown):
 
     @property
     def met(self) -> bool:
-        """Whether the scorecard says "removed" of every concept, and the result is of use."""
+        """Whether the scorecard says "removed" or "aligned", and the result is of use."""
         return self.scorecard.met
 
     def _text(self) -> list[Any]:
@@ -84,7 +88,7 @@ def first_screen(
     found: Any,
     card: dict[str, Any],
     within: str | None,
-    use: Callable[[bool], str] = lambda missed: "call `.eraser` on your rows",
+    use: Callable[[bool], str] | None = None,
     columns: str = "",
 ) -> list[str]:
     """What an `Erasure` did, whether the concept is gone, how surely, the cost, and what next.
@@ -94,10 +98,15 @@ def first_screen(
     """
     advice = functools.partial(next_method, AUTO if found.auto else found.method)
     mend = next_step(card, advice, (found.split == TEST).mean() if found.drew_split else 1.0)
+    call = f"call `.eraser` on your rows{' and their classes' if card['aligned'] else ''}"
+    use = use or (lambda missed: call)
     step = use(False)
     if mend is not None:
         step = f"{mend}; or to use the eraser as it is, {use(found.auto)}"
-    return [_done(found, columns), *findings_text(card, within), f"Next, {step}."]
+    *findings, cost = findings_text(card, within)
+    if found.auto and not card["task_classes"] and card["mixing"]:
+        cost = f"{cost.removesuffix('.')}; {FOR_SEARCH}."
+    return [_done(found, columns), *findings, cost, f"Next, {step}."]
 
 
 def _done(found: Any, columns: str) -> str:
@@ -109,7 +118,9 @@ def _done(found: Any, columns: str) -> str:
         line += columns
     if found.eraser.has_secret:
         line += ", which adds noise (keep the eraser secret, since it can take that noise off)"
-    if found.eraser.needs_label:
+    if found.scorecard.aligned:
+        line += f", the best of {len(found.candidates)} edits on validation rows"
+    elif found.eraser.needs_label:
         line += ", which is given each row's true concept, also on test rows"
     if found.drew_split:
         line += (
@@ -120,7 +131,7 @@ def _done(found: Any, columns: str) -> str:
 
 def provisos(found: Any, within: str | None) -> list[str]:
     """What else a reader of an `Erasure` should know: that labels were given, and any bound."""
-    lines = [LABELS_GIVEN] if found.eraser.needs_label else []
+    lines = [LABELS_GIVEN] if found.eraser.needs_label and not found.scorecard.aligned else []
     for name, bound in found.bounds.items():
         line = (
             f"With probability 95%, no attacker of any kind reads more than {bound:.1%} of "

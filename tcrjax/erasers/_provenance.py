@@ -20,6 +20,8 @@ class Judgement:
         met: whether every verdict is "removed" and the result is of use.
         budgeted: whether the method was "auto", which undertakes to meet the limit.
         retained: the share of the variance that the edit keeps, if it could be measured.
+        neighbours, mixing: the share of neighbours that it keeps, and the first concept's mixing.
+        is_alignment: whether the method was "align", which is judged by those and by no attacker.
 
     >>> tcr.fit("leace", features, concept, split=split).eraser.judgement.met
     False
@@ -35,6 +37,9 @@ class Judgement:
     met: bool
     budgeted: bool
     retained: float | None = None
+    neighbours: float | None = None
+    mixing: float | None = None
+    is_alignment: bool = False
 
     @property
     def miss(self) -> str | None:

@@ -25,7 +25,11 @@ def check_leakage(value: Any, accept_leakage: bool) -> list[str]:
             )
         if eraser.miss:
             lines.append(eraser.miss)
-        elif found := eraser.judgement:
+        elif (found := eraser.judgement) and found.is_alignment:
+            lines.append(
+                "This is an alignment, so the output may still give each row's class away."
+            )
+        elif found:
             pairs = zip(found.concepts, found.verdicts, strict=True)
             if left := [f'on {name} was "{own}"' for name, own in pairs if own != "removed"]:
                 lines.append(

@@ -17,6 +17,7 @@ LIKE_THE_TEST = (
     "The verdict holds for inputs like those that were tested, against attackers like tcrjax's "
     "with as many labelled rows. It is evidence, not proof."
 )
+LIKE_THE_ROWS = "These figures hold for inputs like those that were tested."
 KEEP_PRECISION = "Run it in float32. Rounding or quantising its weights can bring the concept back."
 SECRET = (
     "**Keep this as you would a key.** Its weights hold the secret of its noise, and whoever has "
@@ -39,6 +40,21 @@ def eraser_card(
         about.append(_recipe_line(recipe))
     elif eraser.encoding:
         about.append(f"In order, they are {', '.join(map(_text, eraser.encoding.outputs))}.")
+    if ids := getattr(eraser, "class_ids", None):
+        listed = ", ".join(f"{number} for {_text(name)}" for name, number in ids.items())
+        about.append(
+            f"Its second input, `classes`, holds an int64 for each row: {listed}. Any other number "
+            "gives a row of NaN."
+        )
+    found = getattr(eraser, "judgement", None)
+    if found and found.is_alignment:
+        limits = ["It hides nothing, since a probe may still name a row's class.", LIKE_THE_ROWS]
+        mixing = [
+            f"{_text(found.concepts[0])}: **{found.verdicts[0]}**. Among {found.test_rows:,} "
+            f"held-out rows, its classes mix to {percent(found.mixing)} of what chance gives, and "
+            f"{percent(found.neighbours)} of a row's 10 nearest neighbours are kept."
+        ]
+        return _card("An alignment", [" ".join(about)], mixing, usage, check, limits, "aligned")
     limits = [
         LIKE_THE_TEST,
         "It holds for the outputs as they are. Scaling them to length 1, as cosine similarity "
@@ -78,11 +94,12 @@ def _card(
     usage: str,
     check: ExportCheck,
     limits: Sequence[str],
+    outcome: str = "removed",
 ) -> str:
     paragraphs = [
         f"# {title}",
         *about,
-        "## What was removed",
+        f"## What was {outcome}",
         *verdicts,
         "## How to run it",
         f"```python\n{usage}\n```",

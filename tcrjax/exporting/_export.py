@@ -28,8 +28,8 @@ FORMATS = {
     SENTENCES: ("torch", "sentence_transformers"),
 }
 USAGE = {
-    "onnx": 'edited = onnxruntime.InferenceSession(path).run(None, {"features": rows})[0]',
-    "torch": "edited = torch.export.load(path).module()(rows)",
+    "onnx": "edited = onnxruntime.InferenceSession(path).run(None, {{{named}}})[0]",
+    "torch": "edited = torch.export.load(path).module()({inputs})",
 }
 TRIED_ROWS = 512
 
@@ -51,7 +51,8 @@ def export(
     `path` appears only once that runtime has loaded the export, and given the eraser's own rows.
 
     Args:
-        eraser: any that needs no label, or another transform.
+        eraser: any eraser, or another transform. If it takes each row's class, so does the export,
+            as a second input `classes` that holds its `class_ids` in int64.
         path: the file, or for sentence-transformers a new folder.
         to: "onnx", for a graph from `features` to `edited`; "torch", for `torch.export.load`;
             both take float32 of shape (rows, width). Or "sentence-transformers", for the encoder
@@ -75,6 +76,12 @@ def export(
         )
     if to != SENTENCES and (model is not None or texts is not None):
         raise ValueError(f"An export to {to} holds no encoder, so it takes no model or texts.")
+    if to == SENTENCES and getattr(eraser, "needs_label", False):
+        raise ValueError(
+            "This eraser needs each row's concept, and a sentence-transformers model is given only "
+            "texts. Export it to onnx or torch, and run that after the encoder. Or fit one that "
+            "needs no label, such as leace."
+        )
     check_leakage(eraser, accept_leakage)
     check_secret(eraser, with_secret)
     require_packages(*FORMATS[to], extras="embed,export")
@@ -120,28 +127,38 @@ def _write_program(
 ) -> ExportCheck:
     import torch
 
-    count = {0: torch.export.Dim("rows")}
-    example = (torch.zeros(3, eraser.widths[-1]),)
-    traced = torch.export.export(program, example, dynamic_shapes=(count,))
-    rows, inputs = _rows_to_try(eraser, recipe, rows)
+    rows, described = _rows_to_try(eraser, recipe, rows)
+    inputs, ids = {"features": rows}, getattr(eraser, "class_ids", {})
+    example = [torch.zeros(3, eraser.widths[-1])]
+    if ids:  # every class is tried
+        rows = np.resize(rows, (max(len(rows), len(ids)), rows.shape[1]))
+        inputs = {"features": rows, "classes": np.resize(np.int64([*ids.values()]), len(rows))}
+        example.append(torch.zeros(3, dtype=torch.int64))
+    counts = ({0: torch.export.Dim("rows")},) * len(example)
+    traced = torch.export.export(program, tuple(example), dynamic_shapes=counts)
     if to == "torch":
         torch.export.save(traced, file := io.BytesIO())
         path.write_bytes(file.getvalue())
         with path.open("rb") as saved:
-            library, found = "torch.export", torch.export.load(saved).module()(torch.tensor(rows))
+            module = torch.export.load(saved).module()
+        library, found = "torch.export", module(*map(torch.tensor, inputs.values()))
     else:
         import onnxruntime
 
-        names: Any = {"input_names": ["features"], "output_names": ["edited"]}
+        names: Any = {"input_names": list(inputs), "output_names": ["edited"]}
         with _quietly():
             # Its optimiser takes constants that are close to 0 or 1 for exactly that.
             graph: Any = torch.onnx.export(traced, verbose=False, optimize=False, **names)
         path.write_bytes(graph.model_proto.SerializeToString())
         session = onnxruntime.InferenceSession(path.read_bytes())
-        library, (found,) = "onnxruntime", session.run(["edited"], {"features": rows})
-    judged = apply_on_host(eraser, rows)
-    check = check_export(library, inputs, np.asarray(found), judged, tolerance(eraser))
-    usage = f"{USAGE[to]}  # float32, of shape (n, {eraser.widths[-1]})"
+        library, (found,) = "onnxruntime", session.run(["edited"], inputs)
+    labelled: Any = eraser
+    judged = labelled(rows, np.resize([*ids], len(rows))) if ids else apply_on_host(eraser, rows)
+    found, judged = np.asarray(found), np.asarray(judged)
+    check = check_export(library, described, found, judged, tolerance(eraser))
+    named = '"features": rows' + (', "classes": classes' if ids else "")
+    usage = USAGE[to].format(named=named, inputs="rows, classes" if ids else "rows")
+    usage += f"  # float32, of shape (n, {eraser.widths[-1]})"
     card = eraser_card("A concept eraser", eraser, usage, check, recipe)
     card_path(path).write_text(card, "utf-8")
     return check

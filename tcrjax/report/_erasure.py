@@ -15,11 +15,19 @@ from ._scorecard import caveats, scorecard_parts
 from ._topology import diagram_figure, merge_tree_figure
 
 MOST_GROUPS_DRAWN = 16
+ALIGNMENT = {
+    "val_mixing": "Mixing",
+    "val_neighbours": "Neighbours kept",
+    "val_recall": "Recall of pairs",
+    "val_apart": "Private clusters kept apart",
+}
 
 
 def erasure_verdict(summary: dict[str, Any]) -> list[str]:
     """The headlines of `erase`, and then what else its reader must know."""
     lines = list(summary["headlines"])
+    if summary["scorecard"]["aligned"]:
+        return lines
     if summary["feasible"] is False and not summary["auto"]:
         lines.append(
             f"No setting brought linear leakage under {summary['leakage_limit']:.0%} on both train "
@@ -29,14 +37,16 @@ def erasure_verdict(summary: dict[str, Any]) -> list[str]:
 
 
 @drawing()
-def erasure_page(summary: dict[str, Any], stages: Mapping[str, TCR], history: Any) -> str:
+def erasure_page(
+    summary: dict[str, Any], stages: Mapping[str, TCR], history: Any, scatter: Any = None
+) -> str:
     return render(
-        "erasure.html",
+        "alignment.html" if summary["scorecard"]["aligned"] else "erasure.html",
         summary=summary,
         settings=settings_text(summary["settings"]),
         candidates=_candidates_table(summary),
         frontier=budget_figure(summary) if summary["auto"] else None,
-        card=scorecard_parts(summary["scorecard"]),
+        card=scorecard_parts(summary["scorecard"], scatter),
         paper=_paper_parts(summary, stages) if stages else None,
         training=None if history is None else series_figure(history, "Step", "Objective"),
     )
@@ -172,6 +182,9 @@ def _candidates_table(summary: dict[str, Any]) -> Grid:
     titles |= {"val_accuracy": "Val. accuracy", "val_wga": "Val. WGA"}
     if summary["auto"]:
         titles["val_wga"] = "Val. worst group"
+    if summary["scorecard"]["aligned"]:
+        shown = [name for name in ALIGNMENT if summary["candidates"][0][name] is not None]
+        titles = {name: ALIGNMENT[name] for name in shown}
     rows = []
     for tried in summary["candidates"]:
         name = ": ".join(filter(None, [tried["method"], settings_text(tried["settings"])]))

@@ -16,6 +16,7 @@ from tcrjax.erasers import AUTO, Eraser, Erasure, Judgement, Plan, as_secret, ch
 from tcrjax.evaluation import evaluate_rows, paper_figures
 from tcrjax.judging import Judge, Scorecard
 
+from ._align import FLOOR_OPTION, best_alignment, for_alignment
 from ._auto import REDEALT, meet_budget
 from ._choose import Choice
 from ._search import (
@@ -52,15 +53,18 @@ def fit(
     progress: Progress = quiet,
     copies: bool | None = None,
     secret: Any = None,
+    pairs: Any = None,
 ) -> Erasure:
     """Fit on the train rows, choose settings on the validation rows, and judge on the others.
 
     This is `tcrjax erase` on arrays. It runs on the host.
 
     Args:
-        method: "auto" or `None`, for the eraser that meets `max_leakage` and keeps most; a name in
-            `tcr.erasers.CATALOGUE`; or two as in "tcr-dis+inlp".
-        features, concept, task, source, weights, key, copies: as for `scorecard`.
+        method: "auto" or `None`, for the eraser that meets `max_leakage` and keeps most; "align",
+            for the edit that best mixes the concept's classes and keeps 85% of neighbours, or the
+            option `min_neighbours`; another name in `tcr.erasers.CATALOGUE`; or two as in
+            "tcr-dis+inlp".
+        features, concept, task, source, weights, key, copies, pairs: as for `scorecard`.
         given: erase only what goes beyond these labels, which needs a conditional method.
         split: "train", "val" or "test" for each row. By default 60%, 20% and 20% are drawn.
         max_leakage: the scorecard's limit. It is the budget of "auto", and for other methods the
@@ -81,12 +85,13 @@ def fit(
         )
     seed, limit, options = seed_of(key, "fit"), as_limit(max_leakage, "max_leakage"), options or {}
     labels = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
-    data = as_dataset(features, concept, copies=copies, **labels).for_fitting(seed)
+    data = as_dataset(features, concept, copies=copies, pairs=pairs, **labels).for_fitting(seed)
     auto = method is None or method.strip().lower() == AUTO
     plan, secret = Plan() if auto else _plan(str(method), data), as_secret(secret)
-    check_options(options, plan)
+    aligns = plan.name == "align"
+    check_options({n: own for n, own in options.items() if not aligns or n != FLOOR_OPTION}, plan)
     grids = (m.rounds or sum(map(len, settings_to_try(m, data, options))) > 1 for m in plan)
-    chooses = auto or any(grids)
+    chooses = auto or aligns or any(grids)
     data, reduction = reduce_width(data.with_validation(seed) if chooses else data, pca)
     if plan and plan[0].precedes and is_costly(data):
         data = data.with_notes(
@@ -97,7 +102,9 @@ def fit(
     def figures(rows: np.ndarray, evaluation: Any = None) -> dict[str, Any]:
         return paper_figures(rows, data, evaluation or evaluate_rows(rows, data), seed)
 
-    if (fitting := _within_memory(data)) is not data:
+    if aligns:
+        data, details = for_alignment(data), False
+    elif (fitting := _within_memory(data)) is not data:
         note = (
             f"With so many classes, {fitting.counts()['train']:,} train rows fitted the eraser, "
             "and the TCR paper's figures are left out."
@@ -113,12 +120,14 @@ def fit(
         evaluation, first = None, None
         if auto:
             choice = meet_budget(fitting, limit, seed, secret, progress)
+        elif aligns:
+            choice = best_alignment(data, options, seed, progress)
         else:
             outcome = Search(fitting, seed, limit, options, progress, True, secret).run(plan)
             choice = _choice(plan, outcome)
             evaluation, first = outcome.chosen.evaluation, outcome.first_stage
         eraser = choice.eraser
-        progress("attacking the erased features", 0, 1)
+        progress("judging the edited features", 0, 1)
         edited = edited_rows(eraser, data)
         if details:
             if first:
@@ -127,7 +136,8 @@ def fit(
                 )
             stages["After erasure"] = beside.submit(_described, data, len(plan) > 1, eraser)
             paper["after"] = beside.submit(figures, edited, evaluation)
-        judge = Judge(data, key=jax.random.key(seed), limit=limit, score_val=not chooses)
+        key = jax.random.key(seed)
+        judge = Judge(data, key=key, limit=limit, score_val=not chooses, attack=not aligns)
         card = judge.scorecard(edited)
     whole = reduction.followed_by(eraser) if reduction else eraser
     whole = whole.about(data.origin).with_encoding(data.encoding)
@@ -145,7 +155,7 @@ def fit(
         (*data.notes, *choice.notes),
         auto,
         data.drew_split,
-        REDEALT in choice.notes,
+        aligns or REDEALT in choice.notes,
         judge.bounds(edited) if isinstance(eraser.stages[-1], Cells) else {},
     )
 
@@ -161,16 +171,19 @@ def _within_memory(data: Dataset) -> Dataset:
 def _judgement(card: Scorecard, within: str | None, auto: bool) -> Judgement:
     found = card.findings.values()
     return Judgement(
-        tuple(card.title or name for name in card.findings),
+        tuple(card.title or name for name in card.verdicts),
         tuple(card.verdicts.values()),
         tuple(plain(list(card.leakage.values()))),
         within,
         card.limit,
-        min(own.rows for own in found),
-        min(own.attacker_rows for own in found),
+        min((own.rows for own in found), default=card.searched),
+        min((own.attacker_rows for own in found), default=0),
         card.met,
         auto,
         plain(card.retained),
+        plain(card.neighbours),
+        plain(next(iter(card.mixing.values()), None)),
+        bool(card.aligned),
     )
 
 

@@ -38,13 +38,22 @@ def to_torch(transform: Transform) -> Any:
     floats = (leaf.dtype for leaf in jax.tree.leaves(transform) if leaf.dtype.kind == "f")
     dtype = np.result_type(np.float32, *floats)
     shape = jax.export.symbolic_shape(f"rows, {width}")
-    program = jax.make_jaxpr(transform.apply)(jax.ShapeDtypeStruct(shape, dtype))
+    apply: Any = transform.apply
+    types = [jax.ShapeDtypeStruct(shape, dtype)]
+    if takes_classes := bool(getattr(transform, "class_ids", None)):
+        apply = transform.apply_by_id  # type: ignore[attr-defined]
+        types.append(jax.ShapeDtypeStruct(shape[:1], np.int32))
+    program = jax.make_jaxpr(lambda *inputs: apply(*inputs))(*types)
 
     writer = _Writer(torch)
     features: Any = torch.fx.Proxy(writer.graph.placeholder("features"), writer.tracer)
+    inputs = []
+    if takes_classes:
+        classes: Any = torch.fx.Proxy(writer.graph.placeholder("classes"), writer.tracer)
+        inputs.append(classes.reshape(-1))
     rows = features.reshape(-1, width).to(_dtype(torch, dtype))
     writer.rows = rows.size(0)
-    (edited,) = map(writer.tensor, replay(program, [rows], writer.step))
+    (edited,) = map(writer.tensor, replay(program, [rows, *inputs], writer.step))
     edited = edited.reshape(features.shape[:-1] + program.out_avals[0].shape[-1:])
     writer.graph.output(edited.to(features.dtype).node)
     return torch.fx.GraphModule(writer.root, writer.graph, "Eraser")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import Progress, quiet
+from tcrjax.core import Labels, Progress, few, quiet
 from tcrjax.data import (
     Table,
     carried_columns,
@@ -16,9 +16,11 @@ from tcrjax.data import (
     load_eraser,
     matching,
     read_notes,
+    write_anndata,
     write_rows,
 )
-from tcrjax.erasers import Oracle, check_leakage
+from tcrjax.erasers import check_leakage, layout_of
+from tcrjax.evaluation import intersect
 
 from ._columns import features_note
 from ._fitted import erased_concepts, fitted_features
@@ -63,14 +65,28 @@ def apply(
             yield np.asarray(eraser(rows, own) if own else eraser(rows)), cells
             done += len(rows)
 
-    shape = write_rows(out, edited(), table, names, encoding)
-    notes = [features_note(table, (shape[0], width), chosen), *carried_notes(others)]
-    if left := [name for name in available if name not in others]:
-        notes.append(f"Left out: {listed(left)}. --keep names columns to write unedited.")
+    notes, whole = [], False
+    if out.suffix.lower() == ".h5ad":
+        # An alignment hides nothing, so all that the file holds may stay.
+        whole = _is_alignment(eraser) and not keep
+        shape, name = write_anndata(out, edited(), table, names, None if whole else others)
+        notes.append(f"The edit is obsm[{name!r}]{', beside all of the input' if whole else ''}.")
+    else:
+        shape = write_rows(out, edited(), table, names, encoding)
+    notes.insert(0, features_note(table, (shape[0], width), chosen))
+    if not whole:
+        notes += carried_notes(others)
+        if left := [name for name in available if name not in others]:
+            notes.append(f"Left out: {listed(left)}. --keep names columns to write unedited.")
     if shown := [name for name in others if name in concepts]:
         leaks.append(f"The output gives the concept away: it holds {listed(shown)} unedited.")
     notes += leaks
     return {"out": str(out), "shape": list(shape), "notes": notes, "warnings": []}
+
+
+def _is_alignment(eraser: Any) -> bool:
+    judged = getattr(eraser, "judgement", None)
+    return judged.is_alignment if judged else getattr(eraser, "method", None) == "align"
 
 
 def _kept(
@@ -91,16 +107,27 @@ def _kept(
 
 def _labels(table: Table, eraser: Any, features: str) -> dict[str, np.ndarray]:
     """The columns of the concepts, if the eraser needs them."""
-    oracle = next((own for own in getattr(eraser, "stages", ()) if isinstance(own, Oracle)), None)
-    found = {}
-    for name, _, classes in oracle.layout if oracle else ():
+
+    def read(name: str, kind: Any) -> Labels:
+        if not table.find(name) and " & " in name:
+            return intersect({part: read(part, kind) for part in name.split(" & ")})
         if not (column := table.find(name)):
             raise ValueError(
                 f"This eraser needs each row's {name!r}, and {table.origin} has no such column. "
                 "Add it, or name a file that has it with --labels."
             )
-        own = table.labels(column, table.count(features), "classes" if classes else "continuous")
+        return table.labels(column, table.count(features), kind)
+
+    found = {}
+    for name, _, classes in layout_of(getattr(eraser, "stages", ())):
+        own = read(name, "classes" if classes else "continuous")
         found[name] = own.decoded() if classes else np.asarray(own.values)
+        if classes and (new := set(found[name]) - set(classes)):
+            raise ValueError(
+                f"{table.origin} has {few(sorted(map(repr, new)))} in {name!r}, which this eraser "
+                f"has not met. It knows {few(list(map(repr, classes)))}. Fit it again with rows of "
+                "every class."
+            )
     return found
 
 

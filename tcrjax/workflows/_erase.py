@@ -41,6 +41,7 @@ def erase(
         | {side: own | panel_figures(card, side) for side, own in found.paper.items()}
         | report.fields(found, "method", "settings", "feasible", "candidates", "notes")
         | report.fields(found, "auto", "met", "bounds")
+        | report.fields(card, "neighbours", "mixing", "recall")
         | {"needs_label": eraser.needs_label}
         | {"given": data.within_name if eraser.conditional and not data.given else data.names.given}
         | {"warnings": card.warnings}
@@ -54,7 +55,7 @@ def erase(
     how = _how_to_use(data, where_the_rest_is(out, card.warnings), out), _columns_used(data, table)
     summary["headlines"] = erasers.first_screen(found, summary["scorecard"], within, *how)
     summary["verdict"] = report.erasure_verdict(summary) + erasers.provisos(found, within)
-    page = report.erasure_page(summary, found.described, eraser.history)
+    page = report.erasure_page(summary, found.described, eraser.history, card.scatter)
     notes = fitting_notes(data, fitted_on_val=found.fitted_on_val)
     notes |= {"chosen_on_val": found.chosen_on_val, "seed": options.seed, "limit": options.limit}
     files = {ERASER_FILE: serialise(eraser, notes), SPLIT_FILE: split}
@@ -63,6 +64,8 @@ def erase(
 
 def _how_to_use(data: Dataset, rest: str, out: Path) -> Callable[[bool], str]:
     edited = "edited.npy" if len(data.names.columns) == 1 and not data.has_text else "edited.csv"
+    if Path(data.names.origin).suffix.lower() == ".h5ad":
+        edited = "edited.h5ad"
     command = shlex.join(["tcrjax", "apply", str(out), data.names.origin, "--out", edited])
     return lambda missed: f"run `{command}{' --accept-leakage' if missed else ''}` {rest}"
 

@@ -168,7 +168,7 @@ def test_it_is_a_scikit_learn_step(name):
     assert_array_equal(step.transform(FEATURES), step.eraser_(FEATURES))
 
 
-@each()
+@each(lambda method: method.name != "align")  # whose `fit` chooses among several edits
 @pytest.mark.slow
 def test_the_commands_agree_with_fit(name, tmp_path, monkeypatch, capsys):
     def run(line):
