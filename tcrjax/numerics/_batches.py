@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tcrjax.core import Sample, replace_if, shares
 
+from ._psd import made_wide
+
 T = TypeVar("T")
 
 CHECK_EVERY = 50
@@ -75,6 +77,7 @@ def training_step(loss: Callable[..., Any], optimizer: optax.GradientTransformat
         (value, following), gradient = jax.value_and_grad(objective, has_aux=True)(
             own, batch, state
         )
+        gradient = jax.tree.map(made_wide, gradient)
         updates, moments = update(
             gradient,
             moments,

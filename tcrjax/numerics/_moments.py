@@ -77,6 +77,7 @@ class Moments(eqx.Module):
     layout: Layout = eqx.field(static=True)
     encoding: Encoding | None = eqx.field(static=True, default=None, kw_only=True)
     wide: bool = eqx.field(static=True, default=False, kw_only=True)  # rows had more digits
+    __getattribute__ = object.__getattribute__  # Equinox's own is slow for methods
 
     def about(self, origin: Origin) -> "Moments":
         """The moments of the same rows plus `origin`."""
@@ -311,10 +312,9 @@ def _merge(a: Moments, b: Moments, layout: Layout) -> Moments:
     gap_x, gap_c = xp.split(mean_b - mean_a, [len(a.covariance)])
 
     def mix(first: Array, second: Array, between: Any = 0) -> Array:
-        mixed = rest * first
-        mixed += share * second
-        mixed += between
-        return mixed
+        between += rest * first  # in place, since each further matrix would be mapped afresh
+        between += share * second
+        return between
 
     sign = xp.sign(share * rest)  # a negative count takes rows out, as a transfer bank does
     gap_x, gap_c = (gap * safe_sqrt(sign * share * rest) for gap in (gap_x, gap_c))

@@ -14,6 +14,7 @@ from tcrjax.core import (
     check_width,
     epsilon,
     in_turn,
+    on_host,
     precise,
     replace_if,
     safe_divide,
@@ -35,6 +36,7 @@ WIDEST_ELIMINATION = 200  # halving takes fewer operations, but longer to compil
 WIDE, STRIPS = 512, 4
 # On a CPU, a product with two columns takes five times as long as two with one.
 FEW_COLUMNS = 3
+TALL = 4  # rows for each column
 
 # A dropped direction may have this many times less variance than the most that counts as none.
 UNSEEN_MARGIN = 100
@@ -60,8 +62,15 @@ def gram(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
 def cross_product(rows: Float[Array, "n d"], targets: Float[Array, "n m"]) -> Float[Array, "d m"]:
     """`rowsᵀ targets`."""
     if not 0 < targets.shape[1] <= FEW_COLUMNS:
-        return rows.T @ targets
+        return made_wide(rows.T @ targets)
     return xp.stack([column @ rows for column in targets.T], axis=1)
+
+
+def made_wide(product: Array) -> Array:
+    """Has XLA compute a tall product as its transpose, which a CPU does up to 7 times as fast."""
+    if on_host() or product.ndim != 2 or len(product) < TALL * product.shape[1]:
+        return product
+    return jax.lax.optimization_barrier(product.T).T
 
 
 def predictions(rows: Float[Array, "n d"], slopes: Float[Array, "d m"]) -> Float[Array, "n m"]:
@@ -199,7 +208,7 @@ def solve_psd(
     root = whitener(matrix, 4 * epsilon(matrix.dtype)) if root is None else root
 
     def solve(_: Any, block: Array) -> Array:
-        return root @ (root.T @ block)
+        return root @ made_wide(root.T @ block)
 
     def differentiably(block: Array) -> Array:
         apply = precise(multiply or (lambda own: matrix @ own))
