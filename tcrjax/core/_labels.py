@@ -259,7 +259,8 @@ def _encode_classes(
     if unknown.any():
         raise ValueError(
             f"`{name}` has the label {array[unknown][0].item()!r} in {first_row(unknown)}, "
-            f"which is not one of its {len(classes)} classes. Add the class, or `ignore` it."
+            f"which is not one of its {len(classes)} classes. Add the class, or `ignore` it. An "
+            "eraser that takes labels must be fitted again, with rows of the new class."
         )
     return Labels(codes, known, classes)
 

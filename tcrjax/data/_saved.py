@@ -31,7 +31,7 @@ from tcrjax.editing import (
     Shift,
     Transform,
 )
-from tcrjax.erasers import Eraser, Judgement, KernelStage, Oracle, Recipe, holds_secret
+from tcrjax.erasers import Eraser, Judgement, KernelStage, Offsets, Oracle, Recipe, holds_secret
 from tcrjax.frames import Column, Encoding
 from tcrjax.models import Scrubber
 from tcrjax.transfer import Dictionary
@@ -56,6 +56,7 @@ KINDS: dict[str, type] = {
     "mlp": MLP,
     "noise": Noise,
     "noisy_linear": NoisyLinear,
+    "offsets": Offsets,
     "oracle": Oracle,
     "projection": Projection,
     "recipe": Recipe,

@@ -143,14 +143,14 @@ class Dataset:
         return rows if whole else rows[self.places]
 
     def draw(self, seed: int, shares: tuple[float, ...] = SHARES) -> Int[np.ndarray, "n"]:
-        """Parts that are stratified by all classes, and keep sources and copies together."""
+        """Parts, stratified by all classes, that keep sources (or pairs) and copies together."""
         labels = [np.nan_to_num(own.values) for own in self.concepts.values()]
         strata: Any = [
             own.values for own in (*self.concepts.values(), self.task) if own and own.classes
         ]
-        units = self.source
+        units = self.pairs if self.source is None else self.source
         if self.keeps_copies_together:
-            units = split_units(self.source, self.features, labels)
+            units = split_units(units, self.features, labels)
         return draw_split(strata, len(self.features), seed, units, shares)
 
     def for_fitting(self, seed: int) -> "Dataset":
@@ -331,7 +331,7 @@ def as_dataset(
 
 def check_keywords(function: Callable[..., Any], labels: Mapping[str, Any]) -> None:
     """Refuse a stray keyword among `function`'s `**labels` as Python would, with a hint."""
-    known = "task", "given", "split", "source", "weights", "copies"
+    known = "task", "given", "split", "source", "weights", "copies", "pairs"
     for name in labels.keys() - known:
         names = [*list(inspect.signature(function).parameters)[:-1], *known]
         close = difflib.get_close_matches(name, names, 1)

@@ -21,12 +21,11 @@ from tcrjax.numerics import pca_whitening, solve_psd
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
-from ._labelled import Oracle
+from ._labelled import MOST_ENTRIES, Oracle
 from ._rows import require_classes, require_one_label
 
 NEGLIGIBLE = 1e-9  # a variance, where that of all classes together is 1
 MOST_STEPS, SETTLED = 100, 1e-7
-MOST_ENTRIES = 2**28
 
 
 @catalogued(

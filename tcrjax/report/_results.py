@@ -32,7 +32,7 @@ from ._comparison import frontier_figure
 from ._erasure import budget_figure, group_figure, series_figure
 from ._models import effects_figure, trace_figure
 from ._page import as_png, drawing, label, new_figure
-from ._scorecard import scorecard_figure
+from ._scorecard import density_figure, scorecard_figure
 from ._topology import diagram_figure, overview_figure
 
 
@@ -77,6 +77,8 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
             return partial(series_figure, one.history, "Step", "Objective")
         case Evaluation() if np.isfinite(one.wga):
             return partial(_groups_figure, one)
+        case Scorecard() if one.aligned:
+            return one.scatter and partial(density_figure, titled_summary(one), one.scatter)
         case Scorecard():
             return partial(scorecard_figure, titled_summary(one))
         case Erasure() if one.auto:

@@ -50,12 +50,9 @@ for name in {list(erasers)}:
 
 
 @pytest.mark.parametrize("name", [name for name, own in CATALOGUE.items() if own.needs_label])
-def test_an_eraser_that_needs_labels_is_refused(name, tmp_path):
-    with pytest.raises(ValueError, match="needs each row's concept"):
-        fit(name).to_torch()
-    for to, model in [("onnx", None), ("torch", None), ("sentence-transformers", "./absent")]:
-        with pytest.raises(ValueError, match="needs each row's concept"):
-            tcr.models.export(fit(name), tmp_path / "out", to, model, with_secret=True)
+def test_an_eraser_that_needs_labels_is_refused_where_there_are_none(name, tmp_path):
+    with pytest.raises(ValueError, match=r"needs each row's concept.*onnx or torch"):
+        tcr.models.export(fit(name), tmp_path / "out", "sentence-transformers", "./absent")
     with pytest.raises(ValueError, match="need no label"):
         tcr.models.scrub(torch.nn.Identity(), [], method=name)
     assert not list(tmp_path.iterdir())
