@@ -47,7 +47,9 @@ from .judging import Scorecard as Scorecard
 from .judging import scorecard as scorecard
 from .numerics import Moments as Moments
 from .numerics import moments as moments
+from .search import Discovery as Discovery
 from .search import compare as compare
+from .search import discover as discover
 from .search import fit as fit
 
 __version__: str

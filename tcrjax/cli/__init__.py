@@ -19,6 +19,7 @@ from ._check import check
 from ._compare import compare
 from ._demo import demo
 from ._describe import describe
+from ._discover import discover
 from ._distill import distill
 from ._embed import embed
 from ._erase import erase
@@ -44,6 +45,7 @@ for command in (
     demo,
     embed,
     describe,
+    discover,
     methods,
     erase,
     apply,

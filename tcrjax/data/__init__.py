@@ -2,6 +2,7 @@
 
 from ._choose import DEFAULT_FEATURES, FeatureRequest, Features
 from ._digits import striped_digits
+from ._image_files import SUFFIXES as IMAGE_SUFFIXES
 from ._image_files import image_table, open_picture
 from ._images import read_images
 from ._match import check_order, matched

@@ -55,7 +55,7 @@ def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         yield from _files(path, (*above, real)) if path.is_dir() else [path]
 
 
-def open_picture(path: Path) -> Any:
+def open_picture(path: Any) -> Any:
     """An image as a viewer shows it: upright, in 8-bit colour, on white."""
     from PIL import Image, ImageOps
 

@@ -7,6 +7,7 @@ from tcrjax.wording import leakage_table, utility_table
 
 from ._audit import audit_page, audit_verdict, sweep_page, sweep_verdict
 from ._comparison import comparison_page
+from ._discover import discovery_page
 from ._distill import distill_page, distill_table, gains_table, top_crops_png
 from ._erasure import erasure_page, erasure_verdict
 from ._models import scrub_page, trace_page

@@ -1,5 +1,6 @@
 """Try candidates on validation rows, choose one, and judge it: `fit` and `compare`."""
 
 from ._compare import compare
+from ._discover import Discovery, discover, discovery_summary, discovery_table
 from ._fit import fit
 from ._search import plan_for

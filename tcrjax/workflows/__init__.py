@@ -7,6 +7,7 @@ from ._claim import Work, claim, outputs
 from ._columns import Columns, load_dataset
 from ._compare import compare
 from ._describe import describe
+from ._discover import discover
 from ._distill import distill
 from ._embed import embed
 from ._erase import erase

@@ -20,6 +20,7 @@ OUTPUTS = {
     "audit": ("audit.json",),
     "compare": ("results.csv", "results.json"),
     "describe": ("description.json",),
+    "discover": ("discovery.json", "codes.csv", "dictionary.safetensors"),
     "distill": ("concepts.png", "results.json"),
     "erase": (ERASER_FILE, SPLIT_FILE, "metrics.json"),
     "demo": (ERASER_FILE, SPLIT_FILE, "metrics.json", "digits.npz"),

@@ -23,6 +23,7 @@ LINES = {
     "compare": "rows.npz --concept concept",
     "demo": "",
     "describe": "rows.npz --concepts concept",
+    "discover": "rows.npz --count 2",
     "distill": "rows.npz",
     "embed": "rows.npz",
     "erase": "rows.npz --concept concept",
