@@ -16,6 +16,7 @@ from ._given import (
 from ._kernels import (
     fourier_features,
     gaussian_kernel,
+    grouped_mmd,
     pair_bandwidths,
     squared_distances,
     summed_mmd,
