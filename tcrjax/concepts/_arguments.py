@@ -25,11 +25,17 @@ def check_method(score: JointScore, interaction: Interaction) -> None:
 
 
 def scored_sample(
-    features: Any, concepts: Any, weights: Any, score: JointScore, given: Any
+    features: Any,
+    concepts: Any,
+    weights: Any,
+    score: JointScore,
+    given: Any,
+    features_name: str = "features",
+    **how: Any,
 ) -> tuple[Sample, JointScore]:
     """The checked rows, and the score with its `given` as the name of a concept in them."""
-    features = as_features(features)
-    sample = as_sample(features, concepts, weights)
+    features = as_features(features, features_name)
+    sample = as_sample(features, concepts, weights, features_name=features_name, **how)
     if given is not None and score.given is not None:
         raise ValueError("Both the call and its `score` have a `given`. Keep one.")
     given = score.given if given is None else given

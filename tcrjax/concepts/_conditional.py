@@ -13,6 +13,7 @@ from jaxtyping import Array
 from tcrjax.core import Concepts, Layout, Sample, safe_divide, shares
 from tcrjax.numerics import GIVEN, beyond, partialled, pools_by_default, separate
 
+from ._dependence import Dependence, dependence
 from ._mse import MSE
 from ._score import JointScore, Measurement
 
@@ -42,6 +43,8 @@ def measure_given(
         scores, pairs = measure(score, beyond(others, given), start)
     else:
         scores, pairs = _within_classes(partial(measure, score), others, given, start)
+    if isinstance(score, Dependence):  # whose classes share one whitening
+        scores = dataclasses.replace(scores, scores=jax.nn.relu(dependence(others, given)))
     if score.given == GIVEN:
         return dataclasses.replace(scores, state=(scores.state, None)), pairs, others.layout
 

@@ -1,5 +1,6 @@
 """The Topological Concept Representation."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable
@@ -72,6 +73,23 @@ class TCR(Shown):
             scores, chance = to_numpy((scores, chance))
         room = scores.__array_namespace__().where(chance < 1, 1 - chance, np.nan)
         return scores + 0 * room if self.score.adjusted else (scores - chance).clip(0) / room
+
+    def scalars(self, prefix: str = "") -> dict[str, Any]:
+        """Each score, interaction and saddle under a flat name, for any logger.
+
+        They are floats, or arrays if the TCR is traced or a stack.
+
+        >>> list(tcr.describe(features, {"a": concept, "b": task}).scalars("val/"))
+        ['val/score/a', 'val/score/b', 'val/interaction/a/b', 'val/saddle/a/b']
+        """
+        traced, tables = is_traced(self), (self.scores, self.interactions, self.saddles)
+        scores, interactions, saddles = tables if traced else to_numpy(tables)
+        found = {f"score/{name}": scores[..., i] for i, name in enumerate(self.names)}
+        for (i, first), (j, second) in itertools.combinations(enumerate(self.names), 2):
+            found[f"interaction/{first}/{second}"] = interactions[..., i, j]
+            found[f"saddle/{first}/{second}"] = saddles[..., i, j]
+        plain = not traced and scores.ndim == 1
+        return {prefix + name: float(own) if plain else own for name, own in found.items()}
 
     def index(self, concept: int | str) -> int:
         """The position of a concept given by name or by index."""

@@ -120,7 +120,7 @@ class Score(JointScore):
 
 
 class PairwiseScore(JointScore):
-    """A score that holds n × n matrices, and so refuses more than `max_rows` rows."""
+    """A score that compares all pairs of rows, and so refuses more than `max_rows` rows."""
 
     max_rows: int = eqx.field(default=MAX_ROWS, static=True, kw_only=True)
 
@@ -133,7 +133,7 @@ class PairwiseScore(JointScore):
             raise ValueError(
                 f"`{type(self).__name__}` compares all pairs of rows, and takes at most "
                 f"{self.max_rows:,}, but `features` has {len(sample.weights):,}, masked ones "
-                "included. Pass a subsample, or raise `max_rows` if memory allows."
+                "included. Pass a subsample, or raise `max_rows` if time and memory allow."
             )
 
     def measure(self, sample: Sample, state: Any) -> Measurement:

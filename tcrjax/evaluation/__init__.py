@@ -22,7 +22,7 @@ from ._figures import (
     seeing_rare_classes,
     verdict_fields,
 )
-from ._groups import intersect, resample
+from ._groups import intersect, resample, sampling_weights
 from ._selection import Selection, leakage_utility_curve, select
 from ._stronger import conditional_leakage, mlp_leakage
 

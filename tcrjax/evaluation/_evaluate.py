@@ -25,7 +25,7 @@ from tcrjax.core import (
 )
 from tcrjax.datasets import Splits, as_splits
 from tcrjax.frames import takes_frames
-from tcrjax.judging import retained
+from tcrjax.judging import as_stack, by_concept, gathered, originals, retained
 from tcrjax.numerics import resolved_alike
 from tcrjax.wording import negative_note
 
@@ -152,7 +152,8 @@ def evaluate(
     split: Any,
     weights: Any = None,
     original: Any = None,
-) -> Evaluation:
+    stack: Any = None,
+) -> Any:
     """Fit fresh probes for the task and the concept, and measure them on every split.
 
     Probes are logistic, on standardised train rows, with C from 0.01 to 100 chosen by validation
@@ -167,11 +168,22 @@ def evaluate(
         split: "train", "val" or "test" for each row, or 0, 1 or 2, which may be traced.
         weights: one per row.
         original: the unedited features, to measure how much of them is `retained`.
+        stack: names the leading axes of `features` that hold many runs, as for `scorecard`. The
+            result is then a `Stack` of evaluations, and the call runs on the host.
 
     >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
     >>> float(tcr.evaluation.evaluate(erased, concept, task=task, split=split).train.leakage)
     0.0
     """
+    if stack is not None:
+        features, axes = as_stack(features, stack, "features")
+        distinct, which = originals(original, features, axes)
+        how = {"task": task, "split": split, "weights": weights}
+        members = [
+            evaluate(features[at], concept, original=distinct[index], **how)
+            for at, index in np.ndenumerate(which)
+        ]
+        return gathered(axes, members, _figures)
     splits = as_splits(features, concept, task, split, weights)
     count = math.prod(len(c.classes or "-") for c in splits.train.layout)
     if count > MOST_GROUPS:
@@ -185,6 +197,14 @@ def evaluate(
         return found
     share = retained(features, original, split=split, weights=weights)
     return dataclasses.replace(found, retained=share)
+
+
+def _figures(one: Evaluation) -> dict[str, Any]:
+    leakages = by_concept(
+        "leakage", dict(zip(one.concepts, one.test.leakages.tolist(), strict=True))
+    )
+    names = "accuracy", "wga", "tpr_gap", "retained"
+    return leakages | {name: getattr(one, name) for name in names}
 
 
 def _resolving_values(found: Evaluation, splits: Splits, has_task: bool) -> Evaluation:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tcrjax.core import Labels, as_setting, check_aligned, encode
+from tcrjax.core import Labels, as_scalar, as_setting, check_aligned, encode, require_concrete
+from tcrjax.datasets import class_codes
+from tcrjax.judging import combined
 
 
 def intersect(concepts: Mapping[str, Any]) -> Labels:
@@ -32,8 +34,42 @@ def intersect(concepts: Mapping[str, Any]) -> Labels:
         codes, valid = codes * len(names) + part.values, valid & (part.values >= 0)
         if part.known is not None:
             known = part.known if known is None else known & part.known
-    combined = tuple(" & ".join(map(str, names)) for names in itertools.product(*classes))
-    return Labels((codes + 1) * valid - 1, known, combined)
+    joined = tuple(" & ".join(map(str, names)) for names in itertools.product(*classes))
+    return Labels((codes + 1) * valid - 1, known, joined)
+
+
+def sampling_weights(concept: Any, *, given: Any = None, power: float = 0.5) -> np.ndarray:
+    """For each row, a probability of being drawn that brings rare groups into every batch.
+
+    A group is one class of each concept and of `given`. A row that lacks a label keeps the
+    probability that it would have had. Pass the result as `p=` to `choice`, not as `weights`.
+
+    Args:
+        concept, given: class labels, one for each train row. `concept` may be a mapping of several.
+        power: a row's probability falls as this power of its group's size. At 1 all groups are
+            drawn equally often, and a network may learn a very small one by heart.
+
+    >>> tcr.sampling_weights(["a", "a", "b"], power=1).tolist()
+    [0.25, 0.25, 0.5]
+    """
+    require_concrete("sampling_weights", concept, given)
+    check_aligned(concept=concept, given=given)
+    several = isinstance(concept, Mapping) or hasattr(concept, "columns")
+    named = {f"concept[{n!r}]": concept[n] for n in concept} if several else {"concept": concept}
+    named |= {} if given is None else {"given": given}
+    parts = [encode(own, name) for name, own in named.items()]
+    if not parts or not all(own.classes and own.shape == parts[0].shape[:1] for own in parts):
+        raise ValueError(
+            "`concept` and `given` must be class labels, one for each of the same rows. Bin "
+            "continuous values."
+        )
+    groups = combined(*map(class_codes, parts))
+    labelled, chances = groups >= 0, np.ones(len(groups))
+    if labelled.any():
+        sizes = np.bincount(groups[labelled])[groups[labelled]]
+        own = sizes ** -float(as_scalar(power, "power", 0, 1))
+        chances[labelled] = own / own.mean()
+    return chances / chances.sum()
 
 
 def resample(

@@ -5,5 +5,18 @@ from ._certify import certify
 from ._judge import PENALTY_GRID, Judge
 from ._scorecard import Scorecard
 from ._similarity import linear_cka, retained
-from ._utility import Fairness, Head, equalised
+from ._stack import (
+    TITLES,
+    Stack,
+    as_stack,
+    by_concept,
+    by_setting,
+    gathered,
+    originals,
+    scorecards,
+    setting_text,
+    settings,
+    with_judges,
+)
+from ._utility import Fairness, Head, combined, equalised
 from ._verdict import VERDICTS, Finding

@@ -7,7 +7,7 @@ from jaxtyping import PRNGKeyArray
 from tcrjax.core import check_aligned
 
 from ._judge import Judge
-from ._scorecard import Scorecard
+from ._stack import as_stack, scorecards, with_judges
 
 
 def scorecard(
@@ -25,7 +25,8 @@ def scorecard(
     score_val: bool = False,
     copies: bool | None = None,
     pairs: Any = None,
-) -> Scorecard:
+    stack: Any = None,
+) -> Any:
     """Say whether an edit removed each concept, and what it cost. It runs on the host.
 
     Linear, quadratic, kernel, tree and network attackers learn from all labelled rows, and are
@@ -50,6 +51,9 @@ def scorecard(
         copies: whether equal rows are one person's. By default they may be different people's, so
             an attacker who has the label of one reads the others.
         pairs: an id for each row, shared by rows that mean the same, such as translations.
+        stack: names the leading axes of `edited` that hold many runs, as `("seed", "weight")`, or
+            with their values as `{"seed": 8, "weight": [0, 1, 3]}`. The result is then a `Stack`
+            of scorecards, which averages over "seed". `original` may have those axes too.
 
     >>> erased = tcr.erasers.leace(features[:100], concept[:100])(features)
     >>> tcr.scorecard(features, erased, concept, split=split, score_val=True).verdicts
@@ -58,7 +62,20 @@ def scorecard(
     rows = {"task": task, "split": split, "source": source, "given": given, "weights": weights}
     rows["pairs"] = pairs
     check_aligned(original=original, edited=edited, concept=concept, **rows)
-    judge = Judge(
-        original, concept, key=key, limit=limit, score_val=score_val, copies=copies, **rows
-    )
+
+    def judge_of(unedited: Any) -> Judge:
+        how: Any = {"key": key, "limit": limit, "score_val": score_val, "copies": copies}
+        return Judge(unedited, concept, **how, **rows)
+
+    if stack is not None:
+        edited, axes = as_stack(edited, stack, "edited")
+        members = with_judges(original, edited, axes, judge_of)
+        return scorecards(axes, [judge.scorecard(own) for judge, own in members])
+    judge = judge_of(original)
+    shape, found = judge.data.shape, getattr(edited, "shape", ())[:-1]
+    if len(found) > len(shape) and found[-len(shape) :] == shape:
+        raise ValueError(
+            f"`edited` has rows of shape {found}, but `original` has {shape}. If the leading axes "
+            "hold several runs, name them, as in `stack=('seed', 'weight')`."
+        )
     return judge.scorecard(edited)

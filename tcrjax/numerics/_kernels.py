@@ -54,7 +54,7 @@ def pair_bandwidths(rows: Float[Array, "n d"], members: Float[Array, "n k"]) -> 
 
 
 def _five_gaussians(distances: Float[Array, "n m"], bandwidth: Array) -> Float[Array, "n m"]:
-    """LEOPARD's kernel of squared distances, whose mean is about `bandwidth`."""
+    """LEOPARD's kernel of squared distances, with scales from 4 times `bandwidth` down."""
     kernel = term = jnp.exp(-distances * safe_divide(0.25, bandwidth))
     for _ in range(BANDWIDTHS - 1):
         term = term * term
@@ -124,7 +124,7 @@ def _kernel_product(
 
     def product(own: tuple[Array, Array, Array]) -> Float[Array, "k"]:
         row, square, group = own
-        kernel = _five_gaussians(square + squares - 2 * (rows @ row), jnp.asarray(2, rows.dtype))
+        kernel = _five_gaussians(square + squares - 2 * (rows @ row), jnp.ones((), rows.dtype))
         return (kernel * (groups == group).astype(rows.dtype)) @ columns
 
     if len(rows) ** 2 <= MOST_PAIRS:

@@ -18,12 +18,12 @@ from tcrjax.audit import (
     attack_summary,
     equivariance_summary,
 )
-from tcrjax.concepts import TCR, Bands
+from tcrjax.concepts import TCR, Bands, Course
 from tcrjax.core import Shown, Status
 from tcrjax.editing import Fit
 from tcrjax.erasers import Comparison, Eraser, Erasure
 from tcrjax.evaluation import Evaluation
-from tcrjax.judging import Scorecard
+from tcrjax.judging import Scorecard, Stack
 from tcrjax.models import Effects, Trace, effects_summary, trace_summary
 from tcrjax.wording import titled_summary
 
@@ -33,6 +33,7 @@ from ._erasure import budget_figure, group_figure, series_figure
 from ._models import effects_figure, trace_figure
 from ._page import as_png, drawing, label, new_figure
 from ._scorecard import density_figure, scorecard_figure
+from ._stack import course_figure, stack_figure
 from ._topology import diagram_figure, overview_figure
 
 
@@ -68,6 +69,10 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
             return None
         case TCR():
             return partial(overview_figure, one, type(one.score).__name__)
+        case Course():
+            return partial(course_figure, one)
+        case Stack() if all(one._shown()):
+            return partial(stack_figure, one)
         case Bands():
             return partial(_bands_figure, one)
         case Fit():

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from tcrjax import editing
-from tcrjax.concepts import MSE, TCR, Interference, Overlap, describe
+from tcrjax.concepts import MSE, TCR, Interference, Overlap, describe, on_every_device
 from tcrjax.core import (
     Status,
     as_features,
@@ -131,7 +130,7 @@ def _loss(
     q: float,
 ) -> tuple[Float[Array, ""], Bank]:
     features, concepts, weights = (
-        _on_every_device(part.astype(bank.features.dtype), axis_name)
+        on_every_device(part.astype(bank.features.dtype), axis_name)
         for part in (features, concepts, weights)
     )
     weights = weights.ravel()
@@ -147,15 +146,3 @@ def _loss(
     sound = status_of((features, concepts, merged)) == Status.OK.value
     kept = jax.tree.map(lambda new, old: jnp.where(sound, new, old), updated, bank)
     return cost * jnp.where(sound, 1, jnp.nan), jax.lax.stop_gradient(kept)
-
-
-def _on_every_device(rows: Array, axis_name: Hashable | None) -> Array:
-    """The global batch. `all_gather` would leave it marked as varying between devices."""
-    if axis_name is not None:
-        shards = jnp.zeros((jax.lax.axis_size(axis_name), *rows.shape), rows.dtype)
-        shards = shards.at[jax.lax.axis_index(axis_name)].set(rows)
-        return jax.lax.psum(shards, axis_name).reshape(-1, *rows.shape[1:])
-    sharding = jax.typeof(rows).sharding
-    if any(sharding.spec):  # on a mesh with explicit axes, nothing is gathered unless asked
-        return jax.sharding.reshard(rows, sharding.update(spec=PartitionSpec()))
-    return rows

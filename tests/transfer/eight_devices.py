@@ -1,4 +1,4 @@
-"""Run by `test_loss.py`: the loss of a saved batch split over eight devices, in two ways."""
+"""Run by `test_loss.py`: the loss and penalty of a batch split over eight devices, in two ways."""
 
 import functools
 import sys
@@ -16,7 +16,8 @@ def step(bank, features, concepts, teacher, axis_name=None):
     (value, bank), slope = jax.value_and_grad(tcr.transfer.loss, 1, has_aux=True)(
         bank, features, concepts, teacher, axis_name
     )
-    return {"value": value, "rows": bank.features, **bank.statistics}, slope
+    term, pull = jax.value_and_grad(tcr.penalty)(features, concepts[:, 0], axis_name=axis_name)
+    return {"value": value + term, "rows": bank.features, **bank.statistics}, slope + pull
 
 
 def main(folder):

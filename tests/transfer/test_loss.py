@@ -150,7 +150,8 @@ def test_eight_devices_give_the_loss_bank_and_gradient_of_one(teacher, full, tmp
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
 
     (value, bank), (_, slope) = slopes(full[0], FEATURES, CODES, teacher)
-    wanted = {"value": value, "rows": bank.features, "slope": slope, "devices": 8}
+    term, pull = jax.jit(jax.value_and_grad(tcr.penalty))(FEATURES, CODES[:, 0])
+    wanted = {"value": value + term, "rows": bank.features, "slope": slope + pull, "devices": 8}
     for way in ("jit", "axis_name"):
         with np.load(tmp_path / f"{way}.npz") as found:
             for name, array in (wanted | bank.statistics).items():
