@@ -3,12 +3,15 @@
 It prints the tables of docs/speed.md. Every contender runs alone in a new process, so that none
 inherits another's threads, memory or compiled code. They take turns, so that a busy moment of the
 machine slows all alike. Inputs are already in each library's own arrays where it has any.
+
+Under `taskset -c 0` the second table is in CPU time, which a busy machine changes little.
 """
 
 import contextlib
 import functools
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -18,11 +21,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from common import DATA_SETS, command, machine, new_process, parser, peak_gigabytes, seconds
+from common import DATA_SETS, command, machine, new_process, parser, peak_gigabytes
 from speed_jobs import JOBS, LARGE_JOBS, PLAIN_LEACE, made_up
 
 SECONDS_A_TURN, ENOUGH_SECONDS = 0.4, 3.0  # of one contender's warm calls
 ALL_JOBS = JOBS | LARGE_JOBS
+ONE_CORE = sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1
 
 SCRIPT = """import json, sys, numpy as np
 x, c = (np.load(f"{{sys.argv[1]}}/{{name}}.npy") for name in "xc")
@@ -33,6 +37,7 @@ SCRIPTS = {
     "tcrjax": "import tcrjax as tcr; edited = tcr.erasers.leace(x, c)(x)",
     "concept-erasure": "import torch, concept_erasure; x, c = map(torch.from_numpy, (x, c))\n"
     f"edited = concept_erasure.LeaceEraser.fit(x, c, **{PLAIN_LEACE})(x)",
+    "importing JAX alone": "import jax; edited = []",
 }
 COLUMNS = "--concept", "concept", "--task", "task", "--split", "split"
 COMMANDS = "erase", "demo", "audit"
@@ -45,6 +50,11 @@ class Timing(NamedTuple):
     warm: float | None
     peak: float | None
     answer: Any
+
+
+def clock():
+    children = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    return time.process_time() + children if ONE_CORE else time.perf_counter()
 
 
 @functools.cache
@@ -60,12 +70,10 @@ def take_turn(contender, patience):
     """The seconds of each call, of as many as fit in `patience` and at least one."""
     run, times = prepared(*contender).run, []
 
-    def keep():
-        _results[:] = [run()]
-        return _results
-
     while sum(times) <= patience:
-        times.append(seconds(keep))
+        start = clock()
+        _results[:] = [jax.block_until_ready(run())]
+        times.append(clock() - start)
     time.sleep(0.15)  # a library's idle threads spin for a while, on the next contender's cores
     return times
 
@@ -100,10 +108,10 @@ def time_scripts(folder, turns):
     times, answers = {who: [] for who in SCRIPTS}, {}
     for _ in range(1 + turns):  # the first reads the disk, and may write that bytecode
         for who, work in SCRIPTS.items():
-            line, start = [sys.executable, "-c", SCRIPT.format(work), folder], time.perf_counter()
+            line, start = [sys.executable, "-c", SCRIPT.format(work), folder], clock()
             printed = subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout
-            times[who].append(time.perf_counter() - start)
-            answers[who] = np.array(json.loads(printed))
+            times[who].append(clock() - start)
+            answers[who] = np.array(own) if (own := json.loads(printed)) else None
     return {who: Timing(np.median(times[who][1:]), None, None, answers[who]) for who in SCRIPTS}
 
 
@@ -166,7 +174,7 @@ def main():
     arguments.add_argument("--turns", type=int, default=3, help="of warm calls, for each")
     arguments = arguments.parse_args()
     jobs, turns, differing = arguments.jobs, arguments.turns, []
-    print(machine())
+    print(machine() + (", in CPU time on one" if ONE_CORE else ""))
     with tempfile.TemporaryDirectory() as folder:
         if set(jobs) - set(COMMANDS):
             print()

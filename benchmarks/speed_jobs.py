@@ -83,6 +83,13 @@ def leace(count, width, who, data):
     if who == "tcrjax":
         rows, fit = jax.block_until_ready(jnp.asarray(features)), tcr.erasers.leace
         return Entry(lambda: fit(rows, concept), answer=lambda: fit(rows, concept)(rows[:100]))
+    if who == "bare NumPy, with no checks":
+
+        def bare():
+            rows = features - features.mean(0)
+            return np.linalg.solve(rows.T @ rows, concept.astype(np.float32) @ rows)
+
+        return Entry(bare, answer=lambda: None)
     from concept_erasure import LeaceEraser
 
     rows, concept = in_torch(features, concept)
@@ -104,6 +111,9 @@ def batches(lengths, width, who, data):
         if jax.default_backend() == "gpu":  # where the peer's are
             parts = [(jax.device_put(rows), concept) for rows, concept in parts]
         return Entry(ours)
+    if who == "its float64 products alone":
+        wide = [rows.astype(float) for rows, _ in parts]
+        return Entry(lambda: sum((rows.T @ rows)[0] for rows in wide), answer=lambda: None)
     from concept_erasure import LeaceFitter
 
     parts = [in_torch(*part) for part in parts]
@@ -151,6 +161,9 @@ def mse_gradient(who, data):
         x, c = (np.float64(part - part.mean(0)) for part in (rows, concepts))
         return (1 - np.linalg.lstsq(x, c)[1] / (c**2).sum(0)).sum()
 
+    if who == "NumPy's symmetric Gram product":
+        on_host = np.asarray(rows)
+        return Entry(lambda: on_host.T @ on_host, answer=lambda: None)
     gram = jax.jit(lambda x: x.T @ x)
     return Entry(lambda: gram(rows), answer=summed_r_squared)
 
@@ -207,6 +220,12 @@ def many_seeds(who, data):
     rows = jax.random.normal(jax.random.key(0), (500, 16))
     concepts, keys = rows[:, :2] > 0, jax.random.split(jax.random.key(1), SEEDS)
 
+    if who == "its network's products alone":
+        # Forward, back to the hidden layer, and to both matrices: five of this size in each step.
+        a, b = np.ones((2, 256, 256), np.float32), np.empty((256, 256), np.float32)
+        count = 5 * SEEDS * 20 * rows.size * 256 // 256**3
+        return Entry(lambda: [np.matmul(*a, out=b) for _ in range(count)][-1], answer=lambda: None)
+
     def runner(optimizer):
         def fit(key):
             target = tcr.erase(0) + tcr.preserve(1)
@@ -245,7 +264,7 @@ JOBS = {
     "batches": Job(
         f"{BATCHES} batches of 200 to 2000 × 768, merged and edited",
         functools.partial(batches, np.random.default_rng(0).integers(200, 2001, BATCHES), 768),
-        ["concept-erasure"],
+        ["concept-erasure", "its float64 products alone"],
         1e-4,
     ),
     "one-row": Job("Edit one row of 768", one_row, ["NumPy's `x @ matrix + bias`"], 1e-4),
@@ -260,13 +279,16 @@ JOBS = {
         f"leace-{width}": Job(
             f"LEACE fit, {count} × {width}",
             functools.partial(leace, count, width),
-            ["concept-erasure"],
+            ["concept-erasure", *(["bare NumPy, with no checks"] if width == 128 else [])],
             1e-4,
         )
         for count, width in [(4795, 128), (20_000, 768), (20_000, 2048)]
     },
     "mse": Job(
-        "MSE scores and gradient, 2048 × 1024", mse_gradient, ["the Gram product alone"], 1e-4
+        "MSE scores and gradient, 2048 × 1024",
+        mse_gradient,
+        ["the Gram product alone", "NumPy's symmetric Gram product"],
+        1e-4,
     ),
     **{
         f"persistence-{count}": Job(
@@ -277,7 +299,12 @@ JOBS = {
     "evaluate": Job("`evaluate`, Waterbirds", evaluate, ["scikit-learn"], 0.01),
     "inlp": Job(f"INLP, {INLP_ROUNDS} rounds", inlp, ["scikit-learn"], 0.02),
     "rlace": Job(f"RLACE, {RLACE_STEPS} steps", rlace, ["PyTorch"], 0.1),
-    "seeds": Job(f"{SEEDS} seeds of `edit` by `vmap`", many_seeds, ["a loop over `jit`"], 1e-3),
+    "seeds": Job(
+        f"{SEEDS} seeds of `edit` by `vmap`",
+        many_seeds,
+        ["a loop over `jit`", "its network's products alone"],
+        1e-3,
+    ),
 }
 
 # Sizes for an accelerator, which run only when they are named.
