@@ -1,4 +1,4 @@
-"""Every compiled entry point lowers for accelerators, with its products at full precision.
+"""Every compiled entry point lowers for accelerators, with no host callback, at full precision.
 
 CPUs ignore the precision setting, so no numerical test would notice an omission.
 """
@@ -19,7 +19,7 @@ _, CONCEPT, TASK, SPLIT = correlated()
 PAIR, KEY = {"concept": CONCEPT, "task": TASK}, jax.random.key(0)
 WIDE = jax.ShapeDtypeStruct((200, 260), "float32")  # above 256, a TPU decomposes in another way
 SCORES = tcr.MSE, tcr.BCE, tcr.Covariance, tcr.MMD, tcr.HSIC, tcr.RateDistortion
-ERASERS = "splince", "inlp", "rlace", "leopard", "kram", "tcr_dis", "tcr_era", "tcr_guard"
+ERASERS = [name for name, method in tcr.erasers.CATALOGUE.items() if method.traceable]
 
 
 def described(score, x):
@@ -27,7 +27,10 @@ def described(score, x):
 
 
 def erased(name, x):
-    return getattr(tcr.erasers, name)(x, CONCEPT, task=TASK, key=KEY)(x)
+    method = tcr.erasers.CATALOGUE[name]
+    secret = {"secret": np.arange(4, dtype=np.uint32)} if "secret" in method.defaults else {}
+    eraser = method.fit(x, CONCEPT, task=TASK, key=KEY, **secret)
+    return eraser(x, CONCEPT) if method.needs_label else eraser(x)
 
 
 def streamed(x):
@@ -61,7 +64,9 @@ def transferred(x):
 ENTRY_POINTS = {
     **{score.__name__: functools.partial(described, score) for score in SCORES},
     **{name: functools.partial(erased, name) for name in ERASERS},
-    "leace": jax.grad(lambda x: (tcr.erasers.leace(x, CONCEPT, given=TASK)(x) ** 2).sum()),
+    "leace's gradient": jax.grad(
+        lambda x: (tcr.erasers.leace(x, CONCEPT, given=TASK)(x) ** 2).sum()
+    ),
     "edit": lambda x: tcr.edit(x, PAIR, tcr.erase(0), key=KEY, batch_size=50).transform(x),
     "bootstrap": lambda x: tcr.bootstrap(x, PAIR, key=KEY),
     "moments": streamed,
@@ -90,11 +95,17 @@ def test_lowers_for_cuda_and_tpu_at_full_precision(name):
     assert precisions(ENTRY_POINTS[name]) == {True}
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card lowers its own callbacks")
+def test_a_host_callback_does_not_lower():
+    with pytest.raises(ValueError, match="lowering platform|allback"):
+        products(lambda x: jax.pure_callback(np.sin, WIDE, x))
+
+
 def test_a_product_at_default_precision_is_noticed():
     assert precisions(lambda x: x.T @ x) == {False}
 
 
-@pytest.mark.parametrize("name", ["moments", "leace", "tcr_dis", "count"])
+@pytest.mark.parametrize("name", ["moments", "leace's gradient", "tcr-dis", "count"])
 def test_tensor_cores_are_used_on_request_but_never_for_float64(name):
     with jax.default_matmul_precision("BF16_BF16_F32_X6"):
         lines = products(ENTRY_POINTS[name], platforms=["cuda"])
