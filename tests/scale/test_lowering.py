@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 _, CONCEPT, TASK, SPLIT = correlated()
 PAIR, KEY = {"concept": CONCEPT, "task": TASK}, jax.random.key(0)
 WIDE = jax.ShapeDtypeStruct((200, 260), "float32")  # above 256, a TPU decomposes in another way
-SCORES = tcr.MSE, tcr.BCE, tcr.Covariance, tcr.MMD, tcr.HSIC, tcr.RateDistortion
+SCORES = tcr.MSE, tcr.BCE, tcr.Covariance, tcr.MMD, tcr.HSIC, tcr.RateDistortion, tcr.Dependence
 ERASERS = [name for name, method in tcr.erasers.CATALOGUE.items() if method.traceable]
 
 
@@ -61,6 +61,11 @@ def transferred(x):
     return slope, tcr.transfer.recoverability(x, codes, x**2, codes)
 
 
+def penalised(x):
+    remembered, memory = tcr.init_memory(256, 260).penalty(x, CONCEPT == 1, given=TASK == 1)
+    return tcr.penalty(x, CONCEPT == 1) + remembered, memory
+
+
 ENTRY_POINTS = {
     **{score.__name__: functools.partial(described, score) for score in SCORES},
     **{name: functools.partial(erased, name) for name in ERASERS},
@@ -68,6 +73,7 @@ ENTRY_POINTS = {
         lambda x: (tcr.erasers.leace(x, CONCEPT, given=TASK)(x) ** 2).sum()
     ),
     "edit": lambda x: tcr.edit(x, PAIR, tcr.erase(0), key=KEY, batch_size=50).transform(x),
+    "penalty": jax.grad(penalised, has_aux=True),
     "bootstrap": lambda x: tcr.bootstrap(x, PAIR, key=KEY),
     "moments": streamed,
     "distances": distances,
@@ -97,7 +103,7 @@ def test_lowers_for_cuda_and_tpu_at_full_precision(name):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card lowers its own callbacks")
 def test_a_host_callback_does_not_lower():
-    with pytest.raises(ValueError, match="lowering platform|allback"):
+    with pytest.raises(ValueError, match=r"lowering platform|allback"):
         products(lambda x: jax.pure_callback(np.sin, WIDE, x))
 
 
