@@ -38,9 +38,9 @@ from ._rows import require_classes, require_one_label
 
 MOST_CLUSTERS, ROWS_PER_CLUSTER = 40, 25
 FEWEST_ROWS, CLOSED = 5, -1e4  # a smaller cluster's centre would give a row away; its log size
-LLOYD_STEPS, GLOBAL_ROUNDS = 3, 2
+LLOYD_STEPS = 3
 SAMPLED = 384  # rows that decide where the classes start
-SHARED = 0.8  # the evenness of classes in a cluster from which its offsets apply in full
+STEEPNESS = 4  # a cluster's own offsets count by this power of the evenness of its classes
 PRIOR_ROWS, PRIOR_SHARE = 1.0, 0.2  # at offset 0: rows, and a share of a class's expected rows
 GLOBAL_RIDGE = 0.01
 LEAST_LOGIT = -30.0  # lower ones would give subnormal numbers, which are slow
@@ -93,8 +93,8 @@ def align(
     key: PRNGKeyArray | None = None,
     validation: Any = None,
     clusters: int | None = None,
-    rounds: int = 8,
-    softness: Any = 0.09,
+    rounds: int = 10,
+    softness: Any = 0.11,
 ) -> Eraser:
     """Make languages, sites or donors comparable by local offsets. Call it with each row's class.
 
@@ -170,12 +170,12 @@ def _fit(sample: Sample, draws: Float[Array, "draws"], rounds: int, softness: An
         rows = rows - times_own_matrix(blend, members, offsets)
         return (rows, _clusters(rows, weighted)), (*clusters, offsets)
 
-    # In the first rounds all clusters have the same offsets, which therefore join the shifts.
-    local = (xp.arange(GLOBAL_ROUNDS + rounds) >= GLOBAL_ROUNDS).astype(rows.dtype)
+    # In a first round all clusters have the same offsets, which therefore join the shifts.
+    local = (xp.arange(1 + rounds) > 0).astype(rows.dtype)
     start = rows, _k_means(rows, weights, draws[SAMPLED:])
     _, (centres, log_sizes, offsets) = _scan(one_round, start, local)
-    shifts = shifts + scale * offsets[:GLOBAL_ROUNDS, :, 0].sum(axis=0)
-    later = centres[GLOBAL_ROUNDS:], log_sizes[GLOBAL_ROUNDS:], offsets[GLOBAL_ROUNDS:]
+    shifts = shifts + scale * offsets[0, :, 0]
+    later = centres[1:], log_sizes[1:], offsets[1:]
     stage = Offsets(mean, shifts, scale, *later, tuple(map(tuple, sample.layout)))
     settings = {"clusters": len(draws) - SAMPLED, "rounds": rounds, "softness": softness}
     return make_eraser("align", [stage], **settings)
@@ -202,7 +202,7 @@ def _offsets(
     presence = safe_divide(counts, sizes[:, None])
     presence = safe_divide(presence, presence.sum(axis=0, keepdims=True))
     evenness = (1 - (presence**2).sum(axis=0)) / (1 - 1 / len(sizes))
-    trust = local * xp.minimum(evenness / SHARED, 1) ** 2
+    trust = local * evenness**STEEPNESS
     prior = PRIOR_ROWS + PRIOR_SHARE * xp.outer(shares(sizes), counts.sum(axis=0))
     return whole + left * (trust[None] / (counts + prior))[:, :, None]
 

@@ -16,6 +16,8 @@ PAPER_FIGURES = {
 CARD_FIGURES = {
     "fresh_nonlinear": "Leakage",
     "retained": "Retained",
+    "neighbours": "Neighbours kept",
+    "recall": "Recall of pairs",
     "accuracy": "Accuracy",
     "wga": "Worst group",
     "balanced_wga": "With a balanced head",
@@ -53,7 +55,9 @@ def _means(summary: dict[str, Any], titles: dict[str, str]) -> Grid:
         spread = row[f"{name}_sd"]
         return percent(row[name], "") + ("" if spread is None else f" ±{100 * spread:.1f}")
 
-    shown = [name for name in titles if summary["table"][0][name] is not None]
+    shown = [name for name in titles if summary["table"][0].get(name) is not None]
+    if "wga" in shown and "neighbours" in shown:  # they are the utility only without a task
+        shown.remove("neighbours")
     rows = [[cell(row, name) for name in shown] for row in summary["table"]]
     return Grid([titles[name] for name in shown], rows)
 

@@ -13,7 +13,7 @@ from tcrjax.wording import leakage_table, neighbours_table, ranged, remarks, uti
 from ._page import AFTER, BEFORE, INK, drawing, label, new_figure, render
 
 MOST_DRAWN, MOST_GAPS, MOST_PROXIES = 6, 60, 30
-BINS, SMOOTHING, CONTOURS = 60, 2.5, (0.9, 0.5)  # the last are shares of a class
+BINS, CONTOURS = 60, (0.9, 0.5)  # the shares of a class that are enclosed
 NOT_FAIRNESS = (
     "Erasure alone does not make a model fair. It hides one labelled concept from some probes; "
     "proxies for it, biased labels and the way decisions are used are all still there. Check the "
@@ -97,11 +97,13 @@ def density_figure(card: dict[str, Any], scatter: Any, panel: Any = None) -> Fig
     sides = {"Before": scatter.before, "After": scatter.after}
     for axes, (title, points) in zip(figure.subplots(1, 2), sides.items(), strict=True):
         low, high = np.quantile(points, [0.01, 0.99], axis=0)
-        room = 0.2 * np.maximum(high - low, 1e-3 * (high - low).max() or 1)
+        room = 0.3 * np.maximum(high - low, 1e-3 * (high - low).max() or 1)
         edges = np.linspace(low - room, high + room, BINS + 1).T
         for place, code in enumerate(drawn):
-            counts = np.histogram2d(*points[codes == code].T, list(edges))[0]
-            density = scipy.ndimage.gaussian_filter(counts, SMOOTHING, mode="constant")
+            own = points[codes == code]
+            scott = own.std(axis=0) * len(own) ** (-1 / 6) / (edges[:, 1] - edges[:, 0])
+            counts = np.histogram2d(*own.T, list(edges))[0]
+            density = scipy.ndimage.gaussian_filter(counts, scott.clip(1, 8), mode="constant")
             if density.any():
                 levels = np.quantile(
                     density, 1 - np.array(CONTOURS), method="inverted_cdf", weights=density

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from tcrjax.attackers import at_most
+from tcrjax.attackers import at_most, outlier_rows
 from tcrjax.core import Labels, Progress, to_jax
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset, as_limit, class_codes
 from tcrjax.editing import Scale
@@ -22,7 +22,9 @@ from ._search import applied
 FLOOR_OPTION, LEAST_KEPT = "min_neighbours", 0.85
 PRICE = 0.1  # the weight of neighbours kept, and with pairs also of mixing
 RIDGES = 8.0, 1.0, 0.1
+FINE = 0.03  # a softness for many clusters that lie close together
 MOST_FITTED = 20_000  # train rows for a candidate; the choice is fitted on all
+OUTLIER_GAP, MOST_OUTLYING = 3.0, 0.02  # more of a class than that are a cluster of it
 # The share of a row's links that stay in its private cluster, and the most of a class that one is.
 ENCLOSED, MOST_PRIVATE = 0.7, 0.8
 FEWEST_PRIVATE, MOST_CHECKED, MOST_INTRUDING = 10, 4000, 0.01
@@ -34,6 +36,7 @@ class Edit(NamedTuple):
     first: str | None
     ridge: float | None = None
     offsets: bool = False
+    softness: float | None = None  # of the offsets, if not their default
 
     @property
     def name(self) -> str:
@@ -41,13 +44,14 @@ class Edit(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"ridge": self.ridge} if self.ridge else {}
+        return {name: own for name in ("ridge", "softness") if (own := getattr(self, name))}
 
 
 UNEDITED, OFFSETS = Edit("unedited"), Edit(None, offsets=True)
 EDITS = (
     *(UNEDITED, Edit("leace"), Edit("centre"), *(Edit("whiten", own) for own in RIDGES)),
-    *(OFFSETS, Edit("leace", offsets=True), *(Edit("whiten", own, True) for own in RIDGES)),
+    *(OFFSETS, OFFSETS._replace(softness=FINE), Edit("leace", offsets=True)),
+    *(Edit("whiten", own, True) for own in RIDGES),
 )
 
 
@@ -88,11 +92,12 @@ def best_alignment(
     val = val.with_notes(split=np.full(len(val.split), TEST))
     search = Judge(val, key=jax.random.key(seed), attack=False).neighbours
     val = val.take(search.rows)
-    edits = Edits(_thinned(data.part(TRAIN), MOST_FITTED, seed), local)
-    tried = [own for own in EDITS if edits.moments.can_whiten or not own.ridge]
+    fitting = _without_outliers(data.take(data.split != TEST))
+    edits = Edits(_thinned(fitting.part(TRAIN), MOST_FITTED, seed), local)
+    tried = [own for own in EDITS if edits.allows(own)]
+    tried = [own for own in tried if not (own.softness and "softness" in options)]
     reference = edits.fit(OFFSETS)
     # A small cluster shows only among many rows, and this check needs none to be held out.
-    fitting = data.take(data.split != TEST)
     some = _thinned(fitting, MOST_CHECKED, seed)
     (classes,) = map(class_codes, some.concepts.values())
     private = private_clusters(applied(reference, some), classes, search.nearest)
@@ -126,9 +131,21 @@ def best_alignment(
     notes = [f"Each edit was measured among {len(search.rows):,} validation rows."]
     if not edits.moments.can_whiten:
         notes.append("With so many classes and columns, whitening each class was not tried.")
+    if left_out := (data.split != TEST).sum() - len(fitting.split):
+        notes.append(f"Rows that lie far from their whole class did not fit the edit: {left_out}.")
     eraser = Edits(fitting, local).fit(best)
     settings = {"edit": best.name} | best.settings | options
     return Choice(eraser, "align", settings, choice.candidates, choice.feasible, tuple(notes))
+
+
+def _without_outliers(data: Dataset) -> Dataset:
+    """One sentinel value would move its class's mean, and widen every cluster."""
+    (codes,) = map(class_codes, data.concepts.values())
+    far = np.zeros(len(codes), bool)
+    for own in (np.flatnonzero(codes == code) for code in np.unique(codes)):
+        found = outlier_rows(data.features[own], OUTLIER_GAP)
+        far[own] = found & (found.sum() <= MOST_OUTLYING * len(own))
+    return data.take(~far) if far.any() else data
 
 
 def _thinned(data: Dataset, most: int, seed: int) -> Dataset:
@@ -146,6 +163,12 @@ class Edits:
         self.data, self.local = data.with_notes(features=data.features - mean), local
         self.moments = ClassMoments(self.data)
 
+    def allows(self, edit: Edit) -> bool:
+        """LEACE takes a direction for each class but one, and must leave some."""
+        if edit.first == "leace":
+            return len(self.moments.labels.classes or ()) <= self.data.features.shape[1]
+        return self.moments.can_whiten or edit.first != "whiten"
+
     def fit(self, edit: Edit) -> Eraser:
         data, steps = self.data, []
         match edit.first:
@@ -159,7 +182,8 @@ class Edits:
                 steps = [self.moments.whitening(edit.ridge)]
         if edit.offsets:
             rows = applied(steps[0], data) if steps else data.features
-            steps.append(self.local(rows, data.concepts, weights=data.weights))
+            own = {"softness": edit.softness} if edit.softness else {}
+            steps.append(self.local(rows, data.concepts, weights=data.weights, **own))
         whole = functools.reduce(Eraser.followed_by, steps, self.centre)
         if whole.needs_label:
             return whole

@@ -39,7 +39,7 @@ def test_test_rows_neither_choose_nor_fit(found):
 
 
 def test_the_choice_follows_the_stated_rule(found):
-    (apart,) = (own["val_apart"] or 0 for own in found.candidates if own["method"] == "offsets")
+    apart = next(own["val_apart"] or 0 for own in found.candidates if own["method"] == "offsets")
     allowed = [own for own in found.candidates if own["val_neighbours"] >= 0.85]
     allowed = [own for own in allowed if (own["val_apart"] or 0) >= apart - 0.01]
     assert 1 < len(allowed) < len(found.candidates)
@@ -84,6 +84,12 @@ def test_more_mixing_does_not_buy_the_folding_of_a_private_cluster(monkeypatch):
     assert apart() > 0.98
     monkeypatch.setattr(_align, "MOST_INTRUDING", 1)
     assert apart() < 0.8
+
+
+def test_a_sentinel_row_does_not_spoil_the_edit():
+    spoiled = np.where(np.arange(1500)[:, None] == 5, np.float32(1e4), ROWS)
+    found = tcr.fit("align", spoiled, SOURCE, split=SPLIT)
+    assert found.met and "did not fit the edit: 1." in found.notes[-1]
 
 
 def test_pairs_stay_together_in_a_drawn_split_and_decide_the_choice():
