@@ -166,7 +166,10 @@ def _fit(sample: Sample, draws: Float[Array, "draws"], rounds: int, softness: An
         blend = _memberships(rows, *clusters)
         weighted = blend * weights[:, None]
         counts, sums = members.T @ weighted, class_sums(weighted, members, rows)
-        offsets = _offsets(counts, sums, sizes, local)
+        evenness = _evenness(counts, sizes)
+        # A cluster at the edge of a private one is lopsided, which would pass for an offset.
+        around = safe_divide((blend @ evenness) @ weighted, counts.sum(axis=0))
+        offsets = _offsets(counts, sums, sizes, local * xp.minimum(evenness, around) ** STEEPNESS)
         rows = rows - times_own_matrix(blend, members, offsets)
         return (rows, _clusters(rows, weighted)), (*clusters, offsets)
 
@@ -185,9 +188,9 @@ def _offsets(
     counts: Float[Array, "classes clusters"],
     sums: Float[Array, "classes clusters d"],
     sizes: Float[Array, "classes"],
-    local: Float[Array, ""],
+    trust: Float[Array, "clusters"],
 ) -> Float[Array, "classes clusters d"]:
-    """Each class's offset in each cluster: one for the whole class, and a `local` departure."""
+    """Each class's offset in each cluster: one for the whole class, and a departure from it."""
     parts = safe_divide(counts, counts.sum(axis=0, keepdims=True))
 
     def beyond_cluster(sums: Array) -> Array:
@@ -197,14 +200,17 @@ def _offsets(
     normal = xp.diag((1 + GLOBAL_RIDGE) * sizes + (sizes == 0)) - parts @ counts.T
     whole = in_turn(xp.linalg.solve)(normal, beyond_cluster(sums).sum(axis=1))[:, None]
     left = beyond_cluster(sums - counts[:, :, None] * whole)
-
-    # Each class counts equally here, or a few strays of a large one would pass for its share.
-    presence = safe_divide(counts, sizes[:, None])
-    presence = safe_divide(presence, presence.sum(axis=0, keepdims=True))
-    evenness = (1 - (presence**2).sum(axis=0)) / (1 - 1 / len(sizes))
-    trust = local * evenness**STEEPNESS
     prior = PRIOR_ROWS + PRIOR_SHARE * xp.outer(shares(sizes), counts.sum(axis=0))
     return whole + left * (trust[None] / (counts + prior))[:, :, None]
+
+
+def _evenness(
+    counts: Float[Array, "classes clusters"], sizes: Float[Array, "classes"]
+) -> Float[Array, "clusters"]:
+    """0 for a cluster of one class, and 1 for one that holds the same share of each."""
+    presence = safe_divide(counts, sizes[:, None])
+    presence = safe_divide(presence, presence.sum(axis=0, keepdims=True))
+    return (1 - (presence**2).sum(axis=0)) / (1 - 1 / len(sizes))
 
 
 def _first_shifts(
