@@ -40,7 +40,7 @@ def test_erase_selects_reports_and_applies_in_a_new_process(run):
     page = Path("out/report.html").read_text("utf-8")
     assert "does not make a model fair" in page and "http" not in page
     assert "Under 30 test rows" in page and "The paper&#39;s WGA" in page
-    assert len(re.findall("<img", page)) == 5
+    assert len(re.findall("<img", page)) == 6
 
     command = "-m tcrjax apply out/eraser.safetensors rows.npz --out edited.npy"
     subprocess.run([sys.executable, *command.split()], check=True, capture_output=True)
