@@ -35,6 +35,7 @@ UNEDITED = "unedited"
 FIGURES = (
     *("wga", "balanced_wga", "accuracy", "tpr_gap", "leakage", "conditional_leakage"),
     *("mlp_leakage", "fresh_linear", "fresh_nonlinear", "retained", "cka", "seconds"),
+    *("neighbours", "recall"),
 )
 
 Run = dict[str, Any]
@@ -63,7 +64,7 @@ def compare(
         seeds: the number of runs of every random method, or of each by name.
         remember: called with a method, a seed and a function that makes their run. It may return
             a run that it kept earlier instead.
-        labels: `task`, `given`, `split`, `source`, `weights` and `copies`. All is as for `fit`.
+        labels: `task`, `given`, `split`, `source`, `weights`, `copies` and `pairs`, as for `fit`.
 
     >>> len(tcr.compare(["leace", "inlp"], features, concept, split=split).runs)
     3
@@ -129,6 +130,7 @@ def _run(name: str, plan: Plan | None, search: Search, judge: Judge) -> Run:
 
     def figures(rows: np.ndarray, evaluation: Any) -> Run:
         card, paper = judge.scorecard(rows), paper_figures(rows, data, evaluation, search.seed)
+        paper |= {"neighbours": card.neighbours, "recall": card.recall}
         return run | verdict_fields(card) | paper | panel_figures(card, "after")
 
     if plan is None:

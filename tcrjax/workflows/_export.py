@@ -57,6 +57,8 @@ def export(
         notes.append("It holds the secret of the eraser's noise, so pass on only its outputs.")
     if to != SENTENCES:
         notes.append(f"It takes rows of width {eraser.widths[-1]}.")
+        if getattr(eraser, "class_ids", None):
+            notes.append("Its second input is each row's class, numbered as its card says.")
         if named and named.has_text:
             notes.append("It does not encode the table: give it a 0/1 column for each category.")
         if named:
