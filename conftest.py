@@ -40,7 +40,7 @@ def pytest_configure(config):
     # The scorecard's network is the exception: it has few shapes, and runs in hundreds of tests.
     optimised = OLDER_GENERATOR | {"xla_backend_optimization_level": 2}
     optimised["xla_llvm_disable_expensive_passes"] = False
-    _attackers._network_scores = _eagerly_with(optimised, _attackers.network_scores, np.inf)
+    _attackers.network_scores = _eagerly_with(optimised, _attackers.network_scores, np.inf)
 
 
 @pytest.fixture(autouse=True, scope="module")

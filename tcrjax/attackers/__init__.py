@@ -16,5 +16,6 @@ from ._reading import (
     wilson,
     with_quarters,
 )
+from ._screen import Contrasts, contrasts_of, squared_gaps
 from ._trial import FOLDS, MOST_ROWS, RARE, Trial, at_most, make_trial
 from ._views import clipped, outlier_rows, sum_by

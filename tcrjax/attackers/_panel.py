@@ -12,12 +12,13 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float
 
-from tcrjax.core import threads
+from tcrjax.core import fits_host, threads, using_numpy
 
+from ._attackers import ATTACKERS, Scores, remembered, second_order, trees, within_class
 from ._blend import Guesses, as_scores, blend
 from ._reading import clustering, v_information
-from ._trial import FITTED, Trial
-from ._views import outlier_rows, sum_by, views_of, with_unedited
+from ._trial import Trial
+from ._views import Views, outlier_rows, sum_by, views_of
 
 # A task class has attackers of its own if it has this many rows, and its second class this many.
 LARGE_CLASS, LARGE_CELL = 200, 15
@@ -56,20 +57,19 @@ def start_attack(
     unedited: Float[np.ndarray, "n e"] | None = None,
 ) -> Callable[[], tuple[dict[str, Guesses], int]]:
     """Set the panel to work. Calling the result gives its held-out guesses, and the rank."""
-    from ._attackers import ATTACKERS, Scores, second_order, trees, within_class
-
     scored, held_out = trial.scored, trial.held_out
 
     # A large task class that lies far from the rest is no sentinel, and must not be cut back.
     sizes, far = np.bincount(trial.task), np.bincount(trial.task, outliers)
     outliers = outliers & ~((sizes >= LARGE_CLASS) & (2 * far > sizes))[trial.task]
-    shared = views_of(features, trial.task, outliers)
-    if unedited is not None:
-        shared = with_unedited(shared, features, unedited, trial.task)
-    by_class = [
-        (own, part, views_of(features[own], 0 * part.task, outliers[own]))
-        for own, part in _large_classes(trial)
-    ]
+    shared = views_of(features, trial.task, outliers, unedited)
+
+    def views_among(rows: Bool[np.ndarray, "n"], task: np.ndarray) -> Views:
+        if shared.plain.shape[1] == shared.raw.shape[1]:
+            return views_of(features[rows], task, outliers[rows])
+        return views_of(shared.plain[rows], task, outliers[rows])._replace(raw=shared.raw[rows])
+
+    by_class = [(own, part, views_among(own, 0 * part.task)) for own, part in _large_classes(trial)]
     # Cutting outliers back hides how they differ from each other, so they are also seen alone.
     far_apart = [
         (outliers, part, views_of(features[outliers], part.task, outlier_rows(features[outliers])))
@@ -78,16 +78,14 @@ def start_attack(
     ]
 
     # An eraser hides more of its own rows than of new ones, so those can mislead an attacker.
-    new, new_rows = trial.folds != FITTED, []
-    if not new.all():
-        new_rows = [(new, trial.take(new), views_of(features[new], trial.task[new], outliers[new]))]
+    new_rows = [] if scored.all() else [(scored, held_out, views_among(scored, held_out.task))]
 
     def attack(name: str) -> tuple[Scores, Guesses]:
-        scores = ATTACKERS[name](shared, trial, seed)
+        scores = _run(ATTACKERS[name], shared, trial, seed)
         alone: Any = within_class(name, len(features))
         forms = [by_class, far_apart, new_rows if name in ("linear", "quadratic", "kernel") else []]
         for apart in filter(None, forms if alone else []):
-            found = [alone(views, part, seed) for _, part, views in apart]
+            found = [_run(alone, views, part, seed) for _, part, views in apart]
             within = np.zeros((max(map(len, found)), *scores.shape[1:]), scores.dtype)
             for (own, _, _), one in zip(apart, found, strict=True):
                 within[: len(one), own] = one
@@ -104,9 +102,8 @@ def start_attack(
 
     def attack_means() -> Scores:
         means = by_owner(shared.plain, trial.owners)
-        return second_order(views_of(means, trial.task, outlier_rows(means)), trial, seed)[
-            :, scored
-        ]
+        views = views_of(means, trial.task, outlier_rows(means))
+        return _run(second_order, views, trial, seed)[:, scored]
 
     labels = held_out.beyond_task(held_out.targets, np.ones(len(held_out.rows)))
     pooling = clustering(held_out.owners, labels) > WORTH_POOLING and pool.submit(attack_means)
@@ -116,7 +113,7 @@ def start_attack(
         # Large trees cost more than all the rest, so are grown only where small ones lead.
         bits = {name: v_information(held_out, own) for name, own in guesses.items()}
         if bits["trees"].low > 0 and bits["trees"] == max(bits.values()):
-            larger = trees(shared, trial, seed, MORE_EFFORT, pool.map)[:, scored]
+            larger = _run(trees, shared, trial, seed, MORE_EFFORT, pool.map)[:, scored]
             guesses["trees"] = blend(np.r_[running["trees"].result()[0], larger], held_out)
         if pooling:
             votes = [by_owner(as_scores(own, trial), held_out.owners) for own in guesses.values()]
@@ -126,13 +123,17 @@ def start_attack(
     return finish
 
 
+def _run(attacker: Callable[..., Any], *arguments: Any) -> np.ndarray:
+    """By NumPy on a CPU, where compiling would cost more than it saves, and else on the device."""
+    with using_numpy(fits_host()):
+        return np.asarray(attacker(*arguments))
+
+
 def look_up(features: Float[np.ndarray, "n d"], trial: Trial) -> dict[str, Guesses]:
     """The guesses of the one attacker who remembers rows, if enough of them repeat."""
-    from ._attackers import remembered
-
     if not trial.repeats(features):
         return {}
-    return {"lookup": blend(remembered(features, trial)[:, trial.scored], trial.held_out)}
+    return {"lookup": blend(_run(remembered, features, trial)[:, trial.scored], trial.held_out)}
 
 
 def _large_classes(trial: Trial) -> list[tuple[Bool[np.ndarray, "n"], Trial]]:

@@ -13,7 +13,7 @@ FOLDS = 6
 RARE = 0.4  # of an even share of the rows
 REPEATED = 0.02  # of the rows
 MOST_ROWS = 20_000  # of the held-out rows, of the others that attackers learn from, and of a head's
-FITTED, CHOSE = -2, -1  # the folds of the rows that are never scored, as they made the eraser
+FITTED = -1  # the fold of the rows that are never scored, as they made the eraser
 
 
 class Trial(NamedTuple):
@@ -108,7 +108,6 @@ class Trial(NamedTuple):
 def make_trial(
     rows: Int[np.ndarray, "n"],
     held_out: Bool[np.ndarray, "n"],
-    fitted: Bool[np.ndarray, "n"],
     labels: np.ndarray,
     class_count: int | None,
     task: Int[np.ndarray, "n"],
@@ -140,7 +139,7 @@ def make_trial(
     per_cell[cells[scored]] = stands_for
     chosen = np.concatenate([scored, others])
     sources, owners = (np.unique(own[chosen], return_inverse=True)[1] for own in (sources, owners))
-    folds = np.where(fitted[chosen], FITTED, CHOSE)
+    folds = np.full(len(chosen), FITTED)
     folds[: len(scored)] = _folds(cells[scored], sources[: len(scored)], seed)
     trial = Trial(
         rows[chosen],

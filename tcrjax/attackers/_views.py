@@ -13,12 +13,15 @@ OUTLYING = 10.0  # times the median row's distance from the centre
 FARTHEST = 8.0  # standard deviations, beyond which a whitened or outlying value is cut
 ROUNDING = 1e-4  # a direction with less spread, among standardised columns, holds only rounding
 FAINTEST = 1e-3  # of the widest such direction
+NARROW = 32  # columns, which cost little whatever their rank
 
 Table = Float[np.ndarray, "n d"]
 
 
 class Views(NamedTuple):
     """Rows with entries of order 1. All but `raw` are centred in task classes, and outliers cut.
+
+    If the rank is under half of the width, `plain` and `scaled` are turned into that many columns.
 
     Attributes:
         raw: as they came.
@@ -38,12 +41,12 @@ class Views(NamedTuple):
 
 
 def _robust_units(rows: Table) -> tuple[Table, Float[np.ndarray, "d"]]:
-    """Rows less the median, and each column's median distance from it among those that differ."""
-    some = rows[:: max(len(rows) // 1000, 1)]
+    """The median, and each column's median distance from it among the rows that differ."""
+    some = rows[:: max(len(rows) // 1000, 1)].astype(np.float64)
     centre = np.median(some, axis=0)
     sizes = np.sort(np.abs(some - centre), axis=0)
     middle = ((sizes == 0).sum(axis=0) + len(some) - 1) // 2
-    return rows - centre, sizes[middle, np.arange(rows.shape[1])]
+    return centre, sizes[middle, np.arange(rows.shape[1])]
 
 
 def outlier_rows(rows: Table, gap: float = 1.0) -> Bool[np.ndarray, "n"]:
@@ -51,11 +54,12 @@ def outlier_rows(rows: Table, gap: float = 1.0) -> Bool[np.ndarray, "n"]:
 
     They must also be `gap` times as far as the last of those, which tells a sentinel from a tail.
     """
-    centred, spread = _robust_units(np.asarray(rows, np.float64))
+    centre, spread = _robust_units(rows)
     outliers = np.zeros(len(rows), bool)
     # Of a column that is nearly always one value, only the raw size can tell a sentinel.
-    for units in (_inverse(spread), 1.0):
-        distances = np.linalg.norm(centred * units, axis=1)
+    units = np.c_[_inverse(spread), np.ones_like(spread)] ** 2
+    runs = np.array_split(rows, rows.size // 2**17 + 1)
+    for distances in np.sqrt(np.concatenate([(run - centre) ** 2 @ units for run in runs])).T:
         if distances.any():
             ordered = np.sort(distances[distances > 0])
             far = (ordered[1:] > OUTLYING * np.median(ordered)) & (
@@ -82,60 +86,79 @@ def _cut(rows: Table, outliers: Bool[np.ndarray, "n"]) -> Table:
     return rows
 
 
-def views_of(features: Table, task: Int[np.ndarray, "n"], outliers: Bool[np.ndarray, "n"]) -> Views:
+def views_of(
+    features: Table,
+    task: Int[np.ndarray, "n"],
+    outliers: Bool[np.ndarray, "n"],
+    unedited: Table | None = None,
+) -> Views:
     check_width(features.shape[1])
-    raw = np.asarray(features, np.float64)
-    raw = raw[:, np.ptp(raw, axis=0) > 0]
-    rows = _cut(raw.copy(), outliers)
-    if not rows.size:
+    varying = np.ptp(features, axis=0) > 0
+    if not varying.any():
         zeros = np.zeros((len(task), 1), np.float32)
-        return Views(zeros, zeros, zeros, zeros, rows)
-    inliers = ~outliers if (~outliers).sum() > 1 else np.ones_like(outliers)
-    rows -= rows[inliers].mean(axis=0)
-    centred = rows - _class_means(rows, task, inliers)[task]
-    spread = centred.std(axis=0)
-    scaled = centred * _inverse(np.where(spread > 1e-9 * rows.std(axis=0), spread, 0))
-    plain = centred * _inverse(np.sqrt((centred**2).mean()))
+        return Views(zeros, zeros, zeros, zeros, zeros[:, :0])
+    raw = features if varying.all() else features[:, varying]
+    inliers: Any = ~outliers if outliers.any() and (~outliers).sum() > 1 else slice(None)
+    scaled = _cut(raw.astype(np.float64), outliers)
+    spread = _standardise(scaled, task, inliers)
 
     components = _whitening(scaled[inliers], ROUNDING**2)
     real = components.variances > 0
     real[0] = True
     white, residue = scaled @ components.read[:, real], scaled @ components.axes[:, ~real]
-    if residue.size and inliers.sum() > rows.shape[1]:
+    if residue.size and len(scaled[inliers, 0]) > len(spread):
         # One decomposition cannot tell the directions of rounding apart, so they get their own.
         # Below float32's rounding, all that varies is this function's own.
-        components = _whitening(residue[inliers], 1e-22, FAINTEST**2)
-        residue = residue @ components.read[:, components.variances > 0]
+        faint = _whitening(residue[inliers], 1e-22, FAINTEST**2)
+        residue = residue.astype(np.float32) @ faint.read[:, faint.variances > 0].astype(np.float32)
     else:
         residue = residue[:, :0]
-    white, residue = (np.clip(part, -FARTHEST, FARTHEST) for part in (white, residue))
-    return Views(raw, *(part.astype(np.float32) for part in (plain, scaled, white, residue)))
+
+    before = None
+    if unedited is not None and unedited.shape == features.shape:
+        before = unedited[:, varying].astype(np.float64)
+        _standardise(before, task, slice(None))
+        before = np.clip(before, -FARTHEST, FARTHEST).astype(np.float32)
+    spread *= _inverse(np.sqrt((spread**2).mean()))
+    if 2 * real.sum() < len(real) and len(real) > NARROW:
+        # Rows of low rank keep their distances in as many coordinates, at far less cost.
+        plain = white @ np.linalg.qr((components.write[real] * spread).T, "r").T
+        sizes = np.sqrt(components.variances[real] * _inverse(components.variances[real].mean()))
+        scaled = white * sizes
+        if before is not None:
+            before = before @ components.axes[:, real].astype(np.float32)
+            before *= sizes * _inverse(before.std(axis=0))
+    else:
+        scaled = scaled.astype(np.float32)
+        plain = scaled * spread.astype(np.float32)
+    white, residue = (np.clip(part, -FARTHEST, FARTHEST, out=part) for part in (white, residue))
+    parts = (part.astype(np.float32, copy=False) for part in (plain, scaled, white, residue))
+    return Views(raw, *parts, before)  # type: ignore[call-arg, arg-type]
 
 
-def with_unedited(
-    views: Views, edited: Table, unedited: Table, task: Int[np.ndarray, "n"]
-) -> Views:
-    varying = np.ptp(edited, axis=0) > 0
-    if edited.shape != unedited.shape or not varying.any():
-        return views
-    rows = np.asarray(unedited[:, varying], np.float64)
-    rows -= rows.mean(axis=0)
-    rows -= _class_means(rows, task, np.ones(len(task), bool))[task]
-    rows = np.clip(rows * _inverse(rows.std(axis=0)), -FARTHEST, FARTHEST)
-    return views._replace(unedited=rows.astype(np.float32))
+def _standardise(rows: Table, task: Int[np.ndarray, "n"], used: Any) -> Float[np.ndarray, "d"]:
+    """Centre the rows in their task classes and scale them, in place. It returns their spread.
+
+    The class means are shrunk by James and Stein's rule, since a small class's is mostly noise.
+    """
+    rows -= rows[used].mean(axis=0)
+    whole, count = _mean_square(rows), task.max() + 1
+    sizes = np.maximum(np.bincount(task[used], minlength=count), 1)[:, None]
+    means = sum_by(task[used], rows[used], count) / sizes
+    within = np.maximum(_mean_square(rows[used]) - (sizes * means**2).sum(axis=0) / sizes.sum(), 0)
+    evidence = (sizes * means**2 * _inverse(within + 1e-9 * whole)).mean(axis=1)
+    rows -= (means * np.maximum(1 - _inverse(evidence), 0)[:, None])[task]
+    spread = np.sqrt(_mean_square(rows))
+    rows *= _inverse(np.where(spread > 1e-9 * np.sqrt(whole), spread, 0))
+    return spread
+
+
+def _mean_square(rows: Table) -> Float[np.ndarray, "d"]:
+    return np.einsum("nd,nd->d", rows, rows) / len(rows)
 
 
 def _whitening(centred: Table, least: float, least_share: float = 0.0) -> Any:
     return hosted(pca_whitening)(centred.T @ centred / len(centred), least, least_share)
-
-
-def _class_means(rows: Table, task: Int[np.ndarray, "n"], used: Bool[np.ndarray, "n"]) -> Table:
-    """Of centred rows, shrunk by James and Stein's rule, since a small class's is mostly noise."""
-    counts = np.maximum(np.bincount(task, used), 1)[:, None]
-    means = sum_by(task, rows * used[:, None]) / counts
-    within = (rows - means[task])[used].var(axis=0)
-    evidence = (counts * means**2 * _inverse(within + 1e-9 * rows.var(axis=0))).mean(axis=1)
-    return means * np.maximum(1 - _inverse(evidence), 0)[:, None]
 
 
 def sum_by(groups: Int[np.ndarray, "n"], values: np.ndarray, count: int = 0) -> np.ndarray:

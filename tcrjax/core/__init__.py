@@ -17,6 +17,7 @@ from ._centre import (
 from ._compile import (
     Status,
     closed_form,
+    closed_step,
     compiled,
     is_traced,
     lightly_compiled,
@@ -31,6 +32,9 @@ from ._host import (
     epsilon,
     fits_host,
     hosted,
+    iterate,
+    needed,
+    repeat_while,
     map_rows,
     masked,
     on_host,

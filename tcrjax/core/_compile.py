@@ -148,5 +148,10 @@ def closed_form(function: Callable[P, T], keep_numpy: bool = False) -> Callable[
     return call
 
 
+def closed_step(function: Callable[P, T]) -> Callable[P, T]:
+    """A `closed_form` whose result goes on to another, and so stays NumPy's."""
+    return closed_form(function, keep_numpy=True)
+
+
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))

@@ -137,6 +137,31 @@ def masked(rows: Any, used: Any) -> Any:
     return rows if on_host() and used.all() else xp.where(used[:, None], rows, 0)
 
 
+def needed(mask: Any) -> Any:
+    """An index by which NumPy skips entries that count for nothing. Compiled code keeps all."""
+    return mask if on_host() and not mask.all() else slice(None)
+
+
+def iterate(step: Callable[[T, Any], tuple[T, Any]], state: T, count: int) -> tuple[T, Any]:
+    """`jax.lax.scan` over the steps' numbers, each of which gives one array beside the state."""
+    if not on_host():
+        return jax.lax.scan(step, state, jnp.arange(count))
+    outputs = []
+    for index in range(count):
+        state, output = step(state, index)
+        outputs.append(output)
+    return state, np.array(outputs)
+
+
+def repeat_while(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    """`jax.lax.while_loop`."""
+    if not on_host():
+        return jax.lax.while_loop(going, step, state)
+    while going(state):
+        state = step(state)
+    return state
+
+
 def run_of(rows: Any, start: Any, size: int) -> Any:
     """`rows[start : start + size]`, where `start` may be traced."""
     if on_host():

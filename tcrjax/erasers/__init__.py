@@ -3,7 +3,7 @@
 from ._align import Offsets
 from ._align import align as align
 from ._align_edits import ClassMoments
-from ._blur import Channels
+from ._blur import Channels, best_channel, blurred, channels, signal_axes
 from ._blur import blur as blur
 from ._catalogue import (
     AUTO,
@@ -19,7 +19,7 @@ from ._catalogue import (
 )
 from ._cells import cells as cells
 from ._cells import quantiser
-from ._clusters import SmallCells
+from ._clusters import clustered, small_cells
 from ._clusters import clusters as clusters
 from ._comparison import Comparison, comparison_table, verdicts_table
 from ._eraser import Eraser, make_eraser
@@ -40,12 +40,14 @@ from ._release import check_leakage, check_secret, holds_secret, parts
 from ._rlace import rlace as rlace
 from ._rounds import first_rounds
 from ._sal import sal as sal
-from ._secret_noise import Secret, as_secret, neighbour_distances
+from ._secret_noise import Secret, as_secret, crowded_share
 from ._splince import splince as splince
 from ._tcr_dis import tcr_dis as tcr_dis
 from ._tcr_era import tcr_era as tcr_era
 from ._tcr_guard import tcr_guard as tcr_guard
-from ._white import whitened
+from ._trim import remaining, spread_axes, trimmed
+from ._trim import trim as trim
+from ._white import Whitened, whitened
 
 __all__ = [
     "CATALOGUE",

@@ -1,21 +1,30 @@
 """BLUR: after LEACE, the noise that hides most of a concept for the variance that it costs."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from tcrjax.core import as_scalar, check_count, require_concrete
-from tcrjax.editing import Affine, NoisyLinear
+from tcrjax.core import (
+    as_scalar,
+    check_count,
+    closed_form,
+    closed_step,
+    in_turn,
+    iterate,
+    needed,
+    safe_sqrt,
+    xp,
+)
+from tcrjax.editing import NoisyLinear
 
 from ._catalogue import catalogued
 from ._eraser import Eraser
-from ._secret_noise import Secret, as_secret, column_frequencies, noise_weights
-from ._white import Matrix, Whitened, class_means, host_eraser, leading, whitened
+from ._secret_noise import Secret, as_secret, noise_frequencies, noise_weights
+from ._trim import contrasts, shifts, spread_axes
+from ._white import Matrix, Whitened, leading, or_first, whitened
 
 RATE_WEIGHT = 0.003  # of the information let through, beside the classes' differences
-PRIOR_ROWS = 200  # the weight with which a class covariance is shrunk toward the pooled one
 MOST_CONTRASTS = 8
 FAINT = 0.01  # a share of signal for which a direction is not kept
 STEPS, MAX_KEEP = 300, 256
@@ -26,7 +35,6 @@ STEPS, MAX_KEEP = 300, 256
     guarantee="LEACE's linear guard, given the task if there is one, up to the noise's own chance "
     "correlation. Its lower nonlinear leakage is measured, not proved.",
     conditional=True,
-    traceable=False,
     stronger="double its strength, which is 1 by default",
 )
 def blur(
@@ -43,13 +51,14 @@ def blur(
     strength: float = 1.0,
     steps: int = STEPS,
     max_keep: int = MAX_KEEP,
+    drop: int = 0,
 ) -> Eraser:
     """Hide the concept from nonlinear attackers, by LEACE and then noise where it still shows.
 
     Directions in which the concept's classes differ in covariance get much noise, and those that
     hold the task or much variance get little. The noise is a secret, smooth function of the
     row, so rows that differ by rounding give the same output, in the input's coordinates. Keep the
-    eraser as you would a key. It is fitted on the host.
+    eraser as you would a key.
 
     Args:
         features, concept, weights: as for `leace`.
@@ -59,123 +68,108 @@ def blur(
         units: what counts as 1 in each column, when variance is weighed. By default the columns
             share a unit, but for any with over 30 times the median spread.
         secret: four uint32 words that decide the noise. By default the operating system draws them.
+            A call under `jit` or `vmap` must pass them, and a new four for each eraser.
         strength: more gives up more of the representation for less leakage.
         steps: the number of updates of the noise.
         max_keep: the most directions kept at any strength.
+        drop: how many directions first go whole, as in `trim`.
 
     >>> eraser = tcr.erasers.blur(features, concept, task=task)
     >>> np.allclose(eraser(features[:3]), eraser(features)[:3], atol=1e-3)
     True
     """
-    require_concrete("blur", strength)
-    strength = float(as_scalar(strength, "strength", 0, np.inf, strict=True))
+    strength = as_scalar(strength, "strength", 0, np.inf, strict=True)
     steps, max_keep = check_count(steps, "steps"), check_count(max_keep, "max_keep")
-    secret = as_secret(secret)
-    white = whitened("blur", features, concept, task, given, weights, units)
-    return Channels(white, max_keep, units is not None).erasers(strength, [secret], steps)[0]
+    drop = check_count(drop, "drop", 0)
+    secret = as_secret(secret, features, concept, task, weights, key, given, strength)
+    white = whitened(features, concept, task, given, weights, units)
+    dropped = spread_axes(white)[0][:, :drop] if drop else None
+    return blurred(white, channels(white, dropped, max_keep), strength, secret, steps)
 
 
-class Channels:
-    """What the erasers of all strengths share, for one set of rows."""
+class Channels(NamedTuple):
+    """What the erasers of all strengths share, for one set of rows, in the coordinates `axes`."""
 
-    def __init__(self, white: Whitened, max_keep: int = MAX_KEEP, customised: bool = False) -> None:
-        self.white = white
-        self.settings = {"max_keep": max_keep} | white.settings(customised)
-        self.importance, self.axes = leading(white.importance, max_keep)
-        self.shifts = _shifts(white, self.axes)
-        self.contrasts = _compressed(list(_contrasts(white, self.axes)), len(self.importance))
-        self.frequencies = column_frequencies(white.centred, white.sizes)
+    axes: Matrix
+    importance: Float[Array, "k"]
+    shifts: Float[Array, "k k"]
+    contrasts: Float[Array, "m k k"]
+    settings: dict[str, int]
 
-    def erasers(
-        self, strength: float, secrets: Sequence[Secret], steps: int = STEPS
-    ) -> list[Eraser]:
-        """The same channel, with the noise of each secret."""
-        gains = np.diag(self.importance) - strength * self.shifts
-        passed, history = best_channel(gains, self.contrasts, strength, steps)
-        signal, axes = leading(passed)
-        rank = int((signal >= FAINT).sum())
-        signal, axes = np.minimum(signal[:rank], 1), self.axes @ axes[:, :rank]
-        if not rank:  # an eraser that keeps nothing still needs a column
-            signal, axes = np.zeros(1), np.zeros((len(axes), 1))
-        white, amplitude = self.white, axes * np.sqrt(signal)
-        settings: Any = {"strength": strength, "steps": steps, "rank": rank, "signal": signal.sum()}
-        before = [*white.linear.stages, *white.cast(white.scale)]
-        after = white.restoring(amplitude.T)
 
-        def with_noise(secret: Secret) -> Eraser:
-            frequencies, phases, mixing = noise_weights(secret, self.frequencies, len(signal))
-            weights = white.read @ amplitude, frequencies, phases, mixing * np.sqrt(1 - signal)
-            stages = [*before, NoisyLinear(*white.cast(*weights)), Affine(*after)]
-            return host_eraser("blur", stages, *white.cast(history), **settings | self.settings)
+@closed_step
+def channels(white: Whitened, dropped: Matrix | None = None, max_keep: int = MAX_KEEP) -> Channels:
+    """`dropped` holds orthonormal directions of which nothing may pass."""
+    importance, settings = white.importance, {"max_keep": max_keep, "drop": 0}
+    if dropped is not None:
+        others = xp.eye(len(dropped), dtype=dropped.dtype) - dropped @ dropped.T
+        importance, settings["drop"] = others @ importance @ others, dropped.shape[1]
+    importance, axes = leading(importance, max_keep)
+    axes = axes * (importance > 1e-6 * importance[0])[None]
+    rows = (white.sample.features @ axes).astype(np.float32)
+    apart = _compressed(xp.concatenate(list(contrasts(white, rows))))
+    return Channels(axes, importance, shifts(white, rows), apart, settings)
 
-        return [with_noise(secret) for secret in secrets]
+
+@closed_form
+def blurred(
+    white: Whitened, shared: Channels, strength: Any, secret: Secret, steps: int = STEPS
+) -> Eraser:
+    passed, history = best_channel(shared, strength, steps)
+    signal, axes = signal_axes(shared, passed)
+    amplitude = axes * safe_sqrt(signal)[None]
+    frequencies, phases, mixing = noise_weights(secret, noise_frequencies(white), len(signal))
+    *before, last = white.white_stages(amplitude)
+    noisy = NoisyLinear(last.matrix, frequencies, phases, mixing * safe_sqrt(1 - signal)[None])  # type: ignore[attr-defined]
+    settings = {"strength": strength, "steps": steps, "rank": (signal > 0).sum()}
+    settings |= {"signal": signal.sum()} | shared.settings | white.settings
+    return white.eraser("blur", [*before, noisy, white.restoring(amplitude.T)], history, **settings)
+
+
+def signal_axes(shared: Channels, passed: Matrix) -> tuple[Float[Array, "r"], Matrix]:
+    """The white directions that a channel keeps, and the share of signal in each."""
+    signal, axes = leading(passed.astype(shared.axes.dtype))
+    kept = needed(or_first(signal >= FAINT))
+    return xp.where(signal < FAINT, 0, xp.minimum(signal, 1))[kept], shared.axes @ axes[:, kept]
 
 
 def best_channel(
-    gains: Float[np.ndarray, "k k"],
-    contrasts: Float[np.ndarray, "m k k"],
-    strength: float,
-    steps: int,
-) -> tuple[Matrix, Float[np.ndarray, "steps"]]:
+    shared: Channels, strength: Any, steps: int, start: Matrix | None = None
+) -> tuple[Matrix, Float[Array, "steps"]]:
     """The share of signal `0 ≤ P ≤ I` to let through in white coordinates, and each step's loss.
 
     The loss is `-tr(P gains) + strength (Σ tr(PΔPΔ) - RATE_WEIGHT log det(I - P))`. The sum
-    over `contrasts` is the leading term of the divergence between the classes' outputs. The last
+    over the contrasts is the leading term of the divergence between the classes' outputs. The last
     term is twice the information let through, which limits what covariances do not show. The steps
     are accelerated proximal ones, and without contrasts they end in reverse water-filling.
     """
-    gains, contrasts = gains.astype(np.float32), contrasts.astype(np.float32)
-    steepest = np.linalg.eigvalsh((contrasts @ contrasts).sum(axis=0)).max(initial=0)
-    size, price = 1 / (2 * strength * float(steepest) + 1e-3), strength * RATE_WEIGHT
-    passed = apart = earlier = earlier_apart = np.zeros_like(gains)
-    history = []
-    for step in range(steps):
-        momentum = step / (step + 3)
-        slope = 2 * strength * (apart + momentum * (apart - earlier_apart)) - gains
-        values, axes = np.linalg.eigh(passed + momentum * (passed - earlier) - size * slope)
-        short = 1 - values.astype(float)
-        noise = np.minimum((short + np.sqrt(short**2 + 4 * size * price)) / 2, 1)
-        earlier, passed = passed, (axes * (1 - noise).astype(np.float32)) @ axes.T
-        earlier_apart, apart = apart, (contrasts @ passed @ contrasts).sum(axis=0)
-        history.append(np.vdot(passed, strength * apart - gains) - price * np.log(noise).sum())
-    return passed.astype(float), np.array(history)
+    strength, apart = xp.asarray(strength, np.float32), shared.contrasts.astype(np.float32)
+    gains = (xp.diag(shared.importance) - strength * shared.shifts).astype(np.float32)
+    steepest = xp.linalg.eigvalsh((apart @ apart).sum(axis=0))[-1]
+    size, price = 1 / (2 * strength * steepest + 1e-3), strength * RATE_WEIGHT
+
+    def with_divergence(passed: Matrix) -> Float[Array, "2 k k"]:
+        return xp.stack([passed, (apart @ passed @ apart).sum(axis=0)])
+
+    def step(state: tuple[Array, Array], index: Any) -> tuple[tuple[Array, Array], Array]:
+        now, earlier = state
+        ahead = now + xp.asarray(index / (index + 3), np.float32) * (now - earlier)
+        values, axes = in_turn(xp.linalg.eigh)(ahead[0] - size * (2 * strength * ahead[1] - gains))
+        short, room = 1 - values, 4 * size * price
+        root = xp.sqrt(short**2 + room)
+        # Both are `(short + root) / 2`, each in the form that loses no digits.
+        noise = xp.minimum(xp.where(short < 0, room / (root - short), short + root) / 2, 1)
+        new = with_divergence((axes * (1 - noise)[None]) @ axes.T)
+        return (new, now), xp.vdot(new[0], strength * new[1] - gains) - price * xp.log(noise).sum()
+
+    first = with_divergence(xp.zeros_like(gains) if start is None else start)
+    (last, _), history = iterate(step, (first, first), steps)
+    return last[0], history
 
 
-def _contrasts(white: Whitened, axes: Matrix) -> Iterator[Matrix]:
-    """How each concept class's covariance departs from the others', in each task class."""
-    rows, tasks = white.sample.features @ axes, white.task_classes
-    weights = white.sample.weights / white.sample.weights.mean()
-    for index in range(len(white.sample.layout)):
-        classes = white.concept_classes(index)
-        sizes = np.zeros((tasks.max() + 1, classes.max() + 1))
-        sums = np.zeros((*sizes.shape, rows.shape[1], rows.shape[1]))
-        for cell in np.ndindex(sizes.shape):
-            own = (tasks == cell[0]) & (classes == cell[1])
-            sizes[cell], sums[cell] = weights[own].sum(), (rows[own].T * weights[own]) @ rows[own]
-        pooled = sums.sum(axis=0) / np.maximum(sizes.sum(axis=0), 1e-300)[:, None, None]
-        covariances = (sums + PRIOR_ROWS * pooled) / (sizes + PRIOR_ROWS)[..., None, None]
-        # A task class counts by its classes' harmonic mean size, its effective sample size.
-        counts = [own[own > 0] for own in sizes]
-        effective = np.array([len(own) / (1 / own).sum() if len(own) > 1 else 0 for own in counts])
-        for task in np.flatnonzero(effective):
-            present = covariances[task, sizes[task] > 0]
-            share = effective[task] / effective.sum() / len(present)
-            yield from 2 * np.sqrt(share) * (present - present.mean(axis=0))
-
-
-def _shifts(white: Whitened, axes: Matrix) -> Matrix:
-    """The scatter of the means of each continuous concept's quarters, which LEACE does not join."""
-    sample, scatter = white.sample, np.zeros((axes.shape[1],) * 2)
-    for index in (index for index, own in enumerate(sample.layout) if own.classes is None):
-        means = class_means(sample.features @ axes, white.concept_classes(index), sample.weights)
-        # In a divergence, a squared gap of means counts twice as much as one of covariances.
-        scatter += 8 * np.atleast_2d(np.cov(means.T, ddof=0))
-    return scatter
-
-
-def _compressed(contrasts: list[Matrix], width: int) -> Float[np.ndarray, "m k k"]:
+def _compressed(apart: Float[Array, "l k k"]) -> Float[Array, "m k k"]:
     """The leading orthogonal mixtures. All of them together would give the same loss."""
-    flat = np.reshape(contrasts, (len(contrasts), width * width))
+    flat = apart.reshape(len(apart), -1)
     sizes, mixtures = leading(flat @ flat.T, MOST_CONTRASTS)
-    mixtures = mixtures[:, sizes > 1e-9 * sizes.sum()]
-    return (mixtures.T @ flat).reshape(mixtures.shape[1], width, width)
+    mixtures = mixtures[:, needed(or_first(sizes > 1e-6 * sizes.sum()))]
+    return (mixtures.T @ flat).reshape(-1, *apart.shape[1:])

@@ -2,15 +2,23 @@
 
 from typing import Any
 
-import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Float
 
-from tcrjax.core import check_count
+from tcrjax.core import check_count, closed_form, map_rows, needed, xp
 
 from ._catalogue import catalogued
 from ._eraser import Eraser
 from ._rows import require_one_label
-from ._white import Matrix, Whitened, class_means, class_numbers, host_eraser, whitened
+from ._white import (
+    ABSENT,
+    Matrix,
+    Whitened,
+    class_means,
+    class_numbers,
+    members_of,
+    quantile_bins,
+    whitened,
+)
 
 FEWEST_ROWS = 5  # in a cell, whose centre would otherwise give a row away
 
@@ -21,7 +29,6 @@ FEWEST_ROWS = 5  # in a cell, whose centre would otherwise give a row away
     "bounds what any attacker reads, and `fit` reports that bound.",
     needs_task=True,
     conditional=True,
-    traceable=False,
 )
 def cells(
     features: Any,
@@ -38,7 +45,7 @@ def cells(
 
     After `leace(..., given=task)`, a linear discriminant that weights the task's classes equally
     puts each row in a cell. The output is that cell's mean, in the input's coordinates, so nothing
-    but the task survives. It is fitted on the host.
+    but the task survives.
 
     Args:
         features, concept, weights: as for `leace`.
@@ -54,36 +61,43 @@ def cells(
     if task is None:
         raise ValueError("`cells` needs the task that it should keep. Pass `task=`.")
     levels = check_count(levels, "levels")
-    return quantiser(whitened("cells", features, concept, task, given, weights, None), levels)
-
-
-def quantiser(white: Whitened, levels: int) -> Eraser:
+    white = whitened(features, concept, task, given, weights, None)
     require_one_label(white.task, "task", "cells")
+    return quantiser(white, levels)
+
+
+@closed_form
+def quantiser(white: Whitened, levels: int) -> Eraser:
     rows, weights = white.rows @ white.task_axes, white.sample.weights
-
-    def means(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        return class_means(values, codes, weights)
-
-    points = means(rows, class_numbers(white.task, len(rows)))
-    if levels > 1 and len(points) > 1:
-        scores = _nearness(rows, points)
-        guesses, leads = scores.argmax(axis=1), np.ptp(np.sort(scores)[:, -2:], axis=1)
-        codes = guesses * levels
-        for own in (guesses == guess for guess in np.unique(guesses)):
-            edges = np.quantile(leads[own], np.arange(1, levels) / levels)
-            codes[own] += np.searchsorted(edges, leads[own])
-        points = means(rows, codes)
-    points, codes = nearest_cells(rows, points)
-    stages = white.cell_stages(white.task_axes, points, means(white.rows, codes))
-    return host_eraser("cells", stages, levels=levels)
+    members = members_of(*class_numbers(white.task, weights, len(rows)), weights)
+    if levels > 1 and len(members) > 1:
+        scores = _nearness(rows, members)
+        guesses, best = scores.argmax(axis=1), xp.sort(scores)[:, -2:]
+        bins = map_rows(
+            lambda own: own * quantile_bins(best[:, 1] - best[:, 0], own, levels),
+            members_of(guesses, len(members), weights) != 0,
+        )
+        members = members_of(guesses * levels + bins.sum(axis=0), len(members) * levels, weights)
+    points, members = nearest_cells(rows, members, weights)
+    cells = points, class_means(white.rows, members), members.any(axis=1)
+    return white.eraser("cells", white.cell_stages(white.task_axes, *cells), levels=levels)
 
 
-def nearest_cells(rows: Matrix, points: Matrix) -> tuple[Matrix, Int[np.ndarray, "n"]]:
-    """The points that enough rows are nearest to, and each row's nearest among them."""
-    sizes = np.bincount(_nearness(rows, points).argmax(axis=1), minlength=len(points))
-    points = points[sizes >= min(FEWEST_ROWS, sizes.max())]
-    return points, _nearness(rows, points).argmax(axis=1)
+def nearest_cells(
+    rows: Matrix, members: Matrix, weights: Float[Array, "n"]
+) -> tuple[Matrix, Float[Array, "cells n"]]:
+    """The groups' means, and the rows nearest to each. One that too few are nearest to has none."""
+
+    def nearest(members: Matrix) -> Matrix:
+        return members_of(_nearness(rows, members).argmax(axis=1), len(members), weights)
+
+    sizes = (nearest(members) != 0).sum(axis=1)
+    large = sizes >= xp.minimum(FEWEST_ROWS, sizes.max())
+    members = (members * large[:, None])[needed(large)]
+    return class_means(rows, members), nearest(members)
 
 
-def _nearness(rows: Matrix, points: Matrix) -> Matrix:
-    return rows @ points.T - (points**2).sum(axis=1) / 2
+def _nearness(rows: Matrix, members: Matrix) -> Matrix:
+    points = class_means(rows, members)
+    offsets = xp.where(members.any(axis=1), -(points**2).sum(axis=1) / 2, ABSENT)
+    return rows @ points.T + offsets[None]

@@ -1,16 +1,27 @@
 """CLUSTERS: merge rows into clusters that hold the concept's classes in equal shares."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from tcrjax.core import as_scalar, require_concrete, row_identities
+from tcrjax.core import (
+    as_scalar,
+    closed_form,
+    closed_step,
+    needed,
+    repeat_while,
+    safe_divide,
+    safe_sqrt,
+    shares,
+    xp,
+)
+from tcrjax.numerics import gram
 
 from ._catalogue import catalogued
 from ._cells import nearest_cells
 from ._eraser import Eraser
-from ._white import Matrix, Whitened, class_means, host_eraser, leading, whitened
+from ._white import Matrix, Whitened, class_means, leading, members_of, whitened
 
 MOST_CELLS, ROWS_PER_CELL = 256, 20  # before any are merged
 PRICE = 4.0  # of the concept's variance between clusters, at strength 1
@@ -21,7 +32,6 @@ PRICE = 4.0  # of the concept's variance between clusters, at strength 1
     guarantee=f"At most {MOST_CELLS} distinct outputs. On held-out rows, `certify` then bounds "
     "what any attacker reads, and `fit` reports that bound.",
     conditional=True,
-    traceable=False,
     stronger="double its strength, which is 1 by default",
 )
 def clusters(
@@ -41,7 +51,7 @@ def clusters(
 
     After LEACE, the rows are cut into small cells. Cells are then merged, as in Ward's clustering,
     for as long as that evens out the concept by more than it costs in variance and in the task. It
-    is meant for coarse tables, and is fitted on the host.
+    is meant for coarse tables.
 
     Args:
         features, concept, task, weights, given, units: as for `blur`.
@@ -53,95 +63,122 @@ def clusters(
     >>> 1 < len(np.unique(eraser(features), axis=0)) <= 10
     True
     """
-    require_concrete("clusters", strength)
-    strength = float(as_scalar(strength, "strength", 0, np.inf, strict=True))
-    white = whitened("clusters", features, concept, task, given, weights, units, after_leace)
-    return SmallCells(white, units is not None).eraser(strength)
+    strength = as_scalar(strength, "strength", 0, np.inf, strict=True)
+    white = whitened(features, concept, task, given, weights, units, after_leace)
+    return clustered(white, small_cells(white), strength)
 
 
-class SmallCells:
-    """What the erasers of all strengths share, for one set of rows."""
+class SmallCells(NamedTuple):
+    """What the erasers of all strengths share, for one set of rows.
 
-    def __init__(self, white: Whitened, customised: bool = False) -> None:
-        importance, axes = leading(white.importance)
-        metric = axes * np.sqrt(np.maximum(importance, 0))
-        rows, shares = white.rows @ metric, white.sample.weights / white.sample.weights.sum()
-        points, codes = nearest_cells(rows, class_means(rows, _bisected(rows, shares), shares))
-        self.white, self.sizes = white, np.bincount(codes, shares)
-        self.metric, self.points = metric, points
-        hidden = _concept_beyond_task(white)
-        self.means, self.kept, self.hidden = (
-            class_means(own, codes, shares) for own in (white.rows, rows, hidden)
-        )
-        # However even a cluster is on these rows, on new ones it is off by its sampling error.
-        self.chance = shares**2 @ (hidden**2).sum(axis=1)
-        self.settings = {"after_leace": white.linear.method != "identity"} | white.settings(
-            customised
-        )
+    Attributes:
+        metric, points: a row's cell is that of the point nearest to `rows @ metric`.
+        sizes: each cell's share of the rows.
+        means, hidden: its mean of the white rows, and of the concept beyond the task.
+        chance: the sampling error by which even a perfectly even cluster is off on new rows.
+    """
 
-    def eraser(self, strength: float) -> Eraser:
-        price = PRICE * strength**2
-        cluster = merged(self.kept, np.sqrt(price) * self.hidden, self.sizes, price * self.chance)
-        outputs = class_means(self.means, cluster, self.sizes)[cluster]
-        stages = self.white.cell_stages(self.metric, self.points, outputs)
-        settings: Any = {"strength": strength, "clusters": cluster.max() + 1} | self.settings
-        return host_eraser("clusters", stages, **settings)
+    metric: Matrix
+    points: Matrix
+    sizes: Float[Array, "cells"]
+    means: Matrix
+    hidden: Matrix
+    chance: Float[Array, ""]
 
 
-def merged(
-    kept: Matrix, hidden: Matrix, sizes: Float[np.ndarray, "k"], reward: float
-) -> Int[np.ndarray, "k"]:
+@closed_step
+def small_cells(white: Whitened) -> SmallCells:
+    importance, axes = leading(white.importance)
+    metric, share = axes * safe_sqrt(importance)[None], shares(white.sample.weights)
+    rows, hidden = white.rows @ metric, _concept_beyond_task(white)
+    members = members_of(_bisected(rows, share), MOST_CELLS, share)
+    points, members = nearest_cells(rows, members[needed(members.any(axis=1))], share)
+    means = (class_means(own, members) for own in (white.rows, hidden))
+    return SmallCells(
+        metric, points, members.sum(axis=1), *means, share**2 @ (hidden**2).sum(axis=1)
+    )  # type: ignore[call-arg]
+
+
+@closed_form
+def clustered(white: Whitened, cells: SmallCells, strength: Any) -> Eraser:
+    price, count = PRICE * strength**2, len(cells.sizes)
+    kept, hidden = cells.means @ cells.metric, xp.sqrt(price) * cells.hidden
+    cluster = merged(kept, hidden, cells.sizes, price * cells.chance)
+    members = members_of(cluster, count, cells.sizes)
+    outputs = class_means(cells.means, members)[cluster]
+    stages = white.cell_stages(cells.metric, cells.points, outputs, cells.sizes > 0)
+    settings = {"strength": strength, "clusters": members.any(axis=1).sum()} | white.settings
+    return white.eraser(
+        "clusters", stages, after_leace=white.linear.method != "identity", **settings
+    )
+
+
+def merged(kept: Matrix, hidden: Matrix, sizes: Float[Array, "k"], reward: Any) -> Int[Array, "k"]:
     """Each cell's cluster. A merge gains `reward` and the variance of `hidden`, less `kept`'s."""
-    products = hidden @ hidden.T - kept @ kept.T
-    cluster, sizes = np.arange(len(sizes)), sizes.copy()
-    while True:
-        lengths, pairs = np.diag(products), np.outer(sizes, sizes)
-        totals = np.maximum(sizes[:, None] + sizes, 1e-300)
-        gains = pairs / totals * (lengths[:, None] + lengths - 2 * products)
-        gains[(pairs == 0) | np.eye(len(sizes), dtype=bool)] = -np.inf
-        first, second = np.unravel_index(gains.argmax(), gains.shape)
-        if gains[first, second] + reward <= 0:
-            return np.unique(cluster, return_inverse=True)[1]
-        shares = sizes[[first, second]] / totals[first, second]
-        products[first] = shares @ products[[first, second]]
-        products[:, first] = products[:, [first, second]] @ shares
-        sizes[first], sizes[second] = totals[first, second], 0
-        cluster[cluster == second] = first
+    cells = xp.arange(len(sizes))
+
+    def with_gains(products: Matrix, sizes: Array, cluster: Array) -> tuple[Array, ...]:
+        lengths, pairs = xp.diag(products), xp.outer(sizes, sizes)
+        apart = lengths[:, None] + lengths[None] - 2 * products
+        gains = safe_divide(pairs, sizes[:, None] + sizes[None]) * apart
+        possible = (pairs > 0) & (cells[:, None] < cells[None])
+        return products, sizes, cluster, xp.where(possible, gains, -xp.inf)
+
+    def merge(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        products, sizes, cluster, gains = state
+        first, second = xp.divmod(gains.argmax(), len(sizes))
+        total, into = sizes[first] + sizes[second], cells == first
+        mix = xp.where(into | (cells == second), sizes / total, 0)
+        products = xp.where(into[:, None], (mix @ products)[None], products)
+        products = xp.where(into[None], (products @ mix)[:, None], products)
+        sizes = xp.where(into, total, xp.where(cells == second, 0, sizes))
+        return with_gains(products, sizes, xp.where(cluster == second, first, cluster))
+
+    start = with_gains(hidden @ hidden.T - kept @ kept.T, sizes, cells)
+    return repeat_while(lambda state: state[-1].max() + reward > 0, merge, start)[2]
 
 
-def _bisected(rows: Matrix, shares: Float[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
+def _bisected(rows: Matrix, share: Float[Array, "n"]) -> Int[Array, "n"]:
     """Cells made by cutting the one of most variance across its principal axis, again and again."""
-    codes, kinds = np.zeros(len(rows), int), row_identities(rows)
+    cells = xp.arange(MOST_CELLS)
 
-    def scatter(code: int) -> Matrix:
-        own = codes == code
-        centred = rows[own] - np.average(rows[own], 0, shares[own])
-        divisible = own.sum() >= 2 * ROWS_PER_CELL and (kinds[own] != kinds[own][0]).any()
-        return (centred.T * shares[own]) @ centred * divisible
+    def about_mean(own: Array) -> tuple[Float[Array, "d"], Matrix]:
+        """A cell's mean, and rows whose products are its scatter, or 0 if it is too small to cut."""
+        used, divisible = needed(own), (own & (share > 0)).sum() >= 2 * ROWS_PER_CELL
+        weights = (share * own)[used]
+        mean = safe_divide(weights @ rows[used], weights.sum())
+        return mean, (rows[used] - mean[None]) * safe_sqrt(weights * divisible)[:, None]
 
-    scatters = [scatter(0)]
-    while len(scatters) < MOST_CELLS:
-        widest = int(np.argmax([np.trace(own) for own in scatters]))
-        if np.trace(scatters[widest]) <= 1e-9:
-            break
-        own = np.flatnonzero(codes == widest)
-        places = rows[own] @ leading(scatters[widest], 1)[1][:, 0]
-        codes[own[places > np.average(places, weights=shares[own])]] = len(scatters)
-        scatters[widest] = scatter(widest)
-        scatters.append(scatter(len(scatters)))
-    return codes
+    def cut(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        codes, variances, count = state
+        widest = variances.argmax()
+        mean, scaled = about_mean(codes == widest)
+        axis = leading(gram(scaled), 1)[1][:, 0]
+        codes = xp.where((codes == widest) & (rows @ axis > mean @ axis), count, codes)
+        for code in (widest, count):
+            variances = xp.where(
+                cells == code, (about_mean(codes == code)[1] ** 2).sum(), variances
+            )
+        return codes, variances, count + 1
+
+    def going(state: tuple[Array, ...]) -> Array:
+        return (state[2] < MOST_CELLS) & (state[1].max() > 1e-9)
+
+    codes = xp.zeros(len(rows), cells.dtype)
+    variances = xp.where(cells == 0, (about_mean(codes == 0)[1] ** 2).sum(), 0)
+    return repeat_while(going, cut, (codes, variances, cells[1]))[0]
 
 
 def _concept_beyond_task(white: Whitened) -> Matrix:
     """A column for each task class and concept class: its indicator, less its share there."""
-    weights, tasks = white.sample.weights, white.task_classes
-    columns = [np.zeros((len(weights), 1))]
+    columns = []
     for index in range(len(white.sample.layout)):
         classes = white.concept_classes(index)
-        for task in np.unique(tasks):
-            own = weights * ((tasks == task) & (classes >= 0))
-            members = classes[:, None] == np.unique(classes[own > 0])
-            shares = own @ members / max(own.sum(), 1e-300)
+        for task in members_of(*white.task_classes(), white.sample.weights):
+            members = members_of(*classes, task)
+            sizes = members.sum(axis=1, keepdims=True)
             # Divided by the share, as leakage counts a rare class as much as a common one.
-            columns.append((members / shares - 1) * (own > 0)[:, None] / max(len(shares), 1) ** 0.5)
-    return np.hstack(columns)
+            beyond = safe_divide((members != 0) * sizes.sum(), sizes) - 1
+            used, count = (sizes > 0) & members.any(axis=0)[None], (sizes > 0).sum()
+            columns.append(xp.where(used, beyond, 0) / xp.sqrt(xp.maximum(count, 1)))
+    return xp.concatenate(columns).T

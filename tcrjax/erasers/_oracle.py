@@ -4,8 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy
-from jaxtyping import Float
+from jaxtyping import Array, Bool, Float
 
 from tcrjax.core import (
     Sample,
@@ -13,11 +12,18 @@ from tcrjax.core import (
     as_scalar,
     centre,
     closed_form,
-    hosted,
-    require_concrete,
-    to_jax,
+    gram_rows,
+    is_traced,
+    map_rows,
+    needed,
+    repeat_while,
+    safe_divide,
+    safe_sqrt,
+    shares,
+    widest_float,
+    xp,
 )
-from tcrjax.numerics import pca_whitening, solve_psd
+from tcrjax.numerics import gram, pca_whitening, solve_psd
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
@@ -26,6 +32,11 @@ from ._rows import require_classes, require_one_label
 
 NEGLIGIBLE = 1e-9  # a variance, where that of all classes together is 1
 MOST_STEPS, SETTLED = 100, 1e-7
+FAULTS = (
+    "`concept` has no row of class {!r}. Add some, or drop the class.",
+    "Class {!r} does not vary in a direction in which another does, so no map gives it their "
+    "covariance. Add rows, or set the option shrinkage=0.1.",
+)
 
 
 @catalogued(
@@ -64,7 +75,6 @@ def oracle_leace(
     "loss beats a constant. `shrinkage` makes the covariances only close.",
     needs_label=True,
     needs_classes=True,
-    traceable=False,
 )
 def qleace(
     features: Any,
@@ -79,7 +89,7 @@ def qleace(
     """Carry each class to one mean and covariance, moving rows least. Call it with their labels.
 
     The edit depends on the label, so it can put the concept into higher moments that did not show
-    it. It is fitted on the host.
+    it.
 
     Args:
         features, weights: as for `leace`.
@@ -93,7 +103,6 @@ def qleace(
     True
     """
     sample = as_sample(features, concept, weights, "concept")
-    require_concrete("qleace", sample, shrinkage)
     require_classes(sample.layout, "qleace")
     require_one_label(sample.concepts, "concept", "qleace")
     count, width = len(sample.layout[0].classes or ()), sample.features.shape[1]
@@ -102,7 +111,10 @@ def qleace(
             f"`qleace` would keep {count} matrices of {width} × {width}, which is over 1 GiB. "
             "Narrow the features by PCA, or merge classes."
         )
-    return to_jax(hosted(_quadratic)(sample, float(as_scalar(shrinkage, "shrinkage", 0, 1))))
+    eraser, fit = _quadratic(sample, as_scalar(shrinkage, "shrinkage", 0, 1))
+    for fault, index in [] if is_traced(fit) else np.argwhere(~np.asarray(fit)):
+        raise ValueError(FAULTS[fault].format((sample.layout[0].classes or ())[index]))
+    return eraser
 
 
 def _stage(sample: Sample, maps: Any = None) -> Oracle:
@@ -117,47 +129,55 @@ def _linear(sample: Sample) -> Eraser:
     return make_eraser("oracle-leace", [_stage(sample.clean().pooled())])
 
 
-def _quadratic(sample: Any, shrinkage: float) -> Eraser:
-    sample = sample.clean().pooled()
-    dtype = jax.dtypes.canonicalize_dtype(sample.features.dtype)
-    classes, shares = sample.layout[0].classes, sample.weights / sample.weights.sum(dtype=float)
-    members = (sample.concepts.one_hot().T == 1) & (shares > 0)
-    if not members.any(axis=1).all():
-        absent = classes[members.any(axis=1).argmin()]
-        raise ValueError(f"`concept` has no row of class {absent!r}. Add some, or drop the class.")
-    sizes = members @ shares
-    covariances = np.array(
-        [np.atleast_2d(np.cov(sample.features[o].T, aweights=shares[o], ddof=0)) for o in members]
-    )
-    pooled = np.tensordot(sizes, covariances, 1)
-    spread = np.sqrt(np.diag(pooled))
-    white = pca_whitening(pooled / np.outer(*[np.where(spread, spread, 1)] * 2), NEGLIGIBLE)
-    span = np.linalg.qr(spread[:, None] * white.axes[:, white.variances > 0])[0]
-    covariances = span.T @ (covariances + shrinkage * (pooled - covariances)) @ span
-    for name, own in zip(classes, covariances, strict=True):
-        if (scipy.linalg.eigvalsh(own, span.T @ pooled @ span) < NEGLIGIBLE).any():
-            raise ValueError(
-                f"Class {name!r} does not vary in a direction in which another does, so no map "
-                "gives it their covariance. Add rows, or set the option shrinkage=0.1."
-            )
-    moves = _to_barycentre(np.linalg.cholesky(covariances), sizes) - np.eye(span.shape[1])
-    maps = np.eye(len(span)) + span @ moves @ span.T
-    stage = jax.tree.map(lambda leaf: leaf.astype(dtype), _stage(sample, maps))
-    return make_eraser("qleace", [stage], shrinkage=shrinkage)
+@closed_form
+def _quadratic(sample: Sample, shrinkage: Any) -> tuple[Eraser, Bool[Array, "2 classes"]]:
+    """The eraser, and whether each class has rows, and varies wherever another does."""
+    sample, wide = sample.clean().pooled(), widest_float()
+    members = sample.concepts.one_hot().T * shares(sample.weights.astype(wide))[None]
+    rows, sizes = sample.features.astype(wide), members.sum(axis=1)
+
+    def covariance(own: Float[Array, "n"]) -> Float[Array, "d d"]:
+        used = needed((own > 0) | ~own.any())
+        return gram(gram_rows(rows[used], own[used]))
+
+    covariances = map_rows(covariance, members)
+    pooled = xp.where(sizes[:, None, None] > 0, sizes[:, None, None] * covariances, 0).sum(axis=0)
+    spread, least = safe_sqrt(xp.diag(pooled)), max(NEGLIGIBLE, 30 * float(np.finfo(wide).eps))
+    white = pca_whitening(safe_divide(pooled, xp.outer(spread, spread)), least)
+    covariances = covariances + shrinkage * (pooled[None] - covariances)
+    # Directions that do not vary are given a variance, which is equal in all classes.
+    varies = white.variances > 0
+    filler, read = xp.diag(~varies).astype(wide), safe_divide(white.read, spread[:, None])
+    weakest = xp.linalg.eigvalsh(xp.nan_to_num(read.T @ covariances @ read) + filler[None])[:, 0]
+    span = xp.linalg.qr(spread[:, None] * white.axes)[0] * varies[None]
+    fit = xp.stack([sizes > 0, weakest > least])
+    inside = span.T @ covariances @ span + filler[None] * (xp.trace(pooled) + ~varies.any())
+    identity = xp.eye(len(span), dtype=wide)
+    roots = xp.linalg.cholesky(xp.where(fit.all(), inside, identity[None]))
+    moves = xp.where(fit.all(), _to_barycentre(roots, sizes) - identity[None], xp.nan)
+    stage = _stage(sample, identity[None] + span @ moves @ span.T)
+    stage = jax.tree.map(lambda leaf: leaf.astype(sample.features.dtype), stage)
+    return make_eraser("qleace", [stage], shrinkage=shrinkage), fit
 
 
 def _to_barycentre(
-    roots: Float[np.ndarray, "classes d d"], sizes: Float[np.ndarray, "classes"]
-) -> Float[np.ndarray, "classes d d"]:
+    roots: Float[Array, "classes d d"], sizes: Float[Array, "classes"]
+) -> Float[Array, "classes d d"]:
     """Each class's optimal transport to the Wasserstein barycentre, from roots of its covariance.
 
     Aligning the roots keeps the condition number unsquared, and any step's maps agree exactly.
     """
-    centre = np.tensordot(sizes, roots, 1)
-    for _ in range(MOST_STEPS):
-        left, _, right = np.linalg.svd(roots.mT @ centre)
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        left, _, right = xp.linalg.svd(roots.mT @ state[0][None])
         turns = left @ right
-        earlier, centre = centre, np.tensordot(sizes, roots @ turns, 1)
-        if np.linalg.norm(centre - earlier) <= SETTLED * np.linalg.norm(centre):
-            break
-    return np.linalg.solve(roots.mT, turns @ centre.T)
+        return xp.tensordot(sizes, roots @ turns, 1), state[0], turns, state[3] + 1
+
+    def going(state: tuple[Any, ...]) -> Array:
+        centre, earlier, _, count = state
+        moved = xp.linalg.norm(centre - earlier) > SETTLED * xp.linalg.norm(centre)
+        return moved & (count < MOST_STEPS)
+
+    first = step((xp.tensordot(sizes, roots, 1), None, None, xp.asarray(0)))
+    centre, _, turns, _ = repeat_while(going, step, first)
+    return xp.linalg.solve(roots.mT, turns @ centre.T)

@@ -55,10 +55,7 @@ class HeldOut:
             return None
         rows = np.flatnonzero(scored | labelled & ~np.isin(self.sources, self.sources[scored]))
         parts = self.task[rows], self.weights[rows], self.sources[rows], self.owners[rows]
-        fitted = self.split[rows] == TRAIN
-        return make_trial(
-            rows, scored[rows], fitted, values[rows], len(codes) or None, *parts, seed
-        )
+        return make_trial(rows, scored[rows], values[rows], len(codes) or None, *parts, seed)
 
     def task_reveals(self, name: str) -> float | None:
         """The leakage of an attacker who knows only each held-out row's task class."""

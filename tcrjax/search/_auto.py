@@ -9,12 +9,9 @@ from tcrjax.attackers import MOST_ROWS, Leakage
 from tcrjax.core import Progress, settings_text
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset
 from tcrjax.erasers import (
-    Channels,
     Eraser,
     Options,
     Secret,
-    SmallCells,
-    neighbour_distances,
     quantiser,
     whitened,
 )
