@@ -30,6 +30,14 @@ def spread(random, count):
     return {"features": rows @ ROTATION, "concept": concept}
 
 
+def planted(random, count, width=32):
+    """The means and spreads of three directions, so the best edit drops just those."""
+    concept, rows = random.integers(0, 2, count), random.normal(size=(count, width))
+    rows[:, :3] = rows[:, :3] * (0.6 + concept[:, None]) + concept[:, None]
+    rotation = np.linalg.qr(np.random.default_rng(width).normal(size=(width, width)))[0]
+    return {"features": rows @ rotation, "concept": concept}
+
+
 def wide(random, count):
     rows, concept, task = _dense(random, count, 96)
     rows[:, :8] = rows[:, :8] * (1 + 0.5 * concept[:, None]) + concept[:, None]
@@ -108,6 +116,6 @@ KINDS = {
     kind.__name__: kind
     for kind in (
         *(shift, spread, wide, parity_of_2, parity_of_3, parity_of_4, mixture, many_classes),
-        *(continuous, repeated_sources, census, binary_patterns),
+        *(planted, continuous, repeated_sources, census, binary_patterns),
     )
 }

@@ -45,7 +45,7 @@ from ._splince import splince as splince
 from ._tcr_dis import tcr_dis as tcr_dis
 from ._tcr_era import tcr_era as tcr_era
 from ._tcr_guard import tcr_guard as tcr_guard
-from ._trim import remaining, spread_axes, trimmed
+from ._trim import spread_axes, trimmed
 from ._trim import trim as trim
 from ._white import Whitened, whitened
 

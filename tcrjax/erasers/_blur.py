@@ -113,9 +113,14 @@ def channels(white: Whitened, dropped: Matrix | None = None, max_keep: int = MAX
 
 @closed_form
 def blurred(
-    white: Whitened, shared: Channels, strength: Any, secret: Secret, steps: int = STEPS
+    white: Whitened,
+    shared: Channels,
+    strength: Any,
+    secret: Secret,
+    steps: int = STEPS,
+    start: Matrix | None = None,
 ) -> Eraser:
-    passed, history = best_channel(shared, strength, steps)
+    passed, history = best_channel(shared, strength, steps, start)
     signal, axes = signal_axes(shared, passed)
     amplitude = axes * safe_sqrt(signal)[None]
     frequencies, phases, mixing = noise_weights(secret, noise_frequencies(white), len(signal))

@@ -143,7 +143,7 @@ def _bisected(rows: Matrix, share: Float[Array, "n"]) -> Int[Array, "n"]:
     cells = xp.arange(MOST_CELLS)
 
     def about_mean(own: Array) -> tuple[Float[Array, "d"], Matrix]:
-        """A cell's mean, and rows whose products are its scatter, or 0 if it is too small to cut."""
+        """A cell's mean, and rows whose products are its scatter, or 0 if it cannot be cut."""
         used, divisible = needed(own), (own & (share > 0)).sum() >= 2 * ROWS_PER_CELL
         weights = (share * own)[used]
         mean = safe_divide(weights @ rows[used], weights.sum())

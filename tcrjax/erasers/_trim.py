@@ -72,16 +72,11 @@ def trim(
 @closed_form
 def trimmed(white: Whitened, axes: Matrix, drop: Any) -> Eraser:
     """`axes` are the `spread_axes`."""
-    left = remaining(axes, drop)
+    kept = xp.arange(axes.shape[1]) >= drop
+    left = (axes * kept[None])[:, needed(or_first(kept[::-1])[::-1])]
     # In two products, no rounding error of what is dropped reaches the directions that are emptied.
     stages = [*white.white_stages(left), white.restoring(left.T)]
     return white.eraser("trim", stages, drop=xp.asarray(drop).astype(int), **white.settings)
-
-
-def remaining(axes: Matrix, drop: Any) -> Matrix:
-    """The axes after the first `drop`."""
-    kept = xp.arange(axes.shape[1]) >= drop
-    return (axes * kept[None])[:, needed(or_first(kept[::-1])[::-1])]
 
 
 @closed_step

@@ -230,7 +230,7 @@ def leading(matrix: Matrix, most: int | None = None) -> tuple[Float[Array, "b"],
 
 
 def class_numbers(label: Concepts, weights: Any, most: int) -> tuple[Int[Array, "n"], int]:
-    """Each row's class or -1, and how many there can be. The smallest merge, and values are binned."""
+    """Each row's class or -1, and the classes' number. The smallest merge; values are binned."""
     known = (weights != 0) & (True if label.known is None else label.known.all(axis=1))
     if label.layout[0].classes is None:
         codes, count = quantile_bins(label.columns[:, 0], known, 4), 4

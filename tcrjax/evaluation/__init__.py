@@ -23,7 +23,8 @@ from ._figures import (
     verdict_fields,
 )
 from ._groups import intersect, resample, sampling_weights
-from ._selection import Selection, leakage_utility_curve, select
+from ._groups import intersect, resample
+from ._selection import Selection, best_within, leakage_utility_curve, select
 from ._stronger import conditional_leakage, mlp_leakage
 
 __all__ = [

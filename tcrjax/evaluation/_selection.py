@@ -1,7 +1,7 @@
 """Choose among candidates under a leakage limit, without looking at test rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,11 +51,19 @@ def select(candidates: Sequence[Evaluation], limit: float = 0.1) -> Selection:
     if not candidates:
         raise ValueError("`candidates` is empty. Pass at least one result of `evaluate`.")
     leakages = np.array([selection_leakage(candidate) for candidate in candidates])
-    feasible = leakages <= as_setting(limit, "limit") + 1e-6
-    if not feasible.any():
-        return Selection(int(leakages.argmin()), False)
-    merits = np.array([selection_merit(candidate) for candidate in candidates])
-    return Selection(int(np.where(feasible, merits, -np.inf).argmax()), True)
+    merits = [selection_merit(candidate) for candidate in candidates]
+    return best_within(leakages - float(as_setting(limit, "limit")) - 1e-6, merits)
+
+
+def best_within(shortfalls: Any, merits: Sequence[Any], tolerance: float = 0.0) -> Selection:
+    """The rule of every choice: the most merit with a shortfall of at most 0, and then the first.
+
+    If none has that, those within `tolerance` of the least shortfall compete instead.
+    """
+    shortfalls = np.nan_to_num(shortfalls, nan=np.inf, posinf=np.inf)
+    feasible = bool(shortfalls.min() <= 0)
+    allowed = np.flatnonzero(shortfalls <= (0 if feasible else shortfalls.min() + tolerance))
+    return Selection(max(allowed.tolist(), key=merits.__getitem__), feasible)
 
 
 def leakage_utility_curve(

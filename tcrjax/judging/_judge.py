@@ -184,15 +184,21 @@ class Judge:
     def estimate(self, draws: Sequence[Table]) -> tuple[Side, float]:
         """An edit's figures and the share retained. More draws of its noise make them steadier."""
         with workers() as pool:
-            outliers = self._outliers(draws[0])
-            side = self._start(draws, outliers, pool)
-            share = self._retained(draws[0], outliers & (outliers.sum() <= self._few()))
-            return side(), share
+            leakage = self._attack(draws, pool, informed=True)
+            heads, share = self.costs(draws[0])
+            return Side(leakage(), heads, self._outliers(draws[0])), share
 
-    def heads(self) -> dict[str, Head]:
-        """The task's classifiers on the original."""
+    def attack(self, draws: Sequence[Table]) -> dict[str, Leakage]:
+        """The first half of `estimate`."""
+        with workers() as pool:
+            return self._attack(draws, pool, informed=True)()
+
+    def costs(self, edited: Table) -> tuple[dict[str, Head], float]:
+        """The task's classifiers on these rows, and the share that they retain."""
         with workers():
-            return self._heads(self.data.features, self._outliers(self.data.features), False)
+            outliers = self._outliers(edited)
+            share = self._retained(edited, outliers & (outliers.sum() <= self._few()))
+            return self._heads(edited, outliers, False), share
 
     def lost(self, before: dict[str, Head], after: dict[str, Head], retained: float) -> str | None:
         """As `Scorecard.lost`, for these heads."""

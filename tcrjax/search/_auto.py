@@ -1,6 +1,12 @@
-"""Try edits from the mildest to the harshest, until the scorecard's attackers meet a budget."""
+"""Find the edit that keeps most within a budget: by the screen first, and then by the panel.
 
-from typing import Any, NamedTuple
+The screen is cheap and precise, but sees only means and covariances. The panel sees more, but on
+few rows only a large leak. So it attacks a milder candidate than the screen's choice. If it finds
+no more than the screen did, that choice stands, and otherwise it judges each strength itself.
+"""
+
+import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,259 +14,308 @@ import numpy as np
 from tcrjax.attackers import MOST_ROWS, Leakage
 from tcrjax.core import Progress, settings_text
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset
-from tcrjax.erasers import (
-    Eraser,
-    Options,
-    Secret,
-    quantiser,
-    whitened,
-)
+from tcrjax.erasers import Eraser, Secret, crowded_share
 from tcrjax.judging import Head, Judge
 
-from ._choose import Choice
-from ._forecast import Reading, forecasts, goal, linear_residual
+from ._choose import Candidate, Choice, choose
+from ._family import Family, Step
+from ._forecast import (
+    HIGHEST_GOAL,
+    LATER_GOAL,
+    MORE_ROWS,
+    PARTS,
+    Gaps,
+    Reading,
+    forecasts,
+    goal,
+    linear_residual,
+    strongest,
+)
+from ._screen import Screen
 
-MILDEST, HARSHEST = -4, 9  # log strengths, to base 2
-USUAL_STEPS = 6
-MOST_FITTED, MOST_LEARNT, MOST_SCORED = 50_000, 6_000, 4_000  # rows, while choosing
+MILDEST, HARSHEST, FINEST = -4, 9, 0.25  # log strengths, to base 2, and the screen's step in them
+USUAL_STEPS = 4
+MOST_SCREENED, MOST_LEARNT, MOST_SCORED = 18_000, 6_000, 4_000  # rows, while choosing
 MOST_DRAWS = 4
-SCARCE = 0.7  # a train row's worth beside that of the mean row, under which a group is scarce
+LUCK = 1.3  # margins, which the best of five attackers seldom reads by chance
 CROWDED = 0.05  # of the rows, that get nearly the noise of another source's row
 NEARLY_ALL = 0.85  # of what LEACE retains, beyond which a milder edit is not worth its risk
 AS_GOOD = 0.25  # of the goal, by which a candidate may be leakier than another
 TASK_COST = 0.03  # the accuracy that a candidate may lose beside the best, and still keep the task
 
-REDEALT = (
-    "The train rows hold few of the scarcest groups, so the train and validation rows were dealt "
-    "again: three quarters fitted the candidates, and the rest chose one."
-)
 COARSE = (
     "Different people have equal or nearly equal rows. Noise would not hide a row that an "
     "attacker has seen before, so only erasers that merge rows were tried."
 )
 
 
-class Step(NamedTuple):
-    """One candidate."""
-
-    method: str
-    log_strength: int | None = None
-
-    @property
-    def settings(self) -> Options:
-        return {} if self.log_strength is None else {"strength": 2**self.log_strength}
-
-
-class Tried(NamedTuple):
-    """A candidate, and what the validation rows showed of it."""
-
-    eraser: Eraser
-    leakage: dict[str, Leakage]
-    heads: dict[str, Head]
-    retained: float
-
-    @property
-    def accuracy(self) -> float:
-        return self.heads["balanced"].accuracy.value if self.heads else np.nan
-
-
 def meet_budget(
     data: Dataset, limit: float, seed: int, secret: Secret, progress: Progress
 ) -> Choice:
-    """Fit on the train rows, and choose on the validation rows. Test rows are only counted."""
-    search = _BudgetSearch(data, limit, seed, secret, progress)
-    chosen = search.best()
-    tried = tuple(search.described(step, chosen) for step in search.in_order())
-    feasible = search.meets(chosen) and search.is_of_use(chosen)
-    eraser = search.tried[chosen].eraser
-    return Choice(eraser, chosen.method, chosen.settings, tried, feasible, tuple(search.notes))
+    """Choose by cross-fitting, and then fit on the train and validation rows together.
+
+    Test rows are only counted.
+    """
+    search = _BudgetSearch(data, limit, seed, progress)
+    search.explore()
+    steps = sorted(search.costs, key=lambda step: (step.method == "cells", -search.costs[step][1]))
+    choice = choose([search.candidate(step) for step in steps], AS_GOOD)
+    (step,) = (step for step, own in zip(steps, choice.candidates, strict=True) if own["chosen"])
+    return choice._replace(
+        eraser=search.whole.eraser(step, secret, exact=True),
+        feasible=bool(choice.feasible) and search.is_of_use(step),
+        notes=() if search.screen else (COARSE,),
+    )
 
 
 class _BudgetSearch:
-    """The candidates tried so far."""
+    """What is known so far of each candidate, as two thirds of the rows fit it."""
 
-    def __init__(
-        self, data: Dataset, limit: float, seed: int, secret: Secret, progress: Progress
-    ) -> None:
-        self.secret, self.progress, self.random = secret, progress, np.random.default_rng(seed)
-        self.tried: dict[Step, Tried] = {}
-        self.notes: list[str] = []
+    def __init__(self, data: Dataset, limit: float, seed: int, progress: Progress) -> None:
+        self.limit, self.progress, self.random = limit, progress, np.random.default_rng(seed)
+        self.erasers: dict[Step, Eraser] = {}
+        self.costs: dict[Step, tuple[dict[str, Head], float]] = {}
+        self.attacks: dict[Step, dict[str, Leakage]] = {}
 
         def judge(rows: Dataset, scored: Any = True) -> Judge:
             split = np.where(np.broadcast_to(scored, rows.split.shape), TEST, TRAIN)
             return Judge(rows.with_notes(split=split), key=jax.random.key(seed), limit=limit)
 
-        rows = data.take(data.split != TEST)
-        own, both = (judge(part).independent_rows() for part in (rows.part(TRAIN), rows))
-        least = SCARCE * min(rows.counts()["train"], MOST_ROWS) / min(len(rows.split), MOST_ROWS)
-        if any(own[name] < least * both[name] for name in own):
-            rows = rows.with_notes(split=rows.draw(seed, (0.75, 0.25)))
-            self.notes.append(REDEALT)
-        train = rows.part(TRAIN).at_most(MOST_FITTED)
-        uncounted = max(len(train.split) / MOST_ROWS, 1)
-        self.fitting_rows = {
-            n: uncounted * own for n, own in judge(train).independent_rows().items()
-        }
-        few = rows.at_most(MOST_LEARNT, MOST_SCORED)
-        self.judge = judge(few, few.split == VAL)
-        self.unedited = self.judge.heads()
-        self.draws = int(np.clip(MOST_SCORED // max(few.counts()["val"], 1), 1, MOST_DRAWS))
-        test = judge(data.part(TEST))
-        here, there = self.judge.independent_rows(), test.independent_rows()
-        self.precision = {
-            name: (margin, 1 + there[name] / max(here[name], 1))
-            for name, margin in self.judge.margins().items()
-        }
+        test = judge(data.part(TEST).at_most(0, MOST_ROWS))
+        self.test_rows = test.independent_rows()
         self.goals = {name: goal(limit, margin) for name, margin in test.margins().items()}
-
-        labels, units = (train.task, train.other_given, train.weights), train.units
-        self.whitened = whitened("auto", train.features, train.concepts, *labels, units)
-        self.linear = Step("leace-given" if data.task or data.given else "leace")
-        self.family: Channels | SmallCells = Channels(self.whitened, customised=units is not None)
-        if not data.copies and (rows.is_coarse or self._is_crowded(train)):
-            if not self.is_of_use(self.linear):
-                self.whitened = whitened(
-                    "auto", train.features, train.concepts, *labels, units, False
-                )
-            self.family = SmallCells(self.whitened, units is not None)
-            self.notes.append(COARSE)
-
-    def _is_crowded(self, train: Dataset) -> bool:
-        """Whether rows lie so close that a noise which ignores rounding cannot tell them apart."""
-        assert isinstance(self.family, Channels)
-        rows = self.whitened.centred * self.family.frequencies
-        if train.source is not None:
-            rows = rows[np.unique(train.source, return_index=True)[1]]
-        return bool((neighbour_distances(rows) < 1).mean() > CROWDED)
-
-    def graded(self, log_strength: int) -> Step:
-        return Step("blur" if isinstance(self.family, Channels) else "clusters", log_strength)
-
-    def attempt(self, step: Step) -> Tried:
-        if step not in self.tried:
-            doing = f"trying {step.method} {settings_text(step.settings)}"
-            self.progress(doing, len(self.tried), max(len(self.tried) + 1, USUAL_STEPS))
-            eraser, *draws = self._erasers(step)
-            edits = [np.asarray(own(self.judge.data.features)) for own in draws or [eraser]]
-            side, retained = self.judge.estimate(edits)
-            self.tried[step] = Tried(eraser, side.leakage, side.heads, retained)
-        return self.tried[step]
-
-    def _erasers(self, step: Step) -> list[Eraser]:
-        """The candidate, and for a noisy one the same with other secrets, by which it is chosen.
-
-        Several draws steady the reading, and the choice then says nothing of the real secret.
-        """
-        if step.log_strength is None:
-            return [quantiser(self.whitened, 1) if step.method == "cells" else self.whitened.linear]
-        if isinstance(self.family, SmallCells):
-            return [self.family.eraser(float(step.settings["strength"]))]
-        others = self.random.integers(2**32, size=(self.draws, 4), dtype=np.uint32)
-        return self.family.erasers(float(step.settings["strength"]), [self.secret, *others])
-
-    def expected(self, step: Step) -> dict[str, float]:
-        """By concept, what attackers should read on new rows."""
-        self.attempt(step)
-        chain = [step]
-        if step.log_strength is not None:
-            chain = [own for own in self._graded() if own <= step]
-        return {
-            name: forecasts(
-                [self._reading(own, name) for own in chain], self.goals[name], *self.precision[name]
-            )[-1]
-            for name in self.goals
+        del test
+        rows = data.take(data.split != TEST)
+        self.whole, count = Family(rows), len(rows.split)
+        rows = (
+            rows.at_most(MOST_SCREENED * 3 // 4, MOST_SCREENED // 4)
+            if count > MOST_SCREENED
+            else rows
+        )
+        drawn = rows.draw(seed + 1, (1 / PARTS,) * PARTS)  # unrelated to the folds of `seed`
+        parts = [drawn == index for index in range(PARTS)]
+        parts = parts if all(own.any() for own in parts) else [rows.split == VAL]
+        screened = judge(rows)
+        self.fitting_rows = {
+            name: own * count / len(rows.split) for name, own in screened.independent_rows().items()
         }
+        few = rows.with_notes(split=parts[0] * VAL).at_most(MOST_LEARNT, MOST_SCORED)
+        self.judge = judge(few, few.split == VAL)
+        self.unedited = self.judge.costs(few.features)[0]
+        self.draws = int(np.clip(MOST_SCORED // max(few.counts()["val"], 1), 1, MOST_DRAWS))
+        self.linear = Step("leace-given" if data.task or data.given else "leace")
+
+        self.screen: Screen | None = None
+        one_each = np.unique(rows.places if rows.source is None else rows.source, return_index=True)
+        crowded = crowded_share(self.whole.white, rows.features[one_each[1]]) > CROWDED
+        if data.copies or not (crowded or rows.is_coarse):
+            self.screen = Screen(rows, parts, screened.trials, self.whole, self.fitting_rows)
+        self.family = self.screen.parts[0].family if self.screen else Family(rows.take(~parts[0]))
+        if not (self.screen or self.is_of_use(self.linear)):
+            self.whole = Family(data.take(data.split != TEST), after_leace=False)
+            self.family = Family(rows.take(~parts[0]), after_leace=False)
+        self.by_panel = self.screen is None  # whether the panel must pass each candidate
+
+    def explore(self) -> None:
+        """Try candidates until the one that keeps most within the budget is among them."""
+        self.cost(self.linear)
+        first = Step("clusters", 0)
+        if self.screen:
+            best = self._screened(self.screen)
+            first = Step("blur", 0 if best.level is None else math.ceil(best.level), best.drop)
+            milder = (
+                best if best.level is None else first._replace(level=math.floor(best.level) - 1)
+            )
+            self.by_panel = self._is_convicted(milder)
+            if not self.cost(self.linear)[1]:
+                return
+        if self.by_panel:
+            self._try_strengths(first)
+        elif not self.is_of_use(best):
+            while first.level > MILDEST and not self.is_of_use(first):  # type: ignore[operator]
+                first = first._replace(level=first.level - 1)  # type: ignore[operator]
+        task = self.judge.data.task
+        if task and task.classes and not any(map(self.keeps_task, filter(self.meets, self.costs))):
+            self.attack(Step("cells"))
+
+    def _screened(self, screen: Screen) -> Step:
+        """The best by the screen: an edit without noise if one passes, or the mildest noise."""
+        trim = Step("trim", None, int(self.whole.spread[1]))
+        noiseless = [self.linear, trim] if trim.drop else [self.linear]
+        screen.measure(noiseless)
+        for step in noiseless:
+            if self.is_of_use(step) and self._screen_excess(screen.gaps(step)) <= 1:
+                return step
+        found = [self._mildest(screen, 0)]
+        # If TRIM fails only by its sampling error, a little noise may do after it.
+        rest = {target: own._replace(means=0) for target, own in screen.gaps(noiseless[-1]).items()}
+        if trim.drop and self._screen_excess(rest) <= 1:
+            found.append(self._mildest(screen, trim.drop))
+        return max(found, key=lambda step: (self.meets(step), self.cost(step)[1]))
+
+    def _mildest(self, screen: Screen, drop: int) -> Step:
+        def excess(level: float) -> float:
+            return self._screen_excess(screen.gaps(Step("blur", level, drop)))
+
+        def measure(*levels: int) -> None:
+            screen.measure([Step("blur", level, drop) for level in levels])
+
+        low, high, task = 0, 1, self.whole.white.task_axes.shape[1]
+        measure(low, high)
+        while (
+            excess(high) > 1
+            and high < HARSHEST
+            and screen.directions[Step("blur", high, drop)] > task
+        ):
+            measure(high + 1, high := high + 2)
+        while excess(low) <= 1 and low > MILDEST:
+            measure(low - 1, low := low - 2)
+        levels = np.arange(low, high + FINEST, FINEST).tolist()
+        excesses = np.array([excess(level) for level in levels])
+        bar = 1 if excesses.min() <= 1 else excesses.min() + AS_GOOD
+        return Step("blur", levels[int((excesses <= bar).argmax())], drop)
+
+    def _gaps(self, step: Step) -> dict[Any, Gaps]:
+        if self.screen is None or step.method == "cells":
+            return {}
+        if step.level is not None and step not in self.screen.sums and step.level % 1 == 0:
+            self.screen.measure([step])
+        return self.screen.gaps(step)
+
+    def _screen_excess(self, gaps: dict[Any, Gaps]) -> float:
+        """The larger of what the test rows' attackers and later ones read, each over its goal."""
+        found = [0.0]
+        for (name, _), own in gaps.items():
+            test, fitting = self.test_rows[name], self.fitting_rows[name]
+            found.append(own.leakage(test, fitting) / (self.goals[name] + 1e-9))
+            later = own.leakage(MORE_ROWS * min(test + fitting, 2 * MOST_ROWS))
+            found.append(later / (LATER_GOAL * self.limit + 1e-9))
+        return max(found)
+
+    def _is_convicted(self, step: Step) -> bool:
+        """Whether the panel reads more of a candidate than its means and covariances explain."""
+        gaps, read = self._gaps(step), self.attack(step)
+        rows, margins = self.judge.independent_rows(), self.judge.margins()
+        for name, found in read.items():
+            own = [gap for (of, _), gap in gaps.items() if of == name]
+            likely = max((gap.leakage(rows[name], 2 * rows[name]) for gap in own), default=0)
+            most = max((gap.leakage(np.inf) for gap in own), default=0)
+            if strongest(found) > max(likely + max(LUCK * margins[name], 0.2 * self.limit), most):
+                return True
+        return False
+
+    def _try_strengths(self, first: Step) -> None:
+        """Attack strengths until the mildest that meets the goal is among them, if any does."""
+
+        def at(level: Any) -> Step:
+            self.attack(step := first._replace(level=level))
+            return step
+
+        def far_enough(level: int) -> bool:
+            return self.meets(at(level)) or not self.is_of_use(at(level))
+
+        def only_task_is_left(level: int) -> bool:
+            settings = self.erasers[at(level)].settings
+            left = settings.get("rank", settings.get("clusters", 1) - 1)
+            return int(left) <= self.family.white.task_axes.shape[1]
+
+        level: Any = first.level
+        while not far_enough(level) and level < HARSHEST and not only_task_is_left(level):
+            level = min(level + (2 if self.excess(at(level)) > 4 else 1), HARSHEST)
+        most = self.cost(self.linear)[1] if self.is_of_use(self.linear) else 1
+        while level > MILDEST and far_enough(level) and self.cost(at(level))[1] < NEARLY_ALL * most:
+            level = max(level - (2 if self.excess(at(level)) < 0.5 else 1), MILDEST)
+        # A long stride may have passed over the answer.
+        if not far_enough(level) and any(own.level > level for own in self._attacked(first)):  # type: ignore[operator]
+            far_enough(level + 1)
+
+    def _attacked(self, like: Step) -> list[Step]:
+        return sorted(own for own in self.attacks if own[::2] == like[::2])
+
+    def _edit(self, step: Step) -> np.ndarray:
+        """Any noise has a secret of its own, so the choice says nothing of the real one."""
+        secret = self.random.integers(2**32, size=4, dtype=np.uint32)
+        self.erasers[step] = self.family.eraser(step, secret)
+        return np.asarray(self.erasers[step](self.judge.data.features))
+
+    def cost(self, step: Step) -> tuple[dict[str, Head], float]:
+        """The task's classifiers after a candidate, and the share that it retains."""
+        if step not in self.costs:
+            doing = f"trying {step.method} {settings_text(step.settings)}"
+            self.progress(doing, len(self.costs), max(len(self.costs) + 1, USUAL_STEPS))
+            self.costs[step] = self.judge.costs(self._edit(step))
+        return self.costs[step]
+
+    def attack(self, step: Step) -> dict[str, Leakage]:
+        if step not in self.attacks:
+            self.cost(step)
+            draws = [self._edit(step) for _ in range(self.draws if step.method == "blur" else 1)]
+            self.attacks[step] = self.judge.attack(draws)
+        return self.attacks[step]
+
+    def _panel_forecasts(self, step: Step) -> dict[str, float]:
+        """By concept, what the panel should read on new rows, by it and the milder strengths."""
+        if step not in self.attacks or not (self.by_panel or step.method == "cells"):
+            return {}
+        chain = [own for own in self._attacked(step) if own == step or own < step]
+        rows, found = self.judge.independent_rows(), {}
+        for name, margin in self.judge.margins().items():
+            readings = [self._reading(own, name) for own in chain]
+            more = 1 + self.test_rows[name] / max(rows[name], 1)
+            found[name] = forecasts(readings, self._panel_goal(name), margin, more)[-1]
+        return found
+
+    def _panel_goal(self, name: str) -> float:
+        """The panel cannot tell what more rows would read, so it leaves more room for that."""
+        return min(self.goals[name], HIGHEST_GOAL * self.limit) + 1e-9
 
     def _reading(self, step: Step, name: str) -> Reading:
-        tried = self.tried[step]
-        found, settings = tried.leakage[name], tried.eraser.settings
-        directions = float(
-            settings.get("signal", settings.get("clusters", found.directions + 1) - 1)
-        )
+        found, settings = self.attacks[step][name], self.erasers[step].settings
+        left = settings.get("signal", settings.get("clusters", found.directions + 1) - 1)
         continuous = self.judge.data.concepts[name].classes is None
-        residual = linear_residual(directions, self.fitting_rows[name], continuous)
-        return Reading(found, directions, residual)
+        residual = linear_residual(float(left), self.fitting_rows[name], continuous)
+        return Reading(found, float(left), residual)
 
     def excess(self, step: Step) -> float:
         """The largest of the concepts' expected leakages, as a multiple of its goal."""
-        return max(own / max(self.goals[name], 1e-9) for name, own in self.expected(step).items())
-
-    def is_allowed(self, step: Step) -> bool:
-        """An edit that keeps a coarse table's rows apart leaks all to one who has seen each."""
-        return step != self.linear or isinstance(self.family, Channels)
+        # An edit that keeps a coarse table's rows apart leaks all to one who has seen each.
+        if self.by_panel and step not in self.attacks:
+            return np.inf
+        panel = [own / self._panel_goal(n) for n, own in self._panel_forecasts(step).items()]
+        return max([self._screen_excess(self._gaps(step)), *panel])
 
     def meets(self, step: Step) -> bool:
-        return self.excess(step) <= 1 and self.is_allowed(step)
+        return self.excess(step) <= 1
 
     def is_of_use(self, step: Step) -> bool:
-        own = self.attempt(step)
-        return self.judge.lost(self.unedited, own.heads, own.retained) is None
+        return self.judge.lost(self.unedited, *self.cost(step)) is None
+
+    def _accuracy(self, step: Step) -> float:
+        heads = self.cost(step)[0]
+        return heads["balanced"].accuracy.value if heads else np.nan
 
     def keeps_task(self, step: Step) -> bool:
-        cost = np.max([own.accuracy for own in self.tried.values()]) - self.attempt(step).accuracy
-        return self.is_of_use(step) and not cost > TASK_COST
+        lost = np.max(list(map(self._accuracy, self.costs))) - self._accuracy(step)
+        return self.is_of_use(step) and not lost > TASK_COST
 
-    def try_strengths(self) -> None:
-        """Try strengths until the mildest that meets the goal is among them, if any does."""
-
-        def far_enough(level: int) -> bool:
-            return self.meets(self.graded(level)) or not self.is_of_use(self.graded(level))
-
-        level = 0
-        while not far_enough(level) and level < HARSHEST and not self._only_task_is_left(level):
-            level = min(level + (2 if self.excess(self.graded(level)) > 4 else 1), HARSHEST)
-        most = self.attempt(self.linear).retained if self.is_of_use(self.linear) else 1
-        while level > MILDEST and far_enough(level):
-            if not self.attempt(self.graded(level)).retained < NEARLY_ALL * most:
-                break
-            level = max(level - (2 if self.excess(self.graded(level)) < 0.5 else 1), MILDEST)
-        # A long stride may have passed over the answer.
-        if not far_enough(level) and any(own > self.graded(level) for own in self._graded()):
-            far_enough(level + 1)
-
-    def _graded(self) -> list[Step]:
-        return [step for step in self.in_order() if step.log_strength is not None]
-
-    def _only_task_is_left(self, log_strength: int) -> bool:
-        """Whether the task's own directions are all that is left, so that more would not help."""
-        settings = self.attempt(self.graded(log_strength)).eraser.settings
-        left = settings.get("rank", settings.get("clusters", 1) - 1)
-        return int(left) <= self.whitened.task_axes.shape[1]
-
-    def best(self) -> Step:
-        nothing_left = not self.attempt(self.linear).retained and self.is_allowed(self.linear)
-        if self.meets(self.linear) or nothing_left:
-            return self.linear
-        self.try_strengths()
-        task = self.judge.data.task
-        if task and task.classes and not any(map(self.keeps_task, filter(self.meets, self.tried))):
-            self.attempt(Step("cells"))
-        allowed = list(filter(self.is_allowed, self.in_order()))
-        useful = list(filter(self.is_of_use, allowed)) or allowed
-        steps = [step for step in useful if self.meets(step)]
-        if not steps:
-            # Of those that are about as good as the least leaky, the first keeps most.
-            least = min(map(self.excess, useful))
-            steps = [step for step in useful if self.excess(step) <= least + AS_GOOD]
-        return next(filter(self.keeps_task, steps), steps[0])
-
-    def in_order(self) -> list[Step]:
-        """From the one that keeps most."""
-        return sorted(
-            self.tried, key=lambda s: (s != self.linear, s.log_strength is None, s[1] or 0)
-        )
-
-    def described(self, step: Step, chosen: Step) -> dict[str, Any]:
-        tried = self.tried[step]
-        return {
-            "method": step.method,
-            "settings": step.settings,
-            "chosen": step == chosen,
-            "val_leakage": float(np.max([own.value for own in tried.leakage.values()])),
-            "expected_leakage": max(self.expected(step).values()),
+    def candidate(self, step: Step) -> Candidate:
+        (heads, retained), gaps = self.costs[step], self._gaps(step)
+        screened = [
+            own.leakage(self.test_rows[n], self.fitting_rows[n]) for (n, _), own in gaps.items()
+        ]
+        read = [own.value for own in self.attacks.get(step, {}).values()]
+        figures = {
+            "val_leakage": max(read, default=np.nan),
+            "expected_leakage": max(
+                [*screened, *self._panel_forecasts(step).values()], default=np.nan
+            ),
             "meets_goal": self.meets(step),
-            "val_retained": tried.retained,
-            "val_accuracy": tried.accuracy,
-            "val_wga": tried.heads["balanced"].wga.value if tried.heads else np.nan,
+            "val_retained": retained,
+            "val_accuracy": self._accuracy(step),
+            "val_wga": heads["balanced"].wga.value if heads else np.nan,
             "keeps_task": self.keeps_task(step),
         }
+        useful = [own for own in self.costs if self.excess(own) < np.inf and self.is_of_use(own)]
+        shortfall = self.excess(step) - 1 if step in useful or not useful else np.inf
+        merit = self.keeps_task(step), step.method in (self.linear.method, "trim")
+        return Candidate(self.erasers[step], step.method, step.settings, shortfall, merit, figures)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tcrjax.core import plain
 from tcrjax.erasers import Eraser, Options
+from tcrjax.evaluation import best_within
 
 
 class Candidate(NamedTuple):
@@ -39,14 +38,9 @@ class Choice(NamedTuple):
 
 
 def choose(candidates: Sequence[Candidate], tolerance: float = 0.0) -> Choice:
-    """The candidate of most merit among those that meet the constraint. Ties go to the first.
-
-    If none meets it, those within `tolerance` of the least shortfall compete instead.
-    """
-    shortfalls = np.nan_to_num([own.shortfall for own in candidates], nan=np.inf, posinf=np.inf)
-    feasible = bool(shortfalls.min() <= 0)
-    bar = 0 if feasible else shortfalls.min() + tolerance
-    best = max(np.flatnonzero(shortfalls <= bar), key=lambda index: candidates[index].merit)
+    """The `best_within` the constraint, with a record of all."""
+    shortfalls, merits = zip(*((own.shortfall, own.merit) for own in candidates), strict=True)
+    best, feasible = best_within(shortfalls, merits, tolerance)
     described = tuple(
         plain({"method": own.method, "settings": own.settings, "chosen": i == best} | own.figures)
         for i, own in enumerate(candidates)

@@ -17,7 +17,7 @@ from tcrjax.evaluation import evaluate_rows, paper_figures
 from tcrjax.judging import Judge, Scorecard
 
 from ._align import FLOOR_OPTION, best_alignment, for_alignment
-from ._auto import REDEALT, meet_budget
+from ._auto import meet_budget
 from ._choose import Choice
 from ._search import (
     MOST_JUDGED,
@@ -155,7 +155,7 @@ def fit(
         (*data.notes, *choice.notes),
         auto,
         data.drew_split,
-        aligns or REDEALT in choice.notes,
+        aligns or auto,
         judge.bounds(edited) if isinstance(eraser.stages[-1], Cells) else {},
     )
 

@@ -1,16 +1,91 @@
-"""What new rows should read of a concept, from what validation rows read of the candidates."""
+"""What new rows should read of a concept, from what held-out rows showed of the candidates."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from tcrjax.attackers import Leakage
 
 Z = 1.645  # standard errors in a margin
 LOWEST_GOAL, HIGHEST_GOAL = 0.35, 0.6  # of the budget
+MORE_ROWS, LATER_GOAL = 10, 0.9  # attackers with so many times the rows may read this of the budget
 DRIFT = 0.2  # of a leak: how far the next may be from falling as the directions do
 RESIDUAL_READ = 0.65  # of the linear residual, by attackers with the usual share of held-out rows
+PARTS = 3  # of the rows, of which each is measured by candidates that the others fitted
+FALL = np.array([1, 1.5])  # squared gaps of means and of covariances go as the directions to these
+
+
+class Sums(NamedTuple):
+    """The squared gaps of means and of covariances that one candidate leaves on the parts.
+
+    `directions` and `squares` are the sums of its shares of signal, and of their squares.
+    """
+
+    gaps: Float[np.ndarray, "2"]
+    directions: float
+    squares: float
+
+
+class Gaps(NamedTuple):
+    """Squared gaps: a χ² divergence between so many `classes`, or with none an R²."""
+
+    means: float
+    covariances: float
+    directions: float
+    classes: int
+
+    def leakage(self, new_rows: float, fitted_rows: float = 0) -> float:
+        """What an attacker reads, who has so many rows that did not fit the eraser, and that did.
+
+        Of a squared gap g, it finds `g² / (g + parameters / rows)`. The fitted rows show nothing of
+        the means, which the eraser made equal there, and about half as much of the covariances.
+        """
+        gaps, outputs = np.array(self[:2]), max(self.classes - 1, 1)
+        parameters = outputs * self.directions * np.array([1, (self.directions + 1) / 2])
+        rows = np.maximum([new_rows, new_rows + fitted_rows / 2], 1)
+        found = (gaps**2 / (gaps + parameters / rows + 1e-12)).sum()
+        if not self.classes:
+            return float(found / (1 + found))
+        # The best guess is the class with the largest of so many normal scores (Blom, 1958).
+        largest = NormalDist().inv_cdf((self.classes - 0.375) / (self.classes + 0.25))
+        return float(np.tanh(largest * np.sqrt(found * self.classes / outputs**3)))
+
+
+def forecast_gaps(
+    sums: Sequence[Sums],
+    nearness: Float[np.ndarray, "candidates"],
+    directions: float,
+    classes: int,
+    rows: float,
+    fitting_rows: float,
+) -> Gaps:
+    """The gaps of a candidate of so many `directions`, from a smooth curve through its neighbours'.
+
+    The parts are worth `rows` together, and the candidate will be fitted on `fitting_rows`.
+    """
+    gaps, kept, squares = (np.array(column) for column in zip(*sums, strict=True))
+    outputs, rows = max(classes - 1, 1), max(rows, 1)
+    variances = 2 * PARTS * outputs * np.c_[squares, squares * (squares + 1) / 2] / rows**2
+    scales = ((directions + 1e-9) / (kept[:, None] + 1e-9)) ** FALL
+    gaps, variances = gaps * scales, variances * scales**2
+    weights = nearness[:, None] / (variances + (2 * DRIFT * gaps) ** 2 + 1e-30)
+    # Neighbours are measured on the same rows, so their errors do not average out.
+    gaps, errors = (np.average(own, 0, weights) for own in (gaps, np.sqrt(variances)))
+
+    def beyond_luck(gap: float, error: float) -> float:
+        """James and Stein's shrinkage."""
+        return gap * max(1 - error**2 / (gap**2 + 1e-30), 0)
+
+    # A linear guard leaves its own sampling error, unless the rows show more or less than that.
+    share = 1 - 1 / PARTS
+    usual, final = (outputs * directions / max(own, 1) for own in (share * rows, fitting_rows))
+    excess = beyond_luck(gaps[0] - usual, errors[0])
+    means = final + excess * (1 if excess > 0 else final / (usual + 1e-30))
+    # The covariances that are left are mostly sampling error too, of which all rows leave less.
+    return Gaps(max(means, 0), max(share * beyond_luck(gaps[1], errors[1]), 0), directions, classes)
 
 
 class Reading(NamedTuple):
@@ -23,12 +98,11 @@ class Reading(NamedTuple):
 
 
 def goal(limit: float, test_margin: float) -> float:
-    """The leakage to aim for.
+    """The leakage to aim for on the test rows.
 
-    One margin is room for the test rows' interval, and another for their luck. However many those
-    rows are, some room is left for attackers who have more.
+    One margin is room for their interval, and another for their luck.
     """
-    return float(np.clip(limit - 2 * test_margin, LOWEST_GOAL * limit, HIGHEST_GOAL * limit))
+    return max(limit - 2 * test_margin, LOWEST_GOAL * limit)
 
 
 def linear_residual(directions: float, rows: float, continuous: bool) -> float:
@@ -62,7 +136,7 @@ def forecasts(readings: Sequence[Reading], goal: float, margin: float, more: flo
         kept = reading.directions / directions if directions else 1.0
         estimate, variance = kept * estimate, kept**2 * variance + (DRIFT * estimate) ** 2
         # The strongest of several attackers reads about one standard error by luck alone.
-        read = np.sqrt(max((factor * _strongest(reading.leakage)) ** 2 - noise, 0))
+        read = np.sqrt(max((factor * strongest(reading.leakage)) ** 2 - noise, 0))
         gain = variance / (variance + noise)
         estimate, variance = estimate + gain * (read - estimate), (1 - gain) * variance
         directions = reading.directions
@@ -70,7 +144,7 @@ def forecasts(readings: Sequence[Reading], goal: float, margin: float, more: flo
     return found
 
 
-def _strongest(found: Leakage) -> float:
+def strongest(found: Leakage) -> float:
     if found.attacker is None:
         return 0.0
     return max(found.value, found.quarters or 0, *(spot.leakage.low for spot in found.hotspots))

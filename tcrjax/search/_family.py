@@ -1,0 +1,97 @@
+"""The candidates of `auto` for one set of fitting rows, which share their decompositions."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from tcrjax import erasers
+from tcrjax.core import closed_step, safe_sqrt, to_jax
+from tcrjax.datasets import Dataset
+from tcrjax.erasers import Channels, Eraser, Options, Secret
+
+FIRST_STEPS, FURTHER_STEPS = 100, 50  # toward a channel: from nothing, and from that of a neighbour
+
+
+class Step(NamedTuple):
+    """One candidate. `level` is its log strength, to base 2, and `drop` is as for `trim`."""
+
+    method: str
+    level: float | None = None
+    drop: int = 0
+
+    @property
+    def settings(self) -> Options:
+        strength = {} if self.level is None else {"strength": float(f"{2**self.level:.3g}")}
+        return strength | ({"drop": self.drop} if self.drop else {})
+
+
+class Family:
+    """It keeps each channel that it has solved, as the start for the next strength."""
+
+    def __init__(self, rows: Dataset, after_leace: bool = True) -> None:
+        labels = rows.concepts, rows.task, rows.other_given, rows.weights, rows.units
+        self.white = erasers.whitened(rows.features, *labels, after_leace)
+        self.shared: dict[int, Channels] = {}
+        self.solved: dict[Step, Float[Array, "k k"]] = {}
+
+    @functools.cached_property
+    def spread(self) -> tuple[Float[Array, "k k"], Any]:
+        return erasers.spread_axes(self.white)
+
+    @functools.cached_property
+    def cells(self) -> Any:
+        return erasers.small_cells(self.white)
+
+    def channels(self, drop: int) -> Channels:
+        if drop not in self.shared:
+            dropped = self.spread[0][:, :drop] if drop else None
+            self.shared[drop] = erasers.channels(self.white, dropped)
+        return self.shared[drop]
+
+    def channel(self, step: Step) -> Float[Array, "k k"]:
+        """Nearly that of `blur`, in far fewer steps."""
+        if step not in self.solved:
+            known = [own for own in self.solved if own.drop == step.drop]
+            nearest = min(known, key=lambda own: abs(own.level - step.level), default=None)  # type: ignore[operator]
+            how = (FURTHER_STEPS, self.solved[nearest]) if nearest else (FIRST_STEPS,)
+            solve = closed_step(erasers.best_channel)
+            self.solved[step] = solve(self.channels(step.drop), _strength(step), *how)[0]
+        return self.solved[step]
+
+    def passing(self, step: Step) -> Float[np.ndarray, "k k"]:
+        """The matrix that takes white rows to the candidate's signal, padded with zeros."""
+        width = self.white.read.shape[1]
+        if step.level is not None:
+            found = _amplitude(self.channels(step.drop), self.channel(step))
+        else:
+            found = self.spread[0][:, step.drop :] if step.drop else np.eye(width)
+        return np.pad(np.asarray(found, np.float32), ((0, 0), (0, width - found.shape[1])))
+
+    def eraser(self, step: Step, secret: Secret, exact: bool = False) -> Eraser:
+        """Unless it is to be `exact`, a noisy one has the approximate `channel`."""
+        if step.method == "blur":
+            how = () if exact else (1, self.channel(step))
+            return erasers.blurred(
+                self.white, self.channels(step.drop), _strength(step), secret, *how
+            )
+        if step.method == "clusters":
+            return erasers.clustered(self.white, self.cells, _strength(step))
+        if step.method == "trim":
+            return erasers.trimmed(self.white, self.spread[0], np.int32(step.drop))
+        return (
+            erasers.quantiser(self.white, 1)
+            if step.method == "cells"
+            else to_jax(self.white.linear)
+        )
+
+
+def _strength(step: Step) -> np.float32:
+    return np.float32(step.settings["strength"])
+
+
+@closed_step
+def _amplitude(shared: Channels, passed: Float[Array, "k k"]) -> Float[Array, "d r"]:
+    signal, axes = erasers.signal_axes(shared, passed)
+    return axes * safe_sqrt(signal)[None]
