@@ -236,10 +236,8 @@ def second_order(views: Views, trial: Trial, seed: int) -> Scores:
     return xp.concatenate([linear(views, trial, seed), _moments(views, trial, seed)])
 
 
-def within_class(name: str, rows: int) -> Attacker | None:
-    """The attacker's part for each large task class alone. The network has its heads for that."""
-    if name not in ("linear", "quadratic", "kernel", "trees"):
-        return None
+def within_class(rows: int) -> dict[str, Attacker]:
+    """The attackers' parts for each large task class alone. The network has its heads for that."""
     # On many rows, more kernels cost much and find no more.
     fewer = {"quadratic": _moments, "kernel": _white_kernel} if rows > KERNEL_ROWS else {}
-    return fewer.get(name, ATTACKERS[name])
+    return {"linear": linear, "quadratic": quadratic, "kernel": kernel, "trees": trees} | fewer

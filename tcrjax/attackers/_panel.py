@@ -4,8 +4,8 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ._attackers import ATTACKERS, Scores, remembered, second_order, trees, with
 from ._blend import Guesses, as_scores, blend
 from ._reading import clustering, v_information
 from ._trial import Trial
-from ._views import Views, outlier_rows, sum_by, views_of
+from ._views import outlier_rows, sum_by, views_of
 
 # A task class has attackers of its own if it has this many rows, and its second class this many.
 LARGE_CLASS, LARGE_CELL = 200, 15
@@ -27,6 +27,8 @@ MANY_OUTLIERS = 50
 MOST_THREADS = 8
 MORE_EFFORT = 4
 WORTH_POOLING = 1.1  # the labels' variance when summed by owner, over that of independent rows
+
+Rows = Bool[np.ndarray, "n"]
 
 _thread_limits = threading.RLock()
 
@@ -64,38 +66,44 @@ def start_attack(
     outliers = outliers & ~((sizes >= LARGE_CLASS) & (2 * far > sizes))[trial.task]
     shared = views_of(features, trial.task, outliers, unedited)
 
-    def views_among(rows: Bool[np.ndarray, "n"], task: np.ndarray) -> Views:
-        if shared.plain.shape[1] == shared.raw.shape[1]:
-            return views_of(features[rows], task, outliers[rows])
-        return views_of(shared.plain[rows], task, outliers[rows])._replace(raw=shared.raw[rows])
+    def attack_apart(rows: Rows, task: np.ndarray, names: Sequence[str]) -> dict[str, Scores]:
+        """The views are made here, so that only those of the running tasks take memory."""
+        if rows is outliers:
+            views = views_of(features[rows], task, outlier_rows(features[rows]))
+        elif shared.plain.shape[1] < shared.raw.shape[1]:
+            views = views_of(shared.plain[rows], task, outliers[rows])._replace(
+                raw=shared.raw[rows]
+            )
+        else:
+            views = views_of(features[rows], task, outliers[rows])
+        attackers, part = within_class(len(features)), trial.take(rows)
+        return {name: _run(attackers[name], views, part, seed) for name in names}
 
-    by_class = [(own, part, views_among(own, 0 * part.task)) for own, part in _large_classes(trial)]
-    # Cutting outliers back hides how they differ from each other, so they are also seen alone.
-    far_apart = [
-        (outliers, part, views_of(features[outliers], part.task, outlier_rows(features[outliers])))
-        for part in [trial.take(outliers)]
-        if len(part.rows) >= MANY_OUTLIERS
-    ]
-
-    # An eraser hides more of its own rows than of new ones, so those can mislead an attacker.
-    new_rows = [] if scored.all() else [(scored, held_out, views_among(scored, held_out.task))]
-
-    def attack(name: str) -> tuple[Scores, Guesses]:
-        scores = _run(ATTACKERS[name], shared, trial, seed)
-        alone: Any = within_class(name, len(features))
-        forms = [by_class, far_apart, new_rows if name in ("linear", "quadratic", "kernel") else []]
-        for apart in filter(None, forms if alone else []):
-            found = [_run(alone, views, part, seed) for _, part, views in apart]
-            within = np.zeros((max(map(len, found)), *scores.shape[1:]), scores.dtype)
-            for (own, _, _), one in zip(apart, found, strict=True):
-                within[: len(one), own] = one
-            scores = np.concatenate([scores, within])
-        return scores[:, scored], blend(scores[:, scored], held_out)
+    def apart(rows: Rows, task: np.ndarray, names: Sequence[str]) -> tuple[Rows, Future]:
+        return rows, pool.submit(attack_apart, rows, task[rows], names)
 
     applies = {"rounding": shared.residue.size, "lookup": trial.repeats(shared.raw)}
     names = [name for name in ATTACKERS if applies.get(name, True)]
     # The slowest come last in the table, and start first.
-    running = {name: pool.submit(attack, name) for name in reversed(names)}
+    running = {n: pool.submit(_run, ATTACKERS[n], shared, trial, seed) for n in reversed(names)}
+    every = list(within_class(len(features)))
+    forms = [[apart(own, 0 * trial.task, every) for own in _large_classes(trial)]]
+    # Cutting outliers back hides how they differ from each other, so they are also seen alone.
+    if outliers.sum() >= MANY_OUTLIERS:
+        forms.append([apart(outliers, trial.task, every)])
+    # An eraser hides more of its own rows than of new ones, so those can mislead an attacker.
+    if not scored.all():
+        forms.append([apart(scored, trial.task, [name for name in every if name != "trees"])])
+
+    def variants(name: str) -> Scores:
+        scores = [running[name].result()]
+        for form in forms:
+            found = [(rows, own.result()[name]) for rows, own in form if name in own.result()]
+            count = max((len(own) for _, own in found), default=0)
+            scores.append(np.zeros((count, *scores[0].shape[1:]), np.float32))
+            for rows, own in found:
+                scores[-1][: len(own), rows] = own
+        return np.concatenate(scores)[:, scored]
 
     def by_owner(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
         return sum_by(owners, values)[owners] / np.bincount(owners)[owners, None]
@@ -109,12 +117,13 @@ def start_attack(
     pooling = clustering(held_out.owners, labels) > WORTH_POOLING and pool.submit(attack_means)
 
     def finish() -> tuple[dict[str, Guesses], int]:
-        guesses = {name: running[name].result()[1] for name in names}
+        blends = {name: pool.submit(blend, variants(name), held_out) for name in names}
+        guesses = {name: own.result() for name, own in blends.items()}
         # Large trees cost more than all the rest, so are grown only where small ones lead.
         bits = {name: v_information(held_out, own) for name, own in guesses.items()}
         if bits["trees"].low > 0 and bits["trees"] == max(bits.values()):
             larger = _run(trees, shared, trial, seed, MORE_EFFORT, pool.map)[:, scored]
-            guesses["trees"] = blend(np.r_[running["trees"].result()[0], larger], held_out)
+            guesses["trees"] = blend(np.r_[variants("trees"), larger], held_out)
         if pooling:
             votes = [by_owner(as_scores(own, trial), held_out.owners) for own in guesses.values()]
             guesses["pooled"] = blend(np.r_[pooling.result(), votes], held_out)
@@ -136,7 +145,7 @@ def look_up(features: Float[np.ndarray, "n d"], trial: Trial) -> dict[str, Guess
     return {"lookup": blend(_run(remembered, features, trial)[:, trial.scored], trial.held_out)}
 
 
-def _large_classes(trial: Trial) -> list[tuple[Bool[np.ndarray, "n"], Trial]]:
+def _large_classes(trial: Trial) -> list[Rows]:
     counts = trial.totals(np.ones(len(trial.rows)))
     sizes = counts.sum(axis=1)
     large = sizes >= LARGE_CLASS
@@ -145,4 +154,4 @@ def _large_classes(trial: Trial) -> list[tuple[Bool[np.ndarray, "n"], Trial]]:
     if np.count_nonzero(sizes) < 2:
         return []
     chosen = [index for index in np.argsort(-sizes, kind="stable") if large[index]][:MOST_APART]
-    return [(own, trial.take(own)) for own in (trial.task == index for index in chosen)]
+    return [trial.task == index for index in chosen]

@@ -51,6 +51,15 @@ class Trial(NamedTuple):
     def held_out(self) -> "Trial":
         return self.take(self.scored)
 
+    def thinned(self, most: int, seed: int) -> "Trial":
+        """With at most so many held-out rows, and so many others."""
+        parts = []
+        for rows in map(np.flatnonzero, (self.scored, ~self.scored)):
+            fewer, stands_for = at_most(self.cells[rows], most, seed, self.owners[rows])
+            parts.append((rows[fewer], stands_for))
+        rows, stands_for = map(np.concatenate, zip(*parts, strict=True))
+        return self.take(rows)._replace(weights=self.weights[rows] * stands_for)
+
     def with_draws(self, count: int) -> "Trial":
         """These rows and then the held-out ones again, for `count` draws of an eraser's noise."""
         again = np.flatnonzero(self.scored)

@@ -23,7 +23,6 @@ from ._figures import (
     verdict_fields,
 )
 from ._groups import intersect, resample, sampling_weights
-from ._groups import intersect, resample
 from ._selection import Selection, best_within, leakage_utility_curve, select
 from ._stronger import conditional_leakage, mlp_leakage
 

@@ -48,6 +48,7 @@ from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
 
 PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)  # the TCR paper's values of C
 BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
+BRIEF_ROWS = 2000  # held out, and as many others, for a first reading of the original
 OUTLIER_GAP = 3.0  # times as far as any other row, for a row to be left out of the heads
 
 Table = Float[np.ndarray, "n d"]
@@ -58,7 +59,6 @@ class Side(NamedTuple):
 
     leakage: dict[str, Leakage]
     heads: dict[str, Head]
-    outliers: Bool[np.ndarray, "n"]
 
 
 class Judge:
@@ -100,7 +100,7 @@ class Judge:
             self.parts.append((part[fewer], rows.weights[part[fewer]] * stands_for))
         used = [own for own, _ in self.parts] + [t.rows for t in self.trials.values() if t]
         self.used = np.unique(np.concatenate(used))
-        self.before: Side | None = None
+        self.readings: dict[bool, dict[str, Leakage]] = {}  # of the original, brief or not
         # A rare category lies far from the other rows too, and is no fault of the table.
         self.sentinels = np.zeros(len(data.features), bool) if data.has_text else None
         if self.sentinels is not None:
@@ -112,28 +112,28 @@ class Judge:
     def neighbours(self) -> Neighbours:
         return Neighbours(self.data, self.rows.rows, self.seed)
 
+    @functools.cached_property
+    def _original(self) -> tuple[Bool[np.ndarray, "n"], dict[str, Head]]:
+        outliers = self._outliers(self.data.features)
+        return outliers, self._heads(self.data.features, outliers, True)
+
     def scorecard(self, edited: Any) -> Scorecard:
         rows, data, edited = self.rows, self.data, self.data.like(edited, "edited")
         same = edited.shape == data.features.shape and all(
             np.array_equal(edited[part], data.features[part]) for part in (self.used[:9], self.used)
         )
         with workers() as pool:
-            outliers = (
-                self._outliers(data.features) if self.before is None else self.before.outliers
-            )
-            first = (
-                None if self.before else self._start([data.features], outliers, pool, unedited=True)
-            )
+            outliers, original_heads = self._original
             own_outliers = outliers if same else self._outliers(edited)
             few = [own for own in (outliers, own_outliers) if own.sum() <= self._few()]
             named = np.any([np.zeros_like(outliers), *few], axis=0)
-            second = None if same else self._start([edited], own_outliers, pool)
+            attack = None if same else self._attack([edited], pool, informed=True)
+            own_heads = original_heads if same else self._heads(edited, own_outliers, False)
             share = self._retained(edited, named) if self.trials else np.nan
             search, title = self.neighbours, data.names.concept
             usual, near = search.before, search.after(edited[search.rows])
-            before = self.before = first() if first else self.before
-            assert before is not None
-            after = second() if second else before
+            after = Side(attack() if attack else self._unedited(pool), own_heads)
+            before = Side(self._unedited(pool, after.leakage), original_heads)
 
         traces = {
             name: trace_on_new_rows(
@@ -182,14 +182,11 @@ class Judge:
             return self._attack([self.data.features], pool, informed=False)()
 
     def estimate(self, draws: Sequence[Table]) -> tuple[Side, float]:
-        """An edit's figures and the share retained. More draws of its noise make them steadier."""
-        with workers() as pool:
-            leakage = self._attack(draws, pool, informed=True)
-            heads, share = self.costs(draws[0])
-            return Side(leakage(), heads, self._outliers(draws[0])), share
+        heads, share = self.costs(draws[0])
+        return Side(self.attack(draws), heads), share
 
     def attack(self, draws: Sequence[Table]) -> dict[str, Leakage]:
-        """The first half of `estimate`."""
+        """What the panel reads of an edit. More draws of its noise make that steadier."""
         with workers() as pool:
             return self._attack(draws, pool, informed=True)()
 
@@ -262,19 +259,31 @@ class Judge:
         outliers[self.used] = outlier_rows(features[self.used], OUTLIER_GAP)
         return outliers
 
-    def _start(
-        self,
-        draws: Sequence[Table],
-        outliers: Bool[np.ndarray, "n"],
-        pool: Executor,
-        unedited: bool = False,
-    ) -> Callable[[], Side]:
-        heads = pool.submit(self._heads, draws[0], outliers, unedited)
-        leakage = self._attack(draws, pool, informed=not unedited, quarters=not unedited)
-        return lambda: Side(leakage(), heads.result(), outliers)
+    def _unedited(
+        self, pool: Executor, after: dict[str, Leakage] | None = None
+    ) -> dict[str, Leakage]:
+        """What the panel reads of the original. A sample does, if it leaks twice `after`."""
+
+        def reading(brief: bool) -> dict[str, Leakage]:
+            if brief not in self.readings:
+                most = BRIEF_ROWS if brief else None
+                self.readings[brief] = self._attack(
+                    [self.data.features], pool, False, False, most
+                )()
+            return self.readings[brief]
+
+        large = any(own and len(own.rows) > 3 * BRIEF_ROWS for own in self.trials.values())
+        highs = {name: 2 * own.high for name, own in (after or {}).items()}
+        brief = large and highs and all(own < 1 for own in highs.values())
+        return reading(bool(brief) and all(own < reading(True)[n].low for n, own in highs.items()))
 
     def _attack(
-        self, draws: Sequence[Table], pool: Executor, informed: bool, quarters: bool = True
+        self,
+        draws: Sequence[Table],
+        pool: Executor,
+        informed: bool,
+        quarters: bool = True,
+        most: int | None = None,
     ) -> Callable[[], dict[str, Leakage]]:
         """An `informed` attacker also has the unedited form of the rows that it learns from."""
         tasks = (None,) if self.data.within is None else self.data.within.classes or ()
@@ -283,6 +292,7 @@ class Judge:
             once, classes = self.trials[name], tuple(self.rows.attacked_classes(name).values())
             if once is None:
                 return lambda: UNREAD
+            once = once.thinned(most, self.seed) if most else once
             again = once.rows[once.scored]
             features = np.concatenate([draws[0][once.rows], *(own[again] for own in draws[1:])])
             trial, outliers = once.with_draws(len(draws)), outlier_rows(features)

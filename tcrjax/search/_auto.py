@@ -24,6 +24,7 @@ from ._forecast import (
     LATER_GOAL,
     MORE_ROWS,
     PARTS,
+    RESIDUAL_READ,
     Gaps,
     Reading,
     forecasts,
@@ -199,6 +200,7 @@ class _BudgetSearch:
         for name, found in read.items():
             own = [gap for (of, _), gap in gaps.items() if of == name]
             likely = max((gap.leakage(rows[name], 2 * rows[name]) for gap in own), default=0)
+            likely = max(likely, RESIDUAL_READ * self._reading(step, name).residual)
             most = max((gap.leakage(np.inf) for gap in own), default=0)
             if strongest(found) > max(likely + max(LUCK * margins[name], 0.2 * self.limit), most):
                 return True
