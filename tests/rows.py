@@ -104,3 +104,17 @@ def spread_apart(count=6000, seed=0):
     features[:, 3] *= np.where(concept, 1.3, 0.4)
     split = np.array(["train", "val", "test", "test"])[np.arange(count) % 4]
     return Rows(features.astype(np.float32), concept, task, split)
+
+
+def planted(count, kind="two classes", width=16, seed=0):
+    """A concept in the means and spreads along the first three rows of a rotation."""
+    random = np.random.default_rng(seed)
+    rows, concept = random.normal(size=(count, width)), random.integers(0, 2, count)
+    if kind != "two classes":
+        concept = (
+            random.integers(0, 3, count) if kind == "three classes" else 2 * random.random(count)
+        )
+    rows[:, :3] *= 0.6 + concept[:, None]
+    rows[:, :2] += 2 * np.c_[concept, (concept - 1) ** 2]
+    rotation = np.linalg.qr(np.random.default_rng(1).normal(size=(width, width)))[0]
+    return (rows @ rotation).astype(np.float32), concept, rotation

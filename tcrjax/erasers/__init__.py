@@ -3,7 +3,7 @@
 from ._align import Offsets
 from ._align import align as align
 from ._align_edits import ClassMoments
-from ._blur import Channels, best_channel, blurred, channels, signal_axes
+from ._blur import Channel, Channels, best_channel, blurred, channels
 from ._blur import blur as blur
 from ._catalogue import (
     AUTO,

@@ -13,6 +13,7 @@ from tcrjax.core import (
     in_turn,
     iterate,
     needed,
+    safe_divide,
     safe_sqrt,
     xp,
 )
@@ -27,7 +28,11 @@ from ._white import Matrix, Whitened, leading, or_first, whitened
 RATE_WEIGHT = 0.003  # of the information let through, beside the classes' differences
 MOST_CONTRASTS = 8
 FAINT = 0.01  # a share of signal for which a direction is not kept
-STEPS, MAX_KEEP = 300, 256
+STEPS, MAX_KEEP = 120, 256
+GROWTH, CAUTION = (
+    1.2,
+    0.7,
+)  # of the step size: at most in one step, and of what the last one allowed
 
 
 @catalogued(
@@ -84,7 +89,8 @@ def blur(
     secret = as_secret(secret, features, concept, task, weights, key, given, strength)
     white = whitened(features, concept, task, given, weights, units)
     dropped = spread_axes(white)[0][:, :drop] if drop else None
-    return blurred(white, channels(white, dropped, max_keep), strength, secret, steps)
+    shared = channels(white, dropped, max_keep)
+    return blurred(white, shared, best_channel(shared, strength, steps), secret)
 
 
 class Channels(NamedTuple):
@@ -111,37 +117,34 @@ def channels(white: Whitened, dropped: Matrix | None = None, max_keep: int = MAX
     return Channels(axes, importance, shifts(white, rows), apart, settings)
 
 
+class Channel(NamedTuple):
+    """The white directions that are kept, the share of signal in each, and each step's loss."""
+
+    axes: Matrix
+    signal: Float[Array, "r"]
+    history: Float[Array, "steps"]
+    strength: Float[Array, ""]
+
+    @property
+    def amplitude(self) -> Matrix:
+        return self.axes * self.signal[None] ** 0.5
+
+
 @closed_form
-def blurred(
-    white: Whitened,
-    shared: Channels,
-    strength: Any,
-    secret: Secret,
-    steps: int = STEPS,
-    start: Matrix | None = None,
-) -> Eraser:
-    passed, history = best_channel(shared, strength, steps, start)
-    signal, axes = signal_axes(shared, passed)
-    amplitude = axes * safe_sqrt(signal)[None]
+def blurred(white: Whitened, shared: Channels, channel: Channel, secret: Secret) -> Eraser:
+    _, signal, history, strength = channel
+    amplitude = channel.amplitude
     frequencies, phases, mixing = noise_weights(secret, noise_frequencies(white), len(signal))
     *before, last = white.white_stages(amplitude)
     noisy = NoisyLinear(last.matrix, frequencies, phases, mixing * safe_sqrt(1 - signal)[None])  # type: ignore[attr-defined]
-    settings = {"strength": strength, "steps": steps, "rank": (signal > 0).sum()}
+    settings = {"strength": strength, "steps": len(history), "rank": (signal > 0).sum()}
     settings |= {"signal": signal.sum()} | shared.settings | white.settings
     return white.eraser("blur", [*before, noisy, white.restoring(amplitude.T)], history, **settings)
 
 
-def signal_axes(shared: Channels, passed: Matrix) -> tuple[Float[Array, "r"], Matrix]:
-    """The white directions that a channel keeps, and the share of signal in each."""
-    signal, axes = leading(passed.astype(shared.axes.dtype))
-    kept = needed(or_first(signal >= FAINT))
-    return xp.where(signal < FAINT, 0, xp.minimum(signal, 1))[kept], shared.axes @ axes[:, kept]
-
-
-def best_channel(
-    shared: Channels, strength: Any, steps: int, start: Matrix | None = None
-) -> tuple[Matrix, Float[Array, "steps"]]:
-    """The share of signal `0 ≤ P ≤ I` to let through in white coordinates, and each step's loss.
+@closed_step
+def best_channel(shared: Channels, strength: Any, steps: int = STEPS) -> Channel:
+    """The share of signal `0 ≤ P ≤ I` to let through in white coordinates.
 
     The loss is `-tr(P gains) + strength (Σ tr(PΔPΔ) - RATE_WEIGHT log det(I - P))`. The sum
     over the contrasts is the leading term of the divergence between the classes' outputs. The last
@@ -151,13 +154,16 @@ def best_channel(
     strength, apart = xp.asarray(strength, np.float32), shared.contrasts.astype(np.float32)
     gains = (xp.diag(shared.importance) - strength * shared.shifts).astype(np.float32)
     steepest = xp.linalg.eigvalsh((apart @ apart).sum(axis=0))[-1]
-    size, price = 1 / (2 * strength * steepest + 1e-3), strength * RATE_WEIGHT
+    price = strength * RATE_WEIGHT
+
+    def size_for(curvature: Array) -> Array:
+        return 1 / (2 * strength * curvature + 1e-3)
 
     def with_divergence(passed: Matrix) -> Float[Array, "2 k k"]:
         return xp.stack([passed, (apart @ passed @ apart).sum(axis=0)])
 
-    def step(state: tuple[Array, Array], index: Any) -> tuple[tuple[Array, Array], Array]:
-        now, earlier = state
+    def step(state: tuple[Array, ...], index: Any) -> tuple[tuple[Array, ...], Array]:
+        now, earlier, size = state
         ahead = now + xp.asarray(index / (index + 3), np.float32) * (now - earlier)
         values, axes = in_turn(xp.linalg.eigh)(ahead[0] - size * (2 * strength * ahead[1] - gains))
         short, room = 1 - values, 4 * size * price
@@ -165,11 +171,18 @@ def best_channel(
         # Both are `(short + root) / 2`, each in the form that loses no digits.
         noise = xp.minimum(xp.where(short < 0, room / (root - short), short + root) / 2, 1)
         new = with_divergence((axes * (1 - noise)[None]) @ axes.T)
-        return (new, now), xp.vdot(new[0], strength * new[1] - gains) - price * xp.log(noise).sum()
+        loss = xp.vdot(new[0], strength * new[1] - gains) - price * xp.log(noise).sum()
+        # The steepest directions stay shut, so the curvature that a step meets is far less.
+        moved, turned = (xp.linalg.norm(own) for own in new - ahead)
+        size = xp.minimum(GROWTH * size, CAUTION * size_for(safe_divide(turned, moved)))
+        return (new, now, xp.maximum(size, size_for(steepest))), loss
 
-    first = with_divergence(xp.zeros_like(gains) if start is None else start)
-    (last, _), history = iterate(step, (first, first), steps)
-    return last[0], history
+    first = with_divergence(xp.zeros_like(gains))
+    (last, *_), history = iterate(step, (first, first, size_for(steepest)), steps)
+    signal, axes = leading(last[0].astype(shared.axes.dtype))
+    kept = needed(or_first(signal >= FAINT))
+    signal = xp.where(signal < FAINT, 0, xp.minimum(signal, 1))[kept]
+    return Channel(shared.axes @ axes[:, kept], signal, history, strength)
 
 
 def _compressed(apart: Float[Array, "l k k"]) -> Float[Array, "m k k"]:

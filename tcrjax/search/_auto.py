@@ -63,7 +63,7 @@ def meet_budget(
     choice = choose([search.candidate(step) for step in steps], AS_GOOD)
     (step,) = (step for step, own in zip(steps, choice.candidates, strict=True) if own["chosen"])
     return choice._replace(
-        eraser=search.whole.eraser(step, secret, exact=True),
+        eraser=search.whole.eraser(step, secret),
         feasible=bool(choice.feasible) and search.is_of_use(step),
         notes=() if search.screen else (COARSE,),
     )

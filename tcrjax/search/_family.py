@@ -7,11 +7,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from tcrjax import erasers
-from tcrjax.core import closed_step, safe_sqrt, to_jax
+from tcrjax.core import to_jax
 from tcrjax.datasets import Dataset
-from tcrjax.erasers import Channels, Eraser, Options, Secret
-
-FIRST_STEPS, FURTHER_STEPS = 100, 50  # toward a channel: from nothing, and from that of a neighbour
+from tcrjax.erasers import Channel, Channels, Eraser, Options, Secret
 
 
 class Step(NamedTuple):
@@ -28,13 +26,13 @@ class Step(NamedTuple):
 
 
 class Family:
-    """It keeps each channel that it has solved, as the start for the next strength."""
+    """It keeps whatever it has computed."""
 
     def __init__(self, rows: Dataset, after_leace: bool = True) -> None:
         labels = rows.concepts, rows.task, rows.other_given, rows.weights, rows.units
         self.white = erasers.whitened(rows.features, *labels, after_leace)
         self.shared: dict[int, Channels] = {}
-        self.solved: dict[Step, Float[Array, "k k"]] = {}
+        self.solved: dict[Step, Channel] = {}
 
     @functools.cached_property
     def spread(self) -> tuple[Float[Array, "k k"], Any]:
@@ -50,32 +48,23 @@ class Family:
             self.shared[drop] = erasers.channels(self.white, dropped)
         return self.shared[drop]
 
-    def channel(self, step: Step) -> Float[Array, "k k"]:
-        """Nearly that of `blur`, in far fewer steps."""
+    def channel(self, step: Step) -> Channel:
         if step not in self.solved:
-            known = [own for own in self.solved if own.drop == step.drop]
-            nearest = min(known, key=lambda own: abs(own.level - step.level), default=None)  # type: ignore[operator]
-            how = (FURTHER_STEPS, self.solved[nearest]) if nearest else (FIRST_STEPS,)
-            solve = closed_step(erasers.best_channel)
-            self.solved[step] = solve(self.channels(step.drop), _strength(step), *how)[0]
+            self.solved[step] = erasers.best_channel(self.channels(step.drop), _strength(step))
         return self.solved[step]
 
     def passing(self, step: Step) -> Float[np.ndarray, "k k"]:
         """The matrix that takes white rows to the candidate's signal, padded with zeros."""
         width = self.white.read.shape[1]
         if step.level is not None:
-            found = _amplitude(self.channels(step.drop), self.channel(step))
+            found = self.channel(step).amplitude
         else:
             found = self.spread[0][:, step.drop :] if step.drop else np.eye(width)
         return np.pad(np.asarray(found, np.float32), ((0, 0), (0, width - found.shape[1])))
 
-    def eraser(self, step: Step, secret: Secret, exact: bool = False) -> Eraser:
-        """Unless it is to be `exact`, a noisy one has the approximate `channel`."""
+    def eraser(self, step: Step, secret: Secret) -> Eraser:
         if step.method == "blur":
-            how = () if exact else (1, self.channel(step))
-            return erasers.blurred(
-                self.white, self.channels(step.drop), _strength(step), secret, *how
-            )
+            return erasers.blurred(self.white, self.channels(step.drop), self.channel(step), secret)
         if step.method == "clusters":
             return erasers.clustered(self.white, self.cells, _strength(step))
         if step.method == "trim":
@@ -89,9 +78,3 @@ class Family:
 
 def _strength(step: Step) -> np.float32:
     return np.float32(step.settings["strength"])
-
-
-@closed_step
-def _amplitude(shared: Channels, passed: Float[Array, "k k"]) -> Float[Array, "d r"]:
-    signal, axes = erasers.signal_axes(shared, passed)
-    return axes * safe_sqrt(signal)[None]

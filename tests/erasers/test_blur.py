@@ -12,7 +12,8 @@ from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 import tcrjax as tcr
 from tcrjax.core import hosted
 from tcrjax.editing._lossy import row_noise
-from tcrjax.erasers._blur import RATE_WEIGHT, best_channel
+from tcrjax.erasers._blur import RATE_WEIGHT, Channels, best_channel
+from tcrjax.erasers._secret_noise import chacha20
 from tests.erasers.methods import CONCEPT, FEATURES, KEY, SEVERAL, TASK, cross_covariance
 from tests.rows import spread_apart
 
@@ -20,9 +21,15 @@ SEED = np.array([3, 4], np.int32)
 SECRET = np.array([3_141_592_653, 2, 3, 4], np.uint32)
 
 
+def solved(worth, contrasts, strength):
+    eye = np.eye(len(worth))
+    found = best_channel(Channels(eye, worth, 0 * eye, contrasts, {}), strength)
+    return found.amplitude @ found.amplitude.T, found.history
+
+
 def test_without_contrasts_the_channel_is_reverse_water_filling():
     worth = np.array([0.5, 0.1, 0.02, 0.004, 0.001])
-    passed, _ = best_channel(np.diag(worth), np.zeros((0, 5, 5)), 2.0, 300)
+    passed, _ = solved(worth, np.zeros((0, 5, 5)), 2.0)
     assert_allclose(passed, np.diag(np.maximum(1 - 2 * RATE_WEIGHT / worth, 0)), atol=1e-4)
 
 
@@ -40,7 +47,7 @@ def test_the_channel_is_as_good_as_a_general_optimiser_finds():
 
     eye = np.eye(4)
     best = min(scipy.optimize.minimize(of_root, random.normal(size=16)).fun for _ in range(3))
-    passed, history = best_channel(np.diag(worth), contrasts, 1.0, 300)
+    passed, history = solved(worth, contrasts, 1.0)
     assert loss(passed) == pytest.approx(history[-1], abs=1e-4) and history[-1] < best + 1e-3
     assert history[1] > best + 0.01
 
@@ -75,6 +82,35 @@ def test_noise_is_normal_and_unrelated_to_the_row_its_neighbour_and_another_secr
     nearest = scipy.spatial.KDTree(features).query(features, 2)[1][:, 1]
     related = np.corrcoef(np.c_[first, second, first[nearest], features / scale].T)[:2]
     assert np.abs(np.triu(related, 1)).max() < 0.08
+
+
+def test_the_stream_is_the_published_one_of_chacha20():
+    # The first test vector of Strömbergson's, for a 128-bit key and a nonce of zeros.
+    words = hosted(chacha20)(np.zeros(4, np.uint32), 2, 20)
+    assert words[0, :4].tobytes().hex() == "89670952608364fd00b2f90936f031c8"
+    assert len(np.unique(words)) == 40
+
+
+@pytest.mark.slow
+def test_strengths_and_secrets_map_in_one_compiled_call():
+    def edit(strength, secret):
+        how = {"task": TASK, "strength": strength, "secret": secret}
+        return tcr.erasers.blur(FEATURES, CONCEPT, **how)(FEATURES)
+
+    strengths, secrets = np.float32([0.5, 8, 8]), np.stack([SECRET, SECRET, SECRET + 1])
+    mapped = np.asarray(jax.jit(jax.vmap(edit))(strengths, secrets))
+    for found, *arguments in zip(mapped, strengths, secrets, strict=True):
+        assert_allclose(found, edit(*arguments), atol=0.01)
+    assert np.abs(np.diff(mapped, axis=0)).max(axis=(1, 2)).min() > 0.1
+
+
+def test_a_traced_call_never_draws_a_secret():
+    for call in (
+        jax.jit(lambda: tcr.erasers.blur(FEATURES, CONCEPT)),
+        lambda: jax.vmap(lambda key: tcr.erasers.blur(FEATURES, CONCEPT, key=key))(KEY[None]),
+    ):
+        with pytest.raises(ValueError, match="Pass `secret=`"):
+            call()
 
 
 def test_only_the_secret_decides_the_noise():

@@ -139,7 +139,8 @@ def test_jit_and_vmap_over_keys_and_data_isolate_nan(name):
     spoiled = FEATURES.copy()
     spoiled[7, 2] = np.nan
     keys = jax.random.split(KEY, 3)
-    batched = jax.jit(jax.vmap(lambda features, key: fit(name, features, key=key)))
+    secret = {"secret": np.zeros(4, np.uint32)} if "secret" in CATALOGUE[name].defaults else {}
+    batched = jax.jit(jax.vmap(lambda features, key: fit(name, features, key=key, **secret)))
     erasers = batched(np.stack([FEATURES, FEATURES, spoiled]), keys)
     assert erasers.status.tolist() == [0, 0, tcr.Status.NON_FINITE]
     second = jax.tree.map(lambda leaf: np.asarray(leaf)[1], erasers)

@@ -10,6 +10,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import tcrjax as tcr
 from tcrjax.attackers._reading import UNREAD
+from tcrjax.erasers import CATALOGUE
 from tcrjax.search._forecast import Reading, forecasts, linear_residual
 from tcrjax.sklearn import ConceptEraser
 from tests.erasers.methods import CONCEPT, FEATURES, TASK
@@ -71,9 +72,9 @@ def test_the_choice_is_the_first_that_meets_the_goal(strict):
 
 
 def test_what_is_returned_is_the_candidate_and_what_was_judged(strict, tmp_path):
-    found, train = strict[0], ROWS.split == "train"
+    found, train = strict[0], ROWS.split != "test"
     rows = ROWS.features[train], ROWS.concept[train]
-    again = tcr.erasers.blur(*rows, task=ROWS.task[train], secret=SECRET, **found.settings)
+    again = CATALOGUE[found.method].fit(*rows, task=ROWS.task[train], **found.settings)
     tcr.save(tmp_path / "eraser", found.eraser)
     loaded = tcr.load(tmp_path / "eraser")
     assert_allclose(edited := loaded(ROWS.features), again(ROWS.features), atol=1e-4)
