@@ -201,7 +201,7 @@ class _BudgetSearch:
             own = [gap for (of, _), gap in gaps.items() if of == name]
             likely = max((gap.leakage(rows[name], 2 * rows[name]) for gap in own), default=0)
             likely = max(likely, RESIDUAL_READ * self._reading(step, name).residual)
-            most = max((gap.leakage(np.inf) for gap in own), default=0)
+            most = max((gap.leakage(np.inf) for gap in own), default=0) / math.sqrt(1 - 1 / PARTS)
             if strongest(found) > max(likely + max(LUCK * margins[name], 0.2 * self.limit), most):
                 return True
         return False
