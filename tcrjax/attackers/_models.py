@@ -55,11 +55,11 @@ def probe(features: Rows, fold: Fold, continuous: bool, penalty: float) -> Float
         guesses, curvature = (logits, 1.0) if continuous else _probabilities(logits)
         gradient = rows.T @ (weights * (guesses - targets)) + penalty * slopes
         scaled = gradient / scales
-        turn = safe_divide(xp.vdot(scaled, gradient - earlier), xp.vdot(earlier / scales, earlier))
+        turn = xp.vdot(scaled, gradient - earlier) / (xp.vdot(earlier / scales, earlier) + 1e-12)
         direction = xp.maximum(turn, 0) * direction - scaled
         change = rows @ direction
         bend = (weights * curvature * change**2).sum() + penalty * (direction**2).sum()
-        length = -safe_divide(xp.vdot(gradient, direction), bend)
+        length = -xp.vdot(gradient, direction) / (bend + 1e-12)
         return (slopes + length * direction, logits + length * change, direction, gradient), 0
 
     zeros = xp.zeros((rows.shape[1], targets.shape[1]), rows.dtype)

@@ -14,7 +14,7 @@ from tcrjax.erasers import CATALOGUE
 from tcrjax.search._forecast import Reading, forecasts, linear_residual
 from tcrjax.sklearn import ConceptEraser
 from tests.erasers.methods import CONCEPT, FEATURES, TASK
-from tests.rows import correlated, spread_apart
+from tests.rows import correlated, planted, spread_apart
 
 ROWS = spread_apart(4000)
 SECRET = [3_141_592_653, 5, 8, 9]
@@ -44,7 +44,7 @@ def test_the_budget_holds_against_an_outside_attacker_with_more_rows(strict):
     )
     assert (found.met, found.method, found.scorecard.verdicts) == (
         True,
-        "blur",
+        "trim",
         {"concept": "removed"},
     )
     assert after < 0.15 < 0.4 < before
@@ -53,14 +53,13 @@ def test_the_budget_holds_against_an_outside_attacker_with_more_rows(strict):
     assert "Chosen" in [text.get_text() for text in found.plot().legends[0].texts]
 
 
-def test_the_first_screen_is_five_sentences_and_holds_no_secret(strict):
+def test_the_first_screen_is_five_sentences(strict):
     done, gone, sure, cost, then, blank, _ = str(strict[0]).splitlines()
-    assert done.startswith("The budget of 15% leakage is MET") and "noise" in done
+    assert done.startswith("The budget of 15% leakage is MET") and "noise" not in done
     assert gone.startswith("concept is REMOVED") and "the task itself reveals" in gone
     assert "had 4,000 labelled rows" in sure and "most common class" in cost
     assert then.startswith("Next, ") and not blank
     assert not any(". " in line for line in (done, gone, sure, cost, then))
-    assert str(SECRET[0]) not in repr(vars(strict[0]))
 
 
 def test_the_choice_is_the_first_that_meets_the_goal(strict):
@@ -68,7 +67,7 @@ def test_the_choice_is_the_first_that_meets_the_goal(strict):
     assert [own["chosen"] for own in tried].index(True) == [
         own["meets_goal"] for own in tried
     ].index(True)
-    assert tried[0]["method"] == "leace-given" and tried[0]["val_leakage"] > 0.4
+    assert tried[0]["method"] == "leace-given" and tried[0]["expected_leakage"] > 0.4
 
 
 def test_what_is_returned_is_the_candidate_and_what_was_judged(strict, tmp_path):
@@ -82,6 +81,35 @@ def test_what_is_returned_is_the_candidate_and_what_was_judged(strict, tmp_path)
     card = tcr.scorecard(ROWS.features, edited, ROWS.concept, **labels)
     assert card.findings == found.scorecard.findings
     assert loaded.judgement == found.eraser.judgement and loaded.miss is None
+
+
+def two_humps():
+    """Column 3 has one mean and spread in both classes, so only the panel sees its two humps."""
+    features, random = ROWS.features.copy(), np.random.default_rng(2)
+    normal, sides = random.normal(size=4000), random.choice([-1, 1], 4000)
+    features[:, 3] = np.where(ROWS.concept, 0.98 * sides + 0.2 * normal, normal)
+    return features
+
+
+def test_what_the_moments_do_not_show_gets_noise_whose_secret_is_not_shown():
+    found = auto(two_humps(), max_leakage=0.15)
+    assert (found.met, found.method) == (True, "blur") and "noise" in str(found)
+    assert found.candidates[0]["val_leakage"] > 0.3
+    assert str(SECRET[0]) not in repr(vars(found))
+    fitted = ROWS.split != "test"
+    how = {"task": ROWS.task[fitted], "secret": SECRET} | found.settings
+    again = tcr.erasers.blur(two_humps()[fitted], ROWS.concept[fitted], **how)
+    assert_allclose(found.eraser(ROWS.features), again(ROWS.features), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_concept_in_a_few_rotated_directions_costs_only_those():
+    features, concept, rotation = planted(10_000)
+    found = tcr.fit("auto", features, concept)
+    best = features @ rotation[3:].T
+    most = tcr.evaluation.retained(best, features, split=found.split)
+    assert (found.met, found.method) == (True, "trim")
+    assert found.scorecard.retained > 0.95 * most
 
 
 def test_a_loose_budget_stops_at_leace():
@@ -162,11 +190,11 @@ def test_too_few_rows_never_meet_a_budget_and_the_step_raises():
 
 @pytest.mark.slow
 def test_the_step_erases_by_default_and_gives_float64_the_saved_erasers_noise(tmp_path):
-    rows, how = ROWS.features.astype(float), {"max_leakage": 0.2}
+    rows, how = two_humps().astype(float), {"max_leakage": 0.2}
     step = ConceptEraser(options=how).fit(rows, ROWS.task, concept=ROWS.concept, secret=SECRET)
     tcr.save(tmp_path / "eraser", step.eraser_)
     assert step.eraser_.has_secret and step.eraser_.judgement.met
-    assert_allclose(step.transform(rows), tcr.load(tmp_path / "eraser")(ROWS.features), atol=1e-3)
+    assert_allclose(step.transform(rows), tcr.load(tmp_path / "eraser")(two_humps()), atol=1e-3)
 
 
 def test_it_stands_alone_and_has_no_options():
@@ -208,5 +236,5 @@ def test_a_continuous_concept_that_shows_as_a_u_is_not_removed_by_leace():
     linear = tcr.fit("leace", features, age, split=ROWS.split).scorecard.findings["concept"]
     assert linear.after.value < 0.02 and linear.obstacle == "hotspot"
     found = auto(features, age, task=None)
-    assert found.method == "blur" and found.met
+    assert found.method == "trim" and found.met
     assert abs(np.corrcoef(np.abs(age), np.asarray(found.eraser(features))[:, 1])[0, 1]) < 0.4
