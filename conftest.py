@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.models.language import tiny_language_model
 
 import tcrjax as tcr
 from tcrjax.attackers import _attackers
@@ -63,5 +62,3 @@ def example_names(request, doctest_namespace):
         doctest_namespace["tmp_path"] = request.getfixturevalue("tmp_path")
         if "tiny_model" in request.node.dtest.docstring:
             doctest_namespace["tiny_model"] = tiny_model()
-        if "tiny_language_model" in request.node.dtest.docstring:
-            doctest_namespace["tiny_language_model"] = tiny_language_model()
