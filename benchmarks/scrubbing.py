@@ -83,7 +83,9 @@ def check(model, scrubber, batches):
     with scrubber.only([]).applied(model):
         unedited = model(**inputs)[0]
     with scrubber.applied(model):
-        left = tcr.models.trace(model, batches, readers, held_out=False).scores.max()
+        left = tcr.models.trace(
+            model, batches, readers, pooling="none", held_out=False
+        ).scores.max()
         hooked = model(**inputs)[0]
     with tempfile.TemporaryDirectory() as folder:
         scrubber.fold(model).save_pretrained(folder)

@@ -25,6 +25,9 @@ class Method(enum.StrEnum):
     sal = enum.auto()
 
 
+Pooling = enum.StrEnum("Pooling", "mean cls last none")
+
+
 def _print_trace(summary: Summary) -> None:
     from tcrjax import models
 
@@ -55,6 +58,8 @@ def _read_texts(
         str | None, typer.Option(metavar="NAME", help="An encoder-decoder's column of answers.")
     ] = None,
     source: option.Source = None,
+    labels: option.Labels = None,
+    on: option.On = None,
     sites: Annotated[
         list[str] | None,
         typer.Option(metavar="PATH", help="Module paths, with commas, if not the default."),
@@ -75,7 +80,9 @@ def _read_texts(
     concepts = own.get("concepts") or own["concept"]
     columns = text, concepts, source, missing == "skip", option.comma_list(sites) or None
     sizes = max_texts, max_tokens, batch_size, seed
-    return workflows.Texts(data.read_table(file), model, *columns, *sizes, target)
+    table = data.read_table(file, labels or (), on, missing == "skip")
+    data.check_order(table, ())
+    return workflows.Texts(table, model, *columns, *sizes, target)
 
 
 @job(_print_trace, read=_read_texts)
@@ -84,11 +91,19 @@ def trace(
     progress: option.Progress,
     concepts: Concepts,
     out: option.Out = Path("tcrjax-trace"),
+    pooling: Annotated[
+        Pooling | None,
+        typer.Option(
+            case_sensitive=False,
+            help="How a text's tokens become one row. By default mean, or none if words have "
+            "labels.",
+        ),
+    ] = None,
 ) -> Summary:
     """Show where a model forms each concept, layer by layer. Needs the 'embed' extra."""
     from tcrjax import workflows
 
-    return workflows.trace(inputs, out, progress)
+    return workflows.trace(inputs, out, pooling and pooling.value, progress)
 
 
 @job(_print_scrub, read=_read_texts)

@@ -19,13 +19,15 @@ from ._output import write_outputs
 from ._texts import Corpus, Texts, at_most, load_model, read_corpus, split_rows
 
 
-def trace(given: Texts, out: Path, progress: Progress = quiet) -> dict[str, Any]:
+def trace(
+    given: Texts, out: Path, pooling: str | None = None, progress: Progress = quiet
+) -> dict[str, Any]:
     """Write `trace.json` and `report.html`, and return the former."""
     corpus = read_corpus(given)
     model = load_model(given, corpus, progress)
     every = np.ones(len(corpus.batches.rows), bool)
     batches = at_most(corpus, every, given.max_texts, given.seed, "Traced")
-    traced = models.trace(model.network, batches, given.sites, progress=progress)
+    traced = models.trace(model.network, batches, given.sites, pooling=pooling, progress=progress)
     summary = _about(given, corpus) | models.trace_summary(traced)
     return write_outputs(out, "trace.json", summary, report.trace_page(summary, traced))
 

@@ -77,6 +77,19 @@ def test_trace_reads_lists_of_words_from_any_table(run, language_model):
 
 
 @pytest.mark.pytorch
+def test_trace_pools_a_text_whose_label_is_in_another_file(run, language_model):
+    sentences()[["text"]].to_csv("texts.csv", index=False)
+    sentences()[["text", "<i>gender"]][::-1].to_csv("labels.csv", index=False)
+    line = f"trace texts.csv --labels labels.csv --model {language_model} --concepts <i>gender"
+    assert "sort both files alike" in run(line).err
+    mean, last = (
+        run(f"{line} --on text {flags} --json").json() for flags in ("", "--pooling last --out l")
+    )
+    assert (mean["pooling"], last["pooling"]) == ("mean", "last")
+    assert mean["scores"][0][0] > 0.5 > last["scores"][0][0]  # only the first word tells
+
+
+@pytest.mark.pytorch
 def test_scrub_writes_a_model_that_transformers_loads(run, language_model):
     import torch
     from transformers import AutoModelForCausalLM

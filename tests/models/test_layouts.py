@@ -200,7 +200,7 @@ def test_labels_meet_their_rows_in_either_order_of_tokens_and_sequences(size):
     by_sequence = r_squared(rows, np.tile(whole, 4).repeat(LENGTH))
 
     def scores(model, batches, sites=None):
-        return tcr.models.trace(model, batches, sites, held_out=False).scores[:, 0]
+        return tcr.models.trace(model, batches, sites, pooling="none", held_out=False).scores[:, 0]
 
     found = scores(Turning(), parts, ["encoder:input", "encoder", "flat"])
     assert_allclose([found[0], found[1]], [by_token, found[2]], atol=1e-4)
