@@ -14,6 +14,7 @@ class Format(enum.StrEnum):
     onnx = enum.auto()
     torch = enum.auto()
     sentence_transformers = "sentence-transformers"
+    gguf = enum.auto()
 
 
 @job(lambda summary: print_lines([*summary["notes"], f"Wrote {summary['out']}"]))
@@ -21,7 +22,7 @@ def export(
     eraser: option.Eraser,
     to: Annotated[Format, typer.Option(case_sensitive=False, help="What is to run it.")],
     out: Annotated[
-        Path, typer.Option(metavar="PATH", help="The .onnx or .pt2 file, or the model's folder.")
+        Path, typer.Option(metavar="PATH", help="The file to write, or the model's folder.")
     ],
     accept_leakage: option.AcceptLeakage = False,
     with_secret: Annotated[
@@ -55,12 +56,15 @@ def export(
     normalize: Normalize = None,
     max_tokens: MaxTokens = None,
     prefix: Prefix = None,
+    strength: Annotated[
+        float | None, typer.Option(metavar="X", help="For gguf, scales the steering. By default 1.")
+    ] = None,
 ) -> Summary:
-    """Write an eraser that runs without tcrjax. Needs the 'embed' and 'export' extras."""
+    """Write an edit that runs without tcrjax. Needs the 'embed' and 'export' extras."""
     from tcrjax import data, erasers, workflows
 
     asked = erasers.Recipe(model or "", pooling, normalize, max_tokens, prefix)
     rows = data.read_table(sample, labels or ()) if sample else None
     return workflows.export(
-        eraser, to.value, asked, rows, features, text, out, accept_leakage, with_secret
+        eraser, to.value, asked, rows, features, text, out, accept_leakage, with_secret, strength
     )

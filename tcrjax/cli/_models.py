@@ -25,6 +25,11 @@ class Method(enum.StrEnum):
     sal = enum.auto()
 
 
+class Steered(enum.StrEnum):
+    trained = enum.auto()
+    means = enum.auto()
+
+
 Pooling = enum.StrEnum("Pooling", "mean cls last none")
 
 
@@ -41,7 +46,18 @@ def _print_scrub(summary: Summary) -> None:
 
     print_lines(summary["headlines"])
     print_lines(summary["warnings"], "Warning: ")
-    for table in (models.effects_table(summary), models.layers_table(summary)):
+    _print_edit(summary, models.effects_table(summary), models.layers_table(summary))
+
+
+def _print_steer(summary: Summary) -> None:
+    from tcrjax import models
+
+    print_lines(summary["headlines"])
+    _print_edit(summary, models.outcomes_table(summary), models.kept_table(summary))
+
+
+def _print_edit(summary: Summary, *tables: Any) -> None:
+    for table in tables:
         if table.rows:
             print_table(table)
     folded = summary["folded"]
@@ -128,3 +144,42 @@ def scrub(
 
     how = method.value, option.parse_settings(settings), split, held_out, layers, limit
     return workflows.scrub(inputs, out, *how, progress)
+
+
+@job(_print_steer, read=_read_texts)
+def steer(
+    inputs: Any,
+    progress: option.Progress,
+    concept: Annotated[
+        list[str], typer.Option(metavar="NAME", help="The column of each text's class.")
+    ],
+    toward: Annotated[str, typer.Option(metavar="CLASS", help="The class to move toward.")],
+    max_kl: Annotated[
+        float,
+        typer.Option(metavar="X", help="The most KL divergence for each token of ordinary text."),
+    ] = 0.15,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B,...", help="Columns of concepts that must not move."),
+    ] = None,
+    plain: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A table of ordinary text, in the column of --text. By default the model's own.",
+        ),
+    ] = None,
+    out: option.Out = Path("tcrjax-steer"),
+    split: option.Split = None,
+    method: Annotated[Steered, typer.Option(case_sensitive=False)] = Steered.trained,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps of training.")] = 32,
+    held_out: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Measure on at most so many test texts.")
+    ] = 64,
+) -> Summary:
+    """Turn a concept in what a language model writes, within a budget. Needs the 'embed' extra."""
+    from tcrjax import data, workflows
+
+    ordinary = data.read_table(plain) if plain else None
+    how = toward, max_kl, option.comma_list(keep), ordinary, method.value, steps, split, held_out
+    return workflows.steer(inputs, out, *how, progress)

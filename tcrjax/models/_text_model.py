@@ -18,6 +18,7 @@ from tcrjax.pretrained import (
 )
 
 from ._scrubber import Scrubber
+from ._steering import Steering
 
 FOLD_TOLERANCE = 1e-2  # of what the edits change in the output
 TRIED_TOKENS = 256  # each of which may have a logit for every word
@@ -48,11 +49,11 @@ class TextModel:
         return encoder
 
     def save(
-        self, edited: Any, folder: Path, scrubber: Scrubber, inputs: Any
+        self, edited: Any, folder: Path, edit: Scrubber | Steering, inputs: Any
     ) -> tuple[str, ExportCheck]:
         """Write the folded model as this one was published, and try it on a batch of `inputs`.
 
-        It returns the line that loads it, and how that compares with the scrubber's own edits.
+        It returns the line that loads it, and how that compares with the edit as hooks apply it.
         """
         tokens = inputs["input_ids"]
         if has_modules(self.name):
@@ -68,7 +69,7 @@ class TextModel:
             library, loaded = "transformers", TextModel(str(folder)).network
             usage = f"model = transformers.{type(loaded).__name__}.from_pretrained(folder)"
         found, stock = run(loaded), run(original := self.published())
-        with scrubber.applied(self.network):
+        with edit.applied(self.network):
             judged = run(original)
         tried = f"{len(tokens)} held-out texts"
         return usage, check_export(library, tried, found, judged, FOLD_TOLERANCE, judged - stock)

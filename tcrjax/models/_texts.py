@@ -1,4 +1,4 @@
-"""Texts and their labels, as the batches that `trace`, `scrub` and `effects` take."""
+"""Texts and their labels, as the batches that `trace`, `scrub` and `steer` take."""
 
 import contextlib
 import copy
@@ -23,6 +23,7 @@ class TextBatches:
             which the tokenizer's template renders. A rendered chat gains no special tokens.
         concept: a label for each text, or a list with one for each word, which all its pieces
             take; or a mapping of several such concepts. `None`, NaN and -100 are no label.
+            Ordinary text for `steer` needs no concept.
         source: each text's document, for held-out scores. By default each text is its own,
             together with its copies.
         targets: for a model with an encoder and a decoder, the text that each should give.
@@ -40,13 +41,14 @@ class TextBatches:
         self,
         tokenizer: Any,
         texts: Sequence[Any],
-        concept: Any,
+        concept: Any = None,
         source: Any = None,
         *,
         targets: Sequence[str] | None = None,
         batch_size: int = 16,
         max_tokens: int = 128,
     ) -> None:
+        concept = {} if concept is None else concept
         if is_frame(concept):
             concept = {name: concept[name] for name in concept.columns}
         check_aligned(texts=texts, concept=concept, source=source, targets=targets)

@@ -1,4 +1,4 @@
-"""Write a saved eraser for another runtime."""
+"""Write a saved eraser or steering for another runtime."""
 
 import dataclasses
 from pathlib import Path
@@ -22,6 +22,7 @@ def export(
     out: Path,
     accept_leakage: bool = False,
     with_secret: bool = False,
+    strength: float | None = None,
 ) -> dict[str, Any]:
     """`asked` says how rows from elsewhere were made, which the `sample` of them must confirm."""
     eraser = load(saved)
@@ -29,6 +30,19 @@ def export(
         raise ValueError(
             f"{saved} holds a scrubber, which ships inside its model: `tcrjax scrub` wrote that "
             "as the folder 'model', and transformers loads it."
+        )
+    if isinstance(eraser, models.Steering):
+        if to != "gguf":
+            raise ValueError(
+                f"{saved} holds steering vectors, which go --to gguf, or inside the folder 'model' "
+                "that `tcrjax steer` writes."
+            )
+        check = eraser.to_gguf(out, 1.0 if strength is None else strength)
+        notes = [str(check), f"Give llama.cpp the same model, and --control-vector {out}"]
+        return {"out": str(out), "to": to, "difference": check.difference, "notes": notes}
+    if to == "gguf" or strength is not None:
+        raise ValueError(
+            f"--to gguf and --strength are for what `tcrjax steer` writes, and {saved} is not that."
         )
     if to != SENTENCES and asked != Recipe(""):
         raise ValueError(f"--to {to} writes no encoder. Drop --model and the encoder's options.")

@@ -28,7 +28,7 @@ def trace(
     every = np.ones(len(corpus.batches.rows), bool)
     batches = at_most(corpus, every, given.max_texts, given.seed, "Traced")
     traced = models.trace(model.network, batches, given.sites, pooling=pooling, progress=progress)
-    summary = _about(given, corpus) | models.trace_summary(traced)
+    summary = about_texts(given, corpus) | models.trace_summary(traced)
     return write_outputs(out, "trace.json", summary, report.trace_page(summary, traced))
 
 
@@ -47,8 +47,7 @@ def scrub(
     as_limit(limit, "--max-leakage")
     options, folder = dict(settings or {}), out / "model"
     check_options({k: v for k, v in options.items() if k != "offset"}, plan_of("leace"))
-    if folder.exists() and not (out / SCRUBBER_FILE).exists():
-        raise ValueError(f"{folder} was not written by `tcrjax scrub`. Give --out another folder.")
+    require_own_model(folder, SCRUBBER_FILE, "scrub")
     corpus = read_corpus(given)
     train_rows, test_rows = split_rows(given, corpus, split)
     model = load_model(given, corpus, progress)
@@ -62,23 +61,13 @@ def scrub(
     measuring: Any = {"mask_token": model.mask_token, "limit": limit, "progress": progress}
     found = models.effects(scrubber, network, test, key=key, train=each, **measuring)
     assert found.scorecard is not None
-    summary = _about(given, corpus) | verdict_fields(found.scorecard)
+    summary = about_texts(given, corpus) | verdict_fields(found.scorecard)
     summary |= models.effects_summary(found)
     summary |= {"method": method, "sites": scrubber.sites, "ranks": scrubber.ranks}
     summary["warnings"] = list(found.scorecard.warnings)
 
-    progress("folding the edits", 0, 1)
-    try:
-        folded = scrubber.fold(model.published())
-    except ValueError as error:
-        if folder.exists():  # an earlier model must not be lost, nor be taken for this one
-            raise ValueError(
-                f"This edit cannot be folded, so it has no model to replace {folder} with. Give "
-                f"--out another folder. {error}"
-            ) from error
-        folded = None
-        summary["headlines"].append(f"No model was written. {error}")
-    summary = plain(summary | {"folded": None if folded is None else str(folder)})
+    folded = folded_or_none(scrubber, model, folder, summary, progress)
+    summary = plain(summary)
     saved = serialise(scrubber, {"model": given.model})
     with staging(out, str(out)) as staged:
         if folded is not None:
@@ -90,7 +79,32 @@ def scrub(
         return write_outputs(staged, "metrics.json", summary, page, {SCRUBBER_FILE: saved})
 
 
-def _about(given: Texts, corpus: Corpus) -> dict[str, Any]:
+def require_own_model(folder: Path, saved: str, command: str) -> None:
+    if folder.exists() and not folder.with_name(saved).exists():
+        raise ValueError(
+            f"{folder} was not written by `tcrjax {command}`. Give --out another folder."
+        )
+
+
+def folded_or_none(
+    edit: Any, model: models.TextModel, folder: Path, summary: dict[str, Any], progress: Progress
+) -> Any:
+    """The model with the edit in its weights. The summary gains where it goes, or why not."""
+    progress("folding the edits", 0, 1)
+    try:
+        folded, summary["folded"] = edit.fold(model.published()), str(folder)
+    except ValueError as error:
+        if folder.exists():  # an earlier model must not be lost, nor be taken for this one
+            raise ValueError(
+                f"This edit cannot be folded, so it has no model to replace {folder} with. Give "
+                f"--out another folder. {error}"
+            ) from error
+        folded = summary["folded"] = None
+        summary["headlines"].append(f"No model was written. {error}")
+    return folded
+
+
+def about_texts(given: Texts, corpus: Corpus) -> dict[str, Any]:
     return {
         "file": given.table.origin,
         "model": given.model,

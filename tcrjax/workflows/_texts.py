@@ -48,7 +48,7 @@ def read_corpus(given: Texts) -> Corpus:
     texts: Any = word_lists(table, column)
     if texts is None:
         texts = _all_texts(table, column)
-    wanted = find_concepts(table, given.concepts)
+    wanted = find_concepts(table, given.concepts) if given.concepts else {}
     concepts: dict[str, Any] = {}
     for name, label in sorted(wanted.items()):
         if (lists := word_lists(table, name)) is None:

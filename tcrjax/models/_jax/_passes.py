@@ -22,7 +22,7 @@ from tcrjax.models._batches import Activations, Batch, Site, arguments
 
 from ._capture import capture
 from ._flow import unmarked_readers
-from ._taps import EquinoxModels, Tap
+from ._taps import EquinoxModels, Offset, Tap
 
 STEP = re.compile(r"(.*)\[(\d+)/(\d+)\]")  # a layer of a scan, and how many it has
 
@@ -46,7 +46,7 @@ def _path(site: str) -> str:
     return step[1] if (step := STEP.fullmatch(site)) else site
 
 
-def wrap(model: Any, edits: Mapping[str, Transform], marked: Sequence[str] = ()) -> Any:
+def wrap(model: Any, edits: Mapping[str, Any], marked: Sequence[str] = ()) -> Any:
     """The model with these edits, and with marks after them at the `marked` paths."""
     stages: dict[str, Any] = dict.fromkeys(marked)
     for site, stage in edits.items():
@@ -60,15 +60,17 @@ def wrap(model: Any, edits: Mapping[str, Transform], marked: Sequence[str] = ())
     return family.tapped(family.as_pytree(model), taps)
 
 
-def _identity(like: Any, width: int) -> Transform:
+def _identity(like: Any, width: int) -> Any:
     """An edit of the same kind and rank that changes nothing."""
+    if isinstance(like, Offset):
+        return jax.tree.map(jnp.zeros_like, like)
     if isinstance(like, Affine):
         return Affine(jnp.eye(width, dtype=like.bias.dtype), jnp.zeros(width, like.bias.dtype))
     zeros = jnp.zeros((width, like.read.shape[1]), like.read.dtype)
     return Projection(zeros[:, 0], zeros, zeros.T, zeros[:, 0] + 1)
 
 
-def _run(model: Any, edits: Any, inputs: Any, sites: Sequence[str], call: Any) -> Any:
+def run_edited(model: Any, edits: Any, inputs: Any, sites: Sequence[str], call: Any) -> Any:
     """The output of the edited model in evaluation mode, with marks at the `sites`."""
     edited = wrap(family_of(model).evaluating(model), edits, list(map(_path, sites)))
     return _call(edited, inputs, call)
@@ -83,11 +85,11 @@ def _call(model: Any, inputs: Any, call: Any) -> Any:
 
 @compiled
 def activations(*same: Any) -> dict[str, Array]:
-    """The values at the sites, from the arguments of `_run`."""
-    return dict(capture(lambda: _run(*same)))
+    """The values at the sites, from the arguments of `run_edited`."""
+    return dict(capture(lambda: run_edited(*same)))
 
 
-_output = compiled(_run)
+_output = compiled(run_edited)
 
 
 class JaxPasses:
@@ -106,7 +108,7 @@ class JaxPasses:
         found: list[tuple[str, int]] = []
 
         def look(model: Any, inputs: Any) -> None:
-            pairs = capture(lambda: _run(model, {}, inputs, self.paths, call))
+            pairs = capture(lambda: run_edited(model, {}, inputs, self.paths, call))
             found.extend((site, values.shape[-1]) for site, values in pairs)
 
         eqx.filter_eval_shape(look, self.model, first.inputs)
@@ -133,7 +135,7 @@ class JaxPasses:
         data, rest = eqx.partition(inputs, jax.tree.map_with_path(is_data, inputs))
 
         def run(data: Any) -> Any:
-            return _run(self.model, {}, eqx.combine(data, rest), self.paths, self.call)
+            return run_edited(self.model, {}, eqx.combine(data, rest), self.paths, self.call)
 
         if count := unmarked_readers(run, data):
             raise ValueError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+from jaxtyping import Array, Float
 
 from tcrjax.editing import Transform
 
@@ -14,13 +15,33 @@ from ._capture import mark
 NORMS = "LayerNorm", "RMSNorm"
 
 
+class Offset(eqx.Module):
+    """Adds a vector. Unless it is being `trained`, no gradient reaches it inside a model."""
+
+    vector: Float[Array, "d"]
+    trained: bool = eqx.field(static=True, default=False)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.vector.shape
+
+    def __call__(self, values: Float[Array, "... d"]) -> Float[Array, "... d"]:
+        if values.shape[-1:] != self.widths:
+            raise ValueError(
+                f"A site has width {values.shape[-1]}, but its vector has {len(self.vector)}. Use "
+                "the model that the edit was fitted on."
+            )
+        vector = self.vector.reshape((1,) * (values.ndim - 1) + self.widths)
+        return (values.astype(vector.dtype) + vector).astype(values.dtype)
+
+
 class Tap(eqx.Module):
     """An edit of a module's output, and then perhaps a mark.
 
     In a scan over layers the edits are stacked like the layers' own arrays, and sliced with them.
     """
 
-    stage: Transform | None
+    stage: Transform | Offset | None
     path: str = eqx.field(static=True)
     marked: bool = eqx.field(static=True)
 
@@ -32,10 +53,11 @@ class Tap(eqx.Module):
         if self.stage is not None:
             if len(self.stage.widths) > 1:
                 raise ValueError(
-                    f"The site {self.path!r} has an eraser for each layer of a scan, which did not "
+                    f"The site {self.path!r} has an edit for each layer of a scan, which did not "
                     "slice them. Scan over all of the block's arrays, along their first axis."
                 )
-            output = jax.lax.stop_gradient(self.stage)(output)
+            trained = getattr(self.stage, "trained", False)
+            output = (self.stage if trained else jax.lax.stop_gradient(self.stage))(output)
         return mark(self.path, output) if self.marked else output
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from ._hooks import OUTPUT, Change, Place, hook, hooked, modules_of
 CHECKPOINTING = "torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing"
 SAME_BLOCK = (
     "With gradient checkpointing, `backward()` runs the layers again, so it must see the same "
-    "edits as the forward pass. Put both inside `with scrubber.applied(model):`, or both outside, "
-    "or train `scrubber.fold(model)`."
+    "edits as the forward pass. Put both inside `applied`, or both outside, or train the model "
+    "that `fold` gives."
 )
 
 
@@ -53,8 +53,15 @@ class _Block:
             raise ValueError(
                 f"The model ran without calling the module of {missed[0]!r}, so that edit was not "
                 "made. Turn off fused kernels, call `model(...)` and not `model.forward(...)`, or "
-                "use `scrubber.fold(model)`."
+                "use the model that `fold` gives."
             )
+
+
+def _caller(path: str, modules: Mapping[str, Any]) -> str:
+    """The module that holds this one. A list of blocks is never called itself."""
+    parent = path.rpartition(".")[0]
+    is_list = isinstance(modules.get(parent), torch.nn.ModuleList | torch.nn.ModuleDict)
+    return _caller(parent, modules) if parent and is_list else parent
 
 
 @contextlib.contextmanager
@@ -64,9 +71,11 @@ def applied(model: torch.nn.Module, changes: Sequence[tuple[str, Change]]) -> It
     edits = [(place, functools.partial(block.edit, place, change)) for place, change in changes]
     with hooked(model, edits), contextlib.ExitStack() as stack:
         stack.callback(setattr, block, "open", False)
-        for path, module in modules_of(model).items():
+        modules = modules_of(model)
+        parents = {place: _caller(path, modules) for place, path in paths.items()}
+        for path, module in modules.items():
             if not path or any(own.startswith(f"{path}.") for own in paths.values()):
-                children = [at for at, own in paths.items() if own.rpartition(".")[0] == path]
+                children = [place for place, parent in parents.items() if parent == path]
                 after = functools.partial(block.after, children)
                 stack.enter_context(hook(module, OUTPUT, after, first=False))
         yield

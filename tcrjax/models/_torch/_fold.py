@@ -1,4 +1,4 @@
-"""Write a scrubber's edits into a PyTorch model's weights."""
+"""Write edits into a PyTorch model's weights."""
 
 import copy
 import re
@@ -32,9 +32,7 @@ def folded(model: Any, edits: Sequence[Edit]) -> Any:
                 f"The edit at {site!r} cannot be folded exactly, because {obstacle}. Use "
                 f"`scrubber.applied(model)`, or {mend}."
             )
-    if not {module for module, _ in HOOKED}.isdisjoint(model.modules()):
-        raise ValueError("A copy would keep the hooks of `applied`. Fold outside that context.")
-    model = _plain_copy(model)
+    model = _plain_copy(model, widen=True)
     network, find = unwrapped(model), module_lookup(model)
     # The last edit before a layer is the first that its weights take.
     for site, eraser, readers, obstacle in reversed(edits):
@@ -48,8 +46,22 @@ def folded(model: Any, edits: Sequence[Edit]) -> Any:
     return model
 
 
-def _plain_copy(model: Any) -> Any:
+def with_biases(model: Any, amounts: Sequence[tuple[str, Any]]) -> Any:
+    """A copy of the model, with each amount added to the bias of that name."""
+    model = _plain_copy(model, widen=False)
+    network, find = unwrapped(model), module_lookup(model)
+    for name, amount in amounts:
+        layer = find(name.removesuffix(".bias").removesuffix(".base_layer"))
+        if getattr(getattr(layer, "bias", None), "shape", None) != amount.shape:
+            raise ValueError(f"The model has no bias {name!r}. Use the model that was steered.")
+        _replace(network, layer, "bias", layer.bias.detach().cpu() + torch.tensor(amount))
+    return model
+
+
+def _plain_copy(model: Any, widen: bool) -> Any:
     """With its adapters merged, or `save_pretrained` would write only those."""
+    if not {module for module, _ in HOOKED}.isdisjoint(model.modules()):
+        raise ValueError("A copy would keep the hooks of `applied`. Fold outside that context.")
     adapted = [own for own in model.modules() if hasattr(own, "base_layer")]
     if hasattr(model, "peft_config") or adapted:
         off = any(getattr(own, "disable_adapters", False) for own in adapted)
@@ -57,14 +69,14 @@ def _plain_copy(model: Any) -> Any:
             raise ValueError(
                 "The model has adapters that cannot be merged into its weights, and saving it "
                 "would write only those. Load them with peft's `PeftModel.from_pretrained` and "
-                "leave them enabled, or use `scrubber.applied(model)`."
+                "leave them enabled, or use `applied`."
             )
     model = copy.deepcopy(model if adapted or network_of(model) is not model else unwrapped(model))
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if "_orig_mod" in child._modules:  # whose weights would be saved under that name
                 setattr(parent, name, child._orig_mod)
-    if any(own.is_floating_point() and own.itemsize < 4 for own in model.parameters()):
+    if widen and any(own.is_floating_point() and own.itemsize < 4 for own in model.parameters()):
         warn(
             "The folded model is in float32, because rounding its weights to 16 bits would put "
             "some of the concept back. If you round them, `trace` it again."

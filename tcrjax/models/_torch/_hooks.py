@@ -161,15 +161,30 @@ def editor(site: str, eraser: Any) -> Change:
     module, (width,) = eraser.to_torch(), eraser.widths
 
     def edit(values: torch.Tensor) -> torch.Tensor:
-        if values.shape[-1] != width:
-            raise ValueError(
-                f"The site {site!r} has width {values.shape[-1]}, but was fitted on {width}. Use "
-                "the model that the scrubber was fitted on."
-            )
+        _require_width(site, values, width)
         with torch.autocast(values.device.type, enabled=False):
             return module.to(values.device)(values).to(values.dtype)
 
     return edit
+
+
+def adder(site: str, vector: Any) -> Change:
+    """Adds a vector, which follows its input's device and float type."""
+    vector = torch.as_tensor(vector, dtype=torch.float32)
+
+    def add(values: torch.Tensor) -> torch.Tensor:
+        _require_width(site, values, len(vector))
+        return (values + vector.to(values.device)).to(values.dtype)
+
+    return add
+
+
+def _require_width(site: str, values: torch.Tensor, width: int) -> None:
+    if values.shape[-1] != width:
+        raise ValueError(
+            f"The site {site!r} has width {values.shape[-1]}, but was fitted on {width}. Use the "
+            "model that the edit was fitted on."
+        )
 
 
 @contextlib.contextmanager

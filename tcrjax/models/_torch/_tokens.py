@@ -133,7 +133,7 @@ class TokenOrder:
         """The batch as this place sees it, and its values with their sequences first."""
         data, main = self.data(batch.inputs), self.main(batch.inputs)
         mask, swapped = self.mask(batch.inputs, decoder), self.tokens_first.get("", False)
-        concept = self._concept(place, batch.concept, decoder)
+        concept = self.concept_at(place, batch.concept, decoder)
         if decoder in main and (shape := data[main[decoder]].shape)[1:]:
             grid = tuple(shape[1::-1] if swapped else shape[:2])
             if mask is not None and swapped and mask.shape != grid:
@@ -151,7 +151,7 @@ class TokenOrder:
                 }
         return batch._replace(concept=concept, mask=mask), values
 
-    def _concept(self, place: str, concept: Mapping[str, Any], decoder: bool) -> dict[str, Any]:
+    def concept_at(self, place: str, concept: Mapping[str, Any], decoder: bool) -> dict[str, Any]:
         """A sequence's label serves both sides. Labels of tokens serve their own."""
         if not self.has_decoder:
             return dict(concept)
