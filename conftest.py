@@ -13,6 +13,7 @@ import tcrjax as tcr
 from tcrjax.attackers import _attackers
 from tcrjax.cli._cache import compile_quickly
 from tcrjax.core._compile import OLDER_GENERATOR, _eagerly_with, make_room
+from tests.models.language import tiny_language_model
 from tests.rows import correlated, tiny_model
 
 
@@ -62,3 +63,5 @@ def example_names(request, doctest_namespace):
         doctest_namespace["tmp_path"] = request.getfixturevalue("tmp_path")
         if "tiny_model" in request.node.dtest.docstring:
             doctest_namespace["tiny_model"] = tiny_model()
+        if "tiny_language_model" in request.node.dtest.docstring:
+            doctest_namespace["tiny_language_model"] = tiny_language_model()

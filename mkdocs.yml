@@ -19,6 +19,7 @@ nav:
   - Make sources comparable: sources.md
   - Keep a concept out while training: training.md
   - Remove a concept inside a model: models.md
+  - Steer a language model: steering.md
   - Find concepts without labels: discover.md
   - The papers:
       - Describe and edit concepts: tcr.md

@@ -8,7 +8,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-NEEDS_PYTORCH = "models.md"
+NEEDS_PYTORCH = "models.md", "steering.md"
 
 
 @each_page
@@ -21,7 +21,7 @@ def test_links_resolve(page):
 @pytest.mark.slow
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
-    if page.name == NEEDS_PYTORCH:
+    if page.name in NEEDS_PYTORCH:
         pytest.importorskip("onnxscript")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}

@@ -26,7 +26,7 @@ from ._erase import erase
 from ._export import export
 from ._interrupt import interruptible
 from ._methods import methods
-from ._models import scrub, trace
+from ._models import scrub, steer, trace
 from ._sweep import sweep
 
 OWN_PROCESS = "own process"
@@ -56,6 +56,7 @@ for command in (
     distill,
     trace,
     scrub,
+    steer,
     export,
 ):
     app.command()(command)

@@ -10,7 +10,16 @@ from ._memory import require_memory
 from ._names import listed, matching, unnumbered
 from ._read import read_table
 from ._recipes import recipe_file, stored_recipe
-from ._saved import ERASER_FILE, SCRUBBER_FILE, load, load_eraser, read_notes, save, serialise
+from ._saved import (
+    ERASER_FILE,
+    SCRUBBER_FILE,
+    STEERING_FILE,
+    load,
+    load_eraser,
+    read_notes,
+    save,
+    serialise,
+)
 from ._table import Table
 from ._word_lists import word_labels, word_lists
 from ._write import as_csv, carried_columns, write_anndata, write_rows

@@ -33,12 +33,13 @@ from tcrjax.editing import (
 )
 from tcrjax.erasers import Eraser, Judgement, KernelStage, Offsets, Oracle, Recipe, holds_secret
 from tcrjax.frames import Column, Encoding
-from tcrjax.models import Scrubber
+from tcrjax.models import Scrubber, Steering
 from tcrjax.transfer import Dictionary
 
 FORMAT = 3
 HEADER = "tcrjax"
 ERASER_FILE, SCRUBBER_FILE = "eraser.safetensors", "scrubber.safetensors"
+STEERING_FILE = "steering.safetensors"
 OPTIONAL = "chance", "rest"  # arrays that a saved value may lack
 DAMAGE = safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError
 
@@ -63,6 +64,7 @@ KINDS: dict[str, type] = {
     "scale": Scale,
     "scrubber": Scrubber,
     "shift": Shift,
+    "steering": Steering,
 }
 
 
@@ -141,7 +143,8 @@ def read_notes(path: str | PathLike[str]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _opened(path: str | PathLike[str]) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any]]]:
     """A file's tensors and header, once its checksum holds."""
-    name = SCRUBBER_FILE if Path(path, SCRUBBER_FILE).exists() else ERASER_FILE
+    others = (own for own in (SCRUBBER_FILE, STEERING_FILE) if Path(path, own).exists())
+    name = next(others, ERASER_FILE)
     path = Path(path, name) if Path(path).is_dir() else Path(path)
     path.open("rb").close()  # names the path and the cause, which safetensors does not
     try:

@@ -87,6 +87,19 @@ def scrubbed_card(
     return _card("A scrubbed model", [about], found, usage, check, limits)
 
 
+def steered_card(
+    summary: Mapping[str, Any], rows: Sequence[str], usage: str, check: ExportCheck
+) -> str:
+    """As `scrubbed_card`, for `tcrjax steer`."""
+    about = (
+        f"This is {_model(summary['model'])}, with steering vectors of strength 1 added to "
+        f"{len(summary['sites'])} of its biases by tcrjax."
+    )
+    limits = [LIKE_THE_ROWS, "Steering makes a class more likely. It does not rule out the others."]
+    found = [_escaped(line) for line in (*summary["headlines"], " ".join(rows))]
+    return _card("A steered model", [about], found, usage, check, limits, "steered")
+
+
 def _card(
     title: str,
     about: Sequence[str],

@@ -67,12 +67,14 @@ def export(
             Only the owner can then read what is written.
         overwrite: replace a folder that holds a sentence-transformers model.
     """
+    if to == "gguf" and hasattr(eraser, "to_gguf"):  # steering, which a later layer defines
+        return eraser.to_gguf(path)
     if to not in FORMATS:
         raise ValueError(f"`to` must be one of {', '.join(FORMATS)}, but is {to!r}.")
     if not isinstance(eraser, Transform):
         raise ValueError(
             f"Only an eraser can be exported, and this is a {type(eraser).__name__}. A scrubber "
-            "ships inside its model: use `scrubber.fold(model)`."
+            "ships inside its model: use `scrubber.fold(model)`. Steering also goes to 'gguf'."
         )
     if to != SENTENCES and (model is not None or texts is not None):
         raise ValueError(f"An export to {to} holds no encoder, so it takes no model or texts.")

@@ -13,4 +13,5 @@ from ._erasure import erasure_page, erasure_verdict
 from ._models import scrub_page, trace_page
 from ._results import result_figure, result_png
 from ._scorecard import caveats, check_page
+from ._steering import steer_page
 from ._topology import description_page, description_table

@@ -24,7 +24,14 @@ from tcrjax.editing import Fit
 from tcrjax.erasers import Comparison, Eraser, Erasure
 from tcrjax.evaluation import Evaluation
 from tcrjax.judging import Scorecard, Stack
-from tcrjax.models import Effects, Trace, effects_summary, trace_summary
+from tcrjax.models import (
+    Effects,
+    SteeringEffects,
+    Trace,
+    effects_summary,
+    steering_summary,
+    trace_summary,
+)
 from tcrjax.wording import titled_summary
 
 from ._audit import auroc_figure, coordinates_figure, sweep_figure
@@ -34,6 +41,7 @@ from ._models import effects_figure, trace_figure
 from ._page import as_png, drawing, label, new_figure
 from ._scorecard import density_figure, scorecard_figure
 from ._stack import course_figure, stack_figure
+from ._steering import steering_figure
 from ._topology import diagram_figure, overview_figure
 
 
@@ -95,6 +103,8 @@ def _drawer(one: Any) -> Callable[[Any], Figure] | None:
             return partial(trace_figure, trace_summary(one))
         case Effects():
             return partial(effects_figure, effects_summary(one))
+        case SteeringEffects():
+            return partial(steering_figure, steering_summary(one))
         case Attack():
             return partial(auroc_figure, attack_rows(attack_summary(one)))
         case Envelope():

@@ -15,5 +15,6 @@ from ._export import export
 from ._fitted import with_split
 from ._models import scrub, trace
 from ._output import Options
+from ._steer import steer
 from ._sweep import sweep
 from ._texts import Texts

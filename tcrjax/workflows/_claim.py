@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import filelock
 
-from tcrjax.data import ERASER_FILE, SCRUBBER_FILE, recipe_file
+from tcrjax.data import ERASER_FILE, SCRUBBER_FILE, STEERING_FILE, recipe_file
 from tcrjax.exporting import card_path
 
 from ._output import REPORT_FILE, SPLIT_FILE, prepare_folder, read_finished, write_finished
@@ -25,6 +25,7 @@ OUTPUTS = {
     "erase": (ERASER_FILE, SPLIT_FILE, "metrics.json"),
     "demo": (ERASER_FILE, SPLIT_FILE, "metrics.json", "digits.npz"),
     "scrub": (SCRUBBER_FILE, "metrics.json", "model"),
+    "steer": (STEERING_FILE, "metrics.json", "model"),
     "trace": ("trace.json",),
     "sweep": ("sweep.json",),
     "check": ("metrics.json",),

@@ -29,6 +29,7 @@ LINES = {
     "erase": "rows.npz --concept concept",
     "export": "e --to onnx",
     "scrub": "rows.npz --model m --concept concept",
+    "steer": "rows.npz --model m --concept concept --toward 1",
     "sweep": "",
     "trace": "rows.npz --model m --concepts concept",
 }
