@@ -48,7 +48,7 @@ from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
 
 PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)  # the TCR paper's values of C
 BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
-BRIEF_ROWS = 2000  # held out, and as many others, for a first reading of the original
+BRIEF_ROWS = 1500  # held out, and as many others, for a first reading of the original
 OUTLIER_GAP = 3.0  # times as far as any other row, for a row to be left out of the heads
 
 Table = Float[np.ndarray, "n d"]

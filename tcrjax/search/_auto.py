@@ -35,6 +35,7 @@ from ._forecast import (
 from ._screen import Screen
 
 MILDEST, HARSHEST, FINEST = -4, 9, 0.25  # log strengths, to base 2, and the screen's step in them
+STRIDE = 2  # between the levels that the screen measures
 USUAL_STEPS = 4
 MOST_SCREENED, MOST_LEARNT, MOST_SCORED = 18_000, 6_000, 4_000  # rows, while choosing
 MOST_DRAWS = 4
@@ -110,7 +111,7 @@ class _BudgetSearch:
         one_each = np.unique(rows.places if rows.source is None else rows.source, return_index=True)
         crowded = crowded_share(self.whole.white, rows.features[one_each[1]]) > CROWDED
         if data.copies or not (crowded or rows.is_coarse):
-            self.screen = Screen(rows, parts, screened.trials, self.whole, self.fitting_rows)
+            self.screen = Screen(rows, parts, screened.trials, self.fitting_rows)
         self.family = self.screen.parts[0].family if self.screen else Family(rows.take(~parts[0]))
         if not (self.screen or self.is_of_use(self.linear)):
             self.whole = Family(data.take(data.split != TEST), after_leace=False)
@@ -156,21 +157,16 @@ class _BudgetSearch:
 
     def _mildest(self, screen: Screen, drop: int) -> Step:
         def excess(level: float) -> float:
-            return self._screen_excess(screen.gaps(Step("blur", level, drop)))
+            return self._screen_excess(self._gaps(Step("blur", level, drop)))
 
-        def measure(*levels: int) -> None:
-            screen.measure([Step("blur", level, drop) for level in levels])
-
-        low, high, task = 0, 1, self.whole.white.task_axes.shape[1]
-        measure(low, high)
-        while (
-            excess(high) > 1
-            and high < HARSHEST
-            and screen.directions[Step("blur", high, drop)] > task
-        ):
-            measure(high + 1, high := high + 2)
+        low, high, task = 0, STRIDE, self.whole.white.task_axes.shape[1]
+        screen.measure([Step("blur", level, drop) for level in (low, high)])
+        while excess(high) > 1 and high < HARSHEST:
+            if screen.directions[Step("blur", high, drop)] <= task:
+                break
+            high += STRIDE
         while excess(low) <= 1 and low > MILDEST:
-            measure(low - 1, low := low - 2)
+            low -= STRIDE
         levels = np.arange(low, high + FINEST, FINEST).tolist()
         excesses = np.array([excess(level) for level in levels])
         bar = 1 if excesses.min() <= 1 else excesses.min() + AS_GOOD
@@ -179,7 +175,8 @@ class _BudgetSearch:
     def _gaps(self, step: Step) -> dict[Any, Gaps]:
         if self.screen is None or step.method == "cells":
             return {}
-        if step.level is not None and step not in self.screen.sums and step.level % 1 == 0:
+        levels: Any = [own.level for own in self.screen.ladder(step.drop)]
+        if step.level is not None and not (levels and levels[0] <= step.level <= levels[-1]):
             self.screen.measure([step])
         return self.screen.gaps(step)
 
@@ -251,7 +248,8 @@ class _BudgetSearch:
     def attack(self, step: Step) -> dict[str, Leakage]:
         if step not in self.attacks:
             self.cost(step)
-            draws = [self._edit(step) for _ in range(self.draws if step.method == "blur" else 1)]
+            draws = [np.asarray(self.erasers[step](self.judge.data.features))]
+            draws += [self._edit(step) for _ in range(self.draws - 1) if step.method == "blur"]
             self.attacks[step] = self.judge.attack(draws)
         return self.attacks[step]
 

@@ -29,14 +29,13 @@ class Part(NamedTuple):
 
 
 class Screen:
-    """`whole` is fitted on all rows, which by concept are worth `fitting_rows` independent ones."""
+    """By concept, the rows that will fit the choice are worth `fitting_rows` independent ones."""
 
     def __init__(
         self,
         rows: Dataset,
         parts: Sequence[Bool[np.ndarray, "n"]],
         trials: dict[str, Trial | None],
-        whole: Family,
         fitting_rows: dict[str, float],
     ) -> None:
         targets = {(name, False): own for name, own in trials.items() if own}
@@ -58,7 +57,7 @@ class Screen:
 
         with workers() as pool:
             self.parts = list(pool.map(part, parts))
-        self.whole, self.fitting_rows = whole, fitting_rows
+        self.fitting_rows = fitting_rows
         self.classes = {
             t: 0 if own.continuous else own.targets.shape[1] for t, own in targets.items()
         }
@@ -78,9 +77,9 @@ class Screen:
             return np.array([signal.sum(axis=1), (signal**2).sum(axis=1)]), gaps
 
         with workers() as pool:
-            whole = pool.submit(lambda: [(self.whole.passing(step) ** 2).sum() for step in steps])
             sizes, gaps = zip(*pool.map(measured, self.parts), strict=True)
-            self.directions |= zip(steps, map(float, whole.result()), strict=True)
+        sizes = np.mean(sizes, axis=0)
+        self.directions |= zip(steps, sizes[0].tolist(), strict=True)
         for index, step in enumerate(steps):
             self.sums[step] = {}
             for target in self.classes:
@@ -89,7 +88,7 @@ class Screen:
                 )
                 total = sum(np.asarray(own[target], float)[index] for own in gaps if target in own)
                 both = total / pairs if pairs > 0 else np.zeros(2)
-                self.sums[step][target] = Sums(both, *np.mean(sizes, axis=0)[:, index])
+                self.sums[step][target] = Sums(both, *sizes[:, index])
 
     def gaps(self, step: Step) -> dict[Target, Gaps]:
         """What the candidate should leave, if all rows fit it. Any level among those measured."""
