@@ -30,12 +30,15 @@ def spread(random, count):
     return {"features": rows @ ROTATION, "concept": concept}
 
 
+def planted_rotation(width=32):
+    return np.linalg.qr(np.random.default_rng(width).normal(size=(width, width)))[0]
+
+
 def planted(random, count, width=32):
     """The means and spreads of three directions, so the best edit drops just those."""
     concept, rows = random.integers(0, 2, count), random.normal(size=(count, width))
     rows[:, :3] = rows[:, :3] * (0.6 + concept[:, None]) + concept[:, None]
-    rotation = np.linalg.qr(np.random.default_rng(width).normal(size=(width, width)))[0]
-    return {"features": rows @ rotation, "concept": concept}
+    return {"features": rows @ planted_rotation(width), "concept": concept}
 
 
 def wide(random, count):

@@ -19,7 +19,7 @@ from tcrjax.core import (
 )
 from tcrjax.numerics import gram, inverse_root
 
-PROBE_STEPS = 12
+PROBE_STEPS = 16
 SHRINKAGES = 0.1, 0.6
 KERNEL_STOPS = 6, 15
 

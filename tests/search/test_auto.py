@@ -105,7 +105,7 @@ def test_what_the_moments_do_not_show_gets_noise_whose_secret_is_not_shown():
 @pytest.mark.slow
 def test_a_concept_in_a_few_rotated_directions_costs_only_those():
     features, concept, rotation = planted(10_000)
-    found = tcr.fit("auto", features, concept)
+    found = tcr.fit("auto", features, concept, max_leakage=0.15)
     best = features @ rotation[3:].T
     most = tcr.evaluation.retained(best, features, split=found.split)
     assert (found.met, found.method) == (True, "trim")
