@@ -1,12 +1,13 @@
 """Choose among networks that were trained with several weights, and judge the choice."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from tcrjax.core import Grid, Shown, percent
 from tcrjax.datasets import TEST, TRAIN, VAL, as_limit, check_keywords
+from tcrjax.evaluation import best_within
 from tcrjax.judging import (
     Head,
     Judge,
@@ -20,8 +21,6 @@ from tcrjax.judging import (
     settings,
     with_judges,
 )
-
-from ._choose import Candidate, choose
 
 AS_GOOD = 0.1  # of the budget, by which a setting that misses it may be leakier than another
 
@@ -132,7 +131,7 @@ def choose_weight(
     for judge in {judge for judge, _ in runs}:
         data = judge.data.take(seen)
         own = Judge(data.with_notes(split=np.where(data.split == VAL, TEST, TRAIN)), **how)
-        validators[judge] = own, own.heads()
+        validators[judge] = own, own.costs(data.features)[0]
     readings = [
         _reading(*validators[judge], judge.data.like(rows, "edited")[seen]) for judge, rows in runs
     ]
@@ -144,29 +143,24 @@ def choose_weight(
     goal = max(max_leakage - max(first.margins().values()), max_leakage / 2)
     shortfalls = np.where(mean("of_use") < 1, np.inf, mean("worst") - goal)
     merits = np.nan_to_num(mean("retained" if first.data.task is None else "balanced_accuracy"))
-    candidates = [
-        Candidate(cast(Any, None), "penalty", *own, {})
-        for own in zip(settings(axes), shortfalls, merits, strict=True)
-    ]
-    choice = choose(candidates, tolerance=AS_GOOD * max_leakage)
-    best = [own["chosen"] for own in choice.candidates].index(True)
+    best, feasible = best_within(shortfalls.tolist(), merits.tolist(), AS_GOOD * max_leakage)
     places = by_setting(axes, np.arange(len(runs)).reshape(validation.shape))[best]
     at = zip(axes, np.unravel_index(places[0], validation.shape), strict=True)
-    setting = dict(choice.settings)
+    setting = settings(axes)[best]
     index = tuple(int(place) if name in setting else slice(None) for name, place in at)
     kept = {name: (setting[name],) if name in setting else own for name, own in axes.items()}
     cards = [runs[place][0].scorecard(runs[place][1]) for place in places]
-    return ChosenWeight(setting, index, bool(choice.feasible), validation, scorecards(kept, cards))
+    return ChosenWeight(setting, index, feasible, validation, scorecards(kept, cards))
 
 
 def _reading(judge: Judge, unedited: dict[str, Head], rows: np.ndarray) -> _Reading:
-    side, retained = judge.estimate([rows])
-    head, leakage = side.heads.get("balanced"), {n: own.value for n, own in side.leakage.items()}
-    spots = [spot.leakage.low for own in side.leakage.values() for spot in own.hotspots]
+    read, (heads, retained) = judge.attack([rows]), judge.costs(rows)
+    head, leakage = heads.get("balanced"), {n: own.value for n, own in read.items()}
+    spots = [spot.leakage.low for own in read.values() for spot in own.hotspots]
     return _Reading(
         leakage,
         float(np.max([*leakage.values(), *spots])),
-        judge.lost(unedited, side.heads, retained) is None,
+        judge.lost(unedited, heads, retained) is None,
         head.balanced_accuracy.value if head else np.nan,
         head.wga.value if head else np.nan,
         retained,
