@@ -13,6 +13,7 @@ from tcrjax.core import Grid, Shown, require_concrete
 from ._record import TCR
 
 MERGED = 0.5  # the interaction from which two concepts share more than they do not
+FAINT = 0.05  # of the other concept's score: so weak a concept is gone, and not merged
 MOST_SHOWN = 12  # steps in the printed table
 
 
@@ -32,8 +33,13 @@ class Course(Shown):
 
     @property
     def merges(self) -> dict[tuple[str, str], Any]:
-        """For each pair that ends with an interaction of at least 0.5, the step since when."""
-        names, merged = self.tcrs.names, np.asarray(self.tcrs.interactions) >= MERGED
+        """For each pair that ends with an interaction of at least 0.5, the step since when.
+
+        A concept with under a twentieth of the other's score does not count as merged with it.
+        """
+        names, scores = self.tcrs.names, np.asarray(self.tcrs.scores)
+        held = scores[:, None] >= FAINT * scores[:, :, None]
+        merged = (np.asarray(self.tcrs.interactions) >= MERGED) & held & held.swapaxes(1, 2)
         lasting = np.logical_and.accumulate(merged[::-1])[::-1]
         pairs = np.argwhere(np.triu(merged[-1], 1))
         return {(names[i], names[j]): self.steps[lasting[:, i, j].argmax()] for i, j in pairs}

@@ -26,6 +26,11 @@ def test_a_course_follows_scores_and_lasting_merges():
     assert str(tcr.course(found.tcrs, found.steps)) == str(found)
 
 
+def test_a_concept_that_is_nearly_gone_is_not_said_to_merge():
+    described = tcr.describe(FEATURES[:, 1:2], {"task": TASK, "noise": np.arange(200) % 2})
+    assert described.interactions[0, 1] > 0.99 and not tcr.course([described]).merges
+
+
 def test_what_is_no_course_is_refused():
     one = tcr.describe(FEATURES, PAIR)
     for arguments, message in [
