@@ -2,6 +2,7 @@ import io
 import json
 
 import jax
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
