@@ -16,7 +16,7 @@ def public() -> dict[str, dict[str, Any]]:
     for module in (tcr.models, tcr.distill):
         modules[module.__name__] = {name: getattr(module, name) for name in module.__all__}
     for module in (tcr.transfer.nnx, tcr.transfer.linen):
-        modules[module.__name__] = {"TransferLoss": module.TransferLoss}
+        modules[module.__name__] = {"Penalty": module.Penalty, "TransferLoss": module.TransferLoss}
     return modules | {"tcrjax.sklearn": {"ConceptEraser": tcr.sklearn.ConceptEraser}}
 
 
