@@ -44,7 +44,7 @@ class Erasure(Shown):
             of the train rows at each stage.
         notes: what was decided on the caller's behalf.
         auto, drew_split: whether the method was "auto", and whether the split was drawn.
-        fitted_on_val: whether some validation rows fitted it, as they do for "align".
+        fitted_on_val: whether some validation rows fitted it, as they do for "auto" and "align".
         bounds: for an eraser that ends in cells, by concept, a leakage beyond the task that no
             attacker exceeds, with probability 95%. See `tcr.evaluation.certify`.
 

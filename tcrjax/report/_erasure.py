@@ -76,7 +76,7 @@ def budget_figure(summary: dict[str, Any], panel: Any = None) -> Figure:
     figure = new_figure(8, 3.6, panel)
     axes = figure.subplots()
     axes.axvline(100 * card["limit"], color=INK, linewidth=1, linestyle=":", label="The budget")
-    axes.plot(read, kept, "o", color=BEFORE, label="Measured on validation rows")
+    axes.plot(read, kept, "o", color=BEFORE, label="Attacked while choosing")
     axes.plot(allowed, kept, "o-", color=AFTER, label="Expected on new rows")
     axes.plot(allowed[chosen], kept[chosen], "o", c=INK, ms=14, mfc="none", label="Chosen")
     axes.plot(*final, "*", color=INK, markersize=12, label="Chosen, on test rows")
