@@ -181,10 +181,6 @@ class Judge:
         with workers() as pool:
             return self._attack([self.data.features], pool, informed=False)()
 
-    def estimate(self, draws: Sequence[Table]) -> tuple[Side, float]:
-        heads, share = self.costs(draws[0])
-        return Side(self.attack(draws), heads), share
-
     def attack(self, draws: Sequence[Table]) -> dict[str, Leakage]:
         """What the panel reads of an edit. More draws of its noise make that steadier."""
         with workers() as pool:

@@ -1,7 +1,6 @@
 """Weighted first and second moments that merge, for data that comes in batches."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +15,7 @@ from tcrjax.core import (
     Origin,
     Sample,
     by_backend,
-    closed_form,
+    closed_step,
     epsilon,
     float64_error,
     gram_rows,
@@ -180,7 +179,7 @@ def check_alone(**arguments: Any) -> None:
             )
 
 
-@functools.partial(closed_form, keep_numpy=True)
+@closed_step
 def sample_moments(sample: Sample, exact: bool = False) -> Moments:
     """The moments of a sample, which need not be clean. If `exact`, the host sums in float64."""
     features = sample.features
@@ -282,7 +281,7 @@ def _relabel(old: Moments, layout: Layout) -> Moments:
     return _take(old, index, sign.astype(old.cross.dtype), layout)
 
 
-@functools.partial(closed_form, keep_numpy=True)
+@closed_step
 def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> Moments:
     width = len(old.covariance)
 
@@ -300,7 +299,7 @@ def _take(old: Moments, index: np.ndarray, sign: np.ndarray, layout: Layout) -> 
     )
 
 
-@functools.partial(closed_form, keep_numpy=True)
+@closed_step
 def _merge(a: Moments, b: Moments, layout: Layout) -> Moments:
     if a.cross.dtype != b.cross.dtype:  # float64 would claim digits that one lacks
         a, b = jax.tree.map(lambda leaf: leaf.astype(np.float32), (a, b))
