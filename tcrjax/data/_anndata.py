@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ class AnnData(Stored):
         with self._opened() as (file, read):
             self.obs = read(file["obs"])
             self.matrices = list(file.get("obsm", ()))
+            # A sparse matrix or a data frame is a group of arrays, and has no shape.
+            self.dense = {own for own in self.matrices if hasattr(file["obsm"][own], "shape")}
         if not self.matrices:
             raise ValueError(
                 f"{path} has nothing in `obsm`, where the features must be. Put an embedding "
@@ -55,6 +57,13 @@ class AnnData(Stored):
         if name in self.matrices:
             return self._matrix(name)
         return pa.array(self.obs[name] if name in self.obs else self.obs.index.to_series())
+
+    def row_reader(self, name: str) -> Callable[[slice], Cells]:
+        def read(rows: slice) -> np.ndarray:
+            with self._opened() as (file, _):
+                return file["obsm"][name][rows]
+
+        return read if name in self.dense else super().row_reader(name)
 
     def count(self, name: str) -> int:
         return len(self.obs)

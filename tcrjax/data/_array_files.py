@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
@@ -56,11 +56,33 @@ class Npz(NumpyFile):
         members = [own for own in self.archive.namelist() if own.endswith(".npy")]
         super().__init__(path, [own.removesuffix(".npy") for own in members])
 
+    @staticmethod
+    def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+        """The shape, whether it is stored by columns, and the type."""
+        if np.lib.format.read_magic(member) == (1, 0):
+            return np.lib.format.read_array_header_1_0(member)
+        return np.lib.format.read_array_header_2_0(member)
+
     def _shape(self, name: str) -> tuple[int, ...]:
         with self.reading(name), self.archive.open(f"{name}.npy") as member:
-            if np.lib.format.read_magic(member) == (1, 0):
-                return np.lib.format.read_array_header_1_0(member)[0] or (1,)
-            return np.lib.format.read_array_header_2_0(member)[0] or (1,)
+            return self._header(member)[0] or (1,)
+
+    def row_reader(self, name: str) -> Callable[[slice], np.ndarray]:
+        with self.reading(name):
+            member = self.archive.open(f"{name}.npy")  # closed when the reader is dropped
+            shape, by_columns, dtype = self._header(member)
+        if len(shape) < 2 or by_columns or dtype.hasobject:
+            return super().row_reader(name)
+        start, size = member.tell(), math.prod(shape[1:]) * dtype.itemsize
+
+        def read(rows: slice) -> np.ndarray:
+            count = rows.stop - rows.start
+            require_memory(count * size, self.subject(name))
+            with self.reading(name):
+                member.seek(start + rows.start * size)
+                return np.frombuffer(member.read(count * size), dtype).reshape(count, *shape[1:])
+
+        return read
 
     def cells(self, name: str) -> np.ndarray:
         require_memory(self.archive.getinfo(f"{name}.npy").file_size, self.subject(name))
@@ -71,7 +93,7 @@ class Npz(NumpyFile):
         return self._shape(name)[0]
 
     def first_row(self, names: Sequence[str]) -> Batch:
-        """Zeros of the right shape, since only its width is wanted and a row costs the whole."""
+        """Zeros of the right shape, since only its width is wanted and a row may cost all."""
         return {name: np.zeros((1, *self._shape(name)[1:]), np.float32) for name in names}
 
 

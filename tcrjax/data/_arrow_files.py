@@ -190,7 +190,10 @@ class ParquetFolder(Tabular):
             super().__init__(path, schema, self.dataset.count_rows())
 
     def pieces(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
-        return map(pa.table, self.dataset.to_batches(list(names), use_threads=False))
+        # A scan of the whole folder would read many parts ahead.
+        for part in self.dataset.get_fragments():
+            batches = part.to_batches(self.dataset.schema, list(names), use_threads=False)
+            yield from map(pa.table, batches)
 
 
 def _partitions(files: Sequence[Path], saved: pa.Schema) -> pa.Schema:

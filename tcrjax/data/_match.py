@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from shlex import quote
 from typing import Any
 
@@ -15,7 +15,7 @@ from tcrjax.core import CellError, folded, is_gap, shown, unfloated
 
 from ._cells import Cells, as_numpy, holds_vectors, label_values, plain_arrow
 from ._names import ROW_INDEX
-from ._stored import Stored
+from ._stored import Batch, Stored
 from ._table import Table
 
 # The search for keys that nobody named stays small beside the job.
@@ -42,6 +42,11 @@ class Reordered(Stored):
     def count(self, name: str) -> int:
         count = self.source.count(name)
         return len(self.rows) if count == self.length else count
+
+    def batches(self, names: Sequence[str], size: int) -> Iterator[Batch]:
+        """Rows in another order are read whole."""
+        in_order = np.array_equal(self.rows, np.arange(self.length))
+        return self.source.batches(names, size) if in_order else super().batches(names, size)
 
     def fetch(self, names: Sequence[str]) -> None:
         self.source.fetch(names)

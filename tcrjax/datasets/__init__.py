@@ -13,5 +13,6 @@ from ._dataset import (
     is_constant,
     known_rows,
 )
-from ._draw import draw_split, split_units
+from ._draw import crossed, draw_split, split_units
+from ._scan import is_large
 from ._splits import SPELLINGS, SPLITS, Splits, as_splits, split_codes, split_sample

@@ -29,9 +29,11 @@ from tcrjax.core import (
     spread_over,
 )
 from tcrjax.frames import Encoding, from_frame, is_frame
+from tcrjax.numerics import Stream
 
 from ._draw import SHARES, draw_split, split_units
 from ._proxies import MOST_ROWS, proxy_shares
+from ._scan import Read, scanned
 from ._splits import SPLITS, labelled_sample, split_codes
 
 TRAIN, VAL, TEST = range(3)
@@ -59,6 +61,9 @@ class Dataset:
     `notes` tells the user what was decided on their behalf. `encoding` made the features of a
     table, and is `provisional` while it rests on rows that may prove to be test rows. `copies` is
     as for `scorecard`.
+
+    Features that are too large to hold stay in their `stream`. `features` are then only hashes of
+    the rows, which are enough to find copies and to draw a split. `judging.sampled` reads some.
     """
 
     features: Float[np.ndarray, "n d"]
@@ -79,18 +84,43 @@ class Dataset:
     drew_split: bool = False
     origin: Origin | None = None  # what was subtracted from the features, as by `centred`
     pairs: Int[np.ndarray, "n"] | None = None  # shared by rows that mean the same
+    stream: Stream | None = None
+
+    @property
+    def width(self) -> int:
+        return (self.features if self.stream is None else self.stream).shape[1]
 
     def with_features(self, rows: np.ndarray) -> "Dataset":
         """The same labels with these rows, each `centred` and in the float type that JAX keeps."""
         rows, origin = centred(rows)
         concepts = {name: _centred_labels(own) for name, own in self.concepts.items()}
         features = as_numbers(rows, "features")
-        return self.with_notes(features=features, origin=origin, concepts=concepts)
+        return self.replace(features=features, origin=origin, concepts=concepts)
+
+    def with_stream(self, read: Read, name: str = "features") -> "Dataset":
+        """The same labels with the rows that `read` gives in batches, which stay in their file."""
+        stream, hashes, origin = scanned(read, self.shape, self.places, name)
+        return self.with_features(hashes).replace(stream=stream, origin=origin)
+
+    def for_moments(self) -> "Dataset":
+        """For a fit from moments: the `stream` as features, and equal labels merged into one row.
+
+        Each class takes a column, so the labels of all rows would outgrow the memory too.
+        """
+        assert self.stream is not None
+        columns = jax.tree.leaves((self.concepts, self.task, self.given))
+        table = np.nan_to_num(np.column_stack(columns))
+        _, first, groups = np.unique(row_identities(table), return_index=True, return_inverse=True)
+        weights = np.ones(len(groups)) if self.weights is None else self.weights
+        totals = np.bincount(groups, weights)
+        shares = (weights / totals[groups]).astype(self.stream.dtype)
+        stream = dataclasses.replace(self.stream, groups=(groups, shares))
+        return self.take(first).replace(features=stream, weights=totals, stream=None)
 
     def take(self, rows: np.ndarray) -> "Dataset":
         fields = "features", "concepts", "task", "given", "split", "source", "weights", "places"
-        columns = {name: getattr(self, name) for name in (*fields, "pairs")}
-        return dataclasses.replace(self, **jax.tree.map(lambda column: column[rows], columns))
+        columns = {name: getattr(self, name) for name in (*fields, "pairs", "stream")}
+        return self.replace(**jax.tree.map(lambda column: column[rows], columns))
 
     def part(self, code: int) -> "Dataset":
         return self.take(self.split == code)
@@ -109,6 +139,9 @@ class Dataset:
 
     def with_notes(self, *notes: str, **changes: Any) -> "Dataset":
         return dataclasses.replace(self, notes=(*self.notes, *notes), **changes)
+
+    def replace(self, **changes: Any) -> "Dataset":
+        return dataclasses.replace(self, **changes)
 
     def counts(self) -> dict[str, int]:
         return {name: int((self.split == code).sum()) for code, name in enumerate(SPLITS)}
@@ -142,16 +175,18 @@ class Dataset:
         check_finite(rows, name, whole or np.isin(np.arange(len(rows)), self.places))
         return rows if whole else rows[self.places]
 
-    def draw(self, seed: int, shares: tuple[float, ...] = SHARES) -> Int[np.ndarray, "n"]:
-        """Parts, stratified by all classes, that keep sources (or pairs) and copies together."""
+    def inseparable(self) -> Int[np.ndarray, "n"] | None:
+        """A code that is shared by the rows of a source (or a pair), and by copies."""
         labels = [np.nan_to_num(own.values) for own in self.concepts.values()]
+        units = self.pairs if self.source is None else self.source
+        return split_units(units, self.features, labels) if self.keeps_copies_together else units
+
+    def draw(self, seed: int, shares: tuple[float, ...] = SHARES) -> Int[np.ndarray, "n"]:
+        """Parts, stratified by all classes, that keep `inseparable` rows together."""
         strata: Any = [
             own.values for own in (*self.concepts.values(), self.task) if own and own.classes
         ]
-        units = self.pairs if self.source is None else self.source
-        if self.keeps_copies_together:
-            units = split_units(units, self.features, labels)
-        return draw_split(strata, len(self.features), seed, units, shares)
+        return draw_split(strata, len(self.features), seed, self.inseparable(), shares)
 
     def for_fitting(self, seed: int) -> "Dataset":
         """The same rows with a split, checked to allow a fit and its test."""
@@ -160,7 +195,7 @@ class Dataset:
             note = f"No split was given: drew a stratified 60/20/20 one with seed {seed}"
             if self.source is not None:
                 note += ", keeping each source together"
-            data = self.with_notes(f"{note}.", split=self.draw(seed), drew_split=True)
+            data = self.with_notes(f"{note}.").replace(split=self.draw(seed), drew_split=True)
         for part in (SPLITS[code] for code in (TRAIN, TEST) if code not in data.split):
             raise ValueError(
                 f"{origin} has no {part} rows. Mark some as {part!r} in the split, or add rows."
@@ -181,11 +216,12 @@ class Dataset:
         notes = encoding.notes()
         if unseen := sorted({*self.encoding.outputs} - {*encoding.outputs}):
             notes.append(f"No train row has {few(unseen)}, so the features have no such column.")
-        return self.with_features(features).with_notes(*notes, encoding=encoding, provisional=False)
+        data = self.with_features(features).with_notes(*notes)
+        return data.replace(encoding=encoding, provisional=False)
 
     def with_carriers(self) -> "Dataset":
         """The same rows, with the columns of their table that go with each concept."""
-        if self.encoding is None:
+        if self.encoding is None or self.stream is not None:
             return self
         found, within = {}, class_codes(self.within, len(self.features))
         weights = np.ones(len(within)) if self.weights is None else self.weights.astype(float)
@@ -196,7 +232,7 @@ class Dataset:
             values = values == np.arange(len(labels.classes)) if labels.classes else values
             own = self.features[rows].astype(float), values.astype(float)
             found[name] = proxy_shares(self.encoding, *own, within[rows], weights[rows])
-        return self.with_notes(carriers=found)
+        return self.replace(carriers=found)
 
     @property
     def has_text(self) -> bool:
@@ -252,7 +288,7 @@ class Dataset:
                 f"{self.names.origin} has too few train rows to choose settings on. Add rows."
             )
         note = f"The split has no validation rows, so {count} train rows serve as such."
-        return self.with_notes(note, split=split)
+        return self.with_notes(note).replace(split=split)
 
 
 def _centred_labels(labels: Labels) -> Labels:
@@ -325,7 +361,7 @@ def as_dataset(
         pairs=None if pairs is None else source_codes(pairs, shape, "pairs"),
     )
     if isinstance(title := getattr(concept, "name", None), str) and [*data.concepts] == ["concept"]:
-        data = data.with_notes(names=data.names._replace(concept=title))
+        data = data.replace(names=data.names._replace(concept=title))
     return (data if used.all() else data.take(used)).with_carriers()
 
 

@@ -35,13 +35,22 @@ def draw_split(
         return_inverse=True,
         return_counts=True,
     )
-    codes = [np.unique(labels, return_inverse=True)[1][first] for labels in strata]
-    stratum = np.unique([np.zeros_like(first), *codes], axis=1, return_inverse=True)[1]
+    stratum = np.zeros_like(first)
+    for labels in strata:
+        stratum = crossed(stratum, np.asarray(labels)[first])
     # Each unit, in random order within its stratum, goes to the split furthest below its share.
-    wanted, place = np.asarray(shares), np.zeros(len(first), int)
-    filled = np.zeros((stratum.max() + 1, len(wanted)))
-    for unit in np.random.default_rng(seed).permutation(len(first)):
-        own = filled[stratum[unit]]
-        place[unit] = (wanted * (own.sum() + sizes[unit]) - own).argmax()
-        own[place[unit]] += sizes[unit]
-    return place[unit_of]
+    # Lists are several times faster than arrays at this size.
+    filled = [[0] * len(shares) for _ in range(stratum.max() + 1)]
+    order, parts = np.random.default_rng(seed).permutation(len(first)), []
+    for code, size in zip(stratum[order].tolist(), sizes[order].tolist(), strict=True):
+        own, total = filled[code], sum(filled[code]) + size
+        gaps = [share * total - own[part] for part, share in enumerate(shares)]
+        parts.append(gaps.index(max(gaps)))
+        own[parts[-1]] += size
+    return np.array(parts)[np.argsort(order)][unit_of]
+
+
+def crossed(codes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A code from 0 for each combination of a code and a label that occurs."""
+    own = np.unique(labels, return_inverse=True)[1]
+    return np.unique(codes * (own.max() + 1) + own, return_inverse=True)[1]

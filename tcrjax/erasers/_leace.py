@@ -25,6 +25,7 @@ from tcrjax.numerics import (
     Moments,
     Regression,
     Removal,
+    Stream,
     beyond,
     check_alone,
     from_rows,
@@ -153,7 +154,8 @@ def fit_rows(
     pooling: Pooling = None
     if given is not None:
         sample = with_given(sample, given, features.shape[:-1])
-        pooling = _check_pooling(sample, pooled)
+        count = len(features.places if isinstance(features, Stream) else sample.weights)
+        pooling = _check_pooling(sample, pooled, count)
         # A direction that costs `given` nothing may still hold another task.
         pooling = "only as supported" if other_task and pooling == "as supported" else pooling
     # Moments take less memory, and the rows have the cheaper gradient.
@@ -177,12 +179,12 @@ def _as_regularisation(shrinkage: Any, max_norm: Any) -> Options:
     return found | {"shrinkage": as_array(shrinkage)}
 
 
-def _check_pooling(sample: Sample, pooled: bool | None) -> Pooling:
+def _check_pooling(sample: Sample, pooled: bool | None, rows: int) -> Pooling:
     given = sample.layout[-1]
     if given.classes is None and pooled is False:
         raise ValueError("A continuous `given` has no classes to keep apart. Drop `pooled`.")
     if pooled is None:
-        return pools_by_default(given, len(sample.weights)) or "as supported"
+        return pools_by_default(given, rows) or "as supported"
     return bool(pooled)
 
 

@@ -56,4 +56,4 @@ from ._regression import (
     rounding_error_of,
 )
 from ._resolve import from_rows, resolved, resolved_alike, warn_if_imprecise
-from ._streaming import labels_only, lazy_features, moments, on_disk, summarise
+from ._streaming import Stream, labels_only, lazy_features, moments, on_disk, read_chunks, summarise

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from tcrjax.core import (
     Concepts,
@@ -32,8 +34,65 @@ from ._moments import Moments, sample_moments
 CHUNK_ENTRIES = 2**23  # 32 MiB in float32
 
 
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """Some rows of a file. Indexing reads nothing, and `np.asarray` reads them in one pass.
+
+    Attributes:
+        read: gives all of the file's rows, in batches of shape (..., d).
+        convert: makes features of `width` and `dtype` from a matrix of those.
+        places: the numbers of the rows that are meant, in ascending order.
+        groups: if rows of equal labels share one row of them, then each row's group and its share
+            of that group's weight. The stream's length is then that of the labels.
+    """
+
+    read: Callable[[], Iterable[np.ndarray]]
+    convert: Callable[[np.ndarray], Any]
+    places: Int[np.ndarray, "n"]
+    width: int
+    dtype: np.dtype
+    groups: tuple[Int[np.ndarray, "n"], Float[np.ndarray, "n"]] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    def __len__(self) -> int:
+        return len(self.places) if self.groups is None else int(self.groups[0].max()) + 1
+
+    def __getitem__(self, rows: Any) -> "Stream":
+        return dataclasses.replace(self, places=self.places[rows], groups=None)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Float[np.ndarray, "n d"]:
+        rows = np.empty((len(self.places), self.width), dtype or self.dtype)
+        for start, chunk in self.chunks():
+            rows[start : start + len(chunk)] = chunk
+        return rows
+
+    def centred(self) -> tuple["Stream", None]:
+        """For `core.centred`. Any origin has been subtracted by `convert`."""
+        return self, None
+
+    def through(self, edit: Callable[[np.ndarray], Any], width: int) -> "Stream":
+        """The same rows after an edit, whose output has this width."""
+        return dataclasses.replace(self, convert=lambda rows: edit(self.convert(rows)), width=width)
+
+    def chunks(self) -> Iterator[tuple[int, Float[np.ndarray, "k d"]]]:
+        """Runs of the rows, each with its first row's number among them."""
+        batches, passed, done = iter(self.read()), 0, 0
+        while done < len(self.places):
+            if (batch := next(batches, None)) is None:
+                raise ValueError("The file of features lost rows while it was read. Run again.")
+            rows = np.asarray(batch).reshape(-1, batch.shape[-1])
+            end = int(np.searchsorted(self.places, passed + len(rows)))
+            if end > done:
+                yield done, np.asarray(self.convert(rows[self.places[done:end] - passed]))
+            passed, done = passed + len(rows), end
+
+
 def on_disk(features: Any) -> bool:
-    return isinstance(features, np.memmap) and features.filename is not None
+    mapped = isinstance(features, np.memmap) and features.filename is not None
+    return mapped or isinstance(features, Stream)
 
 
 @takes_frames
@@ -93,19 +152,22 @@ def summarise(features: Any, labels: Sample, exact: bool = True, checked: bool =
     if labels.concepts.known is not None:  # a gap takes the mean of all rows, not of its chunk
         labels = _pooled(labels)
     labels = jax.tree.map(np.asarray, labels)
-    per_entry = len(labels.weights) // len(features)
-    size = min(max(CHUNK_ENTRIES // (width * per_entry), 1), len(features))
+    per_entry, groups = len(labels.weights) // len(features), getattr(features, "groups", None)
+    size = min(chunk_size(features), len(features if groups is None else groups[0]))
 
     def summarise_chunk(start: int, chunk: np.ndarray) -> Moments:
         span = slice(start * per_entry, (start + len(chunk)) * per_entry)
-        part, chunk = jax.tree.map(lambda leaf: leaf[span], labels), as_features(chunk)
+        own = span if groups is None else groups[0][span]
+        part, chunk = jax.tree.map(lambda leaf: leaf[own], labels), as_features(chunk)
+        if groups is not None:
+            part = dataclasses.replace(part, weights=part.weights * groups[1][span])
         check_range(chunk, "features", (part.weights != 0).reshape(chunk.shape[:-1]), start)
         part = part.with_features(chunk.reshape(-1, width))
         if not fits_host(part):  # one compiled shape
             part = padded(part, size * per_entry)
         return jax.block_until_ready(sample_moments(part, exact))
 
-    parts = (summarise_chunk(*numbered) for numbered in read_chunks(features, size))
+    parts = (summarise_chunk(*numbered) for numbered in read_chunks(features))
     return functools.reduce(Moments.merge, parts)
 
 
@@ -114,8 +176,17 @@ def _pooled(labels: Sample) -> Sample:
     return labels.clean().pooled()
 
 
-def read_chunks(array: np.ndarray, size: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Runs of `size` rows, each with its first row's number. Pages of a file are then let go."""
+def chunk_size(array: Any) -> int:
+    """How many entries of the first axis are read at once."""
+    return max(CHUNK_ENTRIES // math.prod(array.shape[1:]), 1)
+
+
+def read_chunks(array: np.ndarray | Stream) -> Iterator[tuple[int, np.ndarray]]:
+    """Runs of rows, each with its first row's number. Pages of a file are then let go."""
+    if isinstance(array, Stream):
+        yield from array.chunks()
+        return
+    size = chunk_size(array)
     mapping: Any = array
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base

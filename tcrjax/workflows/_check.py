@@ -48,7 +48,7 @@ def check(
         require_held_out(table, columns.split, "the split.csv that `tcrjax erase` wrote")
     data = load_dataset(table, columns, None if unseen else options.seed)
     if unseen:
-        data = data.with_notes(UNSEEN, split=np.full(len(data.features), TEST))
+        data = data.with_notes(UNSEEN).replace(split=np.full(len(data.features), TEST))
     rows, note, others = _edited_features(table, data, edited, edited_name, columns.features)
     own, theirs = row_identities(data.features), row_identities(rows[data.places])
     if np.array_equal(np.sort(own), np.sort(theirs)) and (own != theirs).any():

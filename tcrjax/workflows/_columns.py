@@ -50,7 +50,7 @@ def load_dataset(
     for name in (name for name, labels in data.concepts.items() if labels.classes is None):
         data = data.with_notes(f"The leakage of {name!r} is R², and it forms no groups.")
     if columns.intersect:
-        data = data.with_notes(concepts={" & ".join(data.concepts): intersect(data.concepts)})
+        data = data.replace(concepts={" & ".join(data.concepts): intersect(data.concepts)})
     data = data.with_features(read_features(table, data))
     if data.split is not None:
         data = data.with_notes(f"The split is read from {data.names.split!r}.")

@@ -30,7 +30,7 @@ def erase(
     """
     split = split_file(data, table)
     found = search.fit(method, data, **options.arguments(), details=True, progress=progress)
-    data, card, eraser = data.with_notes(split=found.split), found.scorecard, found.eraser
+    data, card, eraser = data.replace(split=found.split), found.scorecard, found.eraser
     if not (data.encoding and data.encoding.has_text):
         recipe = stored_recipe(Path(data.names.origin), data.names.columns)
         eraser = dataclasses.replace(eraser, recipe=recipe)
