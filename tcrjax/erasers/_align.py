@@ -33,7 +33,7 @@ from tcrjax.numerics import squared_distances
 
 from ._catalogue import catalogued
 from ._eraser import Eraser, make_eraser
-from ._labelled import MOST_ENTRIES, Labelled, Members, class_sums, times_own_matrix
+from ._labelled import MOST_ENTRIES, LabelledStage, Members, class_sums, times_own_matrix
 from ._rows import require_classes, require_one_label
 
 MOST_CLUSTERS, ROWS_PER_CLUSTER = 40, 25
@@ -49,7 +49,7 @@ Rows = Float[Array, "n d"]
 Clusters = tuple[Float[Array, "clusters d"], Float[Array, "clusters"]]  # centres and log sizes
 
 
-class Offsets(Labelled):
+class Offsets(LabelledStage):
     """Takes off the `shifts` of a row's class, and then in each round a blend of its `offsets`.
 
     The blend is the row's posterior in a mixture of equally wide Gaussians, with these `centres`

@@ -48,7 +48,7 @@ from tcrjax.translation import to_torch, usable_with_tensors
 
 from ._catalogue import CATALOGUE, Plan
 from ._cautions import check_edit
-from ._labelled import Labelled, apply_by_id, apply_labelled, class_ids
+from ._labelled import LabelledStage, apply_by_id, apply_labelled, class_ids
 from ._provenance import Judgement, Recipe
 
 
@@ -111,7 +111,7 @@ class Eraser(Shown, Transform):
     @property
     def needs_label(self) -> bool:
         """Whether it is called as `eraser(features, concept)`, with each row's true label."""
-        return any(isinstance(stage, Labelled) for stage in self.stages)
+        return any(isinstance(stage, LabelledStage) for stage in self.stages)
 
     @property
     def class_ids(self) -> dict[Any, int]:

@@ -33,7 +33,7 @@ MOST_ENTRIES = 2**28  # of a stage that keeps a matrix for each class
 Members = Float[Array, "n classes"]  # a 1 in the column of each row's class
 
 
-class Labelled(Transform):
+class LabelledStage(Transform):
     """A stage that needs labels. `concepts` holds the name, the width and the classes of each."""
 
     concepts: eqx.AbstractVar[tuple[tuple[Any, ...], ...]]
@@ -50,7 +50,7 @@ class Labelled(Transform):
         """The map itself, unchecked."""
 
 
-class Oracle(Labelled):
+class Oracle(LabelledStage):
     """`x - (concept - usual) @ slopes`, and then about `mean` any map of the row's class."""
 
     mean: Float[Array, "d"]
@@ -109,7 +109,7 @@ def _in_class_columns(rows: Float[Array, "n k"], members: Members) -> Float[Arra
 
 def layout_of(stages: Sequence[Transform]) -> Layout:
     """The labels that these stages take. Most take none."""
-    layouts = {stage.layout for stage in stages if isinstance(stage, Labelled)}
+    layouts = {stage.layout for stage in stages if isinstance(stage, LabelledStage)}
     if len(layouts) > 1:
         raise ValueError("These erasers take different labels. Apply them one after another.")
     return layouts.pop() if layouts else Layout()
@@ -173,7 +173,7 @@ def apply_by_id(
 def _apply(stages: Sequence[Transform], features: Array, concepts: Concepts) -> Array:
     rows = original = widen(features)
     for stage in stages:
-        if isinstance(stage, Labelled):
+        if isinstance(stage, LabelledStage):
             rows = stage.apply_labelled(rows, concepts)
         else:
             rows = stage.continued(rows, original)
