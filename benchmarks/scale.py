@@ -1,9 +1,12 @@
 """Time and peak memory on large made-up data. Each measurement runs in a new process."""
 
 import argparse
+import contextlib
 import functools
+import io
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import jax
@@ -33,8 +36,8 @@ def made_up(*sizes):
     return [np.concatenate(parts) for parts in zip(*blocks(*sizes), strict=True)]
 
 
-def write_rows(folder, count):
-    features = np.lib.format.open_memmap(folder / "rows.npy", "w+", np.float32, (count, WIDTH))
+def write_rows(folder, count, dtype=np.float32):
+    features = np.lib.format.open_memmap(folder / "rows.npy", "w+", dtype, (count, WIDTH))
     labels = []
     for index, (rows, *own) in enumerate(blocks(count)):
         features[index * BLOCK : (index + 1) * BLOCK] = rows
@@ -61,11 +64,12 @@ def fit_closed_forms(folder, streamed):
 def command(*words):
     def run():
         try:
-            cli.main([*map(str, words), "--overwrite"])
-        except SystemExit as ending:
-            assert not ending.code
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                cli.main([*map(str, words), "--overwrite", "--json"])
+        except SystemExit:
+            assert printed.getvalue()  # with a summary, a status of 1 is an answer
 
-    return seconds(run), peak_gigabytes()
+    return seconds(run), peak_gigabytes(), f"{time.process_time():.0f} s of CPU"
 
 
 def show(title, taken, peak, remark=""):
@@ -126,32 +130,31 @@ def concepts(folder):
     in_new_process(match_concepts, 2000)
 
 
-def erase(folder):
-    in_new_process(write_rows, folder, 200_000)
-    words = "--labels", folder / "labels.npz", "--concept", "concept", "--task", "task"
-    cost = in_new_process(
-        command,
-        "erase",
-        folder / "rows.npy",
-        *words,
-        "--method",
-        "tcr-dis+leace",
-        "--out",
-        folder / "out",
-    )
-    found = json.loads((folder / "out/metrics.json").read_bytes())
-    changes = (
-        f"{name} {found['before'][name]:.0%} to {found['after'][name]:.0%}"
-        for name in ("leakage", "accuracy")
-    )
-    show(f"`tcrjax erase`, 200,000 × {WIDTH}, {CLASSES} task classes", *cost, ", ".join(changes))
+def erase(folder, method, counts):
+    rows, out = folder / "rows.npy", folder / "out"
+    labels = "--labels", folder / "labels.npz", "--concept", "concept", "--task", "task"
+    for count in counts:
+        in_new_process(write_rows, folder, count, np.float16)
+        *cost, cpu = in_new_process(
+            command, "erase", rows, *labels, "--method", method, "--out", out
+        )
+        found = json.loads((out / "metrics.json").read_bytes())
+        verdict, kept = found["verdicts"]["concept"], found["scorecard"]["retained"]
+        remark = f"{cpu}; {found['method']}: {verdict}, {kept:.0%} retained"
+        show(f"`tcrjax erase --method {method}`, {count:,} × {WIDTH}", *cost, remark)
+        words = "apply", out, rows, "--accept-leakage", "--out", folder / "edited.npy"
+        show("`tcrjax apply` of that eraser", *in_new_process(command, *words))
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (streaming, minibatches, concepts, erase)}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
+    arguments.add_argument("--method", default="auto", help="for the part `erase`")
+    arguments.add_argument("--rows", nargs="+", type=int, default=[10**5, 10**6], help="likewise")
+    asked = arguments.parse_args()
+    parts["erase"] = functools.partial(erase, method=asked.method, counts=asked.rows)
     print(machine(), "| Job | Time | Peak memory | |", "|---|--:|--:|---|", sep="\n")
-    for name in arguments.parse_args().parts:
+    for name in asked.parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))

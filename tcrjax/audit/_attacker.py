@@ -18,8 +18,8 @@ from tcrjax.core import (
     centre,
     check_width,
     compiled,
-    is_traced,
     lightly_compiled,
+    require_concrete,
     row_identities,
     source_codes,
     spread_over,
@@ -59,8 +59,7 @@ class Audit:
         C: Any,
         standardize: bool = True,
     ) -> None:
-        if is_traced(features, concept, task, groups, weights):
-            raise ValueError("This audit runs on the host. Call it outside `jit` and `vmap`.")
+        require_concrete(None, features, concept, task, groups, weights)
         data = as_dataset(as_features(features), concept, weights=weights)
         check_width(data.features.shape[1])
         self.data = data = data.take(np.all([*map(known_rows, data.concepts.values())], axis=0))

@@ -32,4 +32,5 @@ def erase(
     """Erase a concept, and report what was and was not removed."""
     from tcrjax import workflows
 
-    return workflows.erase(inputs.load(), method, inputs.options, out, progress, inputs.table)
+    data = inputs.load(streams=True)
+    return workflows.erase(data, method, inputs.options, out, progress, inputs.table)

@@ -28,10 +28,10 @@ class Inputs(NamedTuple):
     columns: Any
     options: Any
 
-    def load(self) -> Any:
+    def load(self, streams: bool = False) -> Any:
         from tcrjax import workflows
 
-        return workflows.load_dataset(self.table, self.columns, self.options.seed)
+        return workflows.load_dataset(self.table, self.columns, self.options.seed, None, streams)
 
 
 def _read(

@@ -26,7 +26,7 @@ from ._compile import (
     status_of,
     worst,
 )
-from ._concepts import Concept, Concepts, Layout, as_concepts, indicated
+from ._concepts import Concept, Concepts, Layout, as_concepts, indicated, join
 from ._host import (
     by_backend,
     epsilon,

@@ -112,11 +112,13 @@ def as_concepts(
     used: Any = True,
     like: Layout | None = None,
     batch: bool = False,
+    codes: bool = False,
 ) -> Concepts:
     """Encode the argument called `name`, for features with the given row shape.
 
     `like` is the layout of other rows of the same concepts, whose classes these must use. A `batch`
-    has other rows too, so its floats keep their values however few they are.
+    has other rows too, so its floats keep their values however few they are. With `codes`, classes
+    take one column of their numbers, which only a caller that keeps them as `Labels` can use.
     """
     if isinstance(concepts, Concepts):
         return concepts
@@ -126,7 +128,7 @@ def as_concepts(
     def block(values: Any, index: int, argument: str, title: str | None) -> Concepts:
         classes = like[index].classes if like and index < len(like) else None
         whole = like is None and not batch
-        return _block(values, rows, argument, title, used, classes, index, whole)
+        return _block(values, rows, argument, title, used, classes, index, whole, codes)
 
     if isinstance(concepts, Mapping) or hasattr(concepts, "columns"):
         parts = [
@@ -155,6 +157,7 @@ def _block(
     classes: Classes | None,
     first: int,
     whole: bool,
+    as_codes: bool,
 ) -> Concepts:
     """One array's concepts: one if it has a title, else one per column, numbered from `first`."""
     values = values if isinstance(values, Labels) else label_array(values)
@@ -172,6 +175,8 @@ def _block(
         columns, width = centred(table.values, argument)[0] if whole else table.values, 1
         check_narrowing(columns, argument)
         columns = as_numbers(columns, argument)
+    elif as_codes:
+        columns, width = table.values.astype(np.float32), 1
     else:
         width = len(indicated(table.classes))
         codes = table.values[..., None]

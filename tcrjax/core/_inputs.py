@@ -305,9 +305,10 @@ def require_key(key: Any, caller: str) -> PRNGKeyArray:
     return key  # type: ignore[return-value]
 
 
-def require_concrete(caller: str, *arguments: Any) -> None:
+def require_concrete(caller: str | None, *arguments: Any) -> None:
     if is_traced(arguments):
-        raise ValueError(f"`{caller}` runs on the host. Call it outside `jit` and `vmap`.")
+        subject = f"`{caller}`" if caller else "This function"
+        raise ValueError(f"{subject} runs on the host. Call it outside `jit` and `vmap`.")
 
 
 def seed_of(key: Any, caller: str) -> int:

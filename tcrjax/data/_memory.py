@@ -19,9 +19,9 @@ def require_memory(needed: float, what: str) -> None:
         holder = "this machine has" if total == machine else "this container or job is allowed"
         raise ValueError(
             f"{what} would need about {needed / 1e9:,.1f} GB of memory, and {holder} "
-            f"{total / 1e9:,.1f} GB. Fit on a sample of the rows, or stream: `tcrjax apply` and "
-            "`tcrjax describe` (with R²) read .npy, Parquet and CSV files in chunks, and so does "
-            "`tcr.erasers.leace(numpy.load(path, mmap_mode='r'), concept)`."
+            f"{total / 1e9:,.1f} GB. Use fewer rows or columns. The commands `erase`, `check`, "
+            "`apply` and `describe` (with R²) read numbers from .npy, .npz, Parquet and CSV files "
+            "in chunks, as does `tcr.fit` from `numpy.load(path, mmap_mode='r')`."
         )
 
 

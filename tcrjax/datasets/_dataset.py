@@ -17,29 +17,30 @@ from tcrjax.core import (
     as_concepts,
     as_features,
     as_numbers,
+    as_weights,
     centred,
     check_aligned,
     check_finite,
+    check_range,
     equal_rows,
     few,
-    is_traced,
     is_wide,
+    require_concrete,
     row_identities,
     source_codes,
     spread_over,
 )
 from tcrjax.frames import Encoding, from_frame, is_frame
-from tcrjax.numerics import Stream
+from tcrjax.numerics import Stream, on_disk, read_chunks
 
 from ._draw import SHARES, draw_split, split_units
 from ._proxies import MOST_ROWS, proxy_shares
-from ._scan import Read, scanned
-from ._splits import SPLITS, labelled_sample, split_codes
+from ._scan import Read, is_large, scanned
+from ._splits import SPLITS, checked_labels, split_codes
 
 TRAIN, VAL, TEST = range(3)
 # Shares of the rows: that equal one of another concept, and that repeat in a table of few values.
 DISAGREEING, REPEATING = 0.02, 0.005
-ON_THE_HOST = "This call runs on the host. Make it outside `jit` and `vmap`."
 
 
 class Names(NamedTuple):
@@ -163,8 +164,7 @@ class Dataset:
     def like(self, features: Any, name: str) -> Float[np.ndarray, "n e"]:
         """The same rows of other features, which may already be only these."""
         features = as_features(centred(from_frame(features)[0], name)[0], name)
-        if is_traced(features):
-            raise ValueError(ON_THE_HOST)
+        require_concrete(None, features)
         if features.shape[:-1] not in (self.shape, self.places.shape):
             raise ValueError(
                 f"`{name}` has rows of shape {features.shape[:-1]}, but `original` has "
@@ -315,43 +315,50 @@ def as_dataset(
     copies: bool | None = None,
     encoding: Encoding | None = None,
     pairs: Any = None,
+    streams: bool = False,
 ) -> Dataset:
     """Check a whole job's arguments. A `Dataset` in place of the features stands for them all.
 
-    A data frame is read by `encoding`, if an eraser already has one.
+    A data frame is read by `encoding`, if an eraser already has one. If the job `streams`, a
+    large memory-mapped array stays on disk.
     """
     if isinstance(features, Dataset):
         return features
-    if is_traced(features, concept, task, given, split, source, weights):
-        raise ValueError(ON_THE_HOST)
+    require_concrete(None, features, concept, task, given, split, source, weights)
     others = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
     check_aligned(**{name: features}, concept=concept, pairs=pairs, **others)
     provisional = encoding is None
     features, encoding = from_frame(features, encoding if is_frame(features) else None)
-    features, origin = centred(features, name)
-    features = as_features(features, name)
-    shape = features.shape[:-1]
-    sample = labelled_sample(features, concept, task, weights, name)
-    used = np.asarray(sample.weights) != 0
-    labels = _as_labels(sample.concepts)
+    if streams := streams and on_disk(features) and is_large(features.shape):
+        as_features(features[:1], name, keep_wide=True)  # checks the shape and the type
+        held, origin = np.empty((*features.shape[:-1], 0)), None
+    else:
+        held, origin = centred(features, name)
+        held = as_features(held, name)
+    shape = held.shape[:-1]
+    own_weights = as_weights(weights, shape)
+    used = own_weights != 0
+    if not streams:
+        check_range(held, name, used)
+    labels = _as_labels(checked_labels(concept, task, own_weights, shape, codes=True))
     tasks = None if task is None else labels.pop()[1]
     if len(labels) == 1 and not (isinstance(concept, Mapping) or hasattr(concept, "columns")):
         labels = [("concept", labels[0][1])]
     givens = tasks if given is task else None
     if given is not None and given is not task:
-        (_, givens), *more = _as_labels(as_concepts(given, shape, "given", used.reshape(shape)))
+        (_, givens), *more = _as_labels(as_concepts(given, shape, "given", used, codes=True))
         if more:
             raise ValueError("`given` must be one column. Combine several with `intersect`.")
     given_name = "task" if given is task else "given"
     data = Dataset(
-        np.asarray(sample.features),
+        np.asarray(held).reshape(used.size, held.shape[-1]),
         dict(labels),
         tasks,
         givens,
         None if split is None else spread_over(split_codes(split), shape, "split").ravel(),
         None if source is None and len(shape) == 1 else source_codes(source, shape, "source"),
-        None if weights is None else np.asarray(sample.weights),
-        np.arange(len(used)),
+        None if weights is None else own_weights.reshape(-1),
+        np.arange(used.size),
         shape,
         Names(f"`{name}`", "task" if tasks else None, given_name if givens else None),
         encoding=encoding,
@@ -362,7 +369,10 @@ def as_dataset(
     )
     if isinstance(title := getattr(concept, "name", None), str) and [*data.concepts] == ["concept"]:
         data = data.replace(names=data.names._replace(concept=title))
-    return (data if used.all() else data.take(used)).with_carriers()
+    data = data if used.all() else data.take(used.ravel())
+    if streams:
+        return data.with_stream(lambda: (rows for _, rows in read_chunks(features)), name)
+    return data.with_carriers()
 
 
 def check_keywords(function: Callable[..., Any], labels: Mapping[str, Any]) -> None:
@@ -378,13 +388,14 @@ def check_keywords(function: Callable[..., Any], labels: Mapping[str, Any]) -> N
 
 
 def _as_labels(concepts: Concepts) -> list[tuple[str, Labels]]:
+    """From concepts whose classes are `codes`."""
     found = []
     for index, (name, width, classes) in enumerate(concepts.layout):
         one = concepts.select([index])
         values: Any = np.asarray(one.columns)
         known: Any = None if one.known is None or one.known.all() else np.asarray(one.known)[:, 0]
         if classes is not None:
-            codes = values.argmax(axis=1) if width > 1 else (values[:, 0] == 1) * (len(classes) - 1)
+            codes = np.maximum(values[:, 0], 0)
             values = np.where(True if known is None else known, codes, -1).astype(np.int32)
         elif width == 1:
             values = values[:, 0]

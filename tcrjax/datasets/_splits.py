@@ -8,15 +8,20 @@ import numpy as np
 from jaxtyping import Int
 
 from tcrjax.core import (
+    Concepts,
     Sample,
     as_array,
     as_concepts,
     as_features,
-    as_sample,
+    as_rows,
+    as_weights,
+    check_range,
     check_weights_count,
+    checked_concepts,
     first_row,
     fits_host,
     is_traced,
+    join,
     padded,
     spread_over,
     to_numpy,
@@ -58,29 +63,30 @@ class Splits(NamedTuple):
         return Splits(*map(padded, self))
 
 
-def labelled_sample(
-    features: Any, concept: Any, task: Any, weights: Any, name: str = "features"
-) -> Sample:
-    """Checked rows, with the task, if there is one, as the last concept."""
-    features = as_features(features, name)
-    rows = features.shape[:-1]
-    sample = as_sample(features, concept, weights, "concept", features_name=name)
-    check_weights_count(sample.weights, "A probe's penalty")
+def checked_labels(
+    concept: Any, task: Any, weights: Any, rows: tuple[int, ...], codes: bool = False
+) -> Concepts:
+    """The concepts, and last the task if there is one. `codes` is as for `as_concepts`."""
+    concepts = checked_concepts(concept, rows, "concept", weights != 0, codes=codes)
+    check_weights_count(weights, "A probe's penalty")
     if task is None:
-        return sample
-    tasks = as_concepts(task, rows, "task", sample.weights.reshape(rows) != 0)
+        return concepts
+    tasks = as_concepts(task, rows, "task", weights != 0, codes=codes)
     if len(tasks.layout) > 1 or tasks.layout[0].classes is None:
         raise ValueError(
             "`task` must be one column of classes to have an accuracy. Bin continuous values, "
             "or encode class numbers saved as floats with `tcr.labels(task, kind='classes')`."
         )
-    return sample.with_concepts(sample.concepts, tasks)
+    return join([concepts, tasks])
 
 
 def as_splits(features: Any, concept: Any, task: Any, split: Any, weights: Any) -> Splits:
     features = as_features(features)
-    sample = labelled_sample(features, concept, task, weights)
-    return split_sample(sample, split, features.shape[:-1])
+    rows = features.shape[:-1]
+    weights = as_weights(weights, rows)
+    check_range(features, "features", weights != 0)
+    labels = checked_labels(concept, task, weights, rows)
+    return split_sample(Sample(as_rows(features), labels, weights.reshape(-1)), split, rows)
 
 
 def split_sample(sample: Sample, split: Any, rows: tuple[int, ...]) -> Splits:

@@ -47,7 +47,7 @@ from ._tcr_era import tcr_era as tcr_era
 from ._tcr_guard import tcr_guard as tcr_guard
 from ._trim import spread_axes, trimmed
 from ._trim import trim as trim
-from ._white import Whitened, whitened
+from ._white import Whitened, first_stage, whitened
 
 __all__ = [
     "CATALOGUE",

@@ -57,6 +57,7 @@ def blur(
     steps: int = STEPS,
     max_keep: int = MAX_KEEP,
     drop: int = 0,
+    first: Eraser | None = None,
 ) -> Eraser:
     """Hide the concept from nonlinear attackers, by LEACE and then noise where it still shows.
 
@@ -78,6 +79,7 @@ def blur(
         steps: the number of updates of the noise.
         max_keep: the most directions kept at any strength.
         drop: how many directions first go whole, as in `trim`.
+        first: the LEACE to start with, if it has been fitted already, as on more rows.
 
     >>> eraser = tcr.erasers.blur(features, concept, task=task)
     >>> np.allclose(eraser(features[:3]), eraser(features)[:3], atol=1e-3)
@@ -87,7 +89,7 @@ def blur(
     steps, max_keep = check_count(steps, "steps"), check_count(max_keep, "max_keep")
     drop = check_count(drop, "drop", 0)
     secret = as_secret(secret, features, concept, task, weights, key, given, strength)
-    white = whitened(features, concept, task, given, weights, units)
+    white = whitened(features, concept, task, given, weights, units, first=first)
     dropped = spread_axes(white)[0][:, :drop] if drop else None
     shared = channels(white, dropped, max_keep)
     return blurred(white, shared, best_channel(shared, strength, steps), secret)

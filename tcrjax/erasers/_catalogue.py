@@ -14,7 +14,7 @@ Options = dict[str, Any]
 
 AUTO = "auto"
 ROWS_ARGUMENTS = "features", "concept", "task", "weights", "key", "validation"
-NOT_OPTIONS = *ROWS_ARGUMENTS, "then", "given", "units", "secret", "score", "optimizer"
+NOT_OPTIONS = *ROWS_ARGUMENTS, "then", "given", "units", "first", "secret", "score", "optimizer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Method:
         conditional: whether it leaves what a task implies of the concept.
         precedes: whether it is a network that another eraser may follow, as `then`.
         traceable: whether it can be fitted under `jit` and `vmap`.
+        streams: whether it needs only moments, and so is fitted on all rows of a large file.
         stronger: how to make it leak less to nonlinear attackers, if it fights those.
         grid: from the width and the concepts' linear rank, the options to try, mildest first.
         fallback: options that are tried in turn only while none has met the leakage limit.
@@ -61,6 +62,7 @@ class Method:
     probed: bool = False
     recorded: Callable[[Options], Options] = lambda settings: {}
     compared: int | None = None
+    streams: bool = False
 
     @property
     def defaults(self) -> Options:

@@ -55,6 +55,7 @@ Pooling = bool | Literal["as supported", "only as supported"] | None
     "rows less. It does not depend on coordinates.",
     linear=True,
     compared=1,
+    streams=True,
 )
 def leace(
     features: Any,
@@ -133,6 +134,7 @@ def leace(
     needs_task=True,
     conditional=True,
     compared=6,
+    streams=True,
     recorded=lambda settings: {"pooled": None} if type(settings["pooled"]) is float else {},
 )
 @functools.wraps(leace)

@@ -49,6 +49,7 @@ COINCIDING = 2e-3
     linear=True,
     needs_task=True,
     compared=2,
+    streams=True,
 )
 def splince(
     features: Any,

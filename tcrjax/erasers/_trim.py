@@ -46,6 +46,7 @@ def trim(
     given: Any = None,
     units: Any = None,
     drop: int | None = None,
+    first: Eraser | None = None,
 ) -> Eraser:
     """Remove a concept that lives in the means and spreads of a few directions, with no noise.
 
@@ -53,7 +54,7 @@ def trim(
     estimation (Cook and Weisberg, 1991). All others are kept whole, in the input's coordinates.
 
     Args:
-        features, concept, task, weights, given, units: as for `blur`.
+        features, concept, task, weights, given, units, first: as for `blur`.
         key, validation: not used.
         drop: how many directions go after LEACE's. By default, those in which the classes differ
             by more than sampling noise.
@@ -64,7 +65,7 @@ def trim(
     1
     """
     count = None if drop is None else as_scalar(drop, "drop", 0)
-    white = whitened(features, concept, task, given, weights, units)
+    white = whitened(features, concept, task, given, weights, units, first=first)
     axes, clear = spread_axes(white)
     return trimmed(white, axes, clear if count is None else count)
 

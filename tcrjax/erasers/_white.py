@@ -114,8 +114,9 @@ def whitened(
     weights: Any,
     units: Any,
     after_leace: bool = True,
+    first: Eraser | None = None,
 ) -> Whitened:
-    """`given` is the task by default. `units` is what counts as 1 in each column."""
+    """`given` is the task by default. `units` and `first` are as for `blur`."""
     sample, tasks = concept_and_task(features, concept, task, weights)
     shape, used = np.shape(features)[:-1], sample.weights != 0
     label = tasks if given is None else as_concepts(given, shape, "given", used.reshape(shape))
@@ -125,15 +126,32 @@ def whitened(
             raise ValueError(
                 "`units` must hold one positive number for each column of the features."
             )
+    if first is None and after_leace:
+        own = None if given is None or given is task else label
+        first = first_stage(sample.features, sample.concepts, tasks, own, sample.weights)
+    elif first is not None and not _is_leace(first, sample.features.shape[1]):
+        raise ValueError(
+            "`first` must be the result of `leace` on rows like these. If a column lies far from "
+            "0, subtract its offset before both fits."
+        )
+    rows = sample, label, tasks
+    return _coordinates(first, *(rows if is_traced(rows) else _thinned(*rows)), units)
+
+
+def first_stage(features: Any, concept: Any, task: Any, given: Any, weights: Any) -> Eraser:
+    """The LEACE of `whitened`, for a matrix that may be on disk. `given` is not the task."""
+    label, other = (task, None) if given is None else (given, task)
+    label = None if label is None else as_concepts(label, features.shape[:1], "given")
     # With a task beside `given`, LEACE spares directions that may be noise. In narrow features each
     # is a large and random part of the whole, so there the label stands in for such a task.
     classes = len(label.layout[0].classes or "-") if label else 0
-    other = None if given is None or given is task else tasks
-    other = copy.copy(label) if sample.features.shape[1] < NARROW * (classes - 1) else other
-    how: Any = {"weights": sample.weights, "task": other, "given": label}
-    linear = leace(sample.features, sample.concepts, **how) if after_leace else None
-    rows = sample, label, tasks
-    return _coordinates(linear, *(rows if is_traced(rows) else _thinned(*rows)), units)
+    other = copy.copy(label) if features.shape[1] < NARROW * (classes - 1) else other
+    return leace(features, concept, weights=weights, task=other, given=label)
+
+
+def _is_leace(first: Any, width: int) -> bool:
+    alone = isinstance(first, Eraser) and first.method == "leace" and len(first.stages) == 1
+    return alone and first.widths[-1] == width
 
 
 @hosted

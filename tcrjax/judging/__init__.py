@@ -3,6 +3,7 @@
 from ._call import scorecard
 from ._certify import certify
 from ._judge import PENALTY_GRID, Judge
+from ._sample import sample_sizes, sampled
 from ._scorecard import Scorecard
 from ._similarity import linear_cka, retained
 from ._stack import (

@@ -18,7 +18,7 @@ from tcrjax.erasers import Eraser, Secret, crowded_share
 from tcrjax.judging import Head, Judge
 
 from ._choose import Candidate, Choice, choose
-from ._family import Family, Step
+from ._family import Family, Step, streamed_leace
 from ._forecast import (
     HIGHEST_GOAL,
     LATER_GOAL,
@@ -52,13 +52,18 @@ COARSE = (
 
 
 def meet_budget(
-    data: Dataset, limit: float, seed: int, secret: Secret, progress: Progress
+    data: Dataset,
+    limit: float,
+    seed: int,
+    secret: Secret,
+    progress: Progress,
+    streamed: Dataset | None = None,
 ) -> Choice:
     """Choose by cross-fitting, and then fit on the train and validation rows together.
 
-    Test rows are only counted.
+    Test rows are only counted. If `data` is a sample of `streamed`, then that fits LEACE.
     """
-    search = _BudgetSearch(data, limit, seed, progress)
+    search = _BudgetSearch(data, limit, seed, progress, streamed)
     search.explore()
     steps = sorted(search.costs, key=lambda step: (step.method == "cells", -search.costs[step][1]))
     choice = choose([search.candidate(step) for step in steps], AS_GOOD)
@@ -70,10 +75,17 @@ def meet_budget(
     )
 
 
+def _few(rows: Dataset) -> Dataset:
+    many = len(rows.split) > MOST_SCREENED
+    return rows.at_most(MOST_SCREENED * 3 // 4, MOST_SCREENED // 4) if many else rows
+
+
 class _BudgetSearch:
     """What is known so far of each candidate, as two thirds of the rows fit it."""
 
-    def __init__(self, data: Dataset, limit: float, seed: int, progress: Progress) -> None:
+    def __init__(
+        self, data: Dataset, limit: float, seed: int, progress: Progress, streamed: Dataset | None
+    ) -> None:
         self.limit, self.progress, self.random = limit, progress, np.random.default_rng(seed)
         self.erasers: dict[Step, Eraser] = {}
         self.costs: dict[Step, tuple[dict[str, Head], float]] = {}
@@ -88,18 +100,18 @@ class _BudgetSearch:
         self.goals = {name: goal(limit, margin) for name, margin in test.margins().items()}
         del test
         rows = data.take(data.split != TEST)
-        self.whole, count = Family(rows), len(rows.split)
-        rows = (
-            rows.at_most(MOST_SCREENED * 3 // 4, MOST_SCREENED // 4)
-            if count > MOST_SCREENED
-            else rows
-        )
+        every = streamed and streamed.take(streamed.split != TEST)
+        self.whole = Family(rows, first=every and streamed_leace(every))
+        count, rows = len((every or rows).split), _few(rows)
         drawn = rows.draw(seed + 1, (1 / PARTS,) * PARTS)  # unrelated to the folds of `seed`
         parts = [drawn == index for index in range(PARTS)]
         parts = parts if all(own.any() for own in parts) else [rows.split == VAL]
         screened = judge(rows)
+        # A sample has more than their share of rare groups, so it would overstate this count.
+        counted = judge(_few(every)) if every else screened
         self.fitting_rows = {
-            name: own * count / len(rows.split) for name, own in screened.independent_rows().items()
+            name: own * count / len(counted.data.split)
+            for name, own in counted.independent_rows().items()
         }
         few = rows.with_notes(split=parts[0] * VAL).at_most(MOST_LEARNT, MOST_SCORED)
         self.judge = judge(few, few.split == VAL)

@@ -26,11 +26,13 @@ class Step(NamedTuple):
 
 
 class Family:
-    """It keeps whatever it has computed."""
+    """It keeps whatever it has computed. `first` is its LEACE, if more rows have fitted that."""
 
-    def __init__(self, rows: Dataset, after_leace: bool = True) -> None:
+    def __init__(
+        self, rows: Dataset, after_leace: bool = True, first: Eraser | None = None
+    ) -> None:
         labels = rows.concepts, rows.task, rows.other_given, rows.weights, rows.units
-        self.white = erasers.whitened(rows.features, *labels, after_leace)
+        self.white = erasers.whitened(rows.features, *labels, after_leace, first)
         self.shared: dict[int, Channels] = {}
         self.solved: dict[Step, Channel] = {}
 
@@ -74,6 +76,12 @@ class Family:
             if step.method == "cells"
             else to_jax(self.white.linear)
         )
+
+
+def streamed_leace(rows: Dataset) -> Eraser:
+    """The `first_stage` of all rows of a stream, from one pass over them."""
+    own = rows.for_moments()
+    return erasers.first_stage(own.features, own.concepts, own.task, own.other_given, own.weights)
 
 
 def _strength(step: Step) -> np.float32:

@@ -10,11 +10,11 @@ from jaxtyping import PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.core import Progress, plain, quiet, seed_of, threads
-from tcrjax.datasets import TRAIN, Dataset, as_dataset, as_limit
+from tcrjax.datasets import TEST, TRAIN, Dataset, as_dataset, as_limit
 from tcrjax.editing import Cells
 from tcrjax.erasers import AUTO, Eraser, Erasure, Judgement, Plan, as_secret, check_options
 from tcrjax.evaluation import evaluate_rows, paper_figures
-from tcrjax.judging import Judge, Scorecard
+from tcrjax.judging import Judge, Scorecard, sampled
 
 from ._align import FLOOR_OPTION, best_alignment, for_alignment
 from ._auto import meet_budget
@@ -57,7 +57,8 @@ def fit(
 ) -> Erasure:
     """Fit on the train rows, choose settings on the validation rows, and judge on the others.
 
-    This is `tcrjax erase` on arrays. It runs on the host.
+    This is `tcrjax erase` on arrays. It runs on the host. A large memory-mapped array stays on
+    disk: all of its fitting rows fit LEACE, and a sample serves for everything else.
 
     Args:
         method: "auto" or `None`, for the eraser that meets `max_leakage` and keeps most; "align",
@@ -85,14 +86,22 @@ def fit(
         )
     seed, limit, options = seed_of(key, "fit"), as_limit(max_leakage, "max_leakage"), options or {}
     labels = {"task": task, "given": given, "split": split, "source": source, "weights": weights}
-    data = as_dataset(features, concept, copies=copies, pairs=pairs, **labels).for_fitting(seed)
+    data = as_dataset(features, concept, copies=copies, pairs=pairs, streams=True, **labels)
+    data = data.for_fitting(seed)
     auto = method is None or method.strip().lower() == AUTO
     plan, secret = Plan() if auto else _plan(str(method), data), as_secret(secret)
     aligns = plan.name == "align"
     check_options({n: own for n, own in options.items() if not aligns or n != FLOOR_OPTION}, plan)
     grids = (m.rounds or sum(map(len, settings_to_try(m, data, options))) > 1 for m in plan)
     chooses = auto or aligns or any(grids)
-    data, reduction = reduce_width(data.with_validation(seed) if chooses else data, pca)
+    every = data.with_validation(seed) if chooses else data
+    data, reduction = reduce_width(sampled(every, seed), pca)
+    streamed = None
+    if len(data.split) < len(every.split):
+        streamed, note = _streamed(every, plan, reduction, data.width)
+        # The paper's probes would take more time and memory than all the rest.
+        note += " The TCR paper's figures are left out." if details else ""
+        data, details = data.with_notes(note), False
     if plan and plan[0].precedes and is_costly(data):
         data = data.with_notes(
             "Training is slow at this width and number of classes, so the first setting that met "
@@ -119,11 +128,12 @@ def fit(
             stages["Before"] = beside.submit(_described, data, len(plan) > 1, None)
         evaluation, first = None, None
         if auto:
-            choice = meet_budget(fitting, limit, seed, secret, progress)
+            choice = meet_budget(fitting, limit, seed, secret, progress, streamed)
         elif aligns:
             choice = best_alignment(data, options, seed, progress)
         else:
-            outcome = Search(fitting, seed, limit, options, progress, True, secret).run(plan)
+            search = Search(fitting, seed, limit, options, progress, True, secret, streamed)
+            outcome = search.run(plan)
             choice = _choice(plan, outcome)
             evaluation, first = outcome.chosen.evaluation, outcome.first_stage
         eraser = choice.eraser
@@ -149,7 +159,7 @@ def fit(
         choice.candidates,
         choice.feasible,
         chooses,
-        data.split,
+        every.split,
         {side: own.result() for side, own in paper.items()},
         {name: own.result() for name, own in stages.items()},
         (*data.notes, *choice.notes),
@@ -160,10 +170,32 @@ def fit(
     )
 
 
+def _streamed(
+    every: Dataset, plan: Plan, reduction: Eraser | None, width: int
+) -> tuple[Dataset | None, str]:
+    """All rows as the plan takes them, if it can use more than their sample, and a note of that."""
+    assert every.stream is not None
+    has_leace = not plan or "first" in plan[0].defaults
+    if _class_count(every) > MANY_CLASSES or not (has_leace or plan[0].streams):
+        return None, (
+            "The eraser was fitted on that sample. To fit it on more rows, pass `tcr.fit` an "
+            "array that is in memory."
+        )
+    count = np.sum(every.split == TRAIN if plan else every.split != TEST)
+    if reduction:
+        every = every.replace(stream=every.stream.through(reduction, width))
+    if has_leace:
+        return every, f"LEACE saw all {count:,} fitting rows, and other stages saw that sample."
+    return every, f"{plan.name} was fitted on all {count:,} train rows."
+
+
+def _class_count(data: Dataset) -> int:
+    return sum(len(own.classes or ()) for own in (*data.concepts.values(), data.task) if own)
+
+
 def _within_memory(data: Dataset) -> Dataset:
     """Each class takes a column for every row, so with very many only some rows are fitted."""
-    classes = sum(len(own.classes or ()) for own in (*data.concepts.values(), data.task) if own)
-    if classes <= MANY_CLASSES:
+    if (classes := _class_count(data)) <= MANY_CLASSES:
         return data
     return data.at_most(max(MOST_INDICATORS // classes, ROWS_PER_COLUMN * data.features.shape[1]))
 

@@ -1,6 +1,7 @@
 """Fit a method at each of its settings on train rows, and choose one on validation rows."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from tcrjax.erasers import (
 )
 from tcrjax.evaluation import Evaluation, Selection, evaluate_rows, seeing_rare_classes, select
 
+from ._family import streamed_leace
 from ._stopwatch import Seconds, timed
 
 MOST_JUDGED = 16_384  # rows of each split that decide between networks
@@ -74,7 +76,7 @@ def reduce_width(data: Dataset, components: int | None) -> tuple[Dataset, Eraser
         raise ValueError(f"pca must be from 1 to {most} for these train rows, not {components}.")
     reduction = pca(train.features, components, weights=train.weights)
     note = f"Reduced to {components} principal components; 'unedited' figures are of those."
-    return data.with_notes(note, features=np.asarray(reduction(data.features))), reduction
+    return data.with_notes(note).replace(features=np.asarray(reduction(data.features))), reduction
 
 
 def applied(eraser: Eraser, data: Dataset) -> np.ndarray:
@@ -95,7 +97,7 @@ def is_costly(data: Dataset) -> bool:
     """Whether a network trains too slowly on these rows to be tried at every setting."""
     outputs = sum(len(own.classes or "-") for own in (*data.concepts.values(), data.task) if own)
     rows = min(int((data.split == TRAIN).sum()), USUAL_BATCH)
-    return rows * data.features.shape[1] * outputs > COSTLY
+    return rows * data.width * outputs > COSTLY
 
 
 def settings_to_try(
@@ -105,7 +107,7 @@ def settings_to_try(
         len(c.classes) - 1 if c.classes else int(np.prod(c.shape[1:]))
         for c in data.concepts.values()
     )
-    grid, fallback = method.candidates(data.features.shape[1], rank, options)
+    grid, fallback = method.candidates(data.width, rank, options)
     return (
         (grid[:1], grid[1:] + fallback) if method.precedes and is_costly(data) else (grid, fallback)
     )
@@ -117,7 +119,7 @@ class Search:
 
     `options` are fixed by the user, and so not searched. One network keeps two cores little busier
     than one. With `in_pairs`, small ones are trained two at a time, and their `seconds` then mean
-    nothing.
+    nothing. If `data` is a sample of `streamed`, then that fits whatever needs only moments.
     """
 
     data: Dataset
@@ -127,7 +129,12 @@ class Search:
     progress: Progress
     in_pairs: bool = False
     secret: Any = dataclasses.field(default=None, repr=False)
+    streamed: Dataset | None = None
     networks: dict[str, Outcome] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def _first(self) -> Eraser | None:
+        return streamed_leace(self.streamed.part(TRAIN)) if self.streamed else None
 
     def run(self, plan: Plan) -> Outcome:
         key, following_key = jax.random.split(jax.random.key(self.seed))
@@ -160,6 +167,8 @@ class Search:
         grid, fallback = settings_to_try(method, data, self.options)
         candidates: list[Candidate] = []
         judged = data.at_most(MOST_JUDGED) if judge_erased else data
+        if self.streamed and method.streams:  # with one candidate, only its leakage is wanted
+            judged = data.replace(task=None).at_most(MOST_JUDGED // 2)
 
         def choice() -> Selection:
             return select([candidate.judged for candidate in candidates], self.limit)
@@ -197,7 +206,9 @@ class Search:
         self, method: Method, settings: Options, data: Dataset, key: Any
     ) -> Iterator[tuple[Eraser, Options, Seconds]]:
         """One fit, after its shorter prefixes if it has any; nothing if it diverged."""
-        train, val = data.part(TRAIN), data.part(VAL)
+        streamed = self.streamed if data is self.data else None  # and not a network's output
+        every = streamed.part(TRAIN).for_moments() if streamed and method.streams else None
+        train, val = every or data.part(TRAIN), data.part(VAL)
         validation = (val.features, val.concepts, val.task) if len(val.features) else None
         arguments = {"task": train.task, "weights": train.weights, "validation": validation}
         arguments |= {"then": None} if method.precedes else {}
@@ -205,6 +216,7 @@ class Search:
             arguments["given"] = train.other_given
         arguments |= {"units": train.units} if "units" in method.defaults else {}
         arguments |= {"secret": self.secret} if "secret" in method.defaults else {}
+        arguments |= {"first": self._first} if streamed and "first" in method.defaults else {}
         eraser, seconds = timed(
             lambda: method.fit(train.features, train.concepts, key=key, **arguments, **settings)
         )

@@ -20,9 +20,9 @@ from tcrjax.data import (
     matching,
 )
 from tcrjax.datasets import TEST, Dataset
-from tcrjax.judging import scorecard
+from tcrjax.judging import sampled, scorecard
 
-from ._columns import Columns, features_note, load_dataset, require_room
+from ._columns import Columns, features_note, load_dataset, require_room, streamed
 from ._fitted import require_held_out
 from ._output import Options, about, verdicts, where_the_rest_is, write_outputs
 
@@ -46,11 +46,11 @@ def check(
     """
     if not unseen:
         require_held_out(table, columns.split, "the split.csv that `tcrjax erase` wrote")
-    data = load_dataset(table, columns, None if unseen else options.seed)
+    data = load_dataset(table, columns, None if unseen else options.seed, streams=True)
     if unseen:
         data = data.with_notes(UNSEEN).replace(split=np.full(len(data.features), TEST))
-    rows, note, others = _edited_features(table, data, edited, edited_name, columns.features)
-    own, theirs = row_identities(data.features), row_identities(rows[data.places])
+    after, note, others = _edited_features(table, data, edited, edited_name, columns.features)
+    own, theirs = row_identities(data.features), row_identities(after.features)
     if np.array_equal(np.sort(own), np.sort(theirs)) and (own != theirs).any():
         raise ValueError(
             f"{edited.origin} holds the rows of {table.origin} in another order, and unedited. "
@@ -58,8 +58,11 @@ def check(
         )
     progress("attacking the features", 0, 1)
     key = jax.random.key(options.seed)
-    card = scorecard(data, rows, None, key=key, limit=options.limit, score_val=score_val)
-    summary = about(data.with_notes(note), options) | verdicts(card, data, "")
+    sample = sampled(data, options.seed)
+    chosen = np.searchsorted(data.places, sample.places)
+    rows = after.features if after.stream is None else np.asarray(after.stream[chosen])
+    card = scorecard(sample, rows, None, key=key, limit=options.limit, score_val=score_val)
+    summary = about(data.replace(notes=(*sample.notes, note)), options) | verdicts(card, data, "")
     summary = plain(summary | {"edited": edited.origin, "warnings": card.warnings})
     summary |= report.fields(card, "neighbours", "mixing", "recall") | {"unjudged": others}
     _judge_the_whole_file(summary)
@@ -102,8 +105,8 @@ def _judge_the_whole_file(summary: dict[str, Any]) -> None:
 
 def _edited_features(
     original: Table, data: Dataset, edited: Table, name: str | None, usual: str
-) -> tuple[np.ndarray, str, list[str]]:
-    """An edit of `original`'s features, a note of what was read, and the columns left unjudged."""
+) -> tuple[Dataset, str, list[str]]:
+    """`data` with its edited features, a note of what was read, and the columns left unjudged."""
     if original.key and (edited.find(original.key) or not original.label_files):
         edited = matched(original, edited)
     names, text = data.names.columns, data.encoding is not None and data.encoding.has_text
@@ -135,14 +138,19 @@ def _edited_features(
             f"{edited.origin} has {edited_count} rows, but {original.origin} has {count}. Give "
             "--edited the edit of every row, in the same order."
         )
-    require_room(edited, *edited.shape(*chosen))
+    shape = count, edited.shape(*chosen)[1]
+    require_room(edited, 0 if data.stream else count, shape[1])
     both = dataclasses.replace(original, label_files=(*original.label_files, edited))
     check_order(both, {*names, *chosen.names})
-    rows = edited.features(*chosen)
+    if data.stream is None:
+        rows = edited.features(*chosen)
+        after = data.replace(features=rows if count == len(data.places) else rows[data.places])
+    else:
+        after = streamed(edited, chosen, data)
     # Leakage is measured beyond `within_name`, so that column adds nothing to it.
     safe = filter(None, [original.key, data.names.split or "split", data.within_name])
     known = {*chosen.names, *map(edited.find, safe)}
     others = [
         n for n in matching(edited.columns, "*") if n not in known and edited.count(n) == count
     ]
-    return rows, features_note(edited, rows.shape, chosen, "Edited features"), others
+    return after, features_note(edited, shape, chosen, "Edited features"), others

@@ -8,8 +8,17 @@ import numpy as np
 
 from tcrjax.core import Labels, check_width, source_codes
 from tcrjax.data import FeatureRequest, Features, Table, check_order, listed, require_memory
-from tcrjax.datasets import SPELLINGS, Dataset, Names, is_constant, known_rows, split_codes
+from tcrjax.datasets import (
+    SPELLINGS,
+    Dataset,
+    Names,
+    is_constant,
+    is_large,
+    known_rows,
+    split_codes,
+)
 from tcrjax.evaluation import intersect
+from tcrjax.judging import sample_sizes
 
 KINDS = "classes", "continuous"
 # The least that a job holds at once, in copies of the features, their covariance and the classes.
@@ -42,16 +51,28 @@ class Label(NamedTuple):
 
 
 def load_dataset(
-    table: Table, columns: Columns, seed: int | None, fitted: Features | None = None
+    table: Table,
+    columns: Columns,
+    seed: int | None,
+    fitted: Features | None = None,
+    streams: bool = False,
 ) -> Dataset:
-    """The rows with their split, or one drawn by `seed`. With no seed they have none."""
-    data = select(table, columns, splits=seed is not None, fitted=fitted)
+    """The rows with their split, or one drawn by `seed`. With no seed they have none.
+
+    If the job `streams`, large features stay in their file, unless they are a table with text.
+    """
+    data = select(table, columns, streams, splits=seed is not None, fitted=fitted)
     _check_labels(data)
     for name in (name for name, labels in data.concepts.items() if labels.classes is None):
         data = data.with_notes(f"The leakage of {name!r} is R², and it forms no groups.")
     if columns.intersect:
         data = data.replace(concepts={" & ".join(data.concepts): intersect(data.concepts)})
-    data = data.with_features(read_features(table, data))
+    features = Features([*data.names.columns], data.encoding)
+    has_text = data.encoding is not None and data.encoding.has_text
+    if streams and not has_text and is_large((data.shape[0], table.shape(*features)[1])):
+        data = streamed(table, features, data)
+    else:
+        data = data.with_features(read_features(table, data))
     if data.split is not None:
         data = data.with_notes(f"The split is read from {data.names.split!r}.")
     if seed is not None:
@@ -84,6 +105,14 @@ def read_features(table: Table, data: Dataset) -> np.ndarray:
     require_room(table, data.shape[0], table.shape(data.names.columns, data.encoding)[1], classes)
     rows = table.features(data.names.columns, data.encoding)
     return rows if len(rows) == len(data.places) else rows[data.places]
+
+
+def streamed(table: Table, features: Features, data: Dataset) -> Dataset:
+    """The labels of `data` with these features, of which only a sample must fit in memory."""
+    width = table.shape(*features)[1]
+    require_room(table, min(len(data.places), sum(sample_sizes(width))), width)
+    names, encoding = features
+    return data.with_stream(lambda: (own for own, _ in table.feature_batches(names, (), encoding)))
 
 
 def select(
