@@ -2,7 +2,7 @@
 
     python benchmarks/steering.py --data DIR [PART ...]
 
-The parts are sentiment, means, gender, keep and flan. DIR holds `reviews.parquet`, `ewt.parquet`
+The parts are sentiment, means, keep and flan. DIR holds `reviews.parquet`, `ewt.parquet`
 and `ntrex.parquet`. Fits use the train split, and measurements the test split. See
 docs/steering.md.
 """
@@ -165,22 +165,13 @@ def means(options):
     """The difference of means at one block or at all, scaled to the budget on the test prose."""
     bench = Bench(options)
     steering = sentiment_fit(bench)
-    for blocks in ([1], [3], [5], steering.layers):
+    for blocks in ([3], steering.layers, [5], [1]):
         own = steering.means * np.isin(steering.layers, blocks)[:, None]
         edit = dataclasses.replace(steering, vectors=own, reverse=-own)
         strengths = np.array([6.0, -6.0]) / len(blocks)
         for prose in (bench.prose[:1], bench.prose[1:3]):
             strengths *= (steering.max_kl / bench.kl(edit, strengths, prose)) ** 0.45
         bench.report(f"means at {blocks}", edit, strengths)
-
-
-def gender(options):
-    bench = Bench(options)
-    sentences = with_gender(bench.ewt.query("split == 'train'"))
-    table = sentences.groupby("gender").sample(TEXTS // 2, random_state=0)
-    steering = bench.fit("gender", table, ["gender"], "feminine")
-    print(f"KL: {bench.kl(steering, (1, -1), bench.prose[:3]).round(3)}")
-    bench.report("gender", steering, judges=[feminine])
 
 
 def keep(options):
@@ -205,7 +196,7 @@ def flan(options):
 
 
 if __name__ == "__main__":
-    parts = {own.__name__: own for own in (sentiment, means, gender, keep, flan)}
+    parts = {own.__name__: own for own in (sentiment, means, keep, flan)}
     arguments = parser(__doc__)
     arguments.add_argument("parts", nargs="*", default=list(parts))
     arguments.add_argument("--split", default="test", choices=["val", "test"])
