@@ -112,7 +112,7 @@ def examine(
     task = data.given if conditional and data.given else data.task
     if plan:
         check_options(options or {}, plan)
-        train = data.with_notes(task=task).part(TRAIN)
+        train = data.replace(task=task).part(TRAIN)
         method = functools.partial(plan.function(options or {}), weights=train.weights, key=key)
         eraser = method(train.features, train.concepts, task=train.task)
         data = data.with_notes(
@@ -138,7 +138,7 @@ def examine(
         # Compiling and refitting keep one core busy, so the counts and the panel run meanwhile.
         counted = beside.submit(erasure_count, *rows, counting, **shared)
         ranks = beside.submit(dimensions, *rows, **shared)
-        panel = beside.submit(scorecard, data.with_notes(split=seen), edited, None, **how)
+        panel = beside.submit(scorecard, data.replace(split=seen), edited, None, **how)
         progress("attacking with fresh rows", 1, 4)
         attack = fresh_attacker(eraser, *rows, roles=roles, fitted_on=fitted_on, **shared)
         progress("refitting in other coordinates", 2, 4)
@@ -187,5 +187,5 @@ def _roles(data: Dataset, split: np.ndarray, seed: int) -> np.ndarray:
             f"on at least {FEWEST_FRESH_ROWS} such rows."
         )
     if VAL not in split:
-        roles[unseen] = VAL + data.take(unseen).with_notes(task=None).draw(seed, (0.5, 0.5))
+        roles[unseen] = VAL + data.take(unseen).replace(task=None).draw(seed, (0.5, 0.5))
     return roles

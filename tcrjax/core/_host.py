@@ -143,14 +143,14 @@ def needed(mask: Any) -> Any:
 
 
 def iterate(step: Callable[[T, Any], tuple[T, Any]], state: T, count: int) -> tuple[T, Any]:
-    """`jax.lax.scan` over the steps' numbers, each of which gives one array beside the state."""
+    """`jax.lax.scan` over the steps' numbers."""
     if not on_host():
         return jax.lax.scan(step, state, jnp.arange(count))
     outputs = []
     for index in range(count):
         state, output = step(state, index)
         outputs.append(output)
-    return state, np.array(outputs)
+    return state, jax.tree.map(lambda *leaves: np.array(leaves), *outputs)
 
 
 def repeat_while(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:

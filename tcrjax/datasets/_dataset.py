@@ -138,8 +138,8 @@ class Dataset:
         kept = np.sort(np.concatenate([order[self.split[order] == p][:most] for p, most in counts]))
         return self if len(kept) == len(order) else self.take(kept)
 
-    def with_notes(self, *notes: str, **changes: Any) -> "Dataset":
-        return dataclasses.replace(self, notes=(*self.notes, *notes), **changes)
+    def with_notes(self, *notes: str) -> "Dataset":
+        return self.replace(notes=(*self.notes, *notes))
 
     def replace(self, **changes: Any) -> "Dataset":
         return dataclasses.replace(self, **changes)

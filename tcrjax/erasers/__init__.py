@@ -6,6 +6,7 @@ from ._align_edits import ClassMoments
 from ._blur import Channel, Channels, best_channel, blurred, channels
 from ._blur import blur as blur
 from ._catalogue import (
+    ALIGN,
     AUTO,
     CATALOGUE,
     Method,

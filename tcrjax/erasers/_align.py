@@ -4,7 +4,6 @@ The offsets follow the idea of Harmony (Korsunsky et al., 2019). Unlike there, t
 for new rows, and no penalty draws a class into a cluster that it lacks.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -16,13 +15,13 @@ from tcrjax.core import (
     Sample,
     as_sample,
     as_scalar,
-    by_backend,
     centre,
     check_count,
     check_weights_count,
     closed_form,
     in_turn,
     is_traced,
+    iterate,
     require_key,
     safe_divide,
     safe_sqrt,
@@ -176,7 +175,9 @@ def _fit(sample: Sample, draws: Float[Array, "draws"], rounds: int, softness: An
     # In a first round all clusters have the same offsets, which therefore join the shifts.
     local = (xp.arange(1 + rounds) > 0).astype(rows.dtype)
     start = rows, _k_means(rows, weights, draws[SAMPLED:])
-    _, (centres, log_sizes, offsets) = _scan(one_round, start, local)
+    _, (centres, log_sizes, offsets) = iterate(
+        lambda own, index: one_round(own, local[index]), start, len(local)
+    )
     shifts = shifts + scale * offsets[0, :, 0]
     later = centres[1:], log_sizes[1:], offsets[1:]
     stage = Offsets(mean, shifts, scale, *later, tuple(map(tuple, sample.layout)))
@@ -235,16 +236,16 @@ def _k_means(rows: Rows, weights: Array, draws: Array) -> Clusters:
     """k-means++, which gives a small and distant cluster a centre, and a few of Lloyd's steps."""
     squares = xp.vecdot(rows, rows)
 
-    def seed(nearest: Array, draw: Array) -> tuple[Array, tuple[Array]]:
-        own = rows[_drawn(weights * nearest, draw)]
-        return xp.clip(squares - 2 * (rows @ own) + own @ own, 0, nearest), (own,)
+    def seed(nearest: Array, index: Any) -> tuple[Array, Array]:
+        own = rows[_drawn(weights * nearest, draws[index])]
+        return xp.clip(squares - 2 * (rows @ own) + own @ own, 0, nearest), own
 
     def improve(clusters: Clusters, _: Array) -> tuple[Clusters, tuple[()]]:
         nearest = _nearness(rows, clusters[0], 0).argmax(axis=1)[:, None]
         return _clusters(rows, (nearest == xp.arange(len(draws))[None]) * weights[:, None]), ()
 
-    _, (centres,) = _scan(seed, squares + squares.max(), draws)
-    return _scan(improve, (centres, centres[:, 0]), xp.arange(LLOYD_STEPS))[0]
+    _, centres = iterate(seed, squares + squares.max(), len(draws))
+    return iterate(improve, (centres, centres[:, 0]), LLOYD_STEPS)[0]
 
 
 def _drawn(weights: Float[Array, "n"], draws: Array) -> Array:
@@ -269,16 +270,3 @@ def _memberships(rows: Rows, centres: Array, log_sizes: Array) -> Float[Array, "
     logits = _nearness(rows, centres, log_sizes)
     odds = xp.exp(xp.maximum(logits - logits.max(axis=1, keepdims=True), LEAST_LOGIT))
     return odds / odds.sum(axis=1, keepdims=True)
-
-
-def _scan(step: Callable[[Any, Any], Any], state: Any, inputs: Array) -> Any:
-    """`jax.lax.scan`, for a step whose output is a tuple of arrays."""
-
-    def in_numpy(state: Any, inputs: Array) -> Any:
-        outputs = []
-        for own in inputs:
-            state, output = step(state, own)
-            outputs.append(output)
-        return state, tuple(map(xp.stack, zip(*outputs, strict=True)))
-
-    return by_backend(state, inputs, numpy=in_numpy, default=lambda *own: jax.lax.scan(step, *own))

@@ -29,10 +29,8 @@ RATE_WEIGHT = 0.003  # of the information let through, beside the classes' diffe
 MOST_CONTRASTS = 8
 FAINT = 0.01  # a share of signal for which a direction is not kept
 STEPS, MAX_KEEP = 120, 256
-GROWTH, CAUTION = (
-    1.2,
-    0.7,
-)  # of the step size: at most in one step, and of what the last one allowed
+GROWTH = 1.2  # of the step size, at most in one step
+CAUTION = 0.7  # of the size that the last step would have allowed
 
 
 @catalogued(

@@ -12,7 +12,7 @@ from tcrjax.wording import AUTO_ADVICE
 F = TypeVar("F", bound=Callable[..., Any])
 Options = dict[str, Any]
 
-AUTO = "auto"
+AUTO, ALIGN = "auto", "align"  # the methods that `fit` takes as whole jobs
 ROWS_ARGUMENTS = "features", "concept", "task", "weights", "key", "validation"
 NOT_OPTIONS = *ROWS_ARGUMENTS, "then", "given", "units", "first", "secret", "score", "optimizer"
 

@@ -37,8 +37,8 @@ class Erasure(Shown):
             they are those of the choice. After "align", `settings["edit"]` names the choice.
         candidates: wherever there was a choice, each one's settings and validation figures.
         feasible: whether its linear leakage was within the limit on train and validation rows;
-            `None` for a conditional method. After "auto", whether validation rows led it to
-            expect success.
+            `None` for a conditional method. After "auto", whether it expected success before it
+            saw the test rows.
         split: 0, 1 or 2 for each row of positive weight, as it served to train, choose or test.
         paper, described: with `details`, the TCR paper's figures "before" and "after", and the TCR
             of the train rows at each stage.

@@ -82,8 +82,13 @@ def _neighbour_distances(rows: Matrix, weights: Float[Array, "n"]) -> Float[Arra
     """From each of the first rows to the nearest that differs from it. NaN if it is masked."""
     lengths = (rows**2).sum(axis=1)
     both = lengths[:QUERIES, None] + lengths[None]
-    squares = both - 2 * rows[:QUERIES] @ rows.T
-    differ = (squares > 30 * np.finfo(rows.dtype).eps * both) & (weights[None] != 0)
+    # In float32, products would take near copies for equal rows.
+    squares = by_backend(
+        rows,
+        numpy=lambda own: both - 2 * own[:QUERIES] @ own.T,
+        default=lambda own: jax.lax.map(lambda row: ((own - row[None]) ** 2).sum(1), own[:QUERIES]),
+    )
+    differ = (squares > 1e-13 * both) & (weights[None] != 0)
     nearest = xp.sqrt(xp.where(differ, squares, xp.inf).min(axis=1))
     return xp.where(weights[:QUERIES] == 0, xp.nan, nearest)
 

@@ -158,7 +158,7 @@ def _is_leace(first: Any, width: int) -> bool:
 def _thinned(sample: Any, given: Any, task: Any) -> Any:
     """The rows of positive weight, or if they are very many, a choice that keeps rare groups."""
     rows, weights = np.flatnonzero(sample.weights), sample.weights.copy()
-    if len(rows) > (most := max(MOST_ENTRIES // sample.features.shape[1], FEWEST_ROWS)):
+    if len(rows) > (most := max(MOST_ENTRIES // max(sample.features.shape[1], 256), FEWEST_ROWS)):
         labels = [sample.concepts.select([index]) for index in range(len(sample.layout))]
         codes = [
             class_numbers(own, weights, MOST_TASK_CLASSES)[0] for own in [*labels, given] if own

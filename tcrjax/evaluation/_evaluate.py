@@ -25,7 +25,7 @@ from tcrjax.core import (
 )
 from tcrjax.datasets import Splits, as_splits
 from tcrjax.frames import takes_frames
-from tcrjax.judging import as_stack, by_concept, gathered, originals, retained
+from tcrjax.judging import as_stack, concept_columns, gathered, originals, retained
 from tcrjax.numerics import resolved_alike
 from tcrjax.wording import negative_note
 
@@ -200,7 +200,7 @@ def evaluate(
 
 
 def _figures(one: Evaluation) -> dict[str, Any]:
-    leakages = by_concept(
+    leakages = concept_columns(
         "leakage", dict(zip(one.concepts, one.test.leakages.tolist(), strict=True))
     )
     names = "accuracy", "wga", "tpr_gap", "retained"

@@ -2,7 +2,7 @@
 
 from ._call import scorecard
 from ._certify import certify
-from ._judge import PENALTY_GRID, Judge
+from ._judge import PENALTY_GRID, Judge, without_outliers
 from ._sample import sample_sizes, sampled
 from ._scorecard import Scorecard
 from ._similarity import linear_cka, retained
@@ -10,8 +10,8 @@ from ._stack import (
     TITLES,
     Stack,
     as_stack,
-    by_concept,
     by_setting,
+    concept_columns,
     gathered,
     originals,
     scorecards,

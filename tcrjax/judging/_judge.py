@@ -26,7 +26,7 @@ from tcrjax.attackers import (
     workers,
 )
 from tcrjax.core import row_identities, seed_of
-from tcrjax.datasets import TEST, as_dataset, as_limit, class_codes, known_rows
+from tcrjax.datasets import TEST, Dataset, as_dataset, as_limit, class_codes, known_rows
 
 from ._cautions import (
     FEW_OUTLIERS,
@@ -49,9 +49,22 @@ from ._verdict import NOT_MEASURABLE, Finding, decide, rows_for
 PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)  # the TCR paper's values of C
 BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
 BRIEF_ROWS = 1500  # held out, and as many others, for a first reading of the original
+MOST_OUTLYING = 0.02  # more of a group than that are a cluster of it
 OUTLIER_GAP = 3.0  # times as far as any other row, for a row to be left out of the heads
 
 Table = Float[np.ndarray, "n d"]
+
+
+def without_outliers(data: Dataset) -> Dataset:
+    """Rows to fit on. One sentinel value would move its group's mean, and own a direction."""
+    classed = [class_codes(own) for own in data.concepts.values() if own.classes]
+    groups = combined(class_codes(data.task, len(data.split)), *classed) + 1
+    far = np.zeros(len(groups), bool)
+    for group in np.flatnonzero(np.bincount(groups) * MOST_OUTLYING >= 1):
+        own = np.flatnonzero(groups == group)
+        found = outlier_rows(data.evenly(own, numbers_only=True), OUTLIER_GAP)
+        far[own] = found & (found.sum() <= MOST_OUTLYING * len(own))
+    return data.take(~far) if far.any() else data
 
 
 class Side(NamedTuple):

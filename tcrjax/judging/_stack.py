@@ -214,7 +214,7 @@ def gathered(
     return Stack(axes, tuple(members), figures, limit)
 
 
-def by_concept(figure: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def concept_columns(figure: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """A column for each concept, which is named only if there are several."""
     return {f"{figure}/{name}" if len(values) > 1 else figure: own for name, own in values.items()}
 
@@ -234,8 +234,8 @@ def scorecards(axes: Axes, cards: Sequence[Scorecard]) -> Stack:
     def figures_of(card: Scorecard) -> dict[str, Any]:
         balanced = card.after["balanced"].balanced_accuracy.value if card.after else np.nan
         return {
-            **by_concept("leakage", card.leakage),
-            **by_concept("verdict", card.verdicts),
+            **concept_columns("leakage", card.leakage),
+            **concept_columns("verdict", card.verdicts),
             "met": card.met,
             "accuracy": card.accuracy,
             "balanced_accuracy": balanced,

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from tcrjax.attackers import at_most, outlier_rows
+from tcrjax.attackers import at_most
 from tcrjax.core import Labels, Progress, to_jax
 from tcrjax.datasets import TEST, TRAIN, VAL, Dataset, as_limit, class_codes
 from tcrjax.editing import Scale
-from tcrjax.erasers import ClassMoments, Eraser, align, leace, make_eraser
-from tcrjax.judging import Judge
+from tcrjax.erasers import ALIGN, ClassMoments, Eraser, align, leace, make_eraser
+from tcrjax.judging import Judge, without_outliers
 
 from ._choose import Candidate, Choice, choose
 from ._search import applied
@@ -24,7 +24,6 @@ PRICE = 0.1  # the weight of neighbours kept, and with pairs also of mixing
 RIDGES = 8.0, 1.0, 0.1
 FINE = 0.03  # a softness for many clusters that lie close together
 MOST_FITTED = 20_000  # train rows for a candidate; the choice is fitted on all
-OUTLIER_GAP, MOST_OUTLYING = 3.0, 0.02  # more of a class than that are a cluster of it
 # The share of a row's links that stay in its private cluster, and the most of a class that one is.
 ENCLOSED, MOST_PRIVATE = 0.7, 0.8
 FEWEST_PRIVATE, MOST_CHECKED, MOST_INTRUDING = 10, 4000, 0.01
@@ -78,7 +77,7 @@ def for_alignment(data: Dataset) -> Dataset:
             f"align cannot learn the class {classes[code]!r} of {title}, which has no train rows. "
             "Give every class some. A class is not a `source`, whose rows all stay on one side."
         )
-    return data.with_notes(concepts={name: Labels(codes.astype(np.int32), None, classes)})  # type: ignore[arg-type]
+    return data.replace(concepts={name: Labels(codes.astype(np.int32), None, classes)})  # type: ignore[arg-type]
 
 
 def best_alignment(
@@ -89,10 +88,10 @@ def best_alignment(
     floor = as_limit(options.pop(FLOOR_OPTION, LEAST_KEPT), FLOOR_OPTION)
     local = functools.partial(align, key=jax.random.key(seed), **options)
     val = data.part(VAL)
-    val = val.with_notes(split=np.full(len(val.split), TEST))
+    val = val.replace(split=np.full(len(val.split), TEST))
     search = Judge(val, key=jax.random.key(seed), attack=False).neighbours
     val = val.take(search.rows)
-    fitting = _without_outliers(data.take(data.split != TEST))
+    fitting = without_outliers(data.take(data.split != TEST))
     edits = Edits(_thinned(fitting.part(TRAIN), MOST_FITTED, seed), local)
     tried = [own for own in EDITS if edits.allows(own)]
     tried = [own for own in tried if not (own.softness and "softness" in options)]
@@ -135,17 +134,7 @@ def best_alignment(
         notes.append(f"Rows that lie far from their whole class did not fit the edit: {left_out}.")
     eraser = Edits(fitting, local).fit(best)
     settings = {"edit": best.name} | best.settings | options
-    return Choice(eraser, "align", settings, choice.candidates, choice.feasible, tuple(notes))
-
-
-def _without_outliers(data: Dataset) -> Dataset:
-    """One sentinel value would move its class's mean, and widen every cluster."""
-    (codes,) = map(class_codes, data.concepts.values())
-    far = np.zeros(len(codes), bool)
-    for own in (np.flatnonzero(codes == code) for code in np.unique(codes)):
-        found = outlier_rows(data.features[own], OUTLIER_GAP)
-        far[own] = found & (found.sum() <= MOST_OUTLYING * len(own))
-    return data.take(~far) if far.any() else data
+    return Choice(eraser, ALIGN, settings, choice.candidates, choice.feasible, tuple(notes))
 
 
 def _thinned(data: Dataset, most: int, seed: int) -> Dataset:
@@ -160,7 +149,7 @@ class Edits:
     def __init__(self, data: Dataset, local: Callable[..., Eraser]) -> None:
         mean = np.average(data.features.astype(float), 0, data.weights).astype(data.features.dtype)
         self.centre = make_eraser("centre", [to_jax(Scale(mean, np.ones_like(mean)))])  # type: ignore[arg-type]
-        self.data, self.local = data.with_notes(features=data.features - mean), local
+        self.data, self.local = data.replace(features=data.features - mean), local
         self.moments = ClassMoments(self.data)
 
     def allows(self, edit: Edit) -> bool:

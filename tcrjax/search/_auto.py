@@ -13,9 +13,9 @@ import numpy as np
 
 from tcrjax.attackers import MOST_ROWS, Leakage
 from tcrjax.core import Progress, settings_text
-from tcrjax.datasets import TEST, TRAIN, VAL, Dataset
+from tcrjax.datasets import TEST, TRAIN, VAL, Dataset, known_rows
 from tcrjax.erasers import Eraser, Secret, crowded_share
-from tcrjax.judging import Head, Judge
+from tcrjax.judging import Head, Judge, without_outliers
 
 from ._choose import Candidate, Choice, choose
 from ._family import Family, Step, streamed_leace
@@ -93,19 +93,22 @@ class _BudgetSearch:
 
         def judge(rows: Dataset, scored: Any = True) -> Judge:
             split = np.where(np.broadcast_to(scored, rows.split.shape), TEST, TRAIN)
-            return Judge(rows.with_notes(split=split), key=jax.random.key(seed), limit=limit)
+            return Judge(rows.replace(split=split), key=jax.random.key(seed), limit=limit)
 
         test = judge(data.part(TEST).at_most(0, MOST_ROWS))
         self.test_rows = test.independent_rows()
         self.goals = {name: goal(limit, margin) for name, margin in test.margins().items()}
         del test
-        rows = data.take(data.split != TEST)
+        rows = without_outliers(data.take(data.split != TEST))
         every = streamed and streamed.take(streamed.split != TEST)
         self.whole = Family(rows, first=every and streamed_leace(every))
         count, rows = len((every or rows).split), _few(rows)
         drawn = rows.draw(seed + 1, (1 / PARTS,) * PARTS)  # unrelated to the folds of `seed`
         parts = [drawn == index for index in range(PARTS)]
-        parts = parts if all(own.any() for own in parts) else [rows.split == VAL]
+        labels = *rows.concepts.values(), rows.task, rows.given
+        known = [known_rows(own) for own in labels if own is not None]
+        if not all(own.any() and all(has[~own].any() for has in known) for own in parts):
+            parts = [rows.split == VAL]
         screened = judge(rows)
         # A sample has more than their share of rare groups, so it would overstate this count.
         counted = judge(_few(every)) if every else screened
@@ -113,7 +116,7 @@ class _BudgetSearch:
             name: own * count / len(counted.data.split)
             for name, own in counted.independent_rows().items()
         }
-        few = rows.with_notes(split=parts[0] * VAL).at_most(MOST_LEARNT, MOST_SCORED)
+        few = rows.replace(split=parts[0] * VAL).at_most(MOST_LEARNT, MOST_SCORED)
         self.judge = judge(few, few.split == VAL)
         self.unedited = self.judge.costs(few.features)[0]
         self.draws = int(np.clip(MOST_SCORED // max(few.counts()["val"], 1), 1, MOST_DRAWS))
@@ -121,12 +124,15 @@ class _BudgetSearch:
 
         self.screen: Screen | None = None
         one_each = np.unique(rows.places if rows.source is None else rows.source, return_index=True)
-        crowded = crowded_share(self.whole.white, rows.features[one_each[1]]) > CROWDED
+        crowded = (
+            crowded_share(self.whole.white, rows.features[self.random.permutation(one_each[1])])
+            > CROWDED
+        )
         if data.copies or not (crowded or rows.is_coarse):
             self.screen = Screen(rows, parts, screened.trials, self.fitting_rows)
         self.family = self.screen.parts[0].family if self.screen else Family(rows.take(~parts[0]))
         if not (self.screen or self.is_of_use(self.linear)):
-            self.whole = Family(data.take(data.split != TEST), after_leace=False)
+            self.whole = Family(without_outliers(data.take(data.split != TEST)), after_leace=False)
             self.family = Family(rows.take(~parts[0]), after_leace=False)
         self.by_panel = self.screen is None  # whether the panel must pass each candidate
 
@@ -165,7 +171,7 @@ class _BudgetSearch:
         rest = {target: own._replace(means=0) for target, own in screen.gaps(noiseless[-1]).items()}
         if trim.drop and self._screen_excess(rest) <= 1:
             found.append(self._mildest(screen, trim.drop))
-        return max(found, key=lambda step: (self.meets(step), self.cost(step)[1]))
+        return max(found, key=lambda own: (self.is_of_use(own), self.meets(own), self.cost(own)[1]))
 
     def _mildest(self, screen: Screen, drop: int) -> Step:
         def excess(level: float) -> float:

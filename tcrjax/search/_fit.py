@@ -12,7 +12,7 @@ from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.core import Progress, plain, quiet, seed_of, threads
 from tcrjax.datasets import TEST, TRAIN, Dataset, as_dataset, as_limit
 from tcrjax.editing import Cells
-from tcrjax.erasers import AUTO, Eraser, Erasure, Judgement, Plan, as_secret, check_options
+from tcrjax.erasers import ALIGN, AUTO, Eraser, Erasure, Judgement, Plan, as_secret, check_options
 from tcrjax.evaluation import evaluate_rows, paper_figures
 from tcrjax.judging import Judge, Scorecard, sampled
 
@@ -57,8 +57,9 @@ def fit(
 ) -> Erasure:
     """Fit on the train rows, choose settings on the validation rows, and judge on the others.
 
-    This is `tcrjax erase` on arrays. It runs on the host. A large memory-mapped array stays on
-    disk: all of its fitting rows fit LEACE, and a sample serves for everything else.
+    "auto" and "align" then fit their choice on the train and validation rows together. This is
+    `tcrjax erase` on arrays, and runs on the host. A large memory-mapped array stays on disk: all
+    of its fitting rows fit LEACE, and a sample serves for everything else.
 
     Args:
         method: "auto" or `None`, for the eraser that meets `max_leakage` and keeps most; "align",
@@ -90,7 +91,7 @@ def fit(
     data = data.for_fitting(seed)
     auto = method is None or method.strip().lower() == AUTO
     plan, secret = Plan() if auto else _plan(str(method), data), as_secret(secret)
-    aligns = plan.name == "align"
+    aligns = plan.name == ALIGN
     check_options({n: own for n, own in options.items() if not aligns or n != FLOOR_OPTION}, plan)
     grids = (m.rounds or sum(map(len, settings_to_try(m, data, options))) > 1 for m in plan)
     chooses = auto or aligns or any(grids)

@@ -71,6 +71,7 @@ def forecast_gaps(
     variances = 2 * PARTS * outputs * np.c_[squares, squares * (squares + 1) / 2] / rows**2
     scales = ((directions + 1e-9) / (kept[:, None] + 1e-9)) ** FALL
     gaps, variances = gaps * scales, variances * scales**2
+    nearness = np.where(kept > 0, nearness, 1e-200)  # one that keeps nothing says nothing
     weights = nearness[:, None] / (variances + (2 * DRIFT * gaps) ** 2 + 1e-30)
     # Neighbours are measured on the same rows, so their errors do not average out.
     gaps, errors = (np.average(own, 0, weights) for own in (gaps, np.sqrt(variances)))

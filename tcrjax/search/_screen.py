@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from tcrjax.attackers import Contrasts, Trial, contrasts_of, independent_rows, squared_gaps, workers
-from tcrjax.core import hosted
+from tcrjax.core import hosted, widen
 from tcrjax.datasets import Dataset
 from tcrjax.erasers import Whitened
 
@@ -98,8 +98,8 @@ class Screen:
             ladder = self.ladder(step.drop)
             levels = np.array([own.level for own in ladder])
             near = dict(zip(ladder, np.exp(-((levels - step.level) ** 2) / 2), strict=True))
-            logs = np.log([self.directions[own] + 1e-9 for own in ladder])
-            directions = float(np.exp(np.interp(step.level, levels, logs)))
+            logs = np.log1p([self.directions[own] for own in ladder])
+            directions = float(np.expm1(np.interp(step.level, levels, logs)))
         return {
             target: forecast_gaps(
                 [self.sums[own][target] for own in near],
@@ -119,4 +119,4 @@ class Screen:
 
 @hosted
 def _white(white: Whitened, features: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n k"]:
-    return white.scale.apply(white.linear.apply(features.astype(np.float32))) @ white.read
+    return white.scale.apply(white.linear.apply(widen(features))) @ white.read

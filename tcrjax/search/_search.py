@@ -145,7 +145,7 @@ class Search:
         if network.name not in self.networks:
             self.networks[network.name] = self._choose(network, self.data, key, judge_erased=True)
         first = self.networks[network.name].chosen
-        inputs = self.data.with_notes(features=np.asarray(first.eraser(self.data.features)))
+        inputs = self.data.replace(features=np.asarray(first.eraser(self.data.features)))
         second = self._choose(follower, inputs, following_key)
 
         def chained(candidate: Candidate) -> Candidate:
@@ -178,7 +178,7 @@ class Search:
             for eraser, settings, seconds in self._fits(method, tried, data, key):
                 rows = edited_rows(eraser, judged)
                 if judge_erased:
-                    train = judged.with_notes(features=rows).part(TRAIN)
+                    train = judged.replace(features=rows).part(TRAIN)
                     finish = leace(train.features, train.concepts, weights=train.weights)
                     rows = np.asarray(finish(rows))
                 evaluation = evaluate_rows(rows, judged)

@@ -13,8 +13,8 @@ from tcrjax.judging import (
     Judge,
     Stack,
     as_stack,
-    by_concept,
     by_setting,
+    concept_columns,
     gathered,
     scorecards,
     setting_text,
@@ -37,7 +37,7 @@ class _Reading(NamedTuple):
 
     def figures(self) -> dict[str, Any]:
         others = self._asdict()
-        return by_concept("leakage", others.pop("leakage")) | others
+        return concept_columns("leakage", others.pop("leakage")) | others
 
 
 class ChosenWeight(Shown):
@@ -130,7 +130,7 @@ def choose_weight(
     seen, validators = first.data.split != TEST, {}
     for judge in {judge for judge, _ in runs}:
         data = judge.data.take(seen)
-        own = Judge(data.with_notes(split=np.where(data.split == VAL, TEST, TRAIN)), **how)
+        own = Judge(data.replace(split=np.where(data.split == VAL, TEST, TRAIN)), **how)
         validators[judge] = own, own.costs(data.features)[0]
     readings = [
         _reading(*validators[judge], judge.data.like(rows, "edited")[seen]) for judge, rows in runs

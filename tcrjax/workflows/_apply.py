@@ -19,7 +19,7 @@ from tcrjax.data import (
     write_anndata,
     write_rows,
 )
-from tcrjax.erasers import check_leakage, layout_of
+from tcrjax.erasers import ALIGN, check_leakage, layout_of
 from tcrjax.evaluation import intersect
 
 from ._columns import features_note
@@ -86,7 +86,7 @@ def apply(
 
 def _is_alignment(eraser: Any) -> bool:
     judged = getattr(eraser, "judgement", None)
-    return judged.is_alignment if judged else getattr(eraser, "method", None) == "align"
+    return judged.is_alignment if judged else getattr(eraser, "method", None) == ALIGN
 
 
 def _kept(

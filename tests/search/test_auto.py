@@ -1,5 +1,6 @@
 """`fit("auto")`: the eraser that meets a budget and keeps most."""
 
+import jax
 import numpy as np
 import pytest
 import scipy
@@ -10,8 +11,8 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import tcrjax as tcr
 from tcrjax.attackers._reading import UNREAD
-from tcrjax.erasers import CATALOGUE
-from tcrjax.search._forecast import Reading, forecasts, linear_residual
+from tcrjax.erasers import CATALOGUE, crowded_share, whitened
+from tcrjax.search._forecast import Reading, Sums, forecast_gaps, forecasts, linear_residual
 from tcrjax.sklearn import ConceptEraser
 from tests.erasers.methods import CONCEPT, FEATURES, TASK
 from tests.rows import correlated, planted, spread_apart
@@ -110,6 +111,43 @@ def test_a_concept_in_a_few_rotated_directions_costs_only_those():
     most = tcr.evaluation.retained(best, features, split=found.split)
     assert (found.met, found.method) == (True, "trim")
     assert found.scorecard.retained > 0.95 * most
+
+
+@pytest.mark.slow
+def test_one_sentinel_among_the_fitting_rows_changes_nothing(strict):
+    features = ROWS.features.copy()
+    features[0, 2:] = -999
+    found = auto(features, max_leakage=0.15)
+    assert (found.met, found.method) == (True, "trim")
+    assert found.scorecard.retained == pytest.approx(strict[0].scorecard.retained, abs=0.02)
+
+
+@pytest.mark.slow
+def test_labels_on_one_fitting_source_give_a_result():
+    source = np.arange(1200) // 100
+    concept = tcr.labels(np.where(source % 11 == 0, ROWS.concept[:1200], -100), ignore=-100)
+    split = np.where(source < 7, "train", np.where(source < 9, "val", "test"))
+    assert not auto(ROWS.features[:1200], concept, task=None, split=split, source=source).met
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_near_copies_are_crowded_in_float32_too(compiled):
+    random = np.random.default_rng(0)
+    bits, noise = random.integers(0, 2, (1200, 4)), random.normal(size=(1200, 4))
+
+    def share(rows):
+        return crowded_share(whitened(rows, ROWS.concept[:1200], None, None, None, None), rows)
+
+    share = jax.jit(share) if compiled else share
+    assert share(np.float32(bits + 1e-4 * noise)) > 0.9 > 0.01 > share(np.float32(noise))
+
+
+def test_a_strength_that_keeps_nothing_says_nothing_of_the_others():
+    sums = [Sums(np.array([0.01, 0.3]), 4, 3), Sums(np.zeros(2), 0, 0)]
+    alone, both = (
+        forecast_gaps(own, np.ones(len(own)), 4, 2, 3000, 3000) for own in (sums[:1], sums)
+    )
+    assert both == pytest.approx(alone) and alone.covariances > 0.15
 
 
 def test_a_loose_budget_stops_at_leace():

@@ -92,8 +92,13 @@ def test_no_code_outside_the_erasers_tests_a_methods_name():
     )
     assert compared.search('if "tcr-guard" in parts') and compared.search("method == 'inlp'")
     for path in Path(tcr.__file__).parent.rglob("*.py"):
-        # `auto` names its candidates, and the loader migrates an option of LEOPARD.
-        ours = path.parent.name == "erasers" or path.name in ("_auto.py", "_saved.py")
+        # `auto` and `align` name their candidates, and the loader migrates an option of LEOPARD.
+        ours = path.parent.name == "erasers" or path.name in (
+            "_auto.py",
+            "_family.py",
+            "_align.py",
+            "_saved.py",
+        )
         assert ours or not compared.search(path.read_text("utf-8")), path
 
 
