@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from tcrjax.core import xp
 
@@ -28,7 +28,7 @@ from ._trees import boosted, tree_columns
 from ._trial import FOLDS, Trial, at_most
 from ._views import Table, Views, sum_by
 
-Scores = Float[Array | np.ndarray, "variants n m"]
+Scores = Float[Any, "variants n m"]
 Attacker = Callable[[Views, Trial, int], Scores]
 
 QUADRATIC_WORK = 2**20  # the most outputs × width², which is the cost of a row
@@ -239,5 +239,5 @@ def second_order(views: Views, trial: Trial, seed: int) -> Scores:
 def within_class(rows: int) -> dict[str, Attacker]:
     """The attackers' parts for each large task class alone. The network has its heads for that."""
     # On many rows, more kernels cost much and find no more.
-    fewer = {"quadratic": _moments, "kernel": _white_kernel} if rows > KERNEL_ROWS else {}
+    fewer: Any = {"quadratic": _moments, "kernel": _white_kernel} if rows > KERNEL_ROWS else {}
     return {"linear": linear, "quadratic": quadratic, "kernel": kernel, "trees": trees} | fewer

@@ -23,8 +23,8 @@ PROBE_STEPS = 16
 SHRINKAGES = 0.1, 0.6
 KERNEL_STOPS = 6, 15
 
-Rows = Float[Array, "n d"]
-Variants = Float[Array, "variants s m"]
+Rows = Float[Any, "n d"]  # NumPy's or JAX's
+Variants = Float[Any, "variants s m"]
 
 
 class Fold(NamedTuple):
@@ -33,14 +33,14 @@ class Fold(NamedTuple):
     `outputs` has one column for two classes, and `targets` is that less its task class's mean.
     """
 
-    scored: Int[Array | np.ndarray, "s"]
-    weights: Float[Array | np.ndarray, "n"]
-    outputs: Float[Array | np.ndarray, "n m"]
-    targets: Float[Array | np.ndarray, "n m"]
+    scored: Int[Any, "s"]
+    weights: Float[Any, "n"]
+    outputs: Float[Any, "n m"]
+    targets: Float[Any, "n m"]
 
 
 @closed_step
-def probe(features: Rows, fold: Fold, continuous: bool, penalty: float) -> Float[Array, "s m"]:
+def probe(features: Rows, fold: Fold, continuous: bool, penalty: float) -> Float[Any, "s m"]:
     """Logistic or ridge regression, by a few steps of preconditioned conjugate gradients.
 
     That is within chance of the optimum, and unlike `fit_logistic` has nothing to compile.
@@ -164,10 +164,10 @@ def _in_place(name: str, matrix: Array) -> Array:
 @closed_step
 def kernel_ridge(
     similar: Callable[[Rows, Rows], Array],
-    basis: Float[Array, "b d"],
-    rest: Float[Array, "r d"],
-    roots: Float[Array, "k b"],
-    targets: Float[Array, "k b"],
+    basis: Float[Any, "b d"],
+    rest: Float[Any, "r d"],
+    roots: Float[Any, "k b"],
+    targets: Float[Any, "k b"],
 ) -> Float[Array, "stops*k b+r"]:
     """What k weighted ridge regressions on the `basis` say of it and of the `rest`.
 

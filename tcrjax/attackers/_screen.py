@@ -3,7 +3,7 @@
 It fits nothing and draws no noise, so one call judges a whole batch of candidates.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -22,8 +22,8 @@ class Contrasts(NamedTuple):
     `pairs` is the total weight of the pairs of rows from one task class and different folds.
     """
 
-    pulls: Float[Array | np.ndarray, "tasks m folds n"]
-    pairs: Float[Array | np.ndarray, ""]
+    pulls: Float[Any, "tasks m folds n"]
+    pairs: Float[Any, ""]
 
 
 def contrasts_of(trial: Trial) -> Contrasts:
@@ -43,8 +43,8 @@ def contrasts_of(trial: Trial) -> Contrasts:
 
 @closed_step
 def squared_gaps(
-    white: Float[Array, "n k"], channels: Float[Array, "candidates k r"], contrasts: Contrasts
-) -> Float[Array, "candidates 2"]:
+    white: Float[Any, "n k"], channels: Float[Any, "candidates k r"], contrasts: Contrasts
+) -> Float[Any, "candidates 2"]:
     """For each `white @ channel`, the squared gaps of means and of covariances, times `pairs`.
 
     Noise that restores the variance changes neither. Only products between folds count, which makes

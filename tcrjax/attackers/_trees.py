@@ -64,7 +64,11 @@ def _evidence(features: Table, fold: Fold) -> Float[np.ndarray, "d"]:
     pulls = fold.weights[:, None] * fold.targets
     terms = np.c_[pulls, (pulls**2).sum(axis=1)].T
     edges = some[np.arange(8) * len(some) // 8]
-    above = [terms @ (features > edge).astype(np.float32) for edge in edges]
+    runs = [slice(start, start + SAMPLED) for start in range(0, len(features), SAMPLED)]
+    above = [
+        sum(terms[:, run] @ (features[run] > edge).astype(np.float32) for run in runs)
+        for edge in edges
+    ]
     whole = terms.sum(axis=1, keepdims=True)
     sums = -np.diff([whole + 0 * above[0], *above, 0 * above[0]], axis=0)
     filled = sums[:, -1] > 1e-4 * whole[-1]

@@ -122,7 +122,7 @@ def views_of(
     spread *= _inverse(np.sqrt((spread**2).mean()))
     if 2 * real.sum() < len(real) and len(real) > NARROW:
         # Rows of low rank keep their distances in as many coordinates, at far less cost.
-        plain = white @ np.linalg.qr((components.write[real] * spread).T, "r").T
+        plain = white @ np.linalg.qr((components.write[real] * spread).T).R.T
         sizes = np.sqrt(components.variances[real] * _inverse(components.variances[real].mean()))
         scaled = white * sizes
         if before is not None:

@@ -142,7 +142,7 @@ def needed(mask: Any) -> Any:
     return mask if on_host() and not mask.all() else slice(None)
 
 
-def iterate(step: Callable[[T, Any], tuple[T, Any]], state: T, count: int) -> tuple[T, Any]:
+def iterate(step: Callable[[T, Any], tuple[T, Any]], state: Any, count: int) -> tuple[T, Any]:
     """`jax.lax.scan` over the steps' numbers."""
     if not on_host():
         return jax.lax.scan(step, state, jnp.arange(count))
@@ -153,7 +153,7 @@ def iterate(step: Callable[[T, Any], tuple[T, Any]], state: T, count: int) -> tu
     return state, jax.tree.map(lambda *leaves: np.array(leaves), *outputs)
 
 
-def repeat_while(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+def repeat_while(going: Callable[[T], Any], step: Callable[[T], T], state: Any) -> T:
     """`jax.lax.while_loop`."""
     if not on_host():
         return jax.lax.while_loop(going, step, state)

@@ -179,8 +179,15 @@ def _fit(sample: Sample, draws: Float[Array, "draws"], rounds: int, softness: An
         lambda own, index: one_round(own, local[index]), start, len(local)
     )
     shifts = shifts + scale * offsets[0, :, 0]
-    later = centres[1:], log_sizes[1:], offsets[1:]
-    stage = Offsets(mean, shifts, scale, *later, tuple(map(tuple, sample.layout)))
+    stage = Offsets(
+        mean=mean,
+        shifts=shifts,
+        scale=scale,
+        centres=centres[1:],
+        log_sizes=log_sizes[1:],
+        offsets=offsets[1:],
+        concepts=tuple(map(tuple, sample.layout)),
+    )
     settings = {"clusters": len(draws) - SAMPLED, "rounds": rounds, "softness": softness}
     return make_eraser("align", [stage], **settings)
 

@@ -39,15 +39,15 @@ class ClassMoments:
         `ridge` times the mean variance is added to both covariances. The more it is, the fewer
         directions change: only the widest, which are also the best estimated.
         """
-        self._axes = self._axes or list(map(hosted(principal_axes), self._covariances()))
+        self._axes = self._axes or list(map(hosted(principal_axes), self._covariances()))  # type: ignore[arg-type]
         pooled, *each = self._axes
         floor = ridge * pooled[0].mean() or 1
 
         def power(values: np.ndarray, axes: np.ndarray, exponent: float) -> np.ndarray:
             return (axes * (1 + np.maximum(values, 0) / floor) ** exponent) @ axes.T
 
-        colouring = power(*pooled, 0.5)
-        maps = np.stack([power(*own, -0.5) @ colouring for own in each])
+        colouring = power(*pooled, exponent=0.5)
+        maps = np.stack([power(*own, exponent=-0.5) @ colouring for own in each])
         stage: Any = self.centring.stages[0]
         stage = dataclasses.replace(stage, maps=to_jax(maps))
         return to_jax(hosted(make_eraser)("whiten", [stage], ridge=ridge))

@@ -121,7 +121,8 @@ def _stage(sample: Sample, maps: Any = None) -> Oracle:
     rows, labels = sample.gram_pair()
     means = (centre(own, sample.weights)[1] for own in (sample.features, sample.concepts.columns))
     slopes = solve_psd(labels.T @ labels, labels.T @ rows)
-    return Oracle(next(means), next(means), slopes, maps, tuple(map(tuple, sample.layout)))
+    concepts = tuple(map(tuple, sample.layout))
+    return Oracle(mean=next(means), usual=next(means), slopes=slopes, maps=maps, concepts=concepts)
 
 
 @closed_form

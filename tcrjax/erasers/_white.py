@@ -134,8 +134,9 @@ def whitened(
             "`first` must be the result of `leace` on rows like these. If a column lies far from "
             "0, subtract its offset before both fits."
         )
-    rows = sample, label, tasks
-    return _coordinates(first, *(rows if is_traced(rows) else _thinned(*rows)), units)
+    if not is_traced(sample, label, tasks):
+        sample, label, tasks = _thinned(sample, label, tasks)
+    return _coordinates(first, sample, label, tasks, units)
 
 
 def first_stage(features: Any, concept: Any, task: Any, given: Any, weights: Any) -> Eraser:

@@ -134,7 +134,10 @@ def _write_program(
     example = [torch.zeros(3, eraser.widths[-1])]
     if ids:  # every class is tried
         rows = np.resize(rows, (max(len(rows), len(ids)), rows.shape[1]))
-        inputs = {"features": rows, "classes": np.resize(np.int64([*ids.values()]), len(rows))}
+        inputs = {
+            "features": rows,
+            "classes": np.resize(np.array([*ids.values()], np.int64), len(rows)),
+        }
         example.append(torch.zeros(3, dtype=torch.int64))
     counts = ({0: torch.export.Dim("rows")},) * len(example)
     traced = torch.export.export(program, tuple(example), dynamic_shapes=counts)

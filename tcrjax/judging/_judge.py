@@ -50,6 +50,7 @@ PENALTY_GRID = (0.01, 0.1, 1.0, 10.0, 100.0)  # the TCR paper's values of C
 BALANCED_C = 0.01  # fixed: a weaker penalty fits the train rows' correlations again
 BRIEF_ROWS = 1500  # held out, and as many others, for a first reading of the original
 MOST_OUTLYING = 0.02  # more of a group than that are a cluster of it
+MOST_BESIDE = 2**24  # values of the rows; with more, nothing runs beside the attack, to save memory
 OUTLIER_GAP = 3.0  # times as far as any other row, for a row to be left out of the heads
 
 Table = Float[np.ndarray, "n d"]
@@ -141,6 +142,8 @@ class Judge:
             few = [own for own in (outliers, own_outliers) if own.sum() <= self._few()]
             named = np.any([np.zeros_like(outliers), *few], axis=0)
             attack = None if same else self._attack([edited], pool, informed=True)
+            if attack and len(self.used) * edited.shape[1] > MOST_BESIDE:
+                attack = functools.partial(dict, attack())  # ends it, and frees its views
             own_heads = original_heads if same else self._heads(edited, own_outliers, False)
             share = self._retained(edited, named) if self.trials else np.nan
             search, title = self.neighbours, data.names.concept

@@ -102,7 +102,7 @@ def density_figure(card: dict[str, Any], scatter: Any, panel: Any = None) -> Fig
         for place, code in enumerate(drawn):
             own = points[codes == code]
             scott = own.std(axis=0) * len(own) ** (-1 / 6) / (edges[:, 1] - edges[:, 0])
-            counts = np.histogram2d(*own.T, list(edges))[0]
+            counts = np.histogram2d(own[:, 0], own[:, 1], list(edges))[0]
             density = scipy.ndimage.gaussian_filter(counts, scott.clip(1, 8), mode="constant")
             if density.any():
                 levels = np.quantile(

@@ -101,7 +101,7 @@ class _BudgetSearch:
         del test
         rows = without_outliers(data.take(data.split != TEST))
         every = streamed and streamed.take(streamed.split != TEST)
-        self.whole = Family(rows, first=every and streamed_leace(every))
+        self.whole = Family(rows, first=streamed_leace(every) if every else None)
         count, rows = len((every or rows).split), _few(rows)
         drawn = rows.draw(seed + 1, (1 / PARTS,) * PARTS)  # unrelated to the folds of `seed`
         parts = [drawn == index for index in range(PARTS)]

@@ -59,7 +59,7 @@ class Family:
         """The matrix that takes white rows to the candidate's signal, padded with zeros."""
         width = self.white.read.shape[1]
         if step.level is not None:
-            found = self.channel(step).amplitude
+            found: Any = self.channel(step).amplitude
         else:
             found = self.spread[0][:, step.drop :] if step.drop else np.eye(width)
         found = found * np.asarray(self.white.read).any(axis=0)[:, None]  # but for its padding

@@ -4,7 +4,7 @@ Each part of the rows is measured with candidates that the other parts fitted, s
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -87,7 +87,7 @@ class Screen:
                     own.held_out[target][1].pairs for own in self.parts if target in own.held_out
                 )
                 total = sum(np.asarray(own[target], float)[index] for own in gaps if target in own)
-                both = total / pairs if pairs > 0 else np.zeros(2)
+                both: Any = total / pairs if pairs > 0 else np.zeros(2)
                 self.sums[step][target] = Sums(both, *sizes[:, index])
 
     def gaps(self, step: Step) -> dict[Target, Gaps]:
@@ -118,5 +118,5 @@ class Screen:
 
 
 @hosted
-def _white(white: Whitened, features: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n k"]:
+def _white(white: Whitened, features: Float[Any, "n d"]) -> Float[Any, "n k"]:
     return white.scale.apply(white.linear.apply(widen(features))) @ white.read

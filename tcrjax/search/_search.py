@@ -210,7 +210,11 @@ class Search:
         every = streamed.part(TRAIN).for_moments() if streamed and method.streams else None
         train, val = every or data.part(TRAIN), data.part(VAL)
         validation = (val.features, val.concepts, val.task) if len(val.features) else None
-        arguments = {"task": train.task, "weights": train.weights, "validation": validation}
+        arguments: Options = {
+            "task": train.task,
+            "weights": train.weights,
+            "validation": validation,
+        }
         arguments |= {"then": None} if method.precedes else {}
         if method.conditional and "given" in method.defaults:
             arguments["given"] = train.other_given
