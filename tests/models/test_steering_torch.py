@@ -160,9 +160,13 @@ def test_llama_cpp_writes_what_the_steered_model_does(tmp_path):
         steering.to_gguf(tmp_path / "vector.gguf", strength)
         line = "llama-completion -m model.gguf --control-vector vector.gguf -p cde -n 16 --temp 0"
         flags = ["-t", "1", "-no-cnv", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
-        ran = subprocess.run(
-            [*line.split(), *flags], cwd=tmp_path, capture_output=True, text=True, timeout=60
-        )
+        for _ in range(5):  # on a busy machine, its output is sometimes cut short
+            ran = subprocess.run(
+                [*line.split(), *flags], cwd=tmp_path, capture_output=True, text=True, timeout=60
+            )
+            assert ran.returncode == 0, ran.stderr[-2000:]
+            if len(ran.stdout.strip()) >= 3 + 16:
+                break
         with steering.applied(model, strength):
             ids = model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=16)[0]
         written.append("".join(letters[own] for own in ids))
