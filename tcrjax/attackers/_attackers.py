@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -185,17 +186,20 @@ def network(views: Views, trial: Trial, seed: int) -> Scores:
     task = np.where(members.any(axis=1), members.argmax(axis=1), -1).astype(np.int32)
     heads = 4 if members.shape[1] <= 4 else MOST_HEADS
 
-    def padded(values: np.ndarray, *sizes: int) -> Any:
-        ends = [(0, -own % size) for own, size in zip(values.shape, sizes, strict=True)]
-        return xp.pad(values, ends)
-
     # A few sizes serve all inputs, so that little is compiled.
     count = next(size for size in (2048, 8192, 20480, 40960, len(task)) if size >= len(task))
-    width = 32 if views.scaled.shape[1] <= 32 else 128
+
+    def both(edited: Any, unedited: Any, step: int = 1) -> Any:
+        """One after the other, filled up to `2 * count` rows and a multiple of `step` columns."""
+        filler = np.zeros((2 * (count - len(task)), *edited.shape[1:]), edited.dtype)
+        rows = xp.concatenate([edited, unedited, filler])
+        missing = -rows.shape[-1] % step
+        return jax.device_put(xp.pad(rows, ((0, 0), (0, missing))) if missing else rows)
+
     first = views.scaled if views.unedited is None else views.unedited
-    features: Any = xp.concatenate([padded(own, count, width) for own in (views.scaled, first)])
-    columns: Any = xp.tile(padded(outputs_of(trial).astype(np.float32), count, 1), (2, 1))
-    task_rows: Any = xp.tile(padded(task, count), 2)
+    features = both(views.scaled, first, 32 if first.shape[1] <= 32 else 128)
+    outputs = outputs_of(trial).astype(np.float32)
+    columns, task_rows = both(outputs, outputs), both(task, task)
     effort = next((own for most, own in NETWORK_EFFORT if len(task) <= most), 4)
     schedule = ROUNDS, int(effort * STEPS), BATCH
     # Random numbers would take longer to compile than the training takes to run.
@@ -219,7 +223,7 @@ def network(views: Views, trial: Trial, seed: int) -> Scores:
         found = trained(batches, [0, 2, -1])
         if views.unedited is not None:
             early = np.arange(ROUNDS, dtype=np.int32)[:, None, None] < ROUNDS // 2
-            found += trained(batches + early * np.int32(count), [ROUNDS // 2 - 1, -1])
+            found += trained(batches + early * np.int32(len(task)), [ROUNDS // 2 - 1, -1])
         return found
 
     return _cross_fitted(trial, scores, FOLDS // 2)

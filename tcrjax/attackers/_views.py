@@ -13,6 +13,7 @@ OUTLYING = 10.0  # times the median row's distance from the centre
 FARTHEST = 8.0  # standard deviations, beyond which a whitened or outlying value is cut
 ROUNDING = 1e-4  # a direction with less spread, among standardised columns, holds only rounding
 FAINTEST = 1e-3  # of the widest such direction
+RUN = 1024  # rows that are centred at a time, to save memory
 NARROW = 32  # columns, which cost little whatever their rank
 
 Table = Float[np.ndarray, "n d"]
@@ -105,7 +106,9 @@ def views_of(
     components = _whitening(scaled[inliers], ROUNDING**2)
     real = components.variances > 0
     real[0] = True
-    white, residue = scaled @ components.read[:, real], scaled @ components.axes[:, ~real]
+    white = (scaled @ components.read[:, real]).astype(np.float32)
+    residue = scaled @ components.axes[:, ~real]
+    scaled = scaled.astype(np.float32)
     if residue.size and len(scaled[inliers, 0]) > len(spread):
         # One decomposition cannot tell the directions of rounding apart, so they get their own.
         # Below float32's rounding, all that varies is this function's own.
@@ -116,9 +119,9 @@ def views_of(
 
     before = None
     if unedited is not None and unedited.shape == features.shape:
-        before = unedited[:, varying].astype(np.float64)
+        before = np.compress(varying, unedited, axis=1).astype(np.float64)
         _standardise(before, task, slice(None))
-        before = np.clip(before, -FARTHEST, FARTHEST).astype(np.float32)
+        before = np.clip(before, -FARTHEST, FARTHEST, out=before).astype(np.float32)
     spread *= _inverse(np.sqrt((spread**2).mean()))
     if 2 * real.sum() < len(real) and len(real) > NARROW:
         # Rows of low rank keep their distances in as many coordinates, at far less cost.
@@ -129,7 +132,6 @@ def views_of(
             before = before @ components.axes[:, real].astype(np.float32)
             before *= sizes * _inverse(before.std(axis=0))
     else:
-        scaled = scaled.astype(np.float32)
         plain = scaled * spread.astype(np.float32)
     white, residue = (np.clip(part, -FARTHEST, FARTHEST, out=part) for part in (white, residue))
     parts = (part.astype(np.float32, copy=False) for part in (plain, scaled, white, residue))
@@ -147,7 +149,9 @@ def _standardise(rows: Table, task: Int[np.ndarray, "n"], used: Any) -> Float[np
     means = sum_by(task[used], rows[used], count) / sizes
     within = np.maximum(_mean_square(rows[used]) - (sizes * means**2).sum(axis=0) / sizes.sum(), 0)
     evidence = (sizes * means**2 * _inverse(within + 1e-9 * whole)).mean(axis=1)
-    rows -= (means * np.maximum(1 - _inverse(evidence), 0)[:, None])[task]
+    means *= np.maximum(1 - _inverse(evidence), 0)[:, None]
+    for start in range(0, len(rows), RUN):
+        rows[start : start + RUN] -= means[task[start : start + RUN]]
     spread = np.sqrt(_mean_square(rows))
     rows *= _inverse(np.where(spread > 1e-9 * np.sqrt(whole), spread, 0))
     return spread
