@@ -155,7 +155,7 @@ class LanguageModel(abc.ABC):
                 if isinstance(own, str):
                     raise ValueError(f"`{name}` holds text. Pass `TextBatches(tokenizer, texts)`.")
                 labelled = isinstance(own, tuple | list) and isinstance(own[0], Mapping)
-                yield as_batch(own[0] if labelled else own, {})
+                yield as_batch(own[0] if labelled else own, {})  # type: ignore[index]
 
         return self.prepared(each())
 

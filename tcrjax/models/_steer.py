@@ -86,8 +86,13 @@ def steer(
         both = trained(running, found, pieces[held:], max_kl, steps, progress)
     progress("measuring the KL", 0, 1)
     both, kls, drift = _within_budget(running, found, both, pieces[:held], max_kl)
+    arrays = (jnp.asarray(own, jnp.float32) for own in (*both, found.means, found.spread))
+    vectors, reverse, means, spread = arrays
     return Steering(
-        *(jnp.asarray(own, jnp.float32) for own in (*both, found.means, found.spread)),
+        vectors,
+        reverse,
+        means,
+        spread,
         sites=running.sites,
         concept=names[0],
         toward=str(toward),

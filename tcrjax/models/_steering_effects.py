@@ -121,7 +121,7 @@ def steering_effects(
 
     progress("scaling the controls", 0, 1)
     spread, edits = np.asarray(steering.spread), [steering.at(own) for own in strengths]
-    kls = running.divergences(edits, pieces)
+    kls = running.divergences(list(map(np.asarray, edits)), pieces)
     noise = spread * np.random.default_rng(seed).normal(size=edits[0].shape)
     controls = [
         np.sign(strength) * own * np.linalg.norm(edit) / max(np.linalg.norm(own), 1e-30)

@@ -44,12 +44,13 @@ def steer(
     columns: Any = {"concepts": [*given.concepts, *keep], "source": given.source or given.target}
     corpus = read_corpus(dataclasses.replace(given, **columns))
     unlabelled = {"table": ordinary, "concepts": (), "source": None}
-    prose = ordinary and read_corpus(dataclasses.replace(given, **unlabelled)).batches  # type: ignore[arg-type]
+    prose: Any = ordinary and read_corpus(dataclasses.replace(given, **unlabelled)).batches  # type: ignore[arg-type]
     train_rows, test_rows = split_rows(given, corpus, split)
     model = load_model(given, corpus, progress)
     train = at_most(corpus, train_rows, given.max_texts, given.seed, "Fitted on")
     test = at_most(corpus, test_rows, held_out, given.seed, "Measured on")
-    rows, halves = corpus.notes[-2:], [None, None]
+    rows = corpus.notes[-2:]
+    halves: list[Any] = [None, None]
     if ordinary:
         prose.tokenizer, prose.max_tokens = model.tokenizer, min(train.max_tokens, PLAIN_TOKENS)
         order = np.random.default_rng(given.seed).permutation(len(prose.rows))

@@ -119,7 +119,7 @@ class JaxLanguageModel(LanguageModel):
     def token_input(self, inputs: Any) -> Any:
         args, kwargs = arguments(inputs)
         others = (own for name, own in kwargs.items() if not re.search("mask|position", name))
-        each = [kwargs.get(DECODER_IDS), kwargs.get("input_ids"), *args, *others]
+        each: list[Any] = [kwargs.get(DECODER_IDS), kwargs.get("input_ids"), *args, *others]
         return next((own for own in each if eqx.is_array(own) and own.dtype.kind in "iu"), None)
 
     def values(self, vectors: Any, inputs: Any, biases: Mapping[str, Any]) -> list[Any]:

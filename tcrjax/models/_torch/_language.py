@@ -119,7 +119,7 @@ class TorchLanguageModel(LanguageModel):
             new = inner.generate(**given, max_new_tokens=count, **settings)[:, longest:].cpu()
         # An answer is over at its end, but a text without an encoder goes on to the next.
         over = np.isin(new, self.ends if self.has_encoder else ()).cumsum(1) > 0
-        whole = np.hstack([ids, new]), np.hstack([mask, ~over]).astype(int)
+        whole: Any = np.hstack([ids, new]), np.hstack([mask, ~over]).astype(int)
         inputs |= dict(zip(names, whole, strict=True))
         return next(self.prepared([Batch(inputs, {})])), new.numpy()
 
