@@ -22,8 +22,8 @@ LABELS_GIVEN = (
     "These figures hold only where that label is known, and the edit may itself carry it."
 )
 FOR_SEARCH = (
-    "for search or clustering, where the concept need not be hidden, the method align keeps "
-    "neighbours and adds no noise"
+    "for search or clustering, where the concept need not be hidden, the method align "
+    "(--method align) keeps neighbours and adds no noise"
 )
 
 

@@ -59,9 +59,9 @@ def trim(
         drop: how many directions go after LEACE's. By default, those in which the classes differ
             by more than sampling noise.
 
-    >>> rows = features.copy()
-    >>> rows[:, 3] *= 0.2 + 3 * concept
-    >>> int(tcr.erasers.trim(rows, concept, task=task).settings["drop"])
+    >>> rows, wide = np.random.default_rng(0).normal(size=(2000, 4)), np.arange(2000) % 2
+    >>> rows[:, 3] *= 1 + wide
+    >>> int(tcr.erasers.trim(rows, wide).settings["drop"])
     1
     """
     count = None if drop is None else as_scalar(drop, "drop", 0)

@@ -65,7 +65,10 @@ class Stack(Shown):
         return (*dict.fromkeys(texts), *status)
 
     def __getitem__(self, at: int | tuple[int, ...]) -> Any:
-        index = np.arange(len(self.members)).reshape(self.shape)[at]
+        try:
+            index = np.arange(len(self.members)).reshape(self.shape)[at]
+        except IndexError:
+            raise IndexError(f"There is no position {at} in a stack of {self.axes}.") from None
         if np.ndim(index):
             raise ValueError(f"Give one position for each of the axes {list(self.axes)}.")
         return self.members[int(index)]
@@ -118,7 +121,10 @@ class Stack(Shown):
         heading = f"Means of {seeds} seeds, with 95% intervals" if seeds > 1 else "One run each"
         lines: list[str | Grid] = [heading, Grid(["", *columns], rows)]
         if "met" in self.figures:
-            lines.append(f"Met: removed at a limit of {percent(self.limit)}, and still of use.")
+            lines.append(
+                f"The column Met counts the runs that are removed at a limit of {percent(self.limit)},"
+                " and still of use."
+            )
         return lines
 
 

@@ -174,20 +174,25 @@ def groups_table(summary: dict[str, Any], cards: dict[str, dict[str, Any]]) -> G
     return Grid([f"Group ({title})", "Train rows", "Validation rows", "Test rows", *shown], rows)
 
 
+def _why_not(tried: dict[str, Any]) -> str:
+    if not tried.get("meets_goal", True):
+        return " (not shown to be safe)"
+    return "" if tried.get("keeps_task", True) else " (costs too much)"
+
+
 def _candidates_table(summary: dict[str, Any]) -> Grid:
     titles = {"train_leakage": "Train leakage", "val_leakage": "Val. leakage"}
-    if summary["auto"]:
-        titles = {"val_leakage": "Val. leakage", "expected_leakage": "Expected leakage"}
-        titles["val_retained"] = "Val. retained"
     titles |= {"val_accuracy": "Val. accuracy", "val_wga": "Val. WGA"}
     if summary["auto"]:
-        titles["val_wga"] = "Val. worst group"
+        titles = {"val_leakage": "Attacked leakage", "expected_leakage": "Expected leakage"}
+        titles |= {"val_retained": "Retained", "val_accuracy": "Accuracy", "val_wga": "Worst group"}
     if summary["scorecard"]["aligned"]:
-        shown = [name for name in ALIGNMENT if summary["candidates"][0][name] is not None]
-        titles = {name: ALIGNMENT[name] for name in shown}
-    rows = []
+        titles = ALIGNMENT
+    known = {name for own in summary["candidates"] for name in own if own[name] is not None}
+    titles, rows = {name: title for name, title in titles.items() if name in known}, []
     for tried in summary["candidates"]:
         name = ": ".join(filter(None, [tried["method"], settings_text(tried["settings"])]))
         figures = [percent(tried[column]) for column in titles]
-        rows.append([f"{name} (chosen)" if tried["chosen"] else name, *figures])
+        remark = " (chosen)" if tried["chosen"] else _why_not(tried)
+        rows.append([name + remark, *figures])
     return Grid(["Settings", *titles.values()], rows)

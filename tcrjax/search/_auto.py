@@ -296,7 +296,7 @@ class _BudgetSearch:
 
     def excess(self, step: Step) -> float:
         """The largest of the concepts' expected leakages, as a multiple of its goal."""
-        # An edit that keeps a coarse table's rows apart leaks all to one who has seen each.
+        # On a coarse table this also bars LEACE, which leaks all to one who has seen each row.
         if self.by_panel and step not in self.attacks:
             return np.inf
         panel = [own / self._panel_goal(n) for n, own in self._panel_forecasts(step).items()]
@@ -321,6 +321,8 @@ class _BudgetSearch:
         screened = [
             own.leakage(self.test_rows[n], self.fitting_rows[n]) for (n, _), own in gaps.items()
         ]
+        if self.by_panel and step not in self.attacks:
+            screened = []  # the panel has shown that the screen misses part of this leak
         read = [own.value for own in self.attacks.get(step, {}).values()]
         figures = {
             "val_leakage": max(read, default=np.nan),

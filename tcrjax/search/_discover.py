@@ -227,7 +227,7 @@ def discovery_summary(found: Discovery) -> dict[str, Any]:
         else "Each is found again in halves of the rows.",
         f"These merge, since their probes share at least half: {few(merged)}."
         if merged
-        else "No two merge: the probes of each pair share less than half.",
+        else "No two overlap much: the probes of each pair share less than half.",
     ]
     return plain(
         {

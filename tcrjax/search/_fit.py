@@ -116,7 +116,7 @@ def fit(
         data, details = for_alignment(data), False
     elif (fitting := _within_memory(data)) is not data:
         note = (
-            f"With so many classes, {fitting.counts()['train']:,} train rows fitted the eraser, "
+            f"With so many classes, {fitting.counts()['train']:,} train rows were used, "
             "and the TCR paper's figures are left out."
         )
         data, details = data.with_notes(note), False

@@ -21,7 +21,9 @@ from tcrjax.judging import (
     settings,
     with_judges,
 )
+from tcrjax.wording import next_step, titled_summary
 
+MORE_WEIGHT = "try a larger weight, or a narrower layer"
 AS_GOOD = 0.1  # of the budget, by which a setting that misses it may be leakier than another
 
 
@@ -70,8 +72,14 @@ class ChosenWeight(Shown):
     def _text(self) -> list[str | Grid]:
         budget = f"the budget of {percent(self.scorecards.limit)}"
         why = f"the most useful within {budget}" if self.feasible else f"as none met {budget}"
+        missed = [card for card in self.scorecards.members if not card.met]
+        verdict = "On the test rows, the budget is MET by every run."
+        if missed:
+            step = next_step(titled_summary(missed[0]), lambda *_: MORE_WEIGHT)
+            verdict = f"On the test rows, the budget is NOT MET. Next, {step}."
         return [
-            f"Chose {setting_text(self.setting)}, {why}.",
+            f"Chose {setting_text(self.setting)}, {why} on the validation rows.",
+            verdict,
             *("", "On the validation rows", *self.validation._text()),
             *("", "On the test rows", *self.scorecards._text()),
             *(f"Warning: {text}" for text in self.scorecards.warnings),

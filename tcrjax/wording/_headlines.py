@@ -106,7 +106,7 @@ def _sure(found: Summary, of: str) -> str:
         f"to score them ({best})"
     )
     if found["obstacle"] == "rows":
-        line += "; these rows are too few to settle the limit"
+        line += "; so few rows could miss a leak, and cannot settle the limit"
         if found["confirmed"]:
             line += f", but they do confirm a limit of {found['confirmed']:.0%}"
     return line
@@ -177,6 +177,8 @@ def _mend(card: Summary, name: str, advice: Advice, held_out_share: float) -> st
         case "rows" if found["scarcest"]:
             scarcest, count = found["scarcest"]
             return f"label {more} (the scarcest class, {scarcest!r}, has {count} held out)"
+        case "rows" if found["confirmed"] and found["confirmed"] <= 1.5 * card["limit"]:
+            return f"label {more}, or allow a leakage of {found['confirmed']:.0%}"
         case "rows":
             return f"label {more}"
         case "constant":

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tcrjax import report, search
-from tcrjax.core import Progress, Status, plain, quiet
+from tcrjax.core import Progress, Status, few, plain, quiet
 from tcrjax.data import (
     IMAGE_SUFFIXES,
     FeatureRequest,
@@ -58,6 +58,8 @@ def discover(
     best = {name: own.tolist() for name, own in found.top_rows(top).items()}
     examples = {name: [(row, example(row)) for row in own] for name, own in best.items()}
     notes = [features_note(table, rows.shape, chosen)]
+    if texts := [own.name for own in getattr(chosen.encoding, "columns", ()) if own.categories]:
+        notes.append(f"Text was used as features: {few(texts)}. Leave out a label with --drop.")
     if unusable:
         notes.append(_left_out_note(unusable))
     if found.status == Status.NOT_CONVERGED:

@@ -84,6 +84,7 @@ def test_the_weight_is_chosen_on_validation_rows_and_judged_on_others():
     assert found.setting == {"weight": 2} and found.feasible and found.met
     assert_array_equal(runs[found.index], runs[:, 2])
     assert found.validation.figures["of_use"].tolist() == [[True, True, True, False]]
+    assert ("NOT MET" in str(found)) != found.met
     assert "Chose weight 2" in str(found) and found.plot().axes
 
     # A leak in the test rows alone cannot move the choice, and must overturn the verdict.

@@ -68,7 +68,7 @@ def test_the_choice_is_the_first_that_meets_the_goal(strict):
     assert [own["chosen"] for own in tried].index(True) == [
         own["meets_goal"] for own in tried
     ].index(True)
-    assert tried[0]["method"] == "leace-given" and tried[0]["expected_leakage"] > 0.4
+    assert tried[0]["method"] == "leace-given" and tried[0]["expected_leakage"] > 2 * 0.15
 
 
 def test_what_is_returned_is_the_candidate_and_what_was_judged(strict, tmp_path):

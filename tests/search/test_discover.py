@@ -70,7 +70,7 @@ def test_the_two_ends_of_one_axis_merge_as_opposites():
     found = tcr.discover(rows_of(signed), 3)
     ends = np.flatnonzero(np.abs(found.dictionary.atoms @ ATOMS[0]) > 0.9)
     assert "half: concept_{} against concept_{}.".format(*ends) in str(found)
-    assert "No two merge" in str(tcr.discover(rows_of(SPARSE), 3))
+    assert "No two overlap much" in str(tcr.discover(rows_of(SPARSE), 3))
     assert found.plot().axes
 
 
