@@ -10,7 +10,7 @@ from kinds import planted, planted_rotation
 
 import tcrjax as tcr
 
-BUDGETS, STRENGTHS = (0.15, 0.3), (1, 1.41, 2, 2.83, 4, 5.66)
+BUDGETS, STRENGTHS = (0.1, 0.15, 0.3), (1, 1.41, 2, 2.83, 4, 5.66)
 
 
 def show(title, card, *more):

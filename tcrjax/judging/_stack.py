@@ -122,7 +122,7 @@ class Stack(Shown):
         lines: list[str | Grid] = [heading, Grid(["", *columns], rows)]
         if "met" in self.figures:
             lines.append(
-                f"The column Met counts the runs that are removed at a limit of {percent(self.limit)},"
+                f"The column Met counts runs that are removed at a limit of {percent(self.limit)},"
                 " and still of use."
             )
         return lines

@@ -39,6 +39,7 @@ STRIDE = 2  # between the levels that the screen measures
 USUAL_STEPS = 4
 MOST_SCREENED, MOST_LEARNT, MOST_SCORED = 18_000, 6_000, 4_000  # rows, while choosing
 MOST_DRAWS = 4
+SCARCE, NARROW = 4000, 256  # independent rows and columns, under which the parts are drawn twice
 LUCK = 1.3  # margins, which the best of five attackers seldom reads by chance
 CROWDED = 0.05  # of the rows, that get nearly the noise of another source's row
 NEARLY_ALL = 0.85  # of what LEACE retains, beyond which a milder edit is not worth its risk
@@ -80,6 +81,17 @@ def _few(rows: Dataset) -> Dataset:
     return rows.at_most(MOST_SCREENED * 3 // 4, MOST_SCREENED // 4) if many else rows
 
 
+def _parts(rows: Dataset, seed: int, repeats: int) -> list[np.ndarray]:
+    """The rows to hold out in turn, or the validation rows if those would take all of a label."""
+    # The attackers' folds come from `seed` itself, and must be unrelated to these.
+    draws = (rows.draw(seed + 1 + index, (1 / PARTS,) * PARTS) for index in range(repeats))
+    parts = [drawn == index for drawn in draws for index in range(PARTS)]
+    labels = *rows.concepts.values(), rows.task, rows.given
+    known = [known_rows(own) for own in labels if own is not None]
+    usable = all(own.any() and all(has[~own].any() for has in known) for own in parts)
+    return parts if usable else [rows.split == VAL]
+
+
 class _BudgetSearch:
     """What is known so far of each candidate, as two thirds of the rows fit it."""
 
@@ -103,13 +115,9 @@ class _BudgetSearch:
         every = streamed and streamed.take(streamed.split != TEST)
         self.whole = Family(rows, first=streamed_leace(every) if every else None)
         count, rows = len((every or rows).split), _few(rows)
-        drawn = rows.draw(seed + 1, (1 / PARTS,) * PARTS)  # unrelated to the folds of `seed`
-        parts = [drawn == index for index in range(PARTS)]
-        labels = *rows.concepts.values(), rows.task, rows.given
-        known = [known_rows(own) for own in labels if own is not None]
-        if not all(own.any() and all(has[~own].any() for has in known) for own in parts):
-            parts = [rows.split == VAL]
         screened = judge(rows)
+        scarce = min(screened.independent_rows().values()) < SCARCE and rows.width <= NARROW
+        parts = _parts(rows, seed, 2 if scarce else 1)
         # A sample has more than their share of rare groups, so it would overstate this count.
         counted = judge(_few(every)) if every else screened
         self.fitting_rows = {

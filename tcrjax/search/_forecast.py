@@ -15,6 +15,7 @@ MORE_ROWS, LATER_GOAL = 10, 0.9  # attackers with so many times the rows may rea
 DRIFT = 0.2  # of a leak: how far the next may be from falling as the directions do
 RESIDUAL_READ = 0.65  # of the linear residual, by attackers with the usual share of held-out rows
 PARTS = 3  # of the rows, of which each is measured by candidates that the others fitted
+MOST_EXCESS, CERTAIN = 1.5, 4  # of the usual gap of means, unless it is so many errors more
 FALL = np.array([1, 1.5])  # squared gaps of means and of covariances go as the directions to these
 
 
@@ -84,6 +85,9 @@ def forecast_gaps(
     share = 1 - 1 / PARTS
     usual, final = (outputs * directions / max(own, 1) for own in (share * rows, fitting_rows))
     excess = beyond_luck(gaps[0] - usual, errors[0])
+    # The parts' own sampling errors vary widely, and say nothing of the last fit's.
+    if excess < CERTAIN * PARTS**2 / (PARTS - 1) * errors[0] / np.sqrt(2 * PARTS):
+        excess = min(excess, MOST_EXCESS * final)
     means = final + excess * (1 if excess > 0 else final / (usual + 1e-30))
     # The covariances that are left are mostly sampling error too, of which all rows leave less.
     return Gaps(max(means, 0), max(share * beyond_luck(gaps[1], errors[1]), 0), directions, classes)

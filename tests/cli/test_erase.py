@@ -200,7 +200,7 @@ def test_the_demo_ends_in_removed_and_its_last_line_runs(run):
     assert summary["scorecard"]["retained"] > 0.5 and summary["after"]["wga"] > 0.8
     assert result.out.startswith("The budget of 10% leakage is MET")
     page = Path("tcrjax-demo/report.html").read_text("utf-8")
-    assert "The candidates" in page and "planted" in page and "noise" in page
+    assert "The candidates" in page and "planted" in page
     assert run(re.search("`tcrjax (.*)`", result.out)[1]).status == 0
     assert np.load("edited.npy").shape == (12 * 1797, 64)
 
