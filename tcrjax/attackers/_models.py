@@ -77,7 +77,7 @@ def _probabilities(logits: Float[Array, "n m"]) -> tuple[Array, Array]:
 
 
 @closed_step
-def products(left: Rows, right: Float[Array, "n e"] | None, fold: Fold) -> Variants:
+def products(left: Rows, right: Float[Any, "n e"] | None, fold: Fold) -> Variants:
     """Scores `leftᵀ A right`, where A is the products' covariance with the target.
 
     Where A is mostly noise, its few large entries or directions still show a leak. So there are

@@ -43,11 +43,12 @@ class ClassMoments:
         pooled, *each = self._axes
         floor = ridge * pooled[0].mean() or 1
 
-        def power(values: np.ndarray, axes: np.ndarray, exponent: float) -> np.ndarray:
+        def power(decomposed: Any, exponent: float) -> np.ndarray:
+            values, axes = decomposed
             return (axes * (1 + np.maximum(values, 0) / floor) ** exponent) @ axes.T
 
-        colouring = power(*pooled, exponent=0.5)
-        maps = np.stack([power(*own, exponent=-0.5) @ colouring for own in each])
+        colouring = power(pooled, 0.5)
+        maps = np.stack([power(own, -0.5) @ colouring for own in each])
         stage: Any = self.centring.stages[0]
         stage = dataclasses.replace(stage, maps=to_jax(maps))
         return to_jax(hosted(make_eraser)("whiten", [stage], ridge=ridge))

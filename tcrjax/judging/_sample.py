@@ -48,9 +48,9 @@ def sampled(data: Dataset, seed: int) -> Dataset:
         parts = np.unique(sample.split, return_inverse=True)[1]
         weights = stands_for / (np.bincount(parts, stands_for) / np.bincount(parts))[parts]
         weights *= 1 if sample.weights is None else sample.weights
-        sizes = ", ".join(f"{own:,} {name}" for name, own in sample.counts().items() if own)
+        listed = ", ".join(f"{own:,} {name}" for name, own in sample.counts().items() if own)
         sample = sample.replace(weights=weights.astype(data.stream.dtype)).with_notes(
-            f"The features are large, so the figures are from a sample of the rows ({sizes}). It "
+            f"The features are large, so the figures are from a sample of the rows ({listed}). It "
             "keeps rare groups, and is weighted to stand for all rows."
         )
     return sample.replace(features=np.asarray(sample.stream), stream=None).with_carriers()
