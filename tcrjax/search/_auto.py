@@ -220,11 +220,12 @@ class _BudgetSearch:
         """Whether the panel reads more of a candidate than its means and covariances explain."""
         gaps, read = self._gaps(step), self.attack(step)
         rows, margins = self.judge.independent_rows(), self.judge.margins()
+        more = (1 - 1 / PARTS) ** -0.5  # since the attacked candidate was fitted on fewer rows
         for name, found in read.items():
             own = [gap for (of, _), gap in gaps.items() if of == name]
-            likely = max((gap.leakage(rows[name], 2 * rows[name]) for gap in own), default=0)
+            likely = more * max((gap.leakage(rows[name], 2 * rows[name]) for gap in own), default=0)
             likely = max(likely, RESIDUAL_READ * self._reading(step, name).residual)
-            most = max((gap.leakage(np.inf) for gap in own), default=0) / math.sqrt(1 - 1 / PARTS)
+            most = more * max((gap.leakage(np.inf) for gap in own), default=0)
             if strongest(found) > max(likely + max(LUCK * margins[name], 0.2 * self.limit), most):
                 return True
         return False

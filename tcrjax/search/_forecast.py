@@ -16,6 +16,7 @@ DRIFT = 0.2  # of a leak: how far the next may be from falling as the directions
 RESIDUAL_READ = 0.65  # of the linear residual, by attackers with the usual share of held-out rows
 PARTS = 3  # of the rows, of which each is measured by candidates that the others fitted
 MOST_EXCESS, CERTAIN = 1.5, 4  # of the usual gap of means, unless it is so many errors more
+FORECAST_ERROR = 0.1  # of a leak
 FALL = np.array([1, 1.5])  # squared gaps of means and of covariances go as the directions to these
 
 
@@ -105,9 +106,9 @@ class Reading(NamedTuple):
 def goal(limit: float, test_margin: float) -> float:
     """The leakage to aim for on the test rows.
 
-    One margin is room for their interval, and another for their luck.
+    One margin is room for their interval, and another for their luck. The forecast errs too.
     """
-    return max(limit - 2 * test_margin, LOWEST_GOAL * limit)
+    return max((1 - FORECAST_ERROR) * (limit - 2 * test_margin), LOWEST_GOAL * limit)
 
 
 def linear_residual(directions: float, rows: float, continuous: bool) -> float:
