@@ -20,6 +20,7 @@ ERASE = "erase rows.npz --concept concept --out out"
 PAPER = f"{ERASE} --method tcr-dis+leace --task task"
 
 
+@pytest.mark.slow
 def test_erase_selects_reports_and_applies_in_a_new_process(run):
     result = run(f"{PAPER} --split split --set steps=20")
     assert result.status == 0 and not result.err

@@ -92,6 +92,7 @@ def two_humps():
     return features
 
 
+@pytest.mark.slow
 def test_what_the_moments_do_not_show_gets_noise_whose_secret_is_not_shown():
     found = auto(two_humps(), max_leakage=0.15)
     assert (found.met, found.method) == (True, "blur") and "noise" in str(found)
