@@ -229,7 +229,7 @@ def test_with_no_options_a_network_reads_nothing_of_what_apply_writes(run):
 
 @pytest.mark.slow
 def test_court_records_reach_an_edited_table_in_two_commands(run):
-    court_records(3000).to_csv("records.csv", index=False)
+    court_records(2000).to_csv("records.csv", index=False)  # too few to confirm the budget
     result = run("erase records.csv --concept race --task two_year_recid --out out")
     done, _, _, cost, then = result.out.splitlines()
     assert result.status == 1 and "NOT MET" in done and " columns" in done
