@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from tcrjax.concepts import BCE, MSE, TCR, Interference, Overlap, describe
 from tcrjax.core import Progress, plain, quiet, seed_of, threads
-from tcrjax.datasets import TEST, TRAIN, Dataset, as_dataset, as_limit
+from tcrjax.datasets import TEST, TRAIN, VAL, Dataset, as_dataset, as_limit
 from tcrjax.editing import Cells
 from tcrjax.erasers import ALIGN, AUTO, Eraser, Erasure, Judgement, Plan, as_secret, check_options
 from tcrjax.evaluation import evaluate_rows, paper_figures
@@ -198,7 +198,11 @@ def _within_memory(data: Dataset) -> Dataset:
     """Each class takes a column for every row, so with very many only some rows are fitted."""
     if (classes := _class_count(data)) <= MANY_CLASSES:
         return data
-    return data.at_most(max(MOST_INDICATORS // classes, ROWS_PER_COLUMN * data.features.shape[1]))
+    most = max(MOST_INDICATORS // classes, ROWS_PER_COLUMN * data.features.shape[1])
+    rows = data.at_most(most)
+    # `auto` fits on the validation rows too, so they keep their usual share of the train rows.
+    kept = (rows.split != VAL) | np.isin(rows.places, data.at_most(most, most // 3).places)
+    return rows if kept.all() else rows.take(kept)
 
 
 def _judgement(card: Scorecard, within: str | None, auto: bool) -> Judgement:
