@@ -148,6 +148,11 @@ class Dataset:
         return {name: int((self.split == code).sum()) for code, name in enumerate(SPLITS)}
 
     @property
+    def class_count(self) -> int:
+        """Of the concepts and the task together. A fit takes a column for each."""
+        return sum(len(own.classes or ()) for own in (*self.concepts.values(), self.task) if own)
+
+    @property
     def within(self) -> Labels | None:
         """The classes within which leakage is measured."""
         return self.given if self.given is not None and self.given.classes else self.task

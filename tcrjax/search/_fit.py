@@ -177,7 +177,7 @@ def _streamed(
     """All rows as the plan takes them, if it can use more than their sample, and a note of that."""
     assert every.stream is not None
     has_leace = not plan or "first" in plan[0].defaults
-    if _class_count(every) > MANY_CLASSES or not (has_leace or plan[0].streams):
+    if every.class_count > MANY_CLASSES or not (has_leace or plan[0].streams):
         return None, (
             "The eraser was fitted on that sample. To fit it on more rows, pass `tcr.fit` an "
             "array that is in memory."
@@ -190,13 +190,9 @@ def _streamed(
     return every, f"{plan.name} was fitted on all {count:,} train rows."
 
 
-def _class_count(data: Dataset) -> int:
-    return sum(len(own.classes or ()) for own in (*data.concepts.values(), data.task) if own)
-
-
 def _within_memory(data: Dataset) -> Dataset:
     """Each class takes a column for every row, so with very many only some rows are fitted."""
-    if (classes := _class_count(data)) <= MANY_CLASSES:
+    if (classes := data.class_count) <= MANY_CLASSES:
         return data
     most = max(MOST_INDICATORS // classes, ROWS_PER_COLUMN * data.features.shape[1])
     rows = data.at_most(most)

@@ -23,8 +23,7 @@ Target = tuple[str, bool]
 
 def has_many_classes(rows: Dataset) -> bool:
     """Whether the labels' indicators are so large that few fits should hold them at once."""
-    labels = *rows.concepts.values(), rows.task
-    return sum(len(own.classes or ()) for own in labels if own) > MOST_ATTACKED_CLASSES
+    return rows.class_count > MOST_ATTACKED_CLASSES
 
 
 class Part(NamedTuple):
