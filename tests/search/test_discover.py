@@ -35,8 +35,10 @@ def test_planted_concepts_are_found_from_any_start_and_origin(planted, offset):
         assert worst_match(planted, found.codes) > 0.95 and found.stability.min() > 0.9
         assert (found.dictionary.origin is not None) == bool(offset)
     if offset:
-        uncentred = tcr.transfer.discover(rows, 3, key=jax.random.key(0)).encode(rows)
-        assert not worst_match(planted, np.asarray(uncentred)) > 0.9
+        # The control. Without centring, rounding decides whether a start succeeds.
+        keys = map(jax.random.key, range(6))
+        uncentred = (tcr.transfer.discover(rows, 3, key=key).encode(rows) for key in keys)
+        assert not all(worst_match(planted, np.asarray(own)) > 0.9 for own in uncentred)
 
 
 def test_codes_are_the_lassos_and_figures_are_of_those_codes(tmp_path):
