@@ -39,6 +39,7 @@ from ._scan import Read, is_large, scanned
 from ._splits import SPLITS, checked_labels, split_codes
 
 TRAIN, VAL, TEST = range(3)
+MANY_CLASSES = 200
 # Shares of the rows: that equal one of another concept, and that repeat in a table of few values.
 DISAGREEING, REPEATING = 0.02, 0.005
 
@@ -151,6 +152,11 @@ class Dataset:
     def class_count(self) -> int:
         """Of the concepts and the task together. A fit takes a column for each."""
         return sum(len(own.classes or ()) for own in (*self.concepts.values(), self.task) if own)
+
+    @property
+    def has_many_classes(self) -> bool:
+        """Whether those columns are so many that a job must save memory."""
+        return self.class_count > MANY_CLASSES
 
     @property
     def within(self) -> Labels | None:

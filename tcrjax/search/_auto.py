@@ -32,7 +32,7 @@ from ._forecast import (
     linear_residual,
     strongest,
 )
-from ._screen import Screen, has_many_classes
+from ._screen import Screen
 
 MILDEST, HARSHEST, FINEST = -4, 9, 0.25  # log strengths, to base 2, and the screen's step in them
 STRIDE = 2  # between the levels that the screen measures
@@ -117,7 +117,7 @@ class _BudgetSearch:
         count, rows = len((every or rows).split), _few(rows)
         screened = judge(rows)
         scarce = min(screened.independent_rows().values()) < SCARCE and rows.width <= NARROW
-        parts = _parts(rows, seed, 2 if scarce and not has_many_classes(rows) else 1)
+        parts = _parts(rows, seed, 2 if scarce and not rows.has_many_classes else 1)
         # A sample has more than their share of rare groups, so it would overstate this count.
         counted = judge(_few(every)) if every else screened
         self.fitting_rows = {

@@ -62,9 +62,8 @@ class Family:
             found: Any = self.channel(step).amplitude
         else:
             found = self.spread[0][:, step.drop :] if step.drop else np.eye(width)
-        found = (
-            found * np.asarray(self.white.read).any(axis=0, keepdims=True).T
-        )  # but for its padding
+        # Compiled code keeps directions that do not vary, and those must not count.
+        found = found * np.asarray(self.white.read).any(axis=0, keepdims=True).T
         return np.pad(np.asarray(found, np.float32), ((0, 0), (0, width - found.shape[1])))
 
     def eraser(self, step: Step, secret: Secret) -> Eraser:

@@ -31,7 +31,6 @@ from ._search import (
     settings_to_try,
 )
 
-MANY_CLASSES = 200
 MOST_INDICATORS, ROWS_PER_COLUMN = 2**23, 8  # see `_within_memory`
 
 
@@ -177,7 +176,7 @@ def _streamed(
     """All rows as the plan takes them, if it can use more than their sample, and a note of that."""
     assert every.stream is not None
     has_leace = not plan or "first" in plan[0].defaults
-    if every.class_count > MANY_CLASSES or not (has_leace or plan[0].streams):
+    if every.has_many_classes or not (has_leace or plan[0].streams):
         return None, (
             "The eraser was fitted on that sample. To fit it on more rows, pass `tcr.fit` an "
             "array that is in memory."
@@ -192,9 +191,9 @@ def _streamed(
 
 def _within_memory(data: Dataset) -> Dataset:
     """Each class takes a column for every row, so with very many only some rows are fitted."""
-    if (classes := data.class_count) <= MANY_CLASSES:
+    if not data.has_many_classes:
         return data
-    most = max(MOST_INDICATORS // classes, ROWS_PER_COLUMN * data.features.shape[1])
+    most = max(MOST_INDICATORS // data.class_count, ROWS_PER_COLUMN * data.features.shape[1])
     rows = data.at_most(most)
     # `auto` fits on the validation rows too, so they keep their usual share of the train rows.
     kept = (rows.split != VAL) | np.isin(rows.places, data.at_most(most, most // 3).places)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from tcrjax.attackers import Contrasts, Trial, contrasts_of, independent_rows, squared_gaps, workers
-from tcrjax.core import MOST_ATTACKED_CLASSES, hosted, widen
+from tcrjax.core import hosted, widen
 from tcrjax.datasets import Dataset
 from tcrjax.erasers import Whitened
 
@@ -19,11 +19,6 @@ from ._forecast import Gaps, Sums, forecast_gaps
 
 # A concept's name, and whether it is a continuous one that is cut into quarters.
 Target = tuple[str, bool]
-
-
-def has_many_classes(rows: Dataset) -> bool:
-    """Whether the labels' indicators are so large that few fits should hold them at once."""
-    return rows.class_count > MOST_ATTACKED_CLASSES
 
 
 class Part(NamedTuple):
@@ -61,7 +56,7 @@ class Screen:
             return Part(family, held_out)
 
         with workers() as pool:
-            self.parts = list((map if has_many_classes(rows) else pool.map)(part, parts))
+            self.parts = list((map if rows.has_many_classes else pool.map)(part, parts))
         self.fitting_rows = fitting_rows
         self.classes = {
             t: 0 if own.continuous else own.targets.shape[1] for t, own in targets.items()
